@@ -1,0 +1,1 @@
+"""Models, token trees and stages. Knows no store."""

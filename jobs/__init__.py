@@ -1,0 +1,1 @@
+"""What users run: everything that joins the engine to the store."""

@@ -1,0 +1,1 @@
+"""Running a model over items, into a store."""

@@ -1,0 +1,1 @@
+"""Patching, causal knowledge scores and elicitation."""

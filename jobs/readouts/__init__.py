@@ -1,0 +1,1 @@
+"""Lenses and probes: what a store can answer with no model loaded."""

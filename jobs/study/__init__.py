@@ -1,0 +1,1 @@
+"""The base-against-tuned study and its report."""

@@ -1,0 +1,39 @@
+"""A model's final norm and some rows of its unembedding, as plain tensors."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Literal, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """Everything between a residual and the logits of `tokens`. No supported head has a bias."""
+
+    norm: Literal["rms", "layer"]
+    eps: float
+    norm_weight: Tensor  # float32 [d_model]; what multiplies the normed vector, so Gemma's 1 + w
+    norm_bias: Tensor | None  # float32 [d_model]
+    tokens: Tensor  # int64 [n], ascending: the token id of each row of `unembed`
+    unembed: Tensor  # [n, d_model]
+    softcap: float | None
+
+    def to(self, device: torch.device | str) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(
+            self, **{k: v.to(device) if isinstance(v, Tensor) else v for k, v in values.items()}
+        )
+
+    def normalize(self, x: Tensor) -> Tensor:
+        """The final norm of `x` [rows, d_model], in float32 or wider."""
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        norm = F.rms_norm if self.norm == "rms" else F.layer_norm
+        normed = norm(x, x.shape[-1:], self.norm_weight.to(x.dtype), eps=self.eps)
+        return normed if self.norm_bias is None else normed + self.norm_bias
+
+    def cap(self, logits: Tensor) -> Tensor:
+        if self.softcap is None:
+            return logits
+        return torch.tanh(logits / self.softcap) * self.softcap

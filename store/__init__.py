@@ -1,0 +1,1 @@
+"""Zarr arrays, Parquet tables and commits. Knows no model."""

@@ -1,0 +1,36 @@
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import models
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # test models are tiny, and test processes run side by side
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint(family, seed=…, …)` is the folder of a small random model."""
+
+    @functools.cache
+    def make(family="llama", **options):
+        return models.save_model(tmp_path_factory.mktemp(family), family, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the public data sets in ../shared/data")
+    return folder
