@@ -1,0 +1,125 @@
+"""Intervals and tests. Every interval in Tailrace is the percentile bootstrap defined here."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+RESAMPLES, SEED, LEVEL = 2000, 42, 0.95
+# Below this a percentile interval is too narrow to carry a claim: three hits of three give 1 to 1.
+FEWEST_ITEMS = 30
+_BLOCK_CELLS = 2**21
+
+
+class Interval(NamedTuple):
+    """An estimate from `n` items. With no items, the three figures are NaN."""
+
+    value: float
+    low: float
+    high: float
+    n: int
+
+    def exceeds(self, bound: float = 0.0) -> bool:
+        """Whether there are items enough, and the whole interval lies above `bound`."""
+        return self.n >= FEWEST_ITEMS and self.low > bound
+
+    def falls_short(self, bound: float = 0.0) -> bool:
+        return self.n >= FEWEST_ITEMS and self.high < bound
+
+    def text(self, spec: str = ".1%") -> str:
+        if self.n == 0:
+            return "no items"
+        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})".replace("-", "−")
+
+
+def bootstrap(
+    statistic: Callable[[Array], Array], n: int, *, clusters: Array | None = None
+) -> list[Interval]:
+    """Intervals for the m figures of `statistic`, all from the same resamples of `n` > 0 items.
+
+    `statistic` maps how often each item was drawn, [resamples, n], to [resamples, m]. It gives NaN
+    where a figure is undefined. Items with one value of `clusters` are drawn together.
+    """
+    members = None if clusters is None else np.unique(clusters, return_inverse=True)[1]
+    n_units = n if members is None else int(members.max()) + 1
+    rng, block = np.random.default_rng(SEED), max(1, _BLOCK_CELLS // n)
+    figures = []
+    with np.errstate(divide="ignore", invalid="ignore"):
+        for start in range(0, RESAMPLES, block):
+            counts = np.empty((min(block, RESAMPLES - start), n_units))
+            for row, drawn in zip(counts, rng.integers(n_units, size=counts.shape), strict=True):
+                row[:] = np.bincount(drawn, minlength=n_units)
+            figures.append(statistic(counts if members is None else counts[:, members]))
+        values = statistic(np.ones((1, n)))[0]
+    columns = zip(values, np.concatenate(figures).T, strict=True)
+    return [Interval(float(value), *_percentiles(column), n) for value, column in columns]
+
+
+def _percentiles(figures: Array) -> tuple[float, float]:
+    defined = figures[np.isfinite(figures)]
+    if len(defined) == 0:
+        return np.nan, np.nan
+    low, high = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
+    return float(low), float(high)
+
+
+def mean_intervals(values: ArrayLike, *, clusters: Array | None = None) -> list[Interval]:
+    """The mean of each row of `values` [m, items]. A row of differences gives a paired interval."""
+    rows = np.asarray(values, dtype=np.float64)
+    if rows.shape[1] == 0:
+        return [Interval(np.nan, np.nan, np.nan, 0)] * len(rows)
+    return bootstrap(
+        lambda counts: counts @ rows.T / counts.sum(1, keepdims=True),
+        rows.shape[1],
+        clusters=clusters,
+    )
+
+
+def mean_interval(values: ArrayLike, *, clusters: Array | None = None) -> Interval:
+    """The mean of `values` [items]; of booleans, an accuracy."""
+    return mean_intervals(np.asarray(values)[None], clusters=clusters)[0]
+
+
+def detection_intervals(
+    scores: Array, positive: Array, *, false_positives: float = 0.01, clusters: Array | None = None
+) -> list[Interval]:
+    """AUROC, and the best recall of any threshold that lets in at most `false_positives`."""
+    order = np.argsort(-scores, kind="stable")
+    ranked, is_positive = scores[order], positive[order].astype(bool)
+    thresholds = np.flatnonzero(np.append(ranked[1:] != ranked[:-1], True))  # a tie passes as one
+
+    def statistic(counts: Array) -> Array:
+        counts = counts[:, order]
+        hits = np.cumsum(counts * is_positive, 1)[:, thresholds]
+        alarms = np.cumsum(counts, 1)[:, thresholds] - hits
+        recall, rate = (np.pad(c / c[:, -1:], ((0, 0), (1, 0))) for c in (hits, alarms))
+        auroc = np.trapezoid(recall, rate)
+        best = np.where(rate <= false_positives, recall, 0).max(1)
+        return np.stack([auroc, np.where(np.isnan(auroc), np.nan, best)], 1)
+
+    return bootstrap(statistic, len(scores), clusters=clusters)
+
+
+def regression_intervals(
+    predictions: Array, truth: Array, *, clusters: Array | None = None
+) -> list[Interval]:
+    """R² and the root mean squared error."""
+    centred = truth - truth.mean()
+    terms = np.stack([(predictions - truth) ** 2, centred, centred**2], 1)
+
+    def statistic(counts: Array) -> Array:
+        error, mean, square = (counts @ terms).T / counts.sum(1)
+        return np.stack([1 - error / (square - mean**2), np.sqrt(error)], 1)
+
+    return bootstrap(statistic, len(truth), clusters=clusters)
+
+
+def mcnemar(only_first: int, only_second: int) -> float:
+    """The exact two-sided p-value, from the counts of items that only one side gets right."""
+    from scipy.special import bdtr  # here, since importing scipy takes longer than a whole lens
+
+    flips = only_first + only_second
+    return min(1.0, 2 * float(bdtr(min(only_first, only_second), flips, 0.5)))
