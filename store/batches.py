@@ -1,0 +1,117 @@
+"""Passes over a store in batches, in order or shuffled, in memory that does not grow with it."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import IterableDataset, get_worker_info
+
+from tailrace.store.array import PIECE_BYTES, Array, Bytes
+from tailrace.store.errors import StoreError
+from tailrace.store.rows import Selection, as_array, take
+from tailrace.store.threads import prefetch
+
+Pool: TypeAlias = tuple[NDArray[np.int64], Bytes]  # row numbers, and [layers, rows, bytes a row]
+
+
+class Batches(IterableDataset[tuple[Tensor, Tensor]]):
+    """Pairs of row numbers [size] and vectors [size, d_model], or [layers, size, d_model].
+
+    Rows are read a pool at a time, in the background. A shuffled pool is made of chunks drawn from
+    the whole store, and its rows are dealt to its batches at random. DataLoader workers take turns
+    at pools, so the batches are the same however many there are.
+    """
+
+    def __init__(
+        self,
+        arrays: Sequence[Array],
+        size: int,
+        *,
+        stacked: bool,
+        seed: int | None,
+        rows: Selection,
+        buffer_bytes: int,
+    ) -> None:
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise StoreError(f"a batch's size must be a whole number above 0, not {size!r}.")
+        if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
+            raise StoreError(f"seed must be None or a whole number from 0, not {seed!r}.")
+        self._arrays, self._size, self._stacked, self._seed = arrays, int(size), stacked, seed
+        # Ascending, so that a run of chosen rows lies in few chunks.
+        self._rows = rows if seed is None or isinstance(rows, range) else np.sort(rows)
+        row_bytes = arrays[0].row_bytes
+        if seed is None:
+            pool_batches = max(1, PIECE_BYTES // (self._size * row_bytes))
+        else:
+            most = max(1, buffer_bytes // (self._size * row_bytes * len(arrays)))
+            n_pools = max(1, -(-len(self) // most))
+            pool_batches = max(1, -(-len(self) // n_pools))  # so that the last pool is no runt
+        self._pool_rows = pool_batches * self._size
+
+    def __len__(self) -> int:
+        return -(-len(self._rows) // self._size)
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        starts = range(0, len(self._rows), self._pool_rows)
+        if worker := get_worker_info():
+            starts = starts[worker.id :: worker.num_workers]
+        # Small pools in order are read side by side; a large shuffled one is split among threads.
+        depth = self._arrays[0].files.threads if self._seed is None else 1
+        pools = prefetch(self._read_pool, starts, threads=depth, depth=depth)
+        for start in starts:
+            yield from self._deal(start, *next(pools))
+
+    def _read_pool(self, start: int) -> Pool:
+        places: Selection = range(start, min(start + self._pool_rows, len(self._rows)))
+        threads = 1
+        if self._seed is not None:
+            places, threads = self._scatter(as_array(places)), self._arrays[0].files.threads
+        rows = take(self._rows, places)
+        data = np.empty((len(self._arrays), len(rows), self._arrays[0].row_bytes), np.uint8)
+        for array, out in zip(self._arrays, data, strict=True):
+            array.read_into(rows, out, threads)
+        return as_array(rows), data
+
+    def _scatter(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where `places` come from, ascending, once the chunk-sized blocks are shuffled."""
+        size = self._arrays[0].chunk_rows
+        blocks, n_blocks = places // size, len(self._rows) // size
+        whole = blocks < n_blocks  # a short last block keeps its place
+        blocks[whole] = permute(blocks[whole], n_blocks, np.random.default_rng(self._seed))
+        return np.sort(blocks * size + places % size)
+
+    def _deal(
+        self, start: int, rows: NDArray[np.int64], data: Bytes
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        order = np.arange(len(rows))
+        if self._seed is not None:
+            np.random.default_rng([self._seed, 1 + start]).shuffle(order)
+        for first in range(0, len(rows), self._size):
+            chosen = order[first : first + self._size]
+            # A batch owns its memory: a view would keep its whole pool alive.
+            whole_pool = self._seed is None and len(chosen) == len(rows)
+            x = self._arrays[0].as_tensor(data if whole_pool else data.take(chosen, axis=1))
+            yield torch.from_numpy(rows[chosen]), x if self._stacked else x[0]
+
+
+def permute(numbers: NDArray[np.int64], n: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    """The images of `numbers` under a random permutation of range(n), which is never built.
+
+    A Feistel network permutes the next power of four; what lands past `n` goes round again.
+    """
+    half = np.uint64(max(1, ((n - 1).bit_length() + 1) // 2))
+    mask = np.uint64((1 << int(half)) - 1)
+    keys = rng.integers(2**64, size=(6, 2), dtype=np.uint64)
+    images, outside = numbers.astype(np.uint64), np.arange(len(numbers))
+    while len(outside):
+        left, right = images[outside] >> half, images[outside] & mask
+        for offset, factor in keys:
+            mixed = (right + offset) * (factor | np.uint64(1))
+            mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+            left, right = right, left ^ (mixed >> (np.uint64(64) - half))
+        images[outside] = (left << half) | right
+        outside = outside[images[outside] >= n]
+    return images.astype(np.int64)

@@ -1,0 +1,244 @@
+"""Where a store's bytes live: the operations that it needs, and a local folder that has them."""
+
+import contextlib
+import errno
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO, Protocol, TypeAlias
+from urllib.parse import quote
+
+from tailrace.store.errors import StoreError
+
+Location: TypeAlias = str | os.PathLike[str]
+Content: TypeAlias = Sequence[bytes | memoryview] | BinaryIO  # pieces to join, or a file to copy
+
+PARTIAL = ".partial"  # the folder of files that are still being written
+IOV_MAX = 1024  # the most buffers that one system call takes
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+class Reader(Protocol):
+    """One open file. A file that is absent raises FileNotFoundError, by the first read."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        """Fill `buffers` in turn from `offset`, and return how many bytes there were."""
+
+    def close(self) -> None: ...
+
+
+class Files(Protocol):
+    """Files under one root, named by keys with slashes. They appear whole and never change."""
+
+    path: str
+    threads: int  # how many reads at a time keep the medium busy
+
+    def names(self, folder: str) -> list[str]:
+        """The files and folders directly in `folder`; none if it is absent."""
+
+    def folders(self, folder: str) -> list[str]: ...
+
+    def exists(self, key: str) -> bool: ...
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The bytes of each file directly in `folder`."""
+
+    def reader(self, key: str) -> Reader: ...
+
+    def open(self, key: str) -> BinaryIO: ...
+
+    def publish(self, contents: Mapping[str, Content]) -> list[str]:
+        """Durably create each file unless it exists. Returns the keys that did exist."""
+
+    def remove(self, key: str) -> None: ...
+
+
+def open_files(location: Location) -> Files:
+    path = os.fspath(location)
+    if path.startswith("s3://"):
+        from tailrace.store.s3 import S3Files
+
+        return S3Files(path)
+    if "://" in path or path.startswith("s3:/"):  # pathlib drops the second slash
+        raise StoreError("a store's path must be a folder, or a string like s3://bucket/prefix.")
+    return LocalFiles(path)
+
+
+def check_space(location: Location, n_bytes: int) -> None:
+    """Refuse to start writing `n_bytes` under `location` if its disk has less room than that."""
+    files = open_files(location)
+    if isinstance(files, LocalFiles):
+        root = Path(files.path)
+        free = shutil.disk_usage(next(p for p in (root, *root.parents) if p.exists())).free
+        if n_bytes > free:
+            raise StoreError(
+                f"{root} needs {human_bytes(n_bytes)} more, and its disk has {human_bytes(free)} "
+                "free.\nFree some space, choose another path, or capture fewer layers or tokens."
+            )
+
+
+def human_bytes(n_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if n_bytes < 1000:
+            return f"{n_bytes:.4g} {unit}"
+        n_bytes /= 1000
+    return f"{n_bytes:.4g} TB"
+
+
+class LocalReader:
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_RDONLY)
+        self.size = os.fstat(self._fd).st_size
+
+    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        total = 0
+        for start in range(0, len(buffers), IOV_MAX):
+            total += os.preadv(self._fd, buffers[start : start + IOV_MAX], offset + total)
+        return total
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class LocalFiles:
+    threads = min(os.cpu_count() or 1, 8)
+
+    def __init__(self, path: str) -> None:
+        self._root = Path(path).expanduser().absolute()  # workers have other working folders
+        self.path = str(self._root)
+
+    def names(self, folder: str) -> list[str]:
+        return [entry.name for entry in self._entries(folder)]
+
+    def folders(self, folder: str) -> list[str]:
+        return [entry.name for entry in self._entries(folder) if entry.is_dir()]
+
+    def exists(self, key: str) -> bool:
+        return (self._root / key).exists()
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {e.name: e.stat().st_size for e in self._entries(folder) if e.is_file()}
+
+    def reader(self, key: str) -> Reader:
+        return LocalReader(f"{self.path}/{key}")
+
+    def open(self, key: str) -> BinaryIO:
+        return (self._root / key).open("rb")
+
+    def remove(self, key: str) -> None:
+        with self._writing():
+            (self._root / key).unlink(missing_ok=True)
+
+    def publish(self, contents: Mapping[str, Content]) -> list[str]:
+        """Each step is done for all files before the next, so that their syncs overlap."""
+        drafts = {
+            key: self._root / PARTIAL / f"{quote(key, safe='')}.{uuid.uuid4().hex}"
+            for key in contents
+        }
+        folders = {(self._root / key).parent for key in contents}
+        with self._writing():
+            _make_folder(self._root / PARTIAL)
+            try:
+                for key, content in contents.items():
+                    _write(drafts[key], content)
+                for draft in drafts.values():
+                    with contextlib.suppress(FileNotFoundError):  # swept by a writer that won
+                        _sync(draft)
+                for folder in folders:
+                    _make_folder(folder)
+                taken = [key for key in contents if not _link(drafts[key], self._root / key)]
+                for folder in folders:
+                    _sync(folder)
+            finally:
+                for draft in drafts.values():
+                    draft.unlink(missing_ok=True)
+            # Drafts of these keys that killed writers left can never be published now.
+            published = {draft.stem for draft in drafts.values()}
+            for draft in (self._root / PARTIAL).iterdir():
+                if draft.stem in published:
+                    draft.unlink(missing_ok=True)
+        return taken
+
+    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+        try:
+            return list(os.scandir(self._root / folder))
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError:
+            raise StoreError(f"{self._root / folder} is not a folder.") from None
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise StoreError(
+                    f"no space left to write in {self.path} ({error.strerror}).\n"
+                    "Nothing committed is lost: free some space and run the same command again."
+                ) from error
+            if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise read_only(self.path) from error
+            raise
+
+
+def read_only(path: str) -> StoreError:
+    return StoreError(
+        f"cannot write in {path}: it is read-only.\n"
+        "Choose another path; a job that reads a store saves elsewhere with out= (--out)."
+    )
+
+
+def _write(path: Path, content: Content) -> None:
+    with path.open("xb") as file:
+        if isinstance(content, Sequence):
+            _write_pieces(file, content)
+        else:
+            shutil.copyfileobj(content, file)
+        file.flush()
+        if hasattr(os, "posix_fadvise"):
+            # Linux starts writing back at once, so the disk works while the next file is made.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _write_pieces(file: io.BufferedWriter, pieces: Sequence[bytes | memoryview]) -> None:
+    for start in range(0, len(pieces), IOV_MAX):
+        group = pieces[start : start + IOV_MAX]
+        written = os.writev(file.fileno(), group)
+        if written < sum(map(len, group)):  # a plain write finishes it, or says why it cannot
+            file.write(b"".join(group)[written:])
+            file.flush()
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _link(draft: Path, target: Path) -> bool:
+    """Give `draft` its name unless that is taken. A rename would replace; a link cannot."""
+    try:
+        os.link(draft, target)
+    except OSError as error:
+        if target.exists():
+            return False
+        if error.errno not in _NO_LINKS:
+            raise
+        draft.rename(target)  # exFAT and many FUSE mounts have no links
+    return True

@@ -1,0 +1,101 @@
+"""Labels added after the capture: one Parquet file for each addition, with a row for each item."""
+
+import re
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from tailrace.store.errors import StoreError
+from tailrace.store.tables import TableFile, column_digests
+
+if TYPE_CHECKING:
+    from tailrace.store.store import Store
+
+
+def label_files(store: "Store") -> dict[int, TableFile]:
+    matches = (re.fullmatch(r"(\d{4,})\.parquet", name) for name in store.files.names("labels"))
+    return {n: _file(store, n) for n in sorted(int(match[1]) for match in matches if match)}
+
+
+def with_labels(store: "Store", items: pa.Table) -> pa.Table:
+    for file in label_files(store).values():
+        labels = file.read()
+        for field, column in zip(labels.schema, labels.columns, strict=True):
+            items = items.append_column(field, column)
+    return items
+
+
+def add_labels(store: "Store", table: Any, on: str) -> list[str]:
+    """`table` is an Arrow table, a list of dicts, a dict of columns or a data frame."""
+    try:
+        table = (
+            pa.Table.from_struct_array(pa.array(table))
+            if isinstance(table, list)
+            else pa.table(table)
+        )
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise StoreError(f"the labels are not a table: {error}") from error
+    if repeated := [name for name, count in Counter(table.column_names).items() if count > 1]:
+        raise StoreError(f"the labels have two columns called {repeated[0]!r}. Rename one.")
+    while True:
+        number = max(label_files(store), default=-1) + 1  # first, so that a rival's is noticed
+        items = with_labels(store, store.table("items").read())
+        new = _new_columns(items, table, on)
+        if not new.num_columns or _file(store, number).publish(new):
+            return list(new.column_names)
+
+
+def _file(store: "Store", number: int) -> TableFile:
+    remedy = "Delete it, and add its labels again."
+    return TableFile(store.files, f"labels/{number:04d}.parquet", store.layout.checksum, remedy)
+
+
+def _new_columns(items: pa.Table, table: pa.Table, on: str) -> pa.Table:
+    """The columns of `table` that the items lack, in the items' order."""
+    if on not in table.column_names:
+        raise StoreError(
+            f"the labels have no column {on!r} to join on; they have "
+            f"{', '.join(table.column_names)}. Name it with on= (--on)."
+        )
+    if table.num_columns == 1 or not len(table):
+        raise StoreError(f"there are no labels beside the column {on!r}.")
+    places = pa.array(_match(items, table[on], on), pa.int64())
+    labels = table.drop_columns(on).take(places)
+    known = [name for name in labels.column_names if name in items.column_names]
+    for name in known:  # one that agrees wherever the labels reach is only a repeat
+        stored, given = (t.select([name]).filter(places.is_valid()) for t in (items, labels))
+        if column_digests(stored) != column_digests(given):
+            raise StoreError(
+                f"the items already have a column {name!r} with other values, and results may "
+                "rest on it. Give the new one another name."
+            )
+    return labels.drop_columns(known).replace_schema_metadata()
+
+
+def _match(items: pa.Table, keys: pa.ChunkedArray, on: str) -> list[int | None]:
+    """Each item's place among `keys`. Ids match as text, so 7 in a CSV finds "7" in the items."""
+    if on not in (*items.column_names, "item"):
+        raise StoreError(
+            f"the items have no column {on!r}; they have {', '.join(items.column_names)}. "
+            "To join by an item's number, call the column item."
+        )
+    ids = _texts(items[on] if on in items.column_names else pa.array(range(len(items))), on)
+    known = set(ids) - {None}
+    places: dict[str | None, int] = {}
+    for place, key in enumerate(_texts(keys, on)):
+        if key not in known:
+            raise StoreError(
+                f"no item has {on} {key!r} (row {place + 1} of the labels). "
+                "Keep only the labels of items that were captured."
+            )
+        if places.setdefault(key, place) != place:
+            raise StoreError(f"the labels give {on} {key!r} twice. Keep one row for each.")
+    return [places.get(key) for key in ids]
+
+
+def _texts(column: pa.Array | pa.ChunkedArray, on: str) -> list[str | None]:
+    try:
+        return list(column.cast(pa.large_string()).to_pylist())
+    except pa.ArrowException:
+        raise StoreError(f"cannot join on {on!r}: it holds {column.type}, not ids.") from None

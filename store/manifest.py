@@ -1,0 +1,89 @@
+"""The JSON files that say what a folder holds, and how a folder is claimed for one purpose."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tailrace.store.errors import StoreError
+from tailrace.store.files import PARTIAL, Files
+
+FORMAT_VERSION = 1
+_LITTER = {PARTIAL, ".DS_Store", "lost+found"}  # a folder that holds only these is empty
+
+
+def digest(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def encode_json(value: Any) -> list[bytes]:
+    return [json.dumps(value, indent=2, default=str).encode() + b"\n"]
+
+
+def as_stored(value: Any) -> Any:
+    """`value` as it reads back, with lists for tuples and so on."""
+    return json.loads(encode_json(value)[0])
+
+
+def read_json(files: Files, key: str) -> dict[str, Any] | None:
+    """The object in a file, or None if there is no such file."""
+    try:
+        with files.open(key) as file:
+            value = json.loads(file.read())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise damaged(files, key)
+    return value
+
+
+def damaged(files: Files, key: str) -> StoreError:
+    return StoreError(f"{files.path}/{key} is damaged. Restore it from a copy, or use a new path.")
+
+
+def check_version(files: Files, key: str, record: Mapping[str, Any]) -> None:
+    version = record.get("format_version")
+    if not isinstance(version, int):
+        raise damaged(files, key)
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"{files.path} has format version {version}, and this Tailrace reads up to version "
+            f"{FORMAT_VERSION}. Upgrade Tailrace."
+        )
+
+
+def claim(files: Files, key: str, record: Mapping[str, Any], what: str) -> None:
+    """Put `record` at `key` in an empty folder. The first to do so decides what the folder is."""
+    folder = key.rpartition("/")[0]  # a process that was killed may have left this, empty
+    found = {*files.names(""), *(files.names(folder) if folder else ())} - _LITTER - {folder}
+    if read_json(files, key) is not None:  # read after listing, in case another is claiming it
+        return
+    if found:
+        raise StoreError(
+            f"{files.path} is not {what} and is not empty (it has {min(found)}). Choose a new path."
+        )
+    content = {key: encode_json(record)}
+    if not files.publish(content) and not files.publish(content):  # the second must be refused
+        files.remove(key)
+        raise StoreError(
+            f"the server of {files.path} ignores If-None-Match, so one writer could replace "
+            "another's work. Use a newer server, or a folder."
+        )
+
+
+def differences(stored: Mapping[str, Any], asked: Mapping[str, Any]) -> list[str]:
+    """Each setting that is not the same on both sides, in words."""
+    names: Collection[str] = {**stored, **asked}
+    return [
+        f"{name} ({_brief(stored.get(name))} there, {_brief(asked.get(name))} now)"
+        for name in names
+        if digest(stored.get(name)) != digest(asked.get(name))
+    ]
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(value, default=str)
+    return text if len(text) <= 44 else f"{text[:40]}..."

@@ -1,0 +1,82 @@
+"""What a job computed: Parquet parts, one a unit, tied to its settings and its store."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import pyarrow as pa
+
+from tailrace.store import manifest
+from tailrace.store.errors import StoreError
+from tailrace.store.files import Location, open_files
+from tailrace.store.tables import TableFile
+from tailrace.store.threads import ahead
+
+RECORD = "_settings.json"  # Parquet readers given the folder skip names that begin with _
+
+
+class Results:
+    def __init__(self, path: Location) -> None:
+        self._files = open_files(path)
+        self.path = self._files.path
+        record = manifest.read_json(self._files, RECORD)
+        if record is None:
+            raise StoreError(f"there are no results at {self.path}.")
+        manifest.check_version(self._files, RECORD, record)
+        if not {"settings", "store"} <= record.keys():
+            raise manifest.damaged(self._files, RECORD)
+        self.settings: dict[str, Any] = record["settings"]
+        self.store: dict[str, Any] = record["store"]  # what identifies the store that was read
+        self._checksum = manifest.digest(record)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        return type(self), (self.path,)  # so a worker that cannot see the path says so at once
+
+    @classmethod
+    def create(cls, path: Location, settings: Mapping[str, Any], store: Mapping[str, Any]) -> Self:
+        """Begin results at `path`, or reopen those there if their settings and store are these."""
+        record = manifest.as_stored(
+            {"format_version": manifest.FORMAT_VERSION, "settings": settings, "store": store}
+        )
+        manifest.claim(open_files(path), RECORD, record, "a folder of results")
+        results = cls(path)
+        for what, stored in (("store", results.store), ("settings", results.settings)):
+            if differ := manifest.differences(stored, record[what]):
+                source = "another store" if what == "store" else "other settings"
+                raise StoreError(
+                    f"{results.path} holds results from {source}: {'; '.join(differ)}.\n"
+                    "Save these elsewhere with out= (--out), or delete that folder."
+                )
+        return results
+
+    def parts(self) -> dict[int, TableFile]:
+        """Each unit that has a file, sound or not."""
+        matches = (re.fullmatch(r"(\d{8,})\.parquet", name) for name in self._files.names(""))
+        units = sorted(int(match[1]) for match in matches if match)
+        return {unit: self.part(unit) for unit in units}
+
+    def part(self, unit: int) -> TableFile:
+        remedy = "Delete it if it is there, and run the job again."
+        return TableFile(self._files, f"{unit:08d}.parquet", self._checksum, remedy)
+
+    def committed(self) -> set[int]:
+        """The units whose part is there and whole."""
+        parts = self.parts()
+        problems = ahead(lambda p: p.problem(deep=False), [*parts.values()], self._files.threads)
+        return {unit for unit, problem in zip(parts, problems, strict=True) if problem is None}
+
+    def commit(self, unit: int, table: pa.Table) -> None:
+        """Save a unit's table, unless a sound one is there already."""
+        part = self.part(unit)
+        if not part.publish(table) and part.problem(deep=True):
+            self._files.remove(part.key)
+            part.publish(table)
+
+    def read(self, units: Iterable[int] | None = None) -> pa.Table:
+        """The parts of `units`, or every part, as one table in unit order."""
+        parts = [self.part(unit) for unit in sorted(self.parts() if units is None else units)]
+        tables = list(ahead(TableFile.read, parts, self._files.threads))
+        return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
+
+    def __repr__(self) -> str:
+        return f"Results({self.path!r})"

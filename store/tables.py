@@ -1,0 +1,138 @@
+"""Parquet files with page checksums, each stamped with what it is and whose it is."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tailrace.store.errors import StoreError
+from tailrace.store.files import Files
+from tailrace.store.manifest import digest
+from tailrace.store.rows import Selection, as_array
+
+GROUP_ROWS = 1 << 17  # a row group: the least that reading a range of rows decodes
+_STAMP = b"tailrace"
+
+
+class TableError(StoreError):
+    def __init__(self, table: "TableFile", problem: str) -> None:
+        super().__init__(f"{table.files.path}/{table.key} is {problem}.\n{table.remedy}")
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[type[StoreError], tuple[str]]:
+        return StoreError, (str(self),)
+
+
+@dataclass(frozen=True)
+class TableFile:
+    files: Files
+    key: str
+    owner: str  # the checksum of the store or the results that it belongs to
+    remedy: str  # what to do if it cannot be read
+
+    def publish(self, data: pa.Table | Iterable[pa.RecordBatch], n_rows: int | None = None) -> bool:
+        """Write it unless it exists, and say whether this call did. Holds one row group."""
+        with tempfile.SpooledTemporaryFile(max_size=64 << 20) as file:
+            written = 0
+            with contextlib.ExitStack() as stack:
+                writer = None
+                for table in _row_groups(data):
+                    if writer is None:
+                        options = {"compression": "zstd", "write_page_checksum": True}
+                        writer = stack.enter_context(
+                            pq.ParquetWriter(file, table.schema, **options)
+                        )
+                        writer.add_key_value_metadata({_STAMP: self._stamp})
+                    writer.write_table(table, row_group_size=GROUP_ROWS)
+                    written += len(table)
+            if n_rows not in (None, written):
+                raise StoreError(f"{self.key} must have {n_rows} rows, but was given {written}.")
+            file.seek(0)
+            return not self.files.publish({self.key: file})  # type: ignore[dict-item]
+
+    def read(self) -> pa.Table:
+        with self._open() as file:
+            return _unstamped(file.read(use_threads=False))
+
+    def take(self, rows: Selection, columns: Sequence[str] | None) -> pa.Table:
+        """Some rows, decoding only the row groups that hold them, one at a time."""
+        numbers = as_array(rows)
+        order = np.argsort(numbers, kind="stable")
+        groups, places = np.divmod(numbers[order], GROUP_ROWS)
+        groups, starts = np.unique(groups, return_index=True)
+        with self._open() as file:
+            if unknown := set(columns or ()) - set(file.schema_arrow.names):
+                names = ", ".join(file.schema_arrow.names)
+                raise StoreError(f"{self.key} has no column {min(unknown)!r}; it has {names}.")
+            parts = [
+                file.read_row_group(group, columns, use_threads=False).take(chosen)
+                for group, chosen in zip(groups.tolist(), np.split(places, starts)[1:], strict=True)
+            ]
+            table = _unstamped(pa.concat_tables(parts or [file.read_row_groups([], columns)]))
+        return table if isinstance(rows, range) else table.take(np.argsort(order))
+
+    def problem(self, *, deep: bool) -> str | None:
+        """What is wrong with its footer or, if `deep`, with any page."""
+        try:
+            with self._open() as file:
+                for group in range(file.num_row_groups if deep else 0):
+                    file.read_row_group(group, use_threads=False)
+        except TableError as error:
+            return error.problem
+        return None
+
+    @property
+    def _stamp(self) -> bytes:
+        return digest([self.owner, self.key]).encode()
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        try:
+            with self.files.open(self.key) as source:
+                file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+                if (file.metadata.metadata or {}).get(_STAMP) != self._stamp:
+                    raise TableError(self, "from another place or store")
+                yield file
+        except FileNotFoundError:
+            raise TableError(self, "missing") from None
+        except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+            if isinstance(error, MemoryError) or getattr(error, "errno", None):
+                raise  # the machine's trouble, not the file's
+            raise TableError(self, "damaged") from error
+
+
+def column_digests(table: pa.Table) -> dict[str, str]:
+    """A fingerprint of each column's values, whatever its chunks and its exact type."""
+    step = 4096
+    return {
+        name: digest([digest(column[i : i + step].to_pylist()) for i in range(0, len(table), step)])
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
+
+
+def _unstamped(table: pa.Table) -> pa.Table:
+    others = {k: v for k, v in (table.schema.metadata or {}).items() if k != _STAMP}
+    return table.replace_schema_metadata(others or None)
+
+
+def _row_groups(data: pa.Table | Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """`data` as tables of which all but the last fill whole row groups."""
+    if isinstance(data, pa.Table):
+        yield data
+        return
+    held: list[pa.RecordBatch] = []
+    n_held = 0
+    for batch in data:
+        held.append(batch)
+        n_held += len(batch)
+        if n_held >= GROUP_ROWS:
+            table = pa.Table.from_batches(held)
+            n_held %= GROUP_ROWS
+            yield table.slice(0, len(table) - n_held)
+            held = table.slice(len(table) - n_held).to_batches() if n_held else []
+    if held:
+        yield pa.Table.from_batches(held)

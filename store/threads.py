@@ -1,0 +1,33 @@
+"""Work done a little ahead of its consumer, on threads."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+def ahead(fn: Callable[[A], R], arguments: Sequence[A], threads: int) -> Iterator[R]:
+    """`map(fn, arguments)` on `threads` threads, or here if one would do."""
+    if threads == 1 or len(arguments) < 2:
+        return map(fn, arguments)
+    return prefetch(fn, arguments, threads=threads, depth=4 * threads)
+
+
+def prefetch(
+    fn: Callable[[A], R], arguments: Sequence[A], *, threads: int, depth: int
+) -> Iterator[R]:
+    """`map(fn, arguments)`, with `depth` calls begun beyond the one whose result is in use."""
+    pool = ThreadPoolExecutor(threads)  # not shared: a forked process inherits no threads
+    try:
+        calls = (pool.submit(fn, argument) for argument in arguments)
+        begun = deque(itertools.islice(calls, depth))
+        while begun:
+            begun[0].result()
+            begun.extend(itertools.islice(calls, 1))
+            yield begun.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
