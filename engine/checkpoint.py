@@ -1,0 +1,186 @@
+"""A model's config, tokenizer and weights, each read only when it is asked for."""
+
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tailrace.engine.adapter import Adapter
+from tailrace.engine.errors import ModelError
+from tailrace.engine.families import FAMILIES, check_supported
+from tailrace.engine.files import Files, fingerprint
+from tailrace.kernels.head import Head
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
+_UNEMBEDDINGS = ("lm_head.weight", "embed_out.weight")
+_NO_EFFECT_ON_VALUES = {"_name_or_path", "transformers_version", "use_cache"}
+
+
+class Checkpoint:
+    """A hub name or a folder. Cheap to make and to pickle."""
+
+    def __init__(
+        self, name: str | Path, revision: str | None = None, adapter: str | Path | None = None
+    ) -> None:
+        self.files = Files(name, revision, marker="config.json")
+        self.name, self.revision = self.files.name, self.files.revision
+        self.adapter = Adapter(adapter, rename=_bare) if adapter else None
+        self.config = self._read_config()
+
+    def _read_config(self) -> Any:
+        from transformers import CONFIG_MAPPING
+
+        settings = self.files.json("config.json")
+        kind = settings.get("model_type")
+        if kind not in CONFIG_MAPPING:
+            raise ModelError(
+                f"{self.name} is a {kind} model, which is not supported. "
+                f"The supported families are {', '.join(FAMILIES)}."
+            )
+        whole = CONFIG_MAPPING[kind].from_dict(settings)
+        config = whole.text_config if kind == "gemma3" else whole
+        config.dtype = config.dtype or whole.dtype
+        config.quantization_config = settings.get("quantization_config")
+        check_supported(self.name, config)
+        return config
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "tokenizer"}
+
+    @property
+    def depth(self) -> int:
+        return int(self.config.num_hidden_layers)
+
+    @property
+    def d_model(self) -> int:
+        return int(self.config.hidden_size)
+
+    @property
+    def context(self) -> int:
+        return int(self.config.max_position_embeddings)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.config.vocab_size)
+
+    @property
+    def key_shape(self) -> tuple[int, int]:
+        """A token's keys in one block: [kv_heads, d_head]."""
+        heads = self.config.num_attention_heads
+        d_head = getattr(self.config, "head_dim", None) or self.d_model // heads
+        return getattr(self.config, "num_key_value_heads", None) or heads, d_head
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        # Without its files, transformers may build an empty tokenizer and say nothing.
+        if not any(map(self.files.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+            raise ModelError(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
+        return AutoTokenizer.from_pretrained(
+            self.name, revision=self.revision, trust_remote_code=False
+        )
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str | None]:
+        """Hashes of the contents, so a copy in another place has the same ones."""
+        with ThreadPoolExecutor() as pool:
+            hashes = list(pool.map(self.files.sha256, self._weight_files))
+        config = self.files.json("config.json")
+        return {
+            "weights": fingerprint(hashes),
+            "config": fingerprint({k: config[k] for k in config.keys() - _NO_EFFECT_ON_VALUES}),
+            "adapter": self.adapter.fingerprint if self.adapter else None,
+        }
+
+    def check_length(self, prompt: int, tokens: int) -> None:
+        if not 0 < tokens <= self.context:
+            raise ModelError(
+                f"Prompt {prompt} has {tokens} tokens, but {self.name} takes 1 to {self.context}."
+            )
+
+    def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
+        """A weight, by its name inside the base model, with the device and type of `like`."""
+        with self._open(name) as (file, key):
+            weight: Tensor = file.get_tensor(key)
+            if weight.shape != tuple(shape):
+                raise ModelError(
+                    f"{key} of {self.name} has shape {tuple(weight.shape)}, "
+                    f"but its config.json gives {tuple(shape)}."
+                )
+            return weight.to(like, copy=True)  # a copy, so that the file's pages are let go
+
+    def head(self, tokens: Iterable[int] | None = None) -> Head:
+        """The final norm and the unembedding's rows for `tokens`, or all of them, on the CPU."""
+        family, like = FAMILIES[self.config.model_type], torch.empty(0)
+        ids = list(range(self.vocab_size)) if tokens is None else sorted(set(map(int, tokens)))
+        if ids and not 0 <= ids[0] <= ids[-1] < self.vocab_size:
+            raise ModelError(f"{self.name} has token ids from 0 to {self.vocab_size - 1} only.")
+
+        def norm(part: str) -> Tensor:
+            return self.tensor(f"{family.final_norm}.{part}", [self.d_model], like)
+
+        return Head(
+            norm=family.norm,
+            eps=getattr(self.config, family.eps),
+            norm_weight=norm("weight") + family.norm_offset,
+            norm_bias=norm("bias") if family.norm == "layer" else None,
+            tokens=torch.tensor(ids, dtype=torch.int64),
+            unembed=self._rows(self.unembedding_name, ids),
+            softcap=getattr(self.config, "final_logit_softcapping", None),
+        )
+
+    @property
+    def unembedding_name(self) -> str:
+        stored = [name for name in _UNEMBEDDINGS if name in self._locations]
+        if not stored and self.config.tie_word_embeddings:
+            return f"{FAMILIES[self.config.model_type].embedding}.weight"
+        return (stored or _UNEMBEDDINGS)[0]
+
+    def _rows(self, name: str, ids: list[int]) -> Tensor:
+        with self._open(name) as (file, key):
+            rows: Tensor = file.get_tensor(key)[ids]  # mapped, so only these rows are read
+            return rows
+
+    @cached_property
+    def _weight_files(self) -> list[str]:
+        return sorted({filename for filename, _ in self._locations.values()})
+
+    @cached_property
+    def _locations(self) -> dict[str, tuple[str, str]]:
+        """Each weight's file, and its key in that file."""
+        if self.files.find(_WEIGHTS) is None and self.files.find(_INDEX):
+            files = self.files.json(_INDEX)["weight_map"]
+        else:
+            with self._open_file(_WEIGHTS) as file:
+                files = dict.fromkeys(file.keys(), _WEIGHTS)
+        return {_bare(key): (filename, key) for key, filename in files.items()}
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[tuple[Any, str]]:
+        if name not in self._locations:
+            raise ModelError(f"{self.name} has no weight {name}. Is it a whole language model?")
+        filename, key = self._locations[name]
+        with self._open_file(filename) as file:
+            yield file, key
+
+    @contextmanager
+    def _open_file(self, filename: str) -> Iterator[Any]:
+        try:
+            with safe_open(self.files.path(filename), "pt") as file:
+                yield file
+        except SafetensorError as error:
+            raise ModelError(f"{filename} of {self.name} is damaged: {error}") from error
+
+
+def _bare(key: str) -> str:
+    """A weight's name without the wrappers, which depend on the class that saved it."""
+    return _WRAPPERS.sub("", key)

@@ -1,0 +1,65 @@
+"""The model families whose numbers are shown to equal transformers', and how they differ."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tailrace.engine.errors import ModelError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """Where a family keeps its parts, by their names inside transformers' base model."""
+
+    blocks: str = "layers"
+    embedding: str = "embed_tokens"
+    position_embedding: str | None = None
+    scales_embedding: bool = False  # by the square root of d_model
+    final_norm: str = "norm"
+    norm: Literal["rms", "layer"] = "rms"
+    norm_offset: float = 0.0  # added to the norm's stored weight
+    eps: str = "rms_norm_eps"
+
+
+_GEMMA = Family(scales_embedding=True, norm_offset=1.0)
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(),
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "gpt_neox": Family(
+        embedding="embed_in", final_norm="final_layer_norm", norm="layer", eps="layer_norm_eps"
+    ),
+    "gpt2": Family(
+        blocks="h",
+        embedding="wte",
+        position_embedding="wpe",
+        final_norm="ln_f",
+        norm="layer",
+        eps="layer_norm_epsilon",
+    ),
+}
+# The others ("dynamic", "longrope") change with the longest prompt that happens to be in a batch.
+_ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
+_REFUSED_SETTINGS = ("quantization_config", "use_bidirectional_attention", "add_cross_attention")
+
+
+def check_supported(name: str, config: Any) -> None:
+    """Refuse a model that the token tree would only approximate."""
+    if config.model_type not in FAMILIES:
+        raise ModelError(
+            f"{name} is a {config.model_type} model, which is not supported. "
+            f"The supported families are {', '.join(FAMILIES)}."
+        )
+    for setting in _REFUSED_SETTINGS:
+        if getattr(config, setting, None):
+            raise ModelError(f"{name} sets {setting}, which is not supported.")
+    rotary = getattr(config, "rope_parameters", None) or {}
+    for parameters in (rotary, *rotary.values()):
+        kind = parameters.get("rope_type") if isinstance(parameters, dict) else None
+        if kind and kind not in _ROTARY_KINDS:
+            raise ModelError(
+                f"{name} uses {kind} rotary scaling, which is not supported. "
+                f"The supported kinds are {', '.join(_ROTARY_KINDS)}."
+            )

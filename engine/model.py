@@ -1,0 +1,151 @@
+"""A model as users hold it: a checkpoint, and a schedule that runs requests through it."""
+
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.engine.checkpoint import Checkpoint
+from tailrace.engine.errors import ModelError
+from tailrace.engine.placement import Placement
+from tailrace.engine.prefix_cache import worth_keeping
+from tailrace.engine.request import Edit, Ints, Output, Request
+from tailrace.engine.schedule import Schedule
+
+Prompt = str | Sequence[int] | Ints
+LOAD_KEYWORDS = ("revision", "adapter", "backend", *(field.name for field in fields(Placement)))
+
+_PROMPTS_A_REQUEST = 512
+# Half precision adds an error of 1 to 2% of a residual's length on the way through a model. An edit
+# under this share of that length would have its effect blurred by a tenth or more.
+_SMALL_EDIT = 0.25
+
+
+class Model:
+    """Its weights are read when it is first run, or by `load`."""
+
+    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
+        self.checkpoint, self.placement = checkpoint, placement
+        self.dtype = placement.precision(checkpoint)
+
+    @classmethod
+    def named(
+        cls,
+        name: str | Path | Checkpoint,
+        *,
+        revision: str | None = None,
+        adapter: str | Path | None = None,
+        backend: str = "native",
+        **placement: Any,
+    ) -> Self:
+        if backend != "native":
+            raise ModelError(f"There is no {backend} back end. Use native.")
+        checked = Placement(**placement)
+        if not isinstance(name, Checkpoint):
+            name = Checkpoint(name, revision, adapter)
+        return cls(name, checked)
+
+    def __repr__(self) -> str:
+        shape = f"{self.checkpoint.depth} blocks of {self.checkpoint.d_model}"
+        return f"<tailrace model {self.checkpoint.name}: {shape}, {self.dtype}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return self.placement.schedule(self.checkpoint)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.checkpoint.tokenizer
+
+    def close(self) -> None:
+        """Free the weights. They are read again if the model is run again."""
+        if schedule := vars(self).pop("schedule", None):
+            schedule.close()
+
+    def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
+        """Each request's output, in order. A schedule may read some requests ahead."""
+        return self.schedule.run(requests)
+
+    def run_one(self, request: Request) -> Output:
+        (output,) = self.run([request])
+        return output
+
+    def encode(self, prompts: Prompt | Sequence[Prompt]) -> list[Ints]:
+        """Token ids for texts, with the tokenizer's special tokens. Ids pass through."""
+        items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
+        texts = [item for item in items if isinstance(item, str)]
+        encoded = iter(self.tokenizer(texts, verbose=False)["input_ids"] if texts else ())
+        ids = [np.asarray(next(encoded) if isinstance(i, str) else i, np.int64) for i in items]
+        if not ids or any(sequence.ndim != 1 for sequence in ids):
+            raise ModelError("Give a list of prompts, each a text or a list of token ids.")
+        for index, sequence in enumerate(ids):
+            self.checkpoint.check_length(index, len(sequence))
+        return ids
+
+    def residuals(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        layers: int | Sequence[int] | None = None,
+        *,
+        edits: Sequence[Edit] = (),
+    ) -> Tensor:
+        """The last token's residuals, [len(layers), len(texts), d_model]. Nothing is stored."""
+        if layers is None:
+            layers = range(1, self.checkpoint.depth + 1)
+        wanted = np.atleast_1d(layers).tolist()
+        sequences = self.encode(texts)
+        float32 = self.needs_float32(edits, sequences[0])
+        keep = worth_keeping(sequences, np.arange(len(sequences)) // _PROMPTS_A_REQUEST)
+
+        def request(start: int) -> Request:
+            part = sequences[start : start + _PROMPTS_A_REQUEST]
+            return Request(
+                sequences=part,
+                layers=wanted,
+                taps=[(index, -1) for index in range(len(part))],
+                edits=dict.fromkeys(range(len(part)), edits),
+                float32=float32,
+                keep=keep[start : start + len(part)],
+            )
+
+        outputs = self.run(map(request, range(0, len(sequences), _PROMPTS_A_REQUEST)))
+        return torch.cat([torch.stack([o.residuals[i] for i in wanted]) for o in outputs], dim=1)
+
+    def needs_float32(self, edits: Sequence[Edit], prompt: Ints) -> bool:
+        """Whether rounding would blur one of these edits, judged by the residuals of one prompt."""
+        if self.dtype == torch.float32 or not edits:
+            return False
+        places = [(edit, edit.resolve(len(prompt))) for edit in edits]
+        taps = [(0, position) for position in range(len(prompt))]
+        request = Request(sequences=[prompt], layers=[edit.layer for edit in edits], taps=taps)
+        residuals = self.run_one(request).residuals
+        for edit, positions in places:
+            here = residuals[edit.layer][list(positions)].float()
+            if edit.vector is None or edit.vector.shape[-1] != here.shape[-1]:
+                continue  # a donor; or the wrong width, which planning reports
+            change = edit.vector if edit.replace is None else edit.vector - here
+            # The median, since the first token's residual is often a hundred times the others'.
+            if 0 < (change.norm(dim=-1) / here.norm(dim=-1)).median() < _SMALL_EDIT:
+                return True
+        return False
+
+
+def load(name: str | Path | Checkpoint, **options: Any) -> Model:
+    """Load a model from a hub name or a folder.
+
+    Keywords: dtype, device, revision, adapter, stages, replicas, address, memory, backend.
+    """
+    model = Model.named(name, **options)
+    _ = model.schedule
+    return model

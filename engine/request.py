@@ -1,0 +1,129 @@
+"""What a job asks of a model, and what it gets back. All of it is plain, picklable data."""
+
+import copy
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tailrace.engine.errors import ModelError
+
+Ints: TypeAlias = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Edit:
+    """A change to the residual stream at one layer: `add` a vector, or `replace` it with one.
+
+    The vector is [d_model], or [len(positions), d_model]. Negative positions count from the end
+    of the prompt. "all" is every token, answers and generated ones too. With `donor`, the
+    replacement is the unedited residual at that position of the same sequence.
+    """
+
+    layer: int
+    positions: int | Sequence[int] | Literal["all"] = -1
+    add: Tensor | None = None
+    replace: Tensor | None = None
+    donor: int | None = None
+    # Sequences share their edited rows where they share this, so vectors are never compared.
+    uid: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if sum(change is not None for change in (self.add, self.replace, self.donor)) != 1:
+            raise ModelError("An edit takes exactly one of add, replace and donor.")
+        if not (isinstance(self.positions, str) and self.positions == "all"):
+            positions = np.atleast_1d(self.positions)
+            if positions.ndim != 1 or positions.dtype.kind not in "iu":
+                raise ModelError("An edit's positions are a number, a list of them, or 'all'.")
+            object.__setattr__(self, "positions", tuple(positions.tolist()))
+        if self.donor is None:
+            vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32, copy=True)
+            rows = [(), (len(self.positions),)] if isinstance(self.positions, tuple) else [()]
+            if vector.ndim == 0 or vector.shape[:-1] not in rows or not vector.isfinite().all():
+                raise ModelError("An edit takes one finite vector, or one for each position.")
+            object.__setattr__(self, "replace" if self.add is None else "add", vector)
+
+    @property
+    def vector(self) -> Tensor | None:
+        return self.replace if self.add is None else self.add
+
+    def resolve(self, length: int) -> Sequence[int]:
+        """Its positions, from 0, in a sequence of `length` tokens."""
+        if not isinstance(self.positions, tuple):
+            return range(length)
+        if not all(-length <= position < length for position in self.positions):
+            raise ModelError(f"Positions {self.positions} do not fit in {length} tokens.")
+        return [position % length for position in self.positions]
+
+    def on_prompt(self, length: int) -> Self:
+        """The same edit, tied to a prompt of `length` tokens so that more tokens may follow."""
+        tied = copy.copy(self)
+        if isinstance(self.positions, tuple):
+            object.__setattr__(tied, "positions", tuple(self.resolve(length)))
+        return tied
+
+
+@dataclass(kw_only=True)
+class Output:
+    """The answer to a request, or one stage's part of it."""
+
+    residuals: dict[int, Tensor] = field(default_factory=dict)  # layer -> [taps, d_model]
+    gradients: dict[int, Tensor] = field(default_factory=dict)  # layer -> [taps, d_model]
+    scores: Tensor | None = None  # [scored]
+    logits: Tensor | None = None  # [taps, vocab_size]
+
+    def cpu(self) -> "Output":
+        return Output(
+            residuals={layer: x.cpu() for layer, x in self.residuals.items()},
+            gradients={layer: x.cpu() for layer, x in self.gradients.items()},
+            scores=None if self.scores is None else self.scores.cpu(),
+            logits=None if self.logits is None else self.logits.cpu(),
+        )
+
+    @staticmethod
+    def merge(parts: Iterable["Output"]) -> "Output":
+        whole = Output()
+        for part in parts:
+            whole.residuals |= part.residuals
+            whole.gradients |= part.gradients
+            whole.scores = whole.scores if part.scores is None else part.scores
+            whole.logits = whole.logits if part.logits is None else part.logits
+        return whole
+
+
+Sink: TypeAlias = Callable[[Output], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One forward pass over the token tree of `sequences`.
+
+    taps: (sequence, position) pairs, whose residuals are read at each of `layers`, after edits.
+    pools: for each tap, a group, numbered from 0. Residuals are then each group's float32 mean.
+    scored: (sequence, position) pairs. Each sums the log-probabilities from that token on.
+    edits: for some sequences, the edits to apply, in order. An edited sequence is a fork.
+    logits: also give the whole vocabulary's logits at the taps.
+    gradients: also give, at each tap, the gradient of its own sequence's scores.
+    float32: compute in float32 whatever the weights' precision, one upcast block at a time.
+    keep: for each sequence, how many of its first tokens later requests will share. A cached
+        prefix that this request uses and does not keep is dropped.
+    sink: takes each stage's part of the output, in that stage's process, while the next request
+        is computed. The caller then gets no residuals.
+    """
+
+    sequences: Sequence[Ints | Sequence[int]]
+    layers: Sequence[int] = ()
+    taps: Ints | Sequence[tuple[int, int]] = ()
+    pools: Ints | None = None
+    scored: Ints | Sequence[tuple[int, int]] = ()
+    edits: Mapping[int, Sequence[Edit]] = field(default_factory=dict)
+    logits: bool = False
+    gradients: bool = False
+    float32: bool = False
+    keep: Ints | Sequence[int] | None = None
+    sink: Sink | None = None

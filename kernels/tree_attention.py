@@ -1,0 +1,137 @@
+"""Attention over a token tree, where each row attends to itself and its ancestors.
+
+Rows are in depth-first order, so a run of queries needs only the first one's ancestors and the rows
+up to the last. Each such tile gathers those keys, and the cost is rows × depth, not rows squared.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+GPU_TILE = 64
+_NO_WINDOW = 2**31 - 1
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Indices as a tensor, without waiting for a GPU to finish what it has queued."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    """Tiles with about the same number of keys, padded to be one call."""
+
+    queries: Tensor  # [tiles * tile]
+    keys: Tensor  # [tiles * width]
+    bias: Tensor  # [tiles, 1, tile, width]: 0 where the key is visible, else -inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Who attends to whom, among the rows of a table of keys. Made once and used by many blocks."""
+
+    ends: np.ndarray  # [table]: row i's subtree is the rows from i to ends[i]
+    positions: np.ndarray  # [table]
+    live: np.ndarray  # ascending rows that hold a key; every query's ancestors are among them
+    queries: np.ndarray  # ascending rows
+    window: int | None  # a query sees this many positions, its own included
+    device: torch.device
+    dtype: torch.dtype
+
+    def visible(self, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """[..., queries, keys] for rows given as [..., queries] and [..., keys]."""
+        query, key = queries[..., :, None], keys[..., None, :]
+        visible: np.ndarray = (key <= query) & (query < self.ends[key])
+        if self.window:
+            visible &= self.positions[query] - self.positions[key] < self.window
+        return visible
+
+    def tile_keys(self, tile: int) -> list[np.ndarray]:
+        """For each run of `tile` queries, the rows that any of them may see."""
+        live_ends, tiles = self.ends[self.live], []
+        for start in range(0, len(self.queries), tile):
+            queries = self.queries[start : start + tile]
+            stop = np.searchsorted(self.live, queries[-1], side="right")
+            keys = self.live[:stop][live_ends[:stop] > queries[0]]
+            if self.window:
+                keys = keys[self.positions[keys] > self.positions[queries].min() - self.window]
+            tiles.append(keys)
+        return tiles
+
+    @cached_property
+    def packed(self) -> tuple[Tensor, ...]:
+        """The Triton kernel's view: queries, every tile's keys, their offsets, ends, positions."""
+        keys = self.tile_keys(GPU_TILE)
+        offsets = np.cumsum([0, *map(len, keys)])
+        arrays = self.queries, np.concatenate(keys), offsets, self.ends, self.positions
+        return tuple(to_device(array.astype(np.int32), self.device) for array in arrays)
+
+    @cached_property
+    def buckets(self) -> tuple[list[_Bucket], Tensor]:
+        """The PyTorch path's view, and where each query is in the buckets' joined output."""
+        count = len(self.queries)
+        # Gathering a tile's keys costs the same for few queries as for many, so deep trees take
+        # larger tiles; but a tile also wastes about half its own square.
+        depth = min(self.positions[self.queries].mean(), self.window or _NO_WINDOW)
+        tile = min(count, 32 if depth < 256 else 64 if depth < 1024 else 128)
+        keys = self.tile_keys(tile)
+        padded = np.minimum(np.arange(len(keys) * tile), count - 1).reshape(-1, tile)
+        widths = [_round_up(len(rows)) for rows in keys]
+        order = sorted(range(len(keys)), key=widths.__getitem__)
+        buckets = []
+        for width, group in groupby(order, key=widths.__getitem__):
+            tiles = list(group)
+            real = np.arange(width) < np.array([len(keys[i]) for i in tiles])[:, None]
+            rows = np.full(real.shape, self.live[0])
+            rows[real] = np.concatenate([keys[i] for i in tiles])
+            visible = self.visible(self.queries[padded[tiles]], rows) & real[:, None, :]
+            bias = np.where(visible, np.float32(0), np.float32(-np.inf))[:, None]
+            arrays = padded[tiles].ravel(), rows.ravel(), bias
+            queries, key_rows, mask = (to_device(array, self.device) for array in arrays)
+            buckets.append(_Bucket(queries, key_rows, mask.to(self.dtype)))
+        places = np.argsort(order)[:, None] * tile + np.arange(tile)
+        return buckets, to_device(places.ravel()[:count], self.device)
+
+
+def _round_up(keys: int) -> int:
+    step = max(16, 2 ** (math.ceil(math.log2(keys)) - 4))
+    return -(-keys // step) * step
+
+
+def tree_attention(
+    query: Tensor, table: Tensor, layout: Layout, *, scale: float, softcap: float | None = None
+) -> Tensor:
+    """[queries, heads, d_head] from `query` of that shape, and keys and values in `table`.
+
+    `table` is [rows, 2, kv_heads, d_head].
+    """
+    if query.is_cuda and not query.requires_grad:
+        from tailrace.kernels.tree_attention_triton import launch
+
+        return launch(query, table, layout.packed, layout.window or _NO_WINDOW, scale, softcap)
+    buckets, places = layout.buckets
+    outputs = []
+    for bucket in buckets:
+        tiles = len(bucket.bias), -1
+        q = query.index_select(0, bucket.queries).unflatten(0, tiles).transpose(1, 2)
+        k, v = table.index_select(0, bucket.keys).unflatten(0, tiles).permute(2, 0, 3, 1, 4)
+        outputs.append(_attend(q, k, v, bucket.bias, scale, softcap).transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs).index_select(0, places)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float, softcap: float | None
+) -> Tensor:
+    """Plain attention on [tiles, heads, rows, d_head]."""
+    if softcap is None:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
+    logits = q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT
+    logits = torch.tanh(logits.float() * (scale / softcap)) * softcap + bias[:, None]
+    return (logits.softmax(-1).to(v.dtype) @ v[:, :, None]).flatten(1, 2)

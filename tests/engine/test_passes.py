@@ -1,0 +1,230 @@
+"""Every kind of request, against hooks on eager transformers."""
+
+import functools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tailrace
+from tailrace.engine.plan import Planner
+from tailrace.engine.request import Edit, Output, Request
+from tailrace.engine.stage import Stage
+from tests.engine.reference import assert_answers, hooked_pass, score
+from tests.models import D_MODEL, DEPTH, FAMILIES, WINDOW, load_eager, relative_error
+
+LAYERS = list(range(DEPTH + 1))
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def branching(seed=0):
+    """Shared prefixes, a duplicate, a prefix of another and a single token; past the window."""
+    rng = np.random.default_rng(seed)
+    stem, *tails = (rng.integers(4, 300, n).tolist() for n in (3 * WINDOW, 5, 70, 1, 20))
+    return [stem + tail for tail in tails] + [stem[:7] + tails[3], stem + tails[0], stem, [9]]
+
+
+def every_token(sequences):
+    return [
+        (index, position) for index, ids in enumerate(sequences) for position in range(len(ids))
+    ]
+
+
+def vector(seed, *rows):
+    return torch.randn(*rows, D_MODEL, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.fixture(scope="module")
+def pair(checkpoint):
+    @functools.cache
+    def load(family, device="cpu"):
+        return tailrace.load(checkpoint(family), device=device), load_eager(checkpoint(family))
+
+    return load
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch_rows", [17, 1024])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_equals_transformers(pair, family, batch_rows, device):
+    model, eager = pair(family, device)
+    model.schedule.planner.batch_rows = batch_rows
+    sequences = branching()
+    everything = Request(sequences=sequences, layers=LAYERS, taps=every_token(sequences))
+    last = Request(
+        sequences=sequences,
+        layers=[2, DEPTH],
+        taps=[(index, -1) for index in range(len(sequences))],
+        scored=[(0, 3 * WINDOW), (1, 60), (4, 1)],
+        logits=True,
+    )
+    for request in (everything, last):
+        assert_answers(eager, request, model.run_one(request))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sweep_of_forks_equals_a_hook_a_layer(pair, family, device):
+    model, eager = pair(family, device)
+    model.schedule.planner.batch_rows = 30
+    ids, last = branching()[0], 3 * WINDOW - 1
+    edits = [[Edit(layer=layer, positions=last, donor=len(ids) - 1)] for layer in LAYERS]
+    edits += [[Edit(layer=layer, positions=3, replace=vector(layer))] for layer in LAYERS]
+    edits += [[Edit(layer=2, positions="all", add=vector(9))], []]
+    request = Request(
+        sequences=[ids] * len(edits),
+        edits=dict(enumerate(edits)),
+        scored=[(index, last + 1) for index in range(len(edits))],
+    )
+    assert_answers(eager, request, model.run_one(request))
+
+
+@st.composite
+def requests(draw, shared_edits):
+    """Few distinct tokens, so that sequences branch everywhere and meet the cache often."""
+    stem = [5, 6, 5, 7] * draw(st.integers(0, 3))
+    tails = st.lists(st.integers(5, 6), min_size=2, max_size=7)
+    sequences = [stem + tail for tail in draw(st.lists(tails, min_size=1, max_size=4))]
+    places = st.sampled_from(every_token(sequences))
+    edits = {
+        index: draw(st.lists(st.sampled_from(shared_edits), max_size=3))
+        for index in range(len(sequences))
+        if draw(st.booleans())
+    }
+    return Request(
+        sequences=sequences,
+        layers=draw(st.lists(st.sampled_from(LAYERS), max_size=3)),
+        taps=draw(st.lists(places, max_size=4)),
+        scored=[place for place in draw(st.lists(places, max_size=2)) if place[1]],
+        edits=edits,
+        keep=[draw(st.sampled_from([0, 3, 99, 99])) for _ in sequences],
+    )
+
+
+EDITS = [
+    Edit(layer=0, positions=1, add=vector(1)),
+    Edit(layer=1, positions="all", add=vector(2)),
+    Edit(layer=2, positions=[0, -1], replace=vector(3, 2)),
+    Edit(layer=2, positions=0, add=vector(4)),
+    Edit(layer=3, positions=0, donor=1),
+    Edit(layer=DEPTH, positions=-2, add=vector(5)),
+]
+
+
+@settings(max_examples=120)
+@given(
+    series=st.lists(requests(EDITS), min_size=1, max_size=4),
+    batch_rows=st.sampled_from([1, 3, 8, 100]),
+    cache_rows=st.sampled_from([0, 6, 14, 100]),
+    split=st.integers(1, DEPTH),
+)
+def test_any_series_of_requests_through_two_stages(pair, series, batch_rows, cache_rows, split):
+    model, eager = pair("gemma2")
+    planner = Planner(model.checkpoint, model.dtype, batch_rows=batch_rows, cache_rows=cache_rows)
+    first, second = stages_of(model, split)
+    for request in series:
+        plan = pickle.loads(pickle.dumps(planner.plan(request)))
+        between = []
+        parts = [first.run(plan, emit=between.append)]
+        if plan.reaches(second.layers):
+            assert [len(hidden) for hidden in between] == plan.batch_rows
+            parts.append(second.run(plan, iter(between)))
+        assert_answers(eager, request, Output.merge(part.output for part in parts))
+        assert plan.save_slots.max(initial=-1) < cache_rows
+
+
+@functools.cache
+def stages_of(model, split):
+    spans = range(split), range(split, DEPTH + 1)
+    return [Stage(model.checkpoint, span, torch.device("cpu"), model.dtype) for span in spans]
+
+
+def test_a_cached_prefix_is_not_computed_again_and_gives_every_later_token(pair):
+    model, eager = pair("mistral")
+    stem = branching(1)[-2]
+    model.run_one(Request(sequences=[stem], layers=LAYERS, taps=[(0, -1)], keep=[len(stem)]))
+    ids = [*stem, 11, 12, 13]
+    request = Request(sequences=[ids], layers=LAYERS, taps=every_token([ids])[len(stem) :])
+    plan = model.schedule.planner.plan(request)
+    assert plan.batch_rows == [3]
+    assert_answers(eager, request, model.schedule.stage.run(plan).output)
+
+
+def test_a_failed_request_leaves_no_prefix_that_was_never_saved(pair, monkeypatch):
+    model, eager = pair("llama")
+    request = Request(sequences=branching(2)[:1], layers=[DEPTH], taps=[(0, -1)], keep=[99])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Stage, "run", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        model.run_one(request)
+    assert_answers(eager, request, model.run_one(request))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gradients_equal_autograd_for_each_sequence(pair, family, device):
+    model, eager = pair(family, device)
+    model.schedule.planner.batch_rows = 20
+    sequences, start = branching()[:4] + branching()[:1], 3 * WINDOW
+    request = Request(
+        sequences=sequences,
+        layers=[1, 3],
+        taps=[(index, start - back) for index in range(len(sequences)) for back in (1, 4)],
+        scored=[(index, start) for index in range(len(sequences))],
+        gradients=True,
+    )
+    output = model.run_one(request)
+    assert_answers(eager, request, output)
+    for tap, (index, position) in enumerate(request.taps):
+        residuals, logits = hooked_pass(eager, sequences[index])
+        expected = torch.autograd.grad(score(logits, sequences[index], start), residuals)
+        for layer in request.layers:
+            assert relative_error(output.gradients[layer][tap], expected[layer][position]) < 1e-4
+
+
+def test_gradients_cross_stages(pair):
+    model, _ = pair("qwen3")
+    request = Request(
+        sequences=branching()[:2], layers=[0, 3], taps=[(0, 9), (1, 9)], scored=[(0, 20), (1, 20)],
+        gradients=True,
+    )  # fmt: skip
+    plan = Planner(model.checkpoint, model.dtype, batch_rows=16, cache_rows=0).plan(request)
+    (first, second), between = stages_of(model, 2), []
+    early = first.run(plan, emit=between.append)
+    late = second.run(plan, iter(between))
+    first.backward(early, second.backward(late))
+    gradients = Output.merge([early.output, late.output]).gradients
+    for layer, expected in model.run_one(request).gradients.items():
+        assert relative_error(gradients[layer], expected) < 1e-5
+
+
+def test_running_out_of_memory_shrinks_the_batch_and_goes_on(checkpoint):
+    model, eager = tailrace.load(checkpoint("gemma2")), load_eager(checkpoint("gemma2"))
+
+    def limit(_, args):
+        if args[0].shape[1] > 25:
+            torch.empty(2**60, dtype=torch.uint8)
+
+    model.schedule.stage.weights.blocks[3].mlp.register_forward_pre_hook(limit)
+    sequences = branching()
+    request = Request(
+        sequences=sequences,
+        layers=LAYERS,
+        taps=every_token(sequences),
+        edits={1: [Edit(layer=1, positions=30, add=vector(0))]},
+    )
+    assert_answers(eager, request, model.run_one(request))
+    assert model.schedule.stage.max_rows <= 25
+
+
+def test_the_last_block_finishes_only_the_rows_that_are_read(checkpoint):
+    model = tailrace.load(checkpoint())
+    seen = {}
+    for layer, block in model.schedule.stage.weights.blocks.items():
+        block.mlp.register_forward_pre_hook(
+            lambda _, args, layer=layer: seen.__setitem__(layer, args[0].shape[1])
+        )
+    model.residuals([[5, 6, 7, 8], [5, 6, 9]], layers=[3])
+    assert seen == {1: 5, 2: 5, 3: 2}
