@@ -1,0 +1,161 @@
+"""From what a user passes as data to sheets of rows, with no meaning given to any column yet."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tailrace.jobs.data.builtin import NAMES, read_builtin
+from tailrace.jobs.data.delimited import read_delimited
+from tailrace.jobs.data.settings import Data, DataSettings
+from tailrace.jobs.data.sheet import MAX_DEPTH, Sheet, log
+from tailrace.jobs.errors import InputError
+
+MAX_FILE_BYTES = 2**31
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".txt")
+_NOTES = re.compile(r"[._~].*|(readme|licen[cs]e|dataset_infos?)(\..*)?", re.IGNORECASE)
+_SEPARATOR = re.compile(r"\s*,?\s*")
+
+
+class _Decimal(float):
+    """A JSON number that remembers its spelling, since the choice 1.50 is not the choice 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def read_sheets(data: Data, settings: DataSettings) -> list[Sheet]:
+    """One sheet a file, in name order. A path that exists comes before a built-in name."""
+    if not isinstance(data, str | os.PathLike):
+        sheets = [_in_memory(data)]
+    elif data != "" and (path := Path(os.path.expanduser(data))).exists():  # noqa: PTH111
+        sheets = [read_file(file, settings) for file in _files(path)]
+    elif data in NAMES:
+        sheets = [read_builtin(str(data), read_file)]
+    else:
+        raise InputError(
+            f"there is no file or folder {str(data)!r}. The built-in names are {', '.join(NAMES)}."
+        )
+    for sheet in sheets:
+        if not len(sheet):
+            raise InputError(f"{sheet.name} has no rows.")
+    return sheets
+
+
+def read_file(path: Path, settings: DataSettings) -> Sheet:
+    name, suffix = str(path), path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"{name} is not a kind of file that is read: use {', '.join(SUFFIXES)}.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{name} is over {MAX_FILE_BYTES >> 30} GiB. Split it into a folder.")
+    if suffix == ".parquet":
+        try:
+            sheet = _of_table(name, pq.ParquetFile(path).read())
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{name} cannot be read as Parquet: {error}") from None
+    elif suffix == ".txt":
+        lines = enumerate(_decode(path, settings.encoding).split("\n"), 1)
+        kept = {number: line for number, line in lines if line.strip()}
+        sheet = Sheet(name, {"text": list(kept.values())}, list(kept))
+    elif suffix in (".csv", ".tsv"):
+        usual = "," if suffix == ".csv" else "\t"
+        sheet = read_delimited(name, _decode(path, settings.encoding), usual, settings)
+    else:
+        sheet = _of_json(name, _decode(path, settings.encoding))
+    sheet.path = path
+    return sheet
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if (path / "facts").is_dir() and (path / "patterns").is_dir():  # ParaRel
+        path /= "facts"
+    entries = sorted(path.iterdir(), key=lambda entry: entry.name)
+    entries = [entry for entry in entries if not _NOTES.fullmatch(entry.name)]
+    files = [entry for entry in entries if entry.suffix.lower() in SUFFIXES and not entry.is_dir()]
+    others = [entry.name for entry in entries if entry not in files]
+    if not files:
+        inside = f" Name one of its parts: {', '.join(others[:8])}." if others else ""
+        raise InputError(f"the folder {path} has no {', '.join(SUFFIXES)} file.{inside}")
+    if others:
+        log.warning("%r: left out %s.", str(path), ", ".join(map(repr, others[:8])))
+    return files
+
+
+def _decode(path: Path, encoding: str) -> str:
+    try:
+        text = path.read_text(encoding).removeprefix("\ufeff")
+    except UnicodeError as error:
+        before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = before.count(b"\n") + 1
+    else:
+        if "\0" not in text:
+            return text
+        line = text.count("\n", 0, text.index("\0")) + 1
+    raise InputError(
+        f"{path}, line {line}: this is not {encoding.upper()} text. "
+        "Name its encoding with --encoding, such as cp1252 or utf-16."
+    )
+
+
+def _of_json(name: str, text: str) -> Sheet:
+    """An array of items, or items one after another as in JSON Lines."""
+    text = text.rstrip()
+    position = len(text) - len(text.lstrip())
+    if text.startswith("[", position):
+        if not text.endswith("]"):
+            last = text.count("\n") + 1
+            raise InputError(f"{name}, line {last}: the list of items does not end with ']'.")
+        text = text[:-1].replace("[", " ", 1)
+    decode = json.JSONDecoder(parse_float=_Decimal).raw_decode
+    records, lines, line, counted = [], [], 1, 0
+    position = len(text) - len(text.lstrip())
+    while position < len(text):
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            record, end = decode(text, position)
+        except RecursionError:
+            raise InputError(f"{name}, line {line}: nests more than {MAX_DEPTH} deep.") from None
+        except ValueError as error:
+            raise InputError(f"{name}, line {line}: this item is not JSON ({error}).") from None
+        records.append(record)
+        lines.append(line)
+        position = gap.end() if (gap := _SEPARATOR.match(text, end)) else end
+    if len(records) == 1 and isinstance(records[0], dict):
+        for key in ("data", "items", "questions", "examples"):
+            if isinstance(inner := records[0].get(key), list):
+                return Sheet.of_records(name, inner, range(len(inner)), "item")
+    return Sheet.of_records(name, records, lines, "line")
+
+
+def _of_table(name: str, table: pa.Table) -> Sheet:
+    if len(set(table.column_names)) < table.num_columns:
+        raise InputError(f"{name} has two columns of one name. Rename one.")
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    return Sheet(name, columns, range(table.num_rows), "item")
+
+
+def _in_memory(data: Any) -> Sheet:
+    tabular = hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns")
+    if isinstance(data, Mapping | bytes) or not (tabular or isinstance(data, Iterable)):
+        raise InputError(
+            f"data is a {type(data).__name__}; pass a path, a built-in name, a list of strings or "
+            "dicts, or an Arrow table."
+        )
+    if tabular:
+        return _of_table("the data", pa.table(data))
+    records = list(data)
+    return Sheet.of_records("the data", records, range(len(records)), "item")

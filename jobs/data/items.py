@@ -1,0 +1,72 @@
+"""From a user's data to the items of a capture. No tokenizer or model is needed."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from tailrace.jobs.data.columns import TYPES, standardise
+from tailrace.jobs.data.files import read_sheets
+from tailrace.jobs.data.prompts import with_examples, write_prompts
+from tailrace.jobs.data.settings import Data, DataSettings
+from tailrace.jobs.data.sheet import Sheet, to_table
+from tailrace.jobs.errors import InputError
+
+_FIRST = ("prompt", "choices", "answer")
+
+
+def load_items(data: Data, settings: DataSettings) -> tuple[pa.Table, str]:
+    """The items (prompt, choices, answer from 0, the input's other columns) and their format."""
+    items, format = _load(data, settings)
+    if settings.sample is not None:
+        order = np.random.default_rng(settings.seed).permutation(items.num_rows)
+        items = items.take(order[: settings.sample])
+    if settings.shots_from is not None:
+        if format == "text":
+            raise InputError("--shots needs answered examples: use the letters or cloze format.")
+        examples, _ = _load(settings.shots_from, replace(settings, format=format))
+        items = with_examples(items, examples, format, settings.shots)
+    return items, format
+
+
+def read_table(data: Data, settings: DataSettings | None = None) -> pa.Table:
+    """Any supported data with its columns as they are, for label files and corpora."""
+    return to_table(read_sheets(data, settings or DataSettings()))
+
+
+def _load(data: Data, settings: DataSettings) -> tuple[pa.Table, str]:
+    sheets = read_sheets(data, settings)
+    for sheet in sheets:
+        standardise(sheet, settings)
+    _refuse_copies(sheets)
+    format = settings.format or _usual_format(sheets)
+    for sheet in sheets:
+        write_prompts(sheet, format, settings)
+    # A `mask` beside anything but token ids is the user's own column.
+    tokenised = any("input_ids" in sheet.columns for sheet in sheets)
+    table = to_table(sheets, {k: dtype for k, dtype in TYPES.items() if tokenised or k != "mask"})
+    first = [*_FIRST, *({"question"} & set(table.column_names))]
+    return table.select(first + [name for name in table.column_names if name not in first]), format
+
+
+def _usual_format(sheets: list[Sheet]) -> str:
+    formats = {
+        sheet.format or ("letters" if any(sheet.columns["choices"]) else "text"): sheet.name
+        for sheet in sheets
+    }
+    if len(formats) > 1:
+        uses = " and ".join(f"{name} is for {format}" for format, name in formats.items())
+        raise InputError(f"{uses}. Pass --format, or capture them apart.")
+    return next(iter(formats))
+
+
+def _refuse_copies(sheets: list[Sheet]) -> None:
+    """A folder that has one data set in two kinds of file would count every question twice."""
+    kinds = {sheet.path.suffix: sheet for sheet in sheets if sheet.path}
+    for pair in itertools.combinations(kinds.values(), 2):
+        one, other = (set(sheet.values("question")) - {None} for sheet in pair)
+        if len(one & other) > 0.9 * max(len(one), len(other)):
+            raise InputError(
+                f"{pair[0].name} and {pair[1].name} hold the same questions. Name one."
+            )

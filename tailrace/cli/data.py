@@ -1,0 +1,35 @@
+"""The options that say how data becomes prompts: one for each field of DataSettings."""
+
+import argparse
+import re
+
+from tailrace.jobs.data.settings import ANSWER_KINDS, FORMATS
+
+
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("prompts").add_argument
+    add("--format", choices=FORMATS, help="default: letters where items have choices, else text")
+    add(
+        "--template",
+        type=_unescape,
+        help=r"a pattern with {question}, {choices} or any column; \n is a line break",
+    )
+    add("--chat", action="store_true", help="put each prompt in the model's chat template")
+    add("--sample", type=int, metavar="N", help="use N items, drawn by the seed")
+    add("--seed", type=int, metavar="N", help="for the sample and shuffled choices (default: 42)")
+    add("--shots", type=int, metavar="N", help="put N answered examples before each prompt")
+    add("--shots-from", metavar="DATA", help="where the examples come from")
+
+    add = parser.add_argument_group("reading files").add_argument
+    add("--question-column", metavar="NAME", help="the column that goes into the pattern")
+    add("--prompt-column", metavar="NAME", help="a column of prompts to use as typed")
+    add("--choices-columns", metavar="A,B", help="a column for each choice, or one of lists")
+    add("--answer-column", metavar="NAME", help="the column of right answers")
+    add("--answer-kind", choices=ANSWER_KINDS, help="what an answer is, if the file leaves it open")
+    add("--delimiter", type=_unescape, metavar="CHAR", help="between cells (default: detected)")
+    add("--encoding", metavar="NAME", help="of text files (default: utf-8)")
+
+
+def _unescape(text: str) -> str:
+    r"""A shell passes \n and \t on as two characters. \\ is a backslash."""
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
