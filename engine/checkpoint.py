@@ -16,6 +16,7 @@ from tailrace.engine.adapter import Adapter
 from tailrace.engine.errors import ModelError
 from tailrace.engine.families import FAMILIES, check_supported
 from tailrace.engine.files import Files, fingerprint
+from tailrace.engine.request import Edit
 from tailrace.kernels.head import Head
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -106,6 +107,18 @@ class Checkpoint:
             raise ModelError(
                 f"Prompt {prompt} has {tokens} tokens, but {self.name} takes 1 to {self.context}."
             )
+
+    def check_layer(self, layer: int) -> None:
+        if not 0 <= layer <= self.depth:
+            raise ModelError(f"There is no layer {layer}: {self.name} has 0 to {self.depth}.")
+
+    def check_edit(self, edit: Edit, tokens: int) -> None:
+        self.check_layer(edit.layer)
+        edit.resolve(tokens)
+        if edit.vector is not None and edit.vector.shape[-1] != self.d_model:
+            raise ModelError(f"An edit to {self.name} needs a vector of {self.d_model} numbers.")
+        if not 0 <= (edit.donor or 0) < tokens:
+            raise ModelError(f"The donor position {edit.donor} is not among {tokens} tokens.")
 
     def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
         """A weight, by its name inside the base model, with the device and type of `like`."""

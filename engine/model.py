@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import fields
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.errors import ModelError
+from tailrace.engine.generation import continue_prompts
 from tailrace.engine.placement import Placement
 from tailrace.engine.prefix_cache import worth_keeping
 from tailrace.engine.request import Edit, Ints, Output, Request
@@ -122,19 +123,75 @@ class Model:
         outputs = self.run(map(request, range(0, len(sequences), _PROMPTS_A_REQUEST)))
         return torch.cat([torch.stack([o.residuals[i] for i in wanted]) for o in outputs], dim=1)
 
+    def score(self, prompt: str, answers: Sequence[str], *, edits: Sequence[Edit] = ()) -> Tensor:
+        """Each answer's summed log-probability after `prompt`. Answers are used as typed."""
+        (ids,) = self.encode([prompt])
+        sequences = self.encode([prompt + answer for answer in answers])
+        for answer, sequence in zip(answers, sequences, strict=True):
+            if len(sequence) <= len(ids) or not np.array_equal(sequence[: len(ids)], ids):
+                raise ModelError(
+                    f"{answer!r} does not add whole tokens to the prompt. "
+                    "End the prompt without a space, and begin each answer with one."
+                )
+        request = Request(
+            sequences=sequences,
+            scored=[(index, len(ids)) for index in range(len(sequences))],
+            edits=dict.fromkeys(range(len(answers)), [e.on_prompt(len(ids)) for e in edits]),
+            float32=self.needs_float32(edits, ids),
+        )
+        scores = self.run_one(request).scores
+        assert scores is not None
+        return scores
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt],
+        *,
+        max_new_tokens: int = 32,
+        edits: Sequence[Edit] = (),
+        temperature: float = 0.0,
+        seed: int = 0,
+    ) -> str | list[str]:
+        """The text that follows a prompt, or each of a list. At temperature 0 it is greedy."""
+        if max_new_tokens < 0 or temperature < 0:
+            raise ModelError("max_new_tokens and temperature cannot be negative.")
+        sequences = self.encode(prompts)
+        for index, sequence in enumerate(sequences):
+            self.checkpoint.check_length(index, len(sequence) + max(max_new_tokens - 1, 0))
+        ends = [self.tokenizer.eos_token_id, *np.atleast_1d(self.checkpoint.config.eos_token_id)]
+        follow = partial(
+            continue_prompts,
+            self.run_one,
+            edits=edits,
+            max_new_tokens=max_new_tokens,
+            stop_tokens=set(ends),
+            temperature=temperature,
+            generator=torch.Generator().manual_seed(seed),
+            float32=self.needs_float32(edits, sequences[0]),
+        )
+        starts = range(0, len(sequences), _PROMPTS_A_REQUEST)
+        added = [ids for i in starts for ids in follow(sequences[i : i + _PROMPTS_A_REQUEST])]
+        # Decoded with the prompt, since some tokenizers drop the space that begins a text.
+        decode = self.tokenizer.decode
+        texts = [
+            decode([*ids, *new])[len(decode(ids)) :]
+            for ids, new in zip(sequences, added, strict=True)
+        ]
+        return texts[0] if isinstance(prompts, str) else texts
+
     def needs_float32(self, edits: Sequence[Edit], prompt: Ints) -> bool:
         """Whether rounding would blur one of these edits, judged by the residuals of one prompt."""
         if self.dtype == torch.float32 or not edits:
             return False
-        places = [(edit, edit.resolve(len(prompt))) for edit in edits]
+        for edit in edits:
+            self.checkpoint.check_edit(edit, len(prompt))
         taps = [(0, position) for position in range(len(prompt))]
         request = Request(sequences=[prompt], layers=[edit.layer for edit in edits], taps=taps)
         residuals = self.run_one(request).residuals
-        for edit, positions in places:
-            here = residuals[edit.layer][list(positions)].float()
-            if edit.vector is None or edit.vector.shape[-1] != here.shape[-1]:
-                continue  # a donor; or the wrong width, which planning reports
-            change = edit.vector if edit.replace is None else edit.vector - here
+        for edit in edits:
+            here = residuals[edit.layer][list(edit.resolve(len(prompt)))].float()
+            vector = residuals[edit.layer][edit.donor] if edit.vector is None else edit.vector
+            change = vector - here if edit.add is None else vector
             # The median, since the first token's residual is often a hundred times the others'.
             if 0 < (change.norm(dim=-1) / here.norm(dim=-1)).median() < _SMALL_EDIT:
                 return True

@@ -167,14 +167,10 @@ class Planner:
         if not 0 <= ids.min() <= ids.max() < model.vocab_size:
             raise ModelError(f"{model.name} has token ids from 0 to {model.vocab_size - 1} only.")
         edits = [(index, edit) for index, own in request.edits.items() for edit in own]
-        for layer in (*layers, *(edit.layer for _, edit in edits)):
-            if not 0 <= layer <= model.depth:
-                raise ModelError(f"There is no layer {layer}: {model.name} has 0 to {model.depth}.")
+        for layer in layers:
+            model.check_layer(layer)
         for index, edit in edits:
-            if edit.vector is not None and edit.vector.shape[-1] != model.d_model:
-                raise ModelError(f"An edit to {model.name} needs a vector of {model.d_model}.")
-            if not 0 <= (edit.donor or 0) < len(sequences[index]):
-                raise ModelError(f"The donor position {edit.donor} is not in its sequence.")
+            model.check_edit(edit, len(sequences[index]))
         if (scored[:, 1] == 0).any():
             raise ModelError("A sequence's first token cannot be scored: nothing predicts it.")
         if request.gradients and (

@@ -22,7 +22,7 @@ class _Entry:
 
 
 class PrefixCache:
-    """A trie of at most `capacity` tokens. The least recently used go first, leaves before roots."""
+    """A trie of at most `capacity` tokens. The least recently used go first, leaves first."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -47,7 +47,7 @@ class PrefixCache:
     def update(
         self, forest: Forest, found: dict[int, _Entry], kept: np.ndarray, depths: Ints
     ) -> Ints:
-        """Record that a plan computes nodes to `depths`. Returns the slot to save each in, or -1."""
+        """Record that a plan computes nodes to `depths`. Gives the slot to save each in, or -1."""
         saves = np.full(len(kept), -1)
         used = {node: self._entries.pop(_key(forest, node, found)) for node in found}
         # A slot that this plan reads is in neither `_free` nor `_entries`, so it is not given out.

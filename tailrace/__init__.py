@@ -17,10 +17,15 @@ _MODULES = {
     "load_probe": "jobs.readouts.direction",
     "train_lens": "jobs.readouts.tuned_lens",
     "compare": "jobs.study.compare",
+    "report": "jobs.study.report",
     "study": "jobs.study.study",
     "load_sae": "jobs.sae.load",
     "encode_sae": "jobs.sae.encode",
     "train_sae": "jobs.sae.train",
+    "patch": "jobs.causal.patch",
+    "cks": "jobs.causal.cks",
+    "audit": "jobs.causal.audit",
+    "elicit": "jobs.causal.elicit",
     "plan": "jobs.plan",
 }
 __all__ = list(_MODULES)

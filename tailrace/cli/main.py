@@ -36,5 +36,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\ntailrace: stopped. Run the same command again to resume.", file=sys.stderr)
         return 130
-    show(report, as_json=as_json)
-    return 0
+    show(report if as_json else getattr(report, "for_people", report), as_json=as_json)
+    return 1 if report.get("ok") is False else 0

@@ -1,0 +1,173 @@
+"""A capture's units: for each window of a store, one request and the sink that commits it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import tee
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from tailrace.engine.errors import ModelError
+from tailrace.engine.model import Model
+from tailrace.engine.prefix_cache import worth_keeping
+from tailrace.engine.request import Edit, Ints, Output, Request
+from tailrace.jobs.capture.origin import edits_of
+from tailrace.jobs.capture.rows import RowMap
+from tailrace.jobs.runner import run_units
+from tailrace.kernels.options import project_options
+from tailrace.store.results import Results
+from tailrace.store.store import Store
+
+_SHARD_STEP = 64
+_MAX_WINDOW_ROWS, _MAX_WINDOW_BYTES = 4096, 4 << 30
+
+
+def window_rows(rows: RowMap, bytes_a_row: int) -> int:
+    """Little enough to lose in a crash and to hold twice, and enough to fill a device."""
+    items = 128 if len(rows) <= 4096 else 256
+    size = min(items * rows.n_rows // len(rows), _MAX_WINDOW_ROWS, _MAX_WINDOW_BYTES // bytes_a_row)
+    return max(1, size // _SHARD_STEP) * _SHARD_STEP
+
+
+def fill(store: Store, model: Model) -> None:
+    """Compute and commit every shard and score that the store lacks."""
+    windows = _Windows(store, model)
+
+    def work(indices: Iterator[int]) -> Iterator[int]:
+        asked, answered = tee(indices)
+        return (next(answered) for _ in model.run(map(windows.request, asked)))
+
+    everything = range(store.n_windows)
+    run_units(
+        everything,
+        done=set(everything) - windows.pending.keys() - windows.unscored,
+        work=work,
+        label="capturing",
+        sizes=[len(store.window(index)) for index in everything],
+        unit="rows",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scoring:
+    """How to get the scores of the items whose last row is in one window."""
+
+    results: Results
+    items: Ints
+    choices: Ints  # how many each item has
+    layer: int
+    # Where every answer is one token, its logit is enough, and the whole vocabulary is not needed.
+    rows: Ints  # each item's last token, in the window
+    options: Ints | None  # [items, choices]: rows of the store's head, or -1
+
+    def table(self, store: Store, output: Output) -> pa.Table:
+        scores: Tensor = torch.empty(0) if output.scores is None else output.scores
+        if self.options is not None and store.head is not None and len(self.items):
+            options = torch.from_numpy(self.options)
+            logits = project_options(output.residuals[self.layer][self.rows], store.head, options)
+            scores = logits[options >= 0]
+        if not scores.isfinite().all():
+            raise ModelError("The model's scores are not finite. Try --dtype float32.")
+        offsets = pa.array(np.concatenate([[0], np.cumsum(self.choices)]), pa.int32())
+        lists = pa.ListArray.from_arrays(offsets, pa.array(scores.numpy(), pa.float32()))
+        return pa.table({"item": pa.array(self.items, pa.int64()), "scores": lists})
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Commit:
+    """A window's sink. Each stage calls it with its own layers."""
+
+    store: Store
+    window: int
+    layers: Sequence[int]
+    scoring: _Scoring | None
+
+    def __call__(self, output: Output) -> None:
+        residuals = output.residuals
+        self.store.write(self.window, {i: residuals[i] for i in self.layers if i in residuals})
+        if self.scoring and self.scoring.layer in residuals:
+            self.scoring.results.commit(self.window, self.scoring.table(self.store, output))
+
+
+class _Windows:
+    def __init__(self, store: Store, model: Model) -> None:
+        self.store, self.depth, self.edits = store, model.checkpoint.depth, edits_of(store)
+        identity = store.identity
+        self.rows = rows = RowMap(
+            store.tokens, **{key: identity[key] for key in ("format", "tokens", "pool")}
+        )
+        self.pending = store.pending()
+        self.unscored: set[int] = set()
+        if self.depth in store.layers and rows.choices.sizes.any():
+            self.scores = store.results("scores", {})
+            self.unscored = set(range(store.n_windows)) - self.scores.committed()
+        ends_on_prompt = not (rows.cloze or rows.pooled or identity["tokens"] == "assistant")
+        self.by_logits = ends_on_prompt and bool((rows.answers.sizes == 1).all())
+        self.keep = np.zeros(len(rows), np.int64)
+        if rows.last or identity["tokens"] == "assistant":  # a stored token is computed anyway
+            prompts = [rows.prompts[item] for item in range(len(rows))]
+            self.keep = worth_keeping(prompts, rows.offsets[:-1] // store.window_rows)
+
+    def request(self, index: int) -> Request:
+        rows, window = self.rows, self.store.window(index)
+        sequences: list[Ints] = []
+        taps, pools, scored, keep, scored_items = [], [], [], [], []
+        edits: dict[int, list[Edit]] = {}
+        for item in rows.items_in(window):
+            first, row, spans = len(sequences), int(rows.offsets[item]), rows.spans(item)
+            prompt = spans[0].ids
+            for _, ids, positions in spans:
+                if rows.pooled:
+                    positions = positions if row in window else positions[:0]
+                    pools.append(np.full(len(positions), row - window.start))
+                    row += 1
+                else:
+                    inside = slice(max(window.start - row, 0), max(window.stop - row, 0))
+                    row, positions = row + len(positions), positions[inside]
+                taps.append(np.stack([np.full(len(positions), len(sequences)), positions], 1))
+                sequences.append(ids)
+            goes_on = row > window.stop
+            if index in self.unscored and not goes_on:
+                scored_items.append(item)
+                if not self.by_logits:
+                    sequences += [] if rows.cloze else rows.answered(item)
+                    scored += [(i, len(prompt)) for i in range(first + 1, len(sequences))]
+            own = range(first, len(sequences))
+            keep += [len(prompt) if goes_on else self.keep[item]] * len(own)
+            if self.edits:
+                edits |= dict.fromkeys(own, [edit.on_prompt(len(prompt)) for edit in self.edits])
+        scoring = (
+            self._scoring(np.array(scored_items, int), window) if index in self.unscored else None
+        )
+        layers = self.pending.get(index, [])
+        return Request(
+            sequences=sequences,
+            layers=[*layers, self.depth] if scoring else layers,
+            taps=np.concatenate(taps),
+            pools=np.concatenate(pools) if pools else None,
+            scored=scored,
+            edits=edits,
+            float32=self.store.identity["upcast"],
+            keep=keep,
+            sink=_Commit(store=self.store, window=index, layers=layers, scoring=scoring),
+        )
+
+    def _scoring(self, items: Ints, window: range) -> _Scoring:
+        rows, head, options = self.rows, self.store.head, None
+        choices = rows.choices.sizes[items]
+        if self.by_logits and head is not None:
+            columns = np.arange(choices.max(initial=1))
+            real = columns < choices[:, None]
+            answers = (rows.choices.offsets[items, None] + columns) * real
+            options = np.searchsorted(head.tokens.numpy(), rows.first_tokens[answers])
+            options[~real] = -1
+        return _Scoring(
+            results=self.scores,
+            items=items,
+            choices=choices,
+            layer=self.depth,
+            rows=rows.offsets[items + 1] - 1 - window.start,
+            options=options,
+        )
