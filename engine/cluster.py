@@ -25,6 +25,7 @@ A = TypeVar("A")
 R = TypeVar("R")
 
 RETRIES = 3  # of work whose process or node died; an exception in the work is never retried
+PLACEMENT_S = 300.0  # how long to wait for room, as when a pre-empted node is being replaced
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -113,7 +114,15 @@ def nodes() -> list[Node]:
         cpus, gpus, memory = (int(node["Resources"].get(k, 0)) for k in ("CPU", "GPU", "memory"))
         if node["Alive"] and (cpus or gpus):
             found.append(Node(node["NodeID"], node["NodeManagerAddress"], cpus, gpus, memory))
+    if not found:
+        raise ClusterError("the Ray cluster has no node with a CPU or a GPU. Start its workers.")
     return found
+
+
+def gpu_memory() -> int:
+    """The bytes of the smallest GPU in the cluster, asked of each node that has one."""
+    tasks = [_gpu_memory.options(**_on(node)).remote() for node in nodes() if node.gpus]
+    return min(map(_result, tasks))
 
 
 def isolating_environment(folder: Path) -> dict[str, str]:
@@ -138,7 +147,7 @@ def run_tasks(
 ) -> Iterator[R]:
     """`fn(argument)` for each argument, in order, as at most `workers` one-core tasks at a time."""
     connect(address)
-    workers = workers or sum(node.cpus for node in nodes()) or 1
+    workers = workers or sum(node.cpus for node in nodes())
     shipped = ray.put(pack(fn))
     require_reachable(shipped)
     waiting: deque[Any] = deque()  # submitted and not yet yielded
@@ -183,11 +192,7 @@ def require_reachable(shipped: Any) -> None:
     """Have every node unpack the work before any of it is done."""
     if _is_private():
         return
-    checks = [
-        _check.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=True))
-        for node in nodes()
-    ]
-    for task in [check.remote(shipped) for check in checks]:
+    for task in [_check.options(**_on(node)).remote(shipped) for node in nodes()]:
         _result(task)
 
 
@@ -206,6 +211,20 @@ def _call(packed: bytes, argument: Any) -> Any:
 @ray.remote(num_cpus=0, max_retries=RETRIES)
 def _check(packed: bytes) -> None:
     unpack(packed)
+
+
+@ray.remote(num_cpus=0, max_retries=RETRIES)
+def _gpu_memory() -> int:
+    # Through NVML, which needs no GPU reserved and leaves no context on one.
+    from ray._private.thirdparty import pynvml
+
+    pynvml.nvmlInit()
+    gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+    return min(int(pynvml.nvmlDeviceGetMemoryInfo(gpu).total) for gpu in gpus)
+
+
+def _on(node: Node) -> dict[str, Any]:
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node.id, soft=True)}
 
 
 def _result(task: Any) -> Any:

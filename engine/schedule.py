@@ -1,15 +1,16 @@
 """A schedule runs requests through stages. This is the plainest: one stage, in this process."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 
 from tailrace.engine.checkpoint import Checkpoint
-from tailrace.engine.plan import Planner
+from tailrace.engine.plan import Plan, Planner
 from tailrace.engine.request import Output, Request, Sink
-from tailrace.engine.sizes import Sizes, free_bytes
+from tailrace.engine.sizes import Budget
 from tailrace.engine.stage import Stage
 
 
@@ -30,28 +31,28 @@ def deliver(output: Output, sink: Sink | None) -> Output:
     return Output(gradients=output.gradients, scores=output.scores, logits=output.logits)
 
 
+def planner_for(checkpoint: Checkpoint, dtype: torch.dtype, budget: Budget) -> Planner:
+    return Planner(checkpoint, dtype, batch_rows=budget.batch_rows, cache_rows=budget.cache_rows)
+
+
+@contextmanager
+def planned(planner: Planner, requests: Iterable[Request]) -> Iterator[list[Plan]]:
+    """Plans that the body must run, or send to be run, before any others are made."""
+    try:
+        yield [planner.plan(request) for request in requests]
+    except BaseException:
+        planner.cache.clear()  # it counts on keys and values that were never saved
+        raise
+
+
 class OneDevice:
-    """The whole model on one device. `spare_bytes` is what it may use beside the weights."""
+    """The whole model on one device."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        device: torch.device,
-        dtype: torch.dtype,
-        spare_bytes: int | None = None,
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: Budget
     ) -> None:
         self.stage = Stage(checkpoint, range(checkpoint.depth + 1), device, dtype)
-        sizes = Sizes.of(checkpoint)
-        if spare_bytes is None:  # the embedding and the unembedding are read later
-            spare_bytes = (
-                free_bytes(device) - (sizes.embedding + sizes.unembedding) * dtype.itemsize
-            )
-        self.planner = Planner(
-            checkpoint,
-            dtype,
-            batch_rows=sizes.batch_rows(spare_bytes, device.type, dtype),
-            cache_rows=sizes.cache_rows(spare_bytes, checkpoint.depth, dtype),
-        )
+        self.planner = planner_for(checkpoint, dtype, budget)
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         writing: Future[Output] | None = None
@@ -70,13 +71,10 @@ class OneDevice:
                 yield writing.result()
 
     def _compute(self, request: Request) -> Output:
-        try:
-            state = self.stage.run(self.planner.plan(request))
-            if request.gradients:
+        with planned(self.planner, [request]) as (plan,):
+            state = self.stage.run(plan)
+            if plan.gradients:
                 self.stage.backward(state)
-        except BaseException:
-            self.planner.cache.clear()  # it counts on keys and values that were never saved
-            raise
         return state.output
 
     def close(self) -> None:

@@ -1,0 +1,203 @@
+"""A model larger than memory: one device runs its stages in turn over a window of requests."""
+
+import copy
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.checkpoint import Checkpoint
+from tailrace.engine.plan import Plan, Planner
+from tailrace.engine.request import Output, Request
+from tailrace.engine.schedule import deliver, planned, planner_for
+from tailrace.engine.sizes import Budget, Sizes
+from tailrace.engine.stage import Pass, Stage
+from tailrace.engine.weights import Weights, skeleton
+
+_ROWS_A_READ = 64  # the pages round each row are mapped too, until the file is closed
+
+
+class Streaming:
+    """The schedule. The next turn's weights are read while this turn computes."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: Budget
+    ) -> None:
+        self.planner = planner_for(checkpoint, dtype, budget)
+        self.windows = Windows(checkpoint, dtype, budget)
+        self.prefetch = budget.prefetch
+        self.stage = Stage(checkpoint, range(0), device, dtype)
+        self.weights = _Passing(checkpoint, device, dtype, whole_tables=budget.whole_tables)
+        self.stage.weights = self.weights
+        layers, step = range(checkpoint.depth + 1), budget.turn_blocks
+        self.turns = [layers[: step + 1], *(layers[i : i + step] for i in layers[step + 1 :: step])]
+
+    def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
+        for window in self.windows(requests):
+            with planned(self.planner, window) as plans:
+                outputs = self.run_window(plans)
+            while outputs:
+                yield outputs.pop(0)
+
+    def run_window(self, plans: Sequence[Plan]) -> list[Output]:
+        """Every plan through each turn, and then back through the turns if it wants gradients."""
+        passages = [_Passage(plan) for plan in plans]
+        forward = [turn for turn in self.turns if any(plan.reaches(turn) for plan in plans)]
+        lowest = min((min(plan.taps) for plan in plans if plan.gradients), default=None)
+        backward = [] if lowest is None else [turn for turn in forward[::-1] if turn[-1] >= lowest]
+        writing: Future[None] | None = None
+        with ThreadPoolExecutor(1) as writer, closing(self._staged(forward + backward)) as stages:
+            for number, stage in enumerate(stages):
+                for passage in passages:
+                    step = passage.forward if number < len(forward) else passage.backward
+                    if (part := step(stage)) is not None:
+                        if writing:
+                            writing.result()
+                        writing = writer.submit(passage.deliver, part)
+                    del part
+            if writing:
+                writing.result()
+        return [Output.merge(passage.parts) for passage in passages]
+
+    def close(self) -> None:
+        del self.stage, self.weights
+
+    def _staged(self, turns: list[range]) -> Generator[Stage, None, None]:
+        """The stage as each of `turns` in order, holding that turn's weights and the next's."""
+        coming: Future[None] | None = None
+        with ThreadPoolExecutor(1) as reader:
+            for turn, following in zip(turns, [*turns[1:], self.turns[0]], strict=True):
+                if coming:
+                    coming.result()
+                self.weights.keep_only(turn)
+                reader.submit(self.weights.read, turn).result()  # unless it has been already
+                if self.prefetch:
+                    coming = reader.submit(self.weights.read, following)
+                self.stage.layers = turn
+                yield self.stage
+
+
+class Windows:
+    """Groups requests into as many as may wait on the device between two turns."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, budget: Budget) -> None:
+        self.sizes, self.limit = Sizes.of(checkpoint), budget.window_bytes
+        # Its own planner, with no cache, since these plans are only weighed.
+        self.planner = Planner(checkpoint, dtype, batch_rows=budget.batch_rows, cache_rows=0)
+
+    def __call__(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
+        window: list[Request] = []
+        held = 0
+        for request in requests:
+            size = self._bytes_of(self.planner.plan(request))
+            if window and held + size > self.limit:
+                yield window
+                window, held = [], 0
+            window.append(request)
+            held += size
+        if window:
+            yield window
+
+    def _bytes_of(self, plan: Plan) -> int:
+        sizes = self.sizes
+        tape = plan.gradients * sizes.depth * (sizes.keys_and_values + sizes.d_model)
+        waiting = sum(plan.batch_rows) * (sizes.d_model + tape)
+        taps = 0 if plan.sink else sum(map(len, plan.taps.values())) * sizes.d_model
+        logits = len(plan.logit_nodes) * self.planner.checkpoint.vocab_size
+        return (waiting + taps) * plan.dtype.itemsize + 4 * logits
+
+
+class _Passage:
+    """One plan's way through the turns."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.parts: list[Output] = []
+        self.hidden: list[Tensor] = []  # its batches, between two turns
+        self.states: dict[range, Pass] = {}  # of the turns that it must go back through
+        self.gradient: Tensor | None = None
+
+    def forward(self, stage: Stage) -> Output | None:
+        plan = self.plan
+        if not plan.reaches(stage.layers):
+            return None
+        arrived, self.hidden = self.hidden, []
+        inputs = (arrived.pop(0) for _ in plan.batch_rows) if stage.layers.start else None
+        state = stage.run(plan, inputs, self.hidden.append)
+        if plan.gradients and stage.layers[-1] >= min(plan.taps):
+            self.states[stage.layers] = state
+            return None
+        return state.output
+
+    def backward(self, stage: Stage) -> Output | None:
+        if (state := self.states.pop(stage.layers, None)) is None:
+            return None
+        self.gradient = stage.backward(state, self.gradient)
+        return state.output
+
+    def deliver(self, part: Output) -> None:
+        self.parts.append(deliver(part, self.plan.sink))
+
+
+class _Passing(Weights):
+    """Weights of which only a few blocks are in memory at a time."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, whole_tables: bool
+    ) -> None:
+        super().__init__(checkpoint, range(0), device, dtype)
+        self._whole_tables = whole_tables
+        self._empty = getattr(skeleton(checkpoint), self.family.blocks)
+        # Copies on a stream of their own run beside the kernels.
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def read(self, layers: range) -> None:
+        """Safe beside a thread that computes with other layers."""
+        for layer in layers:
+            if layer and layer not in self.blocks:
+                with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+                    block = self._fill(copy.deepcopy(self._empty[layer - 1]), layer - 1)
+                if self._stream:
+                    self._stream.synchronize()
+                self.blocks = self.blocks | {layer: block}
+
+    def keep_only(self, layers: range) -> None:
+        if self._stream:  # the next read will reuse the memory that queued kernels still need
+            torch.cuda.current_stream(self._like.device).synchronize()
+        self.blocks = {layer: block for layer, block in self.blocks.items() if layer in layers}
+        self._tables.clear()
+        vars(self).pop("head", None)
+
+    def embed(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._whole_tables:
+            return super().embed(tokens, positions, dtype)
+        name = f"{self.family.embedding}.weight"
+        ids, places = tokens.unique(return_inverse=True)
+        table = _TableOnDisk(self.checkpoint, name, self._like)
+        self._tables[name] = torch.cat([table[part.tolist()] for part in ids.split(_ROWS_A_READ)])
+        try:
+            return super().embed(places, positions, dtype)
+        finally:
+            del self._tables[name]
+
+    def _table(self, name: str, rows: int) -> Tensor:
+        if self._whole_tables or name in self._tables or name != self.checkpoint.unembedding_name:
+            return super()._table(name, rows)
+        return cast(Tensor, _TableOnDisk(self.checkpoint, name, self._like))
+
+
+class _TableOnDisk:
+    """Stands in for a table of the vocabulary, which is only ever taken some rows at a time."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, like: Tensor) -> None:
+        self.checkpoint, self.name, self.like = checkpoint, name, like
+
+    def __len__(self) -> int:
+        return self.checkpoint.vocab_size
+
+    def __getitem__(self, rows: slice | list[int]) -> Tensor:
+        ids = list(range(len(self))[rows]) if isinstance(rows, slice) else rows
+        return self.checkpoint._rows(self.name, ids).to(self.like)
