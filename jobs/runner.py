@@ -68,7 +68,7 @@ def fan_out(
 
 def map_units(
     results: "Results",
-    n_units: int,
+    units: int | Sequence[int],
     fn: Callable[[int], "pa.Table"],
     *,
     label: str,
@@ -76,10 +76,14 @@ def map_units(
     address: str | None = None,
     threads: int = 1,
 ) -> None:
-    """Commit `fn(unit)` for each unit that has no commit, from the process that computed it."""
+    """Commit `fn(unit)` for each unit that has no commit, from the process that computed it.
+
+    `units` are their numbers, or how many there are.
+    """
+    units = range(units) if isinstance(units, int) else units
     commit = partial(_commit, results, fn)
     work = partial(fan_out, commit, workers=workers, address=address, threads=threads)
-    run_units(range(n_units), done=results.committed(), work=work, label=label)
+    run_units(units, done=results.committed(), work=work, label=label)
 
 
 def _commit(results: "Results", fn: Callable[[int], "pa.Table"], unit: int) -> int:
