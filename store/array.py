@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.store.errors import StoreError
-from tailrace.store.files import Files, Reader
+from tailrace.store.files import Files
+from tailrace.store.readers import Bytes, Reader, aligned
 from tailrace.store.manifest import digest
 from tailrace.store.rows import Selection
 from tailrace.store.shard import ShardCodec, ShardError
@@ -20,8 +21,6 @@ from tailrace.store.threads import ahead
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-Bytes: TypeAlias = NDArray[np.uint8]  # [rows, bytes a row]
 
 GROUP = "activations.zarr"
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "int64": 8}
@@ -38,6 +37,7 @@ class Array:
     chunk_rows: int
     compression: str | None
     checksum: str  # the store's
+    cache: bool = True  # whether reads go through the page cache
 
     @property
     def folder(self) -> str:
@@ -113,18 +113,18 @@ class Array:
     def problem(self, window: int) -> str | None:
         """What is wrong with a shard, if anything, from reading all of it."""
         chunks, step = self._chunks(window), self._piece_chunks
-        scratch = np.empty(min(step, len(chunks)) * self.codec.chunk_bytes, np.uint8).data
+        scratch = aligned(min(step, len(chunks)) * self.codec.chunk_bytes).data
         try:
             with self._open(window) as (file, index):
                 for first in chunks[::step]:
                     n_bytes = min(step, chunks.stop - first) * self.codec.chunk_bytes
-                    self.codec.read_run(file, index, first, scratch[:n_bytes])
+                    self.codec.read_run(file, index, first, scratch[:n_bytes], self.cache)
         except ShardError as error:
             return str(error)
         return None
 
     def read(self, rows: Selection) -> "Tensor":
-        out = np.empty((len(rows), self.row_bytes), np.uint8)
+        out = aligned(len(rows), self.row_bytes)
         self.read_into(rows, out, self.files.threads)
         return self.as_tensor(out)
 
@@ -167,7 +167,7 @@ class Array:
             self._read_chunks(range(start // size, stop // size), inner)
         for low, high in ((rows.start, start), (stop, rows.stop)):
             if low < high:
-                chunk = np.empty((size, self.row_bytes), np.uint8)
+                chunk = aligned(size, self.row_bytes)
                 self._read_chunks([low // size], chunk)
                 out[low - rows.start : high - rows.start] = chunk[low % size :][: high - low]
 
@@ -181,9 +181,14 @@ class Array:
 
     def _read_rows(self, rows: NDArray[np.int64], places: NDArray[np.int64], out: Bytes) -> None:
         chunks, slots = np.unique(rows // self.chunk_rows, return_inverse=True)
-        scratch = np.empty((len(chunks) * self.chunk_rows, self.row_bytes), np.uint8)
-        self._read_chunks(chunks.tolist(), scratch)
-        out[places] = scratch[slots * self.chunk_rows + rows % self.chunk_rows]
+        sources = slots * self.chunk_rows + rows % self.chunk_rows
+        n_read = len(chunks) * self.chunk_rows
+        if len(rows) == n_read and (sources == places - places[0]).all():
+            self._read_chunks(chunks.tolist(), out[places[0] :][:n_read])  # as a shuffled pass asks
+        else:
+            scratch = aligned(n_read, self.row_bytes)
+            self._read_chunks(chunks.tolist(), scratch)
+            out[places] = scratch[sources]
 
     def _read_chunks(self, chunks: Sequence[int], out: Bytes) -> None:
         """Fill `out` with the ascending `chunks`, with one read for each consecutive run."""
@@ -192,8 +197,9 @@ class Array:
             try:
                 with self._open(window) as (file, index):
                     for first, count in _runs(list(group)):
-                        codec.read_run(file, index, first, rest[: count * codec.chunk_bytes])
-                        rest = rest[count * codec.chunk_bytes :]
+                        n_bytes = count * codec.chunk_bytes
+                        codec.read_run(file, index, first, rest[:n_bytes], self.cache)
+                        rest = rest[n_bytes:]
             except ShardError as error:
                 raise self._fault(window, str(error)) from None
 

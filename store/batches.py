@@ -1,18 +1,24 @@
 """Passes over a store in batches, in order or shuffled, in memory that does not grow with it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tailrace.store.array import PIECE_BYTES, Array, Bytes
+from tailrace.store.array import PIECE_BYTES, Array
 from tailrace.store.errors import StoreError
-from tailrace.store.rows import Selection, as_array, take
+from tailrace.store.readers import Bytes, aligned
+from tailrace.store.rows import Selection, as_array
 from tailrace.store.threads import prefetch
+
+BLOCK_CHUNKS = 4
 
 Pool: TypeAlias = tuple[NDArray[np.int64], Bytes]  # row numbers, and [layers, rows, bytes a row]
 
@@ -34,22 +40,26 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
         seed: int | None,
         rows: Selection,
         buffer_bytes: int,
+        cache: bool | None,
     ) -> None:
         if not isinstance(size, int | np.integer) or size < 1:
             raise StoreError(f"a batch's size must be a whole number above 0, not {size!r}.")
         if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise StoreError(f"seed must be None or a whole number from 0, not {seed!r}.")
-        self._arrays, self._size, self._stacked, self._seed = arrays, int(size), stacked, seed
+        row_bytes = arrays[0].row_bytes
+        if cache is None:
+            cache = len(arrays) * len(rows) * row_bytes < psutil.virtual_memory().total // 4
+        self._arrays = [replace(array, cache=cache) for array in arrays]
+        self._size, self._stacked, self._seed = int(size), stacked, seed
         # Ascending, so that a run of chosen rows lies in few chunks.
         self._rows = rows if seed is None or isinstance(rows, range) else np.sort(rows)
-        row_bytes = arrays[0].row_bytes
         if seed is None:
             pool_batches = max(1, PIECE_BYTES // (self._size * row_bytes))
         else:
             most = max(1, buffer_bytes // (self._size * row_bytes * len(arrays)))
             n_pools = max(1, -(-len(self) // most))
             pool_batches = max(1, -(-len(self) // n_pools))  # so that the last pool is no runt
-        self._pool_rows = pool_batches * self._size
+        self._pool_rows = min(pool_batches * self._size, max(1, len(self._rows)))
 
     def __len__(self) -> int:
         return -(-len(self._rows) // self._size)
@@ -58,30 +68,42 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
         starts = range(0, len(self._rows), self._pool_rows)
         if worker := get_worker_info():
             starts = starts[worker.id :: worker.num_workers]
-        # Small pools in order are read side by side; a large shuffled one is split among threads.
-        depth = self._arrays[0].files.threads if self._seed is None else 1
-        pools = prefetch(self._read_pool, starts, threads=depth, depth=depth)
+        threads = self._arrays[0].files.threads
+        if self._seed is None:  # small pools, side by side
+            pools = prefetch(self._read_in_order, starts, threads=threads, depth=threads)
+        else:  # one buffer is dealt while the other fills; new memory would be slower
+            buffers = itertools.cycle([self._buffer(self._pool_rows) for _ in starts[:2]])
+            pools = prefetch(
+                lambda start: self._read_shuffled(start, next(buffers)), starts, threads=1, depth=1
+            )
         for start in starts:
             yield from self._deal(start, *next(pools))
 
-    def _read_pool(self, start: int) -> Pool:
-        places: Selection = range(start, min(start + self._pool_rows, len(self._rows)))
-        threads = 1
-        if self._seed is not None:
-            places, threads = self._scatter(as_array(places)), self._arrays[0].files.threads
-        rows = take(self._rows, places)
-        data = np.empty((len(self._arrays), len(rows), self._arrays[0].row_bytes), np.uint8)
-        for array, out in zip(self._arrays, data, strict=True):
-            array.read_into(rows, out, threads)
-        return as_array(rows), data
+    def _buffer(self, n_rows: int) -> Bytes:
+        return aligned(len(self._arrays), n_rows, self._arrays[0].row_bytes)
+
+    def _read_in_order(self, start: int) -> Pool:
+        rows = self._rows[start : start + self._pool_rows]
+        return self._read(rows, self._buffer(len(rows)), threads=1)
+
+    def _read_shuffled(self, start: int, buffer: Bytes) -> Pool:
+        places = self._scatter(np.arange(start, min(start + self._pool_rows, len(self._rows))))
+        rows = self._rows.start + places if isinstance(self._rows, range) else self._rows[places]
+        return self._read(rows, buffer, threads=self._arrays[0].files.threads)
+
+    def _read(self, rows: Selection, buffer: Bytes, threads: int) -> Pool:
+        for array, out in zip(self._arrays, buffer, strict=True):
+            array.read_into(rows, out[: len(rows)], threads)
+        return as_array(rows), buffer
 
     def _scatter(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where `places` come from, ascending, once the chunk-sized blocks are shuffled."""
-        size = self._arrays[0].chunk_rows
-        blocks, n_blocks = places // size, len(self._rows) // size
+        size = self._arrays[0].chunk_rows * BLOCK_CHUNKS
+        blocks, slots = np.unique(places // size, return_inverse=True)
+        n_blocks = len(self._rows) // size
         whole = blocks < n_blocks  # a short last block keeps its place
         blocks[whole] = permute(blocks[whole], n_blocks, np.random.default_rng(self._seed))
-        return np.sort(blocks * size + places % size)
+        return np.sort(blocks[slots] * size + places % size)
 
     def _deal(
         self, start: int, rows: NDArray[np.int64], data: Bytes

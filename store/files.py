@@ -12,25 +12,15 @@ from typing import BinaryIO, Protocol, TypeAlias
 from urllib.parse import quote
 
 from tailrace.store.errors import StoreError
+from tailrace.store.readers import IOV_MAX, LocalReader, Reader
+from tailrace.store.threads import ahead
 
 Location: TypeAlias = str | os.PathLike[str]
 Content: TypeAlias = Sequence[bytes | memoryview] | BinaryIO  # pieces to join, or a file to copy
 
 PARTIAL = ".partial"  # the folder of files that are still being written
-IOV_MAX = 1024  # the most buffers that one system call takes
+SYNC_THREADS = 8
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
-
-
-class Reader(Protocol):
-    """One open file. A file that is absent raises FileNotFoundError, by the first read."""
-
-    @property
-    def size(self) -> int: ...
-
-    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        """Fill `buffers` in turn from `offset`, and return how many bytes there were."""
-
-    def close(self) -> None: ...
 
 
 class Files(Protocol):
@@ -91,21 +81,6 @@ def human_bytes(n_bytes: float) -> str:
     return f"{n_bytes:.4g} TB"
 
 
-class LocalReader:
-    def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_RDONLY)
-        self.size = os.fstat(self._fd).st_size
-
-    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        total = 0
-        for start in range(0, len(buffers), IOV_MAX):
-            total += os.preadv(self._fd, buffers[start : start + IOV_MAX], offset + total)
-        return total
-
-    def close(self) -> None:
-        os.close(self._fd)
-
-
 class LocalFiles:
     threads = min(os.cpu_count() or 1, 8)
 
@@ -147,14 +122,11 @@ class LocalFiles:
             try:
                 for key, content in contents.items():
                     _write(drafts[key], content)
-                for draft in drafts.values():
-                    with contextlib.suppress(FileNotFoundError):  # swept by a writer that won
-                        _sync(draft)
+                _sync_all(list(drafts.values()))
                 for folder in folders:
                     _make_folder(folder)
                 taken = [key for key in contents if not _link(drafts[key], self._root / key)]
-                for folder in folders:
-                    _sync(folder)
+                _sync_all(list(folders))
             finally:
                 for draft in drafts.values():
                     draft.unlink(missing_ok=True)
@@ -214,6 +186,16 @@ def _write_pieces(file: io.BufferedWriter, pieces: Sequence[bytes | memoryview])
         if written < sum(map(len, group)):  # a plain write finishes it, or says why it cannot
             file.write(b"".join(group)[written:])
             file.flush()
+
+
+def _sync_all(paths: list[Path]) -> None:
+    """Side by side, as the disk then serves many with one flush."""
+
+    def sync(path: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):  # a draft swept by a writer that won
+            _sync(path)
+
+    list(ahead(sync, paths, SYNC_THREADS))
 
 
 def _sync(path: Path) -> None:

@@ -34,13 +34,6 @@ def select(rows: Rows, n_rows: int) -> Selection:
     return numbers.astype(np.int64, copy=False)
 
 
-def take(rows: Selection, places: Selection) -> Selection:
-    """`rows[places]`, which stays a range if both are."""
-    if isinstance(places, range):
-        return rows[places.start : places.stop]
-    return rows.start + places if isinstance(rows, range) else rows[places]
-
-
 def as_array(rows: Selection) -> NDArray[np.int64]:
     return np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
 

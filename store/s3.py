@@ -15,7 +15,8 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from tailrace.store.errors import StoreError
-from tailrace.store.files import Content, Reader, read_only
+from tailrace.store.files import Content, read_only
+from tailrace.store.readers import Reader
 from tailrace.store.threads import ahead
 
 FIRST_BYTES = 1 << 20  # what opening a file fetches: all of most JSON and Parquet files
@@ -161,7 +162,7 @@ class _Reader:
         self._files, self._key = files, key
         self.size = 0  # known from the first read
 
-    def read_into(self, offset: int, buffers: Sequence[memoryview]) -> int:
+    def read_into(self, offset: int, buffers: Sequence[memoryview], *, cache: bool = True) -> int:
         data, self.size = self._files.fetch(self._key, offset, sum(map(len, buffers)))
         source = io.BytesIO(data)
         return sum(source.readinto(buffer) for buffer in buffers)

@@ -1,12 +1,13 @@
 """One shard's bytes, in Zarr's `sharding_indexed` layout with the index first.
 
-    index | crc32c | chunk | crc32c | tag | chunk | crc32c | tag | ...
+    index | crc32c | zeros | chunk | crc32c | tag | zeros | chunk | crc32c | tag | zeros | ...
 
-Zarr lets a shard have bytes that its index skips. Those hold each chunk's tag, which says where
-the chunk belongs, so that a sound chunk in the wrong place is noticed by any read that touches it.
+Zarr lets a shard have bytes that its index skips. A chunk's tag says where it belongs, so that a
+sound chunk in the wrong place is noticed by any read that touches it. The zeros reach the next
+disk sector, so that a disk can put a chunk straight into a tensor.
 
-The layout is simple enough to read straight into the caller's memory, with one system call for a
-run of chunks. Zarr libraries copy each chunk two or three times, which halves the rate.
+Chunks are read here, with one system call for a run of them, because Zarr libraries copy each
+chunk on its way and neither see the tags nor publish a shard only if it is absent.
 """
 
 import struct
@@ -17,7 +18,7 @@ from typing import Any
 
 import google_crc32c
 
-from tailrace.store.files import Reader
+from tailrace.store.readers import Reader, aligned
 
 # Each option as Zarr's metadata spells it.
 COMPRESSIONS: dict[str, dict[str, Any]] = {
@@ -27,6 +28,7 @@ COMPRESSIONS: dict[str, dict[str, Any]] = {
         "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "bitshuffle", "blocksize": 0},
     },
 }
+SECTOR = 512
 _ENTRY = struct.Struct("<QQ")  # a chunk's offset and length, its checksum included
 _CRC = struct.Struct("<I")
 _TAIL = struct.Struct("<IQ")  # a chunk's checksum and tag
@@ -64,7 +66,7 @@ class ShardCodec:
 
     def plain_size(self, n_chunks: int) -> int:
         """The bytes of a shard of `n_chunks` that is not compressed."""
-        return self._index_bytes + n_chunks * (self.chunk_bytes + _TAIL.size)
+        return self._index_bytes + n_chunks * _padded(self.chunk_bytes + _TAIL.size)
 
     def encode(self, first: int, data: memoryview) -> list[bytes | memoryview]:
         """The pieces of the shard whose chunks, numbered from `first`, are the bytes `data`."""
@@ -74,52 +76,61 @@ class ShardCodec:
             chunk = data[start : start + self.chunk_bytes]
             if self.compression is not None:
                 chunk = self._compressor.encode(chunk)
-            pieces += (chunk, _TAIL.pack(google_crc32c.value(chunk), self.first_tag + number))
+            pieces += (chunk, self._tail(chunk, number))
             entries.append(_ENTRY.pack(offset, len(chunk) + _CRC.size))
-            offset += len(chunk) + _TAIL.size
+            offset += _padded(len(chunk) + _TAIL.size)
         index = b"".join(entries) + _ABSENT * (self.shard_chunks - len(entries))
-        return [index + _CRC.pack(google_crc32c.value(index)), *pieces]
+        return [index + self._index_tail(index), *pieces]
 
     def read_index(self, file: Reader, n_chunks: int) -> memoryview:
         """The index of a shard that should have `n_chunks`, once it agrees with the file's size."""
-        index = memoryview(bytearray(self._index_bytes))
-        if file.read_into(0, [index]) < len(index):
+        header = memoryview(bytearray(self._index_bytes))
+        if file.read_into(0, [header]) < len(header):
             raise ShardError("truncated")
-        if google_crc32c.value(index[: -_CRC.size]) != _CRC.unpack(index[-_CRC.size :])[0]:
+        index = header[: self.shard_chunks * _ENTRY.size]
+        if header[len(index) :].tobytes() != self._index_tail(index):
             raise ShardError("damaged")
         offset, length = _ENTRY.unpack_from(index, (n_chunks - 1) * _ENTRY.size)
-        size = offset + length - _CRC.size + _TAIL.size
+        size = _padded(offset + length - _CRC.size + _TAIL.size)
         if file.size != size:
             raise ShardError("truncated" if file.size < size < 2**64 else "damaged")
         return index
 
-    def read_run(self, file: Reader, index: memoryview, first: int, out: memoryview) -> None:
+    def read_run(
+        self, file: Reader, index: memoryview, first: int, out: memoryview, cache: bool
+    ) -> None:
         """Fill `out` with consecutive chunks, numbered from `first`, and check each."""
         step, at = self.chunk_bytes, first % self.shard_chunks
-        targets = [out[start : start + step] for start in range(0, len(out), step)]
-        entries = list(_ENTRY.iter_unpack(index[at * _ENTRY.size :][: len(targets) * _ENTRY.size]))
+        chunks = targets = [out[start : start + step] for start in range(0, len(out), step)]
+        entries = list(_ENTRY.iter_unpack(index[at * _ENTRY.size :][: len(chunks) * _ENTRY.size]))
         if any(offset + length > file.size or length < _CRC.size for offset, length in entries):
             raise ShardError("damaged")
-        chunks = targets
         if self.compression is not None:
             chunks = [memoryview(bytearray(length - _CRC.size)) for _, length in entries]
-        tails = memoryview(bytearray(len(chunks) * _TAIL.size))
         buffers: list[memoryview] = []
-        for i, chunk in enumerate(chunks):
-            buffers += (chunk, tails[i * _TAIL.size : (i + 1) * _TAIL.size])
-        file.read_into(entries[0][0], buffers)  # a short read leaves a tag zero, which is refused
-        for i, (crc, tag) in enumerate(_TAIL.iter_unpack(tails)):
-            if google_crc32c.value(chunks[i]) != crc:
-                raise ShardError("damaged")
-            if tag != self.first_tag + first + i:
-                raise ShardError("from another place or store")
+        for chunk, tail in zip(chunks, aligned(len(chunks), 2 * SECTOR), strict=True):
+            buffers += (chunk, tail.data[: _padded(len(chunk) + _TAIL.size) - len(chunk)])
+        if file.read_into(entries[0][0], buffers, cache=cache) < sum(map(len, buffers)):
+            raise ShardError("truncated")
+        for number, (chunk, tail) in enumerate(zip(chunks, buffers[1::2], strict=True), first):
+            found, expected = tail.tobytes(), self._tail(chunk, number)
+            if found != expected:
+                sound = found[: _CRC.size] == expected[: _CRC.size] and not any(found[_TAIL.size :])
+                raise ShardError("from another place or store" if sound else "damaged")
         if self.compression is not None:
             for chunk, target in zip(chunks, targets, strict=True):
                 self._compressor.decode(chunk, out=target)
 
+    def _tail(self, chunk: memoryview, number: int) -> bytes:
+        tail = _TAIL.pack(google_crc32c.value(chunk), self.first_tag + number)
+        return tail + bytes(-(len(chunk) + len(tail)) % SECTOR)
+
+    def _index_tail(self, index: bytes | memoryview) -> bytes:
+        return _CRC.pack(google_crc32c.value(index)).ljust(self._index_bytes - len(index), b"\0")
+
     @property
     def _index_bytes(self) -> int:
-        return self.shard_chunks * _ENTRY.size + _CRC.size
+        return _padded(self.shard_chunks * _ENTRY.size + _CRC.size)
 
     @cached_property
     def _compressor(self) -> Any:
@@ -128,3 +139,7 @@ class ShardCodec:
         if self.compression == "zstd":
             return Zstd(level=1)
         return Blosc("lz4", clevel=5, shuffle=Blosc.BITSHUFFLE, typesize=self.item_bytes)
+
+
+def _padded(n_bytes: int) -> int:
+    return n_bytes + -n_bytes % SECTOR

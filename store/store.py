@@ -227,11 +227,13 @@ class Store:
         seed: int | None = None,
         rows: Rows = None,
         buffer_bytes: int = 256 << 20,
+        cache: bool | None = None,
     ) -> Batches:
         """Row numbers and vectors, each row once: [size, d_model], or [layers, size, d_model].
 
         With a seed they are shuffled through two buffers of `buffer_bytes`. The result can be
-        iterated again, or given to a DataLoader with `batch_size=None`.
+        iterated again, or given to a DataLoader with `batch_size=None`. `cache` says whether to
+        read through the page cache; by default only a pass of under a quarter of memory does.
         """
         from tailrace.store.batches import Batches
 
@@ -245,6 +247,7 @@ class Store:
             seed=seed,
             rows=select(rows, self.n_rows),
             buffer_bytes=buffer_bytes,
+            cache=cache,
         )
 
     # Results
