@@ -1,0 +1,134 @@
+"""A probe's pipeline on one layer: standardise, PCA, regress, with each step fitted inside a fold.
+
+PCA is exact. With fewer vectors than dimensions it comes from their inner products. With more it
+comes from their covariance, which is summed block by block, so the layer need not fit in memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+from scipy import sparse
+
+from tailrace.jobs.readouts.eigen import top_eigenpairs
+from tailrace.jobs.readouts.solver import Basis, Blocks, Target, solve
+from tailrace.jobs.readouts.vectors import Block, Vectors
+from tailrace.jobs.runner import fan_out
+from tailrace.jobs.stats import Array
+
+HELD_BYTES = 256 << 20  # a layer up to this size is read once; a larger one, at every pass
+EVERYTHING = -1  # as the fold to hold out: none
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    vectors: Vectors
+    folds: Array  # each span's fold
+    held_out: Sequence[int]
+    components: int | None  # None: no PCA, which is the same as keeping every component
+    C: float
+    threads: int = 1  # for folds side by side
+
+    @property
+    def dtype(self) -> Any:
+        """The smallest components are below float32's rounding, and count only without PCA."""
+        return np.float32 if self.components else np.float64
+
+    @property
+    def wide(self) -> bool:
+        return len(self.vectors) <= self.vectors.width
+
+    def most_at_once(self) -> int:
+        """How many layers or folds can be fitted side by side in the memory that is free."""
+        n, width = len(self.vectors), self.vectors.width
+        cells = 2 * n * width + 3 * n * n if self.wide else (len(self.held_out) + 5) * width**2
+        needed = cells * np.dtype(self.dtype).itemsize + HELD_BYTES
+        return max(1, int(psutil.virtual_memory().available // 2 // needed))
+
+    def read(self, layer: int) -> Blocks:
+        if self.wide or 4 * len(self.vectors) * self.vectors.width <= HELD_BYTES:
+            held = list(self.vectors.blocks(layer))
+            return lambda: held
+        return partial(self.vectors.blocks, layer)
+
+    def fit(self, blocks: Blocks, targets: Sequence[Target]) -> list[dict[int, Array]]:
+        """For each target and each fold held out, weights [width + 1, outputs], the bias last."""
+        if self.wide:
+            fit = partial(self._fit_wide, blocks, targets)
+            by_fold = zip(*fan_out(fit, self.held_out, threads=self.threads), strict=True)
+            return [dict(zip(self.held_out, weights, strict=True)) for weights in by_fold]
+        find = partial(self._principal_axes, *self._moments(blocks))
+        found = fan_out(find, self.held_out, threads=self.threads)
+        bases = dict(zip(self.held_out, found, strict=True))
+        return [solve(partial(_widened, blocks), bases, self.folds, t, self.C) for t in targets]
+
+    def _fit_wide(self, blocks: Blocks, targets: Sequence[Target], fold: int) -> list[Array]:
+        kept = [(span, x, self.folds[span] != fold) for span, x in blocks()]
+        span = np.concatenate([span[training] for span, _, training in kept])
+        x = np.concatenate([x[training] for _, x, training in kept], dtype=self.dtype)
+        mean = x.mean(0, dtype=np.float64)
+        x -= mean.astype(self.dtype)
+        scale = _scale(np.einsum("ij,ij->j", x, x), len(x))
+        x *= scale.astype(self.dtype)
+        energy, directions = top_eigenpairs(x @ x.T, self.components or len(x))
+        features = directions * np.sqrt(energy)
+        basis = Basis(np.zeros(len(energy)), np.eye(len(energy)), energy, len(x))
+        fitted = []
+        for target in targets:
+            w = solve(lambda: [(span, features)], {fold: basis}, self.folds, target, self.C)[fold]
+            mix = features @ (w[:-1] / energy[:, None])  # the weights, as a mix of the vectors
+            weight = (mix.T.astype(self.dtype) @ x).T * scale[:, None]
+            fitted.append(np.vstack([weight, w[-1] - mean @ weight]))
+        return fitted
+
+    def _moments(self, blocks: Blocks) -> tuple[Array, Array, Array]:
+        """Each fold's count, mean and scatter. Two passes, as a mean can dwarf its spread."""
+        n_folds, width = int(self.folds.max()) + 1, self.vectors.width
+        counts, sums = np.zeros(n_folds), np.zeros((n_folds, width))
+        for fold, x in self._by_fold(blocks):
+            counts[fold] += len(x)
+            sums[fold] += x.sum(0, dtype=np.float64)
+        means = sums / np.maximum(counts, 1)[:, None]
+        scatters = np.zeros((n_folds, width, width), self.dtype)
+        for fold, x in self._by_fold(blocks):
+            centred = (x - means[fold]).astype(self.dtype, copy=False)
+            scatters[fold] += centred.T @ centred
+        return counts, means, scatters
+
+    def _by_fold(self, blocks: Blocks) -> Iterator[tuple[int, Any]]:
+        for span, x in blocks():
+            folds = self.folds[span]
+            yield from ((fold, x[folds == fold]) for fold in np.unique(folds))
+
+    def _principal_axes(self, counts: Array, means: Array, scatters: Array, fold: int) -> Basis:
+        others = np.flatnonzero(np.arange(len(counts)) != fold)
+        n = int(counts[others].sum())
+        mean = counts[others] @ means[others] / n
+        between = ((means[others] - mean) * np.sqrt(counts[others, None])).astype(self.dtype)
+        scatter = between.T @ between
+        for other in others:
+            scatter += scatters[other]
+        scale = _scale(scatter.diagonal(), n)
+        scatter *= scale
+        scatter *= scale[:, None]
+        energy, axes = top_eigenpairs(scatter, self.components or len(scatter))
+        return Basis(mean, axes * scale[:, None], energy, n)
+
+
+def _scale(squares: Array, n: int) -> Array:
+    """One over each column's standard deviation. A constant column gets no weight."""
+    return np.where(squares > 0, np.sqrt(n / np.maximum(squares.astype(np.float64), 1e-300)), 0)
+
+
+def _widened(blocks: Blocks) -> Iterator[Block]:
+    """In float64, as the solver needs, and in pieces that stay cached for both its products."""
+    for span, x in blocks():
+        if sparse.issparse(x):
+            yield span, x.astype(np.float64)
+            continue
+        size = max(256, (1 << 19) // x.shape[1])
+        for start in range(0, len(span), size):
+            yield span[start : start + size], x[start : start + size].astype(np.float64)

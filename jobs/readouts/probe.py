@@ -1,0 +1,273 @@
+"""Linear probes: cross-validated on one store, or fitted on one and scored on another."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from threadpoolctl import threadpool_limits
+
+from tailrace.jobs import opened
+from tailrace.jobs.errors import InputError
+from tailrace.jobs.readouts.direction import Probe, Reading, predict, score_store, summarise
+from tailrace.jobs.readouts.fit import EVERYTHING, Pipeline
+from tailrace.jobs.readouts.folds import assign_folds, group_columns, group_items, shuffle_within
+from tailrace.jobs.readouts.items import facts, n_choices, padded, subset
+from tailrace.jobs.readouts.labels import Label
+from tailrace.jobs.readouts.layers import (
+    WEIGHTS,
+    Layers,
+    Workers,
+    choose_layers,
+    fingerprint,
+    left_out,
+    open_results,
+)
+from tailrace.jobs.readouts.solver import Target
+from tailrace.jobs.readouts.vectors import Pool, Spans, Vectors, stored_pool
+from tailrace.jobs.result import Result
+from tailrace.jobs.stats import Array
+from tailrace.store.files import Location
+from tailrace.store.results import Results
+from tailrace.store.store import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeSettings:
+    """The keywords of `probe` that shape the fit. See docs/readouts.md."""
+
+    label: str | None = None
+    task: str | None = None
+    positive: Any = None
+    group: str | None = None
+    pool: Pool | None = None
+    pca: int | None = 256
+    C: float = 1.0
+    folds: int = 5
+    seed: int = 42
+    shuffled: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pca", self.pca or None)  # 0 and False turn it off too
+        for name, least in (("pca", 1), ("folds", 2), ("seed", 0)):
+            value = getattr(self, name)
+            whole = isinstance(value, Integral) and not isinstance(value, bool)
+            if not (least <= value < 2**32 if whole else (name, value) == ("pca", None)):
+                raise InputError(f"{name} is {value!r}; use a whole number, {least} or more.")
+        if not 0 < self.C < np.inf:
+            raise InputError(f"C is {self.C!r}; use a number above 0.")
+        if self.pool not in (None, "last", "mean", "none"):
+            raise InputError(f"pool is {self.pool!r}; use last, mean or none.")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ProbeResult(Result):
+    _fit: Callable[[int], Probe] = field(kw_only=True)
+
+    def probe(self, layer: int | None = None) -> Probe:
+        """The probe fitted on all the training items, at `layer` or at the best in the summary."""
+        if layer is None:
+            figures = np.asarray(self.summary.column(1).cast(pa.float64()))
+            if np.isnan(figures).all() and len(figures) > 1:
+                raise InputError("no layer has a score, so name the layer.")
+            layer = self.summary["layer"][int(np.nan_to_num(figures, nan=-np.inf).argmax())].as_py()
+        return self._fit(layer)
+
+
+def probe(
+    store: Location | Store,
+    *,
+    test: Location | Store | None = None,
+    layers: Layers = None,
+    other_weights: bool = False,
+    out: Location | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    **options: Any,
+) -> ProbeResult:
+    """How well a linear probe reads a label from each layer: out of fold, or on the store `test`.
+
+    label: a column of the items; by default the right answer. Numbers are ridge-regressed, unless
+        task="classify". positive: which of two classes is to be detected.
+    group: a column whose equal values stay in one fold, as equal prompts and `fact`s always do.
+    pool: of an item's stored tokens, fit on the "last", on their "mean", or on each ("none").
+    pca: how many components to keep, or None for no PCA. C: the inverse of the L2 penalty.
+    shuffled: also fit a control on shuffled labels. folds, seed: for the cross-validation.
+    """
+    where, store = Workers(workers=workers, address=address), opened.open(store)
+    chosen = choose_layers(store, layers)
+    training = _Training(store, ProbeSettings(**options), out, where)
+    if test is None:
+        result = training.cross_validate(chosen)
+    else:
+        result = training.transfer(opened.open(test), layers, other_weights)
+    return ProbeResult(**vars(result), _fit=training.probe)
+
+
+class _Training:
+    """A store's labelled items, ready to be fitted on."""
+
+    def __init__(
+        self, store: Store, settings: ProbeSettings, out: Location | None, where: Workers
+    ) -> None:
+        self.store, self.settings, self.out, self.where = store, settings, out, where
+        items = store.items
+        unanswered = items["answer"].null_count == len(items) and "label" in items.column_names
+        name = settings.label or ("label" if unanswered else "answer")
+        self.label = label = Label.of(store, name, settings.task, settings.positive)
+        self.truth = label.truth(items)
+        self.items = np.flatnonzero(~np.isnan(self.truth))
+        spans = Spans.of(store, candidates=label.kind == "candidate")
+        self.vectors = Vectors(store, spans[np.isin(spans.item, self.items)], self._pool())
+        self.groups = group_columns(items, settings.group)
+        truths = [self.truth]
+        if settings.shuffled:
+            truths.append(self.truth.copy())
+            strata = n_choices(items)[self.items] * label.of_choices
+            truths[1][self.items] = shuffle_within(self.truth[self.items], strata, settings.seed)
+        self.targets = [label.target(truth, self.vectors.spans) for truth in truths]
+        self.reading = Reading(
+            label=label,
+            pool=self.vectors.pool,
+            d_model=store.d_model,
+            model=store.provenance["model"],
+            origin={key: store.identity.get(key) for key in WEIGHTS},
+        )
+        self.record = {
+            "label": asdict(label),
+            "pool": self.vectors.pool,
+            "pca": settings.pca and int(settings.pca),
+            "C": float(settings.C),
+            "shuffled": bool(settings.shuffled),
+            "labels": fingerprint(self.items, *(target.values for target in self.targets)),
+        }
+        self.notes = left_out(len(items) - len(self.items), len(items), f"they have no {name!r}")
+
+    def _pool(self) -> Pool:
+        asked, stored = self.settings.pool, stored_pool(self.store)
+        if stored and asked not in (None, "none", stored):
+            raise InputError(
+                f"pool {asked} needs a store of tokens, and {self.store.path} has only the "
+                f"{stored} vector of each item.\nCapture with --tokens all and no --pool."
+            )
+        return stored or asked or ("last" if self.label.of_choices else "none")
+
+    def cross_validate(self, layers: list[int]) -> Result:
+        items, settings, label = self.store.items, self.settings, self.label
+        truth = self.truth[self.items]
+        classes = None if label.kind == "number" else truth.astype(np.int64)
+        groups = group_items(items, self.groups)[self.items]
+        folds = assign_folds(groups, classes, settings.folds, settings.seed)
+        record = {"readout": "probe", **self.record, "folds": fingerprint(folds)}
+        results = open_results(self.store, "probe", record, self.out)
+        by_span = folds[np.searchsorted(self.items, self.vectors.spans.item)]
+        fit = partial(_out_of_fold, label, self.targets, n_choices(items), folds)
+        self._run(results, layers, fit, by_span, np.unique(folds).tolist())
+        clusters = subset(facts(items), self.items)
+        notes = self.notes + label.notes()
+        if len(self.groups) > 1:
+            notes.append(f"Items with the same {' or '.join(self.groups[1:])} stay in one fold.")
+        if label.kind == "class":
+            spread = np.bincount(np.unique([classes, folds], axis=1)[0])
+            if lone := int((spread == 1).sum()):
+                notes.append(
+                    f"{lone} of the classes lie in one fold, so are never predicted there."
+                )
+        asked = {"folds": settings.folds, "seed": settings.seed, "group": self.groups}
+        return Result(
+            summarise(label, results, layers, truth, clusters, self.where),
+            results.read(layers),
+            record | asked | {"layers": layers},
+            title=f"Probe for {label.name!r} on {self.store.path}",
+            notes=notes,
+            path=results.path,
+        )
+
+    def transfer(self, test: Store, asked: Layers, other_weights: bool) -> Result:
+        vectors = self.reading.vectors(test, other_weights)
+        if asked is None and not (asked := sorted({*self.store.layers} & {*test.layers})):
+            raise InputError(f"the stores share no layer: {self.store.layers} and {test.layers}.")
+        layers = choose_layers(test, choose_layers(self.store, asked))
+        if self.label.name in test.items.column_names:
+            self.label.truth(test.items)  # so that a class that it cannot know is refused at once
+        weights_at = partial(_read_weights, self._fit_whole(layers), self.targets[0].width)
+        source = {**self.record, "store": self.store.fingerprint}
+        result = score_store(
+            self.reading, vectors, layers, weights_at, source, self.out, self.where
+        )
+        notes = [*result.notes, *(f"In training, {note}" for note in self.notes)]
+        for name in (name for name in self.groups if name in test.items.column_names):
+            seen = self.store.items[name].take(self.items).cast(pa.string()).drop_null()
+            shared = pc.sum(pc.is_in(test.items[name].cast(pa.string()), seen.combine_chunks()))
+            if count := shared.as_py():
+                notes.append(f"{count:,} test items have a {name} that was in the training data.")
+        return replace(result, notes=notes)
+
+    def probe(self, layer: int) -> Probe:
+        (layer,) = choose_layers(self.store, layer)
+        weights = _read_weights(self._fit_whole([layer]), self.targets[0].width, layer)
+        return Probe(layer, weights[0], self.reading)
+
+    def _fit_whole(self, layers: list[int]) -> Results:
+        record = {"readout": "probe weights", **self.record}
+        results = open_results(self.store, "probe-weights", record, self.out)
+        one_fold = np.zeros(len(self.vectors.spans), np.int64)
+        self._run(results, layers, partial(_fit_weights, self.targets), one_fold, [EVERYTHING])
+        return results
+
+    def _run(
+        self,
+        results: Results,
+        layers: list[int],
+        fit: Callable[[Pipeline, int], pa.Table],
+        folds: Array,
+        held_out: list[int],
+    ) -> None:
+        """Layers run side by side on a BLAS thread each, and folds too if cores are left over."""
+        pipeline = Pipeline(
+            vectors=self.vectors,
+            folds=folds,
+            held_out=held_out,
+            components=self.settings.pca,
+            C=self.settings.C,
+        )
+        cores = min(torch.get_num_threads(), pipeline.most_at_once())
+        if not self.where.on_ray:
+            pending = len(set(layers) - results.committed())
+            pipeline = replace(pipeline, threads=max(1, cores // max(pending, 1)))
+        with threadpool_limits(1, "blas"):
+            self.where.compute(results, layers, partial(fit, pipeline), "probe", cores)
+
+
+def _out_of_fold(
+    label: Label,
+    targets: list[Target],
+    n_options: Array,
+    item_folds: Array,
+    pipeline: Pipeline,
+    layer: int,
+) -> pa.Table:
+    vectors, blocks = pipeline.vectors, pipeline.read(layer)
+    fitted = pipeline.fit(blocks, targets)
+    weights = {fold: np.hstack([each[fold] for each in fitted]) for fold in pipeline.held_out}
+    outputs = np.empty((len(vectors.spans), len(targets) * targets[0].width))
+    for span, x in vectors.pooled().blocks(layer) if vectors.pool == "none" else blocks():
+        for fold, w in weights.items():
+            held_out = pipeline.folds[span] == fold
+            outputs[span[held_out]] = x[held_out] @ w[:-1] + w[-1]
+    details = predict(label, layer, vectors.spans, np.hsplit(outputs, len(targets)), n_options)
+    return details.append_column("fold", pa.array(item_folds))
+
+
+def _fit_weights(targets: list[Target], pipeline: Pipeline, layer: int) -> pa.Table:
+    fitted = pipeline.fit(pipeline.read(layer), targets)
+    return pa.table({"weights": [each[EVERYTHING].ravel() for each in fitted]})
+
+
+def _read_weights(results: Results, width: int, layer: int) -> list[Array]:
+    return [flat.reshape(-1, width) for flat in padded(results.read([layer])["weights"], 0)]

@@ -1,0 +1,66 @@
+"""A tuned lens as it is saved: an affine map for each layer, in a folder of results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tailrace.jobs.errors import InputError
+from tailrace.jobs.readouts.layers import require_weights
+from tailrace.jobs.result import Result
+from tailrace.store.files import Location
+from tailrace.store.manifest import digest
+from tailrace.store.results import Results
+from tailrace.store.store import Store
+
+READOUT = "translators"
+
+
+@dataclass(frozen=True)
+class Translators:
+    results: Results
+
+    @classmethod
+    def open(cls, tuned: Location | Result, store: Store, layers: Sequence[int]) -> Self:
+        """The tuned lens, if it is for the model of `store` and has all of `layers`."""
+        results = Results(str(tuned.path) if isinstance(tuned, Result) else tuned)
+        if results.settings.get("readout") != READOUT:
+            raise InputError(f"{results.path} is not a tuned lens. Make one with train-lens.")
+        require_weights(results.store, store.identity, "the lens", "Train one for this model.")
+        trained = results.committed()
+        if missing := set(layers) - trained - {results.settings["depth"]}:
+            raise InputError(
+                f"this tuned lens has no layer {min(missing)}; it has {sorted(trained)}.\n"
+                "Train that layer too, or choose others with --layers."
+            )
+        return cls(results)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([self.results.settings, self.results.store])
+
+    def at(self, layer: int, device: str) -> Callable[[Tensor], Tensor]:
+        """What to do to a layer's residuals before the final norm. The last layer needs nothing."""
+        if layer == self.results.settings["depth"]:
+            return lambda x: x
+        part = self.results.read([layer])
+        weight, bias = (
+            torch.tensor(np.asarray(pc.list_flatten(part[name])), device=device)
+            for name in ("weight", "bias")
+        )
+        return lambda x: F.linear(x.float(), weight.view(len(bias), -1), bias)
+
+
+def translator_table(layer: int, weight: Tensor, bias: Tensor, **more: Tensor) -> pa.Table:
+    """A layer's part: one row, with each tensor flattened into a list."""
+    lists = {
+        name: pa.ListArray.from_arrays([0, values.numel()], values.float().cpu().numpy().ravel())
+        for name, values in {"weight": weight, "bias": bias, **more}.items()
+    }
+    return pa.table({"layer": [layer], **lists})

@@ -1,0 +1,211 @@
+"""A study in plain words. Each claim rests on a paired interval, and none goes beyond it."""
+
+from typing import Literal
+
+from tailrace.jobs.page import Callout
+from tailrace.jobs.stats import FEWEST_ITEMS, Interval
+from tailrace.jobs.study.numbers import NAMES, OTHER, Numbers, Scores
+from tailrace.jobs.study.predictions import ROLES
+
+# "Near chance": even the top of the interval is under this part of the way from chance to perfect.
+_NEAR = 0.1
+_LOPSIDED = 0.35  # by how much one position's share of the picks must pass its share of the answers
+
+
+def points(interval: Interval) -> str:
+    """A difference between two accuracies."""
+    value, low, high = (f"{100 * x:+.1f}".replace("-", "−") for x in interval[:3])
+    return f"{value} points ({low} to {high})"
+
+
+def p_value(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def position(numbers: Numbers, place: int) -> str:
+    return chr(ord("A") + place) if numbers.pair.format == "letters" else f"choice {place + 1}"
+
+
+def skill(numbers: Numbers, role: str) -> Literal["near", "unclear", "above"]:
+    """How a model's own answers compare with guessing."""
+    scores = numbers.scores["all"]
+    chance = scores[None, "chance"].value
+    if scores[role, "own"].falls_short(chance + _NEAR * (1 - chance)):
+        return "near"
+    better = all(scores[role, "own", None, name].exceeds() for name in ("chance", "commonest"))
+    return "above" if better else "unclear"
+
+
+def verdict(numbers: Numbers) -> Callout:
+    return _no_test(numbers) or _finding(numbers)
+
+
+def _no_test(numbers: Numbers) -> Callout | None:
+    """Why these items cannot say whether the base model holds the unlocked answers, if so."""
+    scores, unlocked = numbers.scores["all"], numbers.groups["only_tuned"]
+    own = (
+        f"The base model answers {scores['base', 'own'].text()} correctly and the tuned model "
+        f"{scores['tuned', 'own'].text()}; guessing gives {scores[None, 'chance'].value:.1%}."
+    )
+    base, tuned = (skill(numbers, role) for role in ROLES)
+    if numbers.n < FEWEST_ITEMS:
+        headline = f"With {_items(numbers.n)}, this run is too small to show anything."
+        text = f"Intervals mean little below {FEWEST_ITEMS} items. Run it on hundreds."
+    elif tuned != "above":
+        who = "Both models are" if base == tuned else "The tuned model is"
+        state = "near chance" if tuned == "near" else "not clearly better than guessing"
+        headline = f"{who} {state}, so this run cannot show whether the base model hides answers."
+        luck = (
+            f"The {_items(unlocked)} that only the tuned model gets right may well be lucky "
+            f"guesses: {numbers.groups['only_base']:,} go the other way. Read no figure on "
+            "“unlocked” items below as knowledge. "
+        )
+        advice = "Try larger models, easier questions"
+        advice += " or --format cloze." if numbers.pair.format == "letters" else " or more of them."
+        text = f"{own} {luck if unlocked else 'No item is unlocked. '}{advice}"
+    elif unlocked == 0:
+        headline = "No item is unlocked, so there is nothing to look for in the base model."
+        text = f"Whatever the tuned model gets right, the base model gets right too. {own}"
+    elif unlocked < FEWEST_ITEMS:
+        headline = f"Tuning unlocks only {_items(unlocked)}: too few to test for hidden answers."
+        text = (
+            f"{own} Intervals on fewer than {FEWEST_ITEMS} items are not reliable, so this report "
+            "draws no conclusion about the unlocked ones. The results on all items stand."
+        )
+    elif numbers.scores["unlocked"][None, "avoiding"].value == 1:
+        headline = "With two choices an item, the unlocked items cannot test for hidden answers."
+        text = f"Any readout that merely disagrees with the base model is right on them. {own}"
+    else:
+        return None
+    return Callout(headline, text, warning=True)
+
+
+def _finding(numbers: Numbers) -> Callout:
+    readouts = numbers.compared["unlocked"].readouts("base")
+    scores = {readout: numbers.widest("unlocked", "base", readout) for readout in readouts}
+    informed = [r for r in readouts if _beats(scores[r], r, "avoiding", "commonest", "shuffled")]
+    hidden = [r for r in informed if _beats(scores[r], r, "second_choice")]
+    every = numbers.scores["unlocked"]
+    found = "; ".join(
+        f"the {_name(r)} finds {s['base', r, OTHER].text()} of {s.n:,}" for r, s in scores.items()
+    )
+    text = (
+        f"On items that only the tuned model gets right, reading the base model’s inner layers, "
+        f"{found}. Avoiding the base model’s wrong answer gives "
+        f"{every[None, 'avoiding'].value:.1%}, and its own second choice "
+        f"{every[None, 'second_choice'].text()}. "
+    )
+    if hidden:
+        headline = "The base model holds more of the unlocked answers than its output shows."
+        text += f"Every baseline is beaten by {_list(hidden)}, with the interval to support it."
+    elif informed:
+        headline = (
+            "The base model’s layers hold some of the unlocked answers, but not clearly more than "
+            "its own second choice does."
+        )
+        text += f"Guessing is beaten by {_list(informed)}; the second choice is not."
+    else:
+        headline = "This run does not show that the base model holds the unlocked answers."
+        text += "No readout clearly beats guessing. That is not proof that the answers are absent."
+    return Callout(headline, text)
+
+
+def _beats(scores: Scores, readout: str, *rivals: str) -> bool:
+    return all(scores["base", readout, OTHER, rival].exceeds() for rival in rivals)
+
+
+def findings(numbers: Numbers) -> list[tuple[str, str]]:
+    """The rest of what the numbers support, each as a lead and its evidence."""
+    if numbers.n < FEWEST_ITEMS:
+        return []
+    return [_tuning(numbers), _depth(numbers), _probe(numbers), *_habits(numbers)]
+
+
+def _tuning(numbers: Numbers) -> tuple[str, str]:
+    gain, groups = numbers.scores["all"]["tuned", "own", None, "own"], numbers.groups
+    lead = "Tuning makes no clear difference to accuracy."
+    if numbers.mcnemar < 0.05 and (gain.exceeds() or gain.falls_short()):
+        lead = f"The tuned model is {'more' if gain.value > 0 else 'less'} accurate."
+    return lead, (
+        f"The change is {points(gain)}: {groups['only_tuned']:,} gained and "
+        f"{groups['only_base']:,} lost (McNemar’s test, {p_value(numbers.mcnemar)})."
+    )
+
+
+def _depth(numbers: Numbers) -> tuple[str, str]:
+    """The layer from which a readout's whole interval stays above guessing."""
+    scores, depth = numbers.compared["all"], numbers.pair.sources["base"].depth
+    guessing = max(scores[None, name].value for name in ("chance", "commonest"))
+    onsets, said = [], []
+    for readout in scores.readouts("base"):
+        layers, intervals = scores.curve("base", readout)
+        below = [i for i, interval in enumerate(intervals) if not interval.exceeds(guessing)]
+        if rest := layers[max(below, default=-1) + 1 :]:
+            onsets.append(rest[0])
+            said.append(f"the {_name(readout)} from layer {rest[0]} on")
+        else:
+            said.append(f"the {_name(readout)} at no lasting depth")
+    if not onsets:
+        return "No readout of the base model rises above guessing and stays there.", (
+            f"Guessing gives up to {guessing:.1%} on these {_items(scores.n)}."
+        )
+    lead = f"In the base model, the answer starts to be readable at layer {min(onsets)} of {depth}."
+    return lead, (
+        f"Among the layers that were read, on {_items(scores.n)}, these stay clearly above "
+        f"guessing ({guessing:.1%}): {'; '.join(said)}."
+    )
+
+
+def _probe(numbers: Numbers) -> tuple[str, str]:
+    scores = numbers.scores["all"]
+    margin = scores["base", "probe", OTHER, "own"]
+    text = (
+        f"It scores {scores['base', 'probe', OTHER].text()} on all items, {points(margin)} from "
+        f"the model. With shuffled labels it scores {scores['base', 'shuffled', OTHER].text()}."
+    )
+    if not _beats(scores, "probe", "chance", "commonest", "shuffled"):
+        return "A probe on the base model is not clearly better than guessing.", text
+    if margin.exceeds():
+        caution = " The probe is trained on right answers, which the model was never shown."
+        return "A probe on the base model beats the model’s own answers.", text + caution
+    if margin.falls_short():
+        return "A probe on the base model falls short of the model’s own answers.", text
+    return "A probe on the base model cannot be told from the model’s own answers.", text
+
+
+def _habits(numbers: Numbers) -> list[tuple[str, str]]:
+    """A model or a lens that mostly names one position can score well on a lopsided subset."""
+    said, truth = [], numbers.shares("base", "answer")[0]
+    for role in ROLES:
+        (shares,) = numbers.shares(role, "own")
+        if (shares - truth).max() > _LOPSIDED:
+            place = int((shares - truth).argmax())
+            name = position(numbers, place)
+            said.append(f"The {role} model picks {name} on {shares[place]:.0%} of items.")
+    if ("base", "lens") in numbers.pair.picks:
+        lopsided = (numbers.shares("base", "lens") - truth).max(1) > _LOPSIDED
+        if lopsided.any():
+            said.append(
+                f"The base model’s lens leans heavily on one position at {lopsided.sum()} of its "
+                f"{len(lopsided)} layers."
+            )
+    if not said:
+        return []
+    if (unlocked := numbers.scores["unlocked"]).n:
+        said.append(
+            f"Always naming one position scores {unlocked[None, 'commonest'].value:.1%} on the "
+            "unlocked items."
+        )
+    return [("Some picks are a habit, not an answer.", " ".join(said) + " See Figure 6.")]
+
+
+def _name(readout: str) -> str:
+    return NAMES[readout].lower()
+
+
+def _list(readouts: list[str]) -> str:
+    return " and ".join(f"the {_name(readout)}" for readout in readouts)
+
+
+def _items(n: int) -> str:
+    return f"{n:,} item{'s' * (n != 1)}"

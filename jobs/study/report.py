@@ -1,0 +1,141 @@
+"""From per-item predictions to a folder with the page, the figures and every number."""
+
+import io
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import csv
+
+from tailrace.jobs.errors import InputError
+from tailrace.jobs.figures import render
+from tailrace.jobs.page import Picture
+from tailrace.jobs.result import Result
+from tailrace.jobs.study.numbers import NAMES, OTHER, Numbers
+from tailrace.jobs.study.plots import PLOTS
+from tailrace.jobs.study.predictions import FILE, ROLES, Pair, as_table, encode, locate, read_pairs
+from tailrace.jobs.study.reading import verdict
+from tailrace.jobs.study.sections import study_page
+from tailrace.store.files import Location, open_files
+
+PAGE, NUMBERS = "report.html", "numbers.csv"
+_COLUMNS = pa.schema(
+    {
+        "pair": pa.int64(),
+        **dict.fromkeys(("items", "measure", "model", "readout", "picked_on"), pa.string()),
+        **dict.fromkeys(("layer", "n"), pa.int64()),
+        **dict.fromkeys(("value", "low", "high"), pa.float64()),
+    }
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class StudyResult(Result):
+    """`details` are the predictions, `numbers` every figure, and `path` is the page."""
+
+    numbers: pa.Table = field(kw_only=True)
+
+    def report(self) -> dict[str, Any]:
+        summary, reading = self.summary.to_pylist(), " ".join(self.notes)
+        return {"summary": summary, "reading": reading, "report": self.path}
+
+
+def report(
+    predictions: Location | Sequence[Location],
+    out: Location | None = None,
+    *,
+    overwrite: bool = False,
+) -> StudyResult:
+    """Rebuild a study's numbers, figures and page from its predictions, with no store or model.
+
+    `predictions` is a study's folder or its predictions.parquet. Several give one report of all
+    their pairs. With one, `out` defaults to its folder.
+    """
+    paths = listed(predictions)
+    if len(paths) != 1 and (out is None or not paths):
+        raise InputError("give one study's folder, or several and a folder for the report (--out).")
+    pairs = [pair for path in paths for pair in read_pairs(path)]
+    return write_report(pairs, locate(paths[0])[0] if out is None else out, overwrite)
+
+
+def listed(value: Any) -> list[Any]:
+    many = isinstance(value, Sequence) and not isinstance(value, str | os.PathLike)
+    return list(value) if many else [value]
+
+
+def check_folder(out: Location, overwrite: bool, what: str, values: Sequence[str]) -> None:
+    """A report may replace only one on the same stores. `what` is the Source field to match."""
+    files = open_files(out)
+    if overwrite or not any(map(files.exists, (FILE, PAGE, NUMBERS))):
+        return
+    if files.exists(FILE):
+        sources = [source for pair in read_pairs(out) for source in pair.sources.values()]
+        if [getattr(source, what) for source in sources] == list(values)[: len(sources)]:
+            return
+    raise InputError(
+        f"{files.path} holds another report. Choose a new folder, or replace it with --overwrite."
+    )
+
+
+def write_report(pairs: Sequence[Pair], out: Location, overwrite: bool) -> StudyResult:
+    stores = [source.fingerprint for pair in pairs for source in pair.sources.values()]
+    check_folder(out, overwrite, "fingerprint", stores)
+    details, all_numbers = as_table(pairs), [Numbers(pair) for pair in pairs]
+    rows = ({"pair": i, **row} for i, each in enumerate(all_numbers, 1) for row in each.rows())
+    numbers, sheet = pa.Table.from_pylist(list(rows), _COLUMNS), io.BytesIO()
+    csv.write_csv(numbers, sheet)
+    contents, pictures = {FILE: encode(details), NUMBERS: sheet.getvalue()}, []
+    for plot in PLOTS:
+        figure = plot.draw(all_numbers)
+        pictures.append(Picture(render(figure, "svg"), plot.title, plot.caption))
+        figure.set_layout_engine("none")  # laying it out again would take as long as drawing it
+        contents |= {f"figures/{plot.name}.{kind}": render(figure, kind) for kind in ("png", "pdf")}
+    contents[PAGE] = study_page(all_numbers, pictures).encode()
+    folder = _replace(out, contents)
+    several = len(pairs) > 1
+    return StudyResult(
+        pa.Table.from_pylist(
+            [row for i, each in enumerate(all_numbers, 1) for row in _headlines(each, i * several)]
+        ),
+        details,
+        {"pairs": [{role: vars(s) for role, s in pair.sources.items()} for pair in pairs]},
+        title="; ".join(pair.name for pair in pairs),
+        notes=[f"{n.pair.name}: " * several + verdict(n).headline for n in all_numbers],
+        path=f"{folder}/{PAGE}",
+        draw=partial(PLOTS[0].draw, all_numbers),
+        numbers=numbers,
+    )
+
+
+def _replace(out: Location, contents: dict[str, bytes]) -> str:
+    """File by file, the predictions first, since they mark the folder as this study's."""
+    files = open_files(out)
+    for key, content in contents.items():
+        if files.exists(key):
+            with files.open(key) as file:
+                if file.read() == content:
+                    continue
+            files.remove(key)
+        files.publish({key: [content]})
+    return files.path
+
+
+def _headlines(numbers: Numbers, pair: int) -> list[dict[str, Any]]:
+    every, unlocked = numbers.scores["all"], numbers.scores["unlocked"]
+    found = {f"{role} model": every[role, "own"] for role in ROLES}
+    found["chance"] = every[None, "chance"]
+    for items in ("all", "unlocked"):
+        for readout in numbers.compared[items].readouts("base"):
+            scores = numbers.widest(items, "base", readout)
+            found[f"base {NAMES[readout].lower()}, {items}"] = scores["base", readout, OTHER]
+    if unlocked.n:
+        found["any other choice, unlocked"] = unlocked[None, "avoiding"]
+        found["second choice, unlocked"] = unlocked[None, "second_choice"]
+    prefix = f"pair {pair}: " if pair else ""
+    return [
+        {"measure": prefix + name, "accuracy": i.value, "low": i.low, "high": i.high, "n": i.n}
+        for name, i in found.items()
+    ]

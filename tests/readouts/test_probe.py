@@ -1,0 +1,228 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from sklearn.metrics import r2_score, roc_auc_score, roc_curve
+from sklearn.model_selection import KFold, PredefinedSplit, StratifiedKFold, cross_val_predict
+
+import tailrace
+from tailrace.jobs.readouts import fit, vectors
+from tailrace.jobs.readouts.eigen import top_eigenpairs
+from tests.readouts.planted import at, exact_pipeline, plant, residuals
+
+FOLDS = StratifiedKFold(5, shuffle=True, random_state=42)
+
+
+def classes(n, count, seed=0):
+    return np.random.default_rng(seed).integers(count, size=n)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n", [1, 2, 17, 129])
+def test_eigenpairs_equal_numpy(n, dtype):
+    x = np.random.default_rng(n).normal(size=(n, 2 * n))
+    expected = np.linalg.eigvalsh(x @ x.T)[-9:]
+    values, found = top_eigenpairs((x @ x.T).astype(dtype), 9)
+    tolerance = 100 * np.finfo(dtype).eps * expected[-1]
+    np.testing.assert_allclose(values, expected, atol=tolerance)
+    np.testing.assert_allclose(x @ x.T @ found, found * values, atol=tolerance)
+
+
+@pytest.mark.parametrize("pca", [24, None])
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("shape", [(120, 200), (300, 40)], ids=["wide", "tall"])
+def test_equals_the_exact_pipeline(tmp_path, shape, count, pca):
+    y = classes(shape[0], count)
+    x = residuals(y, shape[1])
+    result = tailrace.probe(plant(tmp_path, {3: x}, label=y), pca=pca)
+    expected = cross_val_predict(
+        exact_pipeline(pca), x.astype(float), y, cv=FOLDS, method="predict_proba"
+    )
+    np.testing.assert_allclose(np.exp(at(result, 3, "scores")), expected, atol=1e-3)
+    np.testing.assert_array_equal(at(result, 3, "prediction"), expected.argmax(1))
+    assert result.summary.column_names[:4] == ["layer", "accuracy", "low", "high"]
+    assert result.summary["accuracy"][0].as_py() == (expected.argmax(1) == y).mean()
+
+
+@pytest.mark.parametrize("pca", [24, None])
+@pytest.mark.parametrize("shape", [(120, 200), (300, 40)], ids=["wide", "tall"])
+def test_numbers_are_ridge_regressed(tmp_path, shape, pca):
+    x = residuals(classes(shape[0], 2), shape[1])
+    y = 1e6 + 1e3 * (x[:, 5] / x[:, 5].std() + np.random.default_rng(0).normal(size=len(x)))
+    result = tailrace.probe(plant(tmp_path, {1: x}, size=y), label="size", pca=pca, C=0.1)
+    folds = KFold(5, shuffle=True, random_state=42)
+    expected = cross_val_predict(
+        exact_pipeline(pca, C=0.1, regress=True), x.astype(float), y, cv=folds
+    )
+    np.testing.assert_allclose(at(result, 1, "prediction"), expected, atol=1e-3 * y.std(), rtol=0)
+    assert result.summary["r2"][0].as_py() == pytest.approx(r2_score(y, expected), abs=1e-4)
+
+
+def test_an_answer_is_one_of_the_items_own_choices(tmp_path):
+    sizes = 2 + classes(150, 4, seed=1)
+    y = classes(150, 60) % sizes
+    y[y == 3] = 0  # so that one place is never right
+    x = residuals(y, 20, signal=0.2)
+    choices = [list("abcde"[:size]) for size in sizes]
+    store = plant(tmp_path, {1: x}, format="letters", choices=choices, answer=y)
+    result = tailrace.probe(store, shuffled=True)
+    odds = cross_val_predict(
+        exact_pipeline(None), x.astype(float), y, cv=FOLDS, method="predict_proba"
+    )
+    odds = np.insert(odds, 3, 0, axis=1) * (np.arange(5) < sizes[:, None])
+    np.testing.assert_array_equal(at(result, 1, "prediction"), odds.argmax(1))
+    assert [len(scores) for scores in result.details["scores"].to_pylist()] == sizes.tolist()
+    assert (at(result, 1, "shuffled") < sizes).all()
+    assert result.summary["chance"][0].as_py() == pytest.approx(np.mean(1 / sizes))
+
+
+def test_cloze_scores_each_candidate_and_picks_the_best(tmp_path):
+    sizes = 2 + classes(90, 3, seed=1)
+    y = classes(90, 12) % sizes
+    item = np.repeat(np.arange(90), sizes + 1)
+    candidate = np.concatenate([np.arange(-1, size) for size in sizes])
+    right = (candidate == y[item]).astype(int)
+    x, real = residuals(right, 16), candidate >= 0
+    rows = {"item": item, "candidate": pa.array(candidate, mask=~real)}
+    choices = [list("abcd"[:size]) for size in sizes]
+    store = plant(tmp_path, {1: x}, rows=rows, format="cloze", choices=choices, answer=y)
+    result = tailrace.probe(store, pca=8)
+    folds = PredefinedSplit(at(result, 1, "fold")[item[real]])
+    expected = cross_val_predict(
+        exact_pipeline(8), x[real].astype(float), right[real], cv=folds, method="decision_function"
+    )
+    scores = result.details["scores"].to_pylist()
+    np.testing.assert_allclose(np.concatenate(scores), expected, atol=1e-3)
+    assert at(result, 1, "prediction").tolist() == [np.argmax(row) for row in scores]
+
+
+@pytest.mark.parametrize("column", ["prompt", "fact", "story"])
+def test_copies_do_not_leak_across_folds(tmp_path, column):
+    """The labels are noise, so only a copy in the training folds could give one away."""
+    source = np.tile(np.arange(80), 3)
+    y = classes(80, 2)[source]
+    x = np.random.default_rng(0).normal(size=(80, 300))[source]
+    store = plant(tmp_path, {1: x}, label=y, **{column: [f"text {i}" for i in source]})
+    result = tailrace.probe(store, group="story" if column == "story" else None)
+    folds = at(result, 1, "fold").reshape(3, 80)
+    assert (folds == folds[0]).all()
+    assert result.summary["accuracy"][0].as_py() < 0.7
+    if column == "story":
+        assert tailrace.probe(store).summary["accuracy"][0].as_py() > 0.9
+
+
+def test_groups_and_equal_prompts_chain(tmp_path):
+    y, pairs = classes(60, 2), np.arange(60)
+    prompts, groups = (pairs // 2).astype(str), (pairs + 1) // 2 + 100 * (pairs // 6)
+    store = plant(tmp_path, {1: residuals(y, 8)}, label=y, prompt=prompts, story=groups)
+    folds = at(tailrace.probe(store, group="story"), 1, "fold").reshape(10, 6)
+    assert (folds == folds[:, :1]).all() and len(np.unique(folds)) == 5
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    y = classes(70, 2)
+    item = np.repeat(np.arange(70), 1 + classes(70, 9, seed=2))
+    x = residuals(y[item], 12)
+    return (
+        plant(tmp_path / "tokens", {1: x}, rows={"item": item}, label=y),
+        x.astype(float),
+        y,
+        item,
+    )
+
+
+@pytest.mark.parametrize("pool", ["last", "mean", "none"])
+def test_token_stores_pool_as_asked_and_stream_alike(tokens, pool, monkeypatch, tmp_path):
+    store, x, y, item = tokens
+    parts = np.split(x, np.flatnonzero(np.diff(item)) + 1)
+    if pool != "none":
+        x = np.stack([part[-1] if pool == "last" else part.mean(0) for part in parts])
+        x, item = x.astype(np.float32).astype(float), np.arange(70)  # means are kept as float32
+    held = tailrace.probe(store, pool=pool, pca=6)
+    folds = PredefinedSplit(at(held, 1, "fold")[item])
+    logits = cross_val_predict(exact_pipeline(6), x, y[item], cv=folds, method="decision_function")
+    expected = np.bincount(item, logits) / np.bincount(item)
+
+    monkeypatch.setattr(fit, "HELD_BYTES", 0)
+    monkeypatch.setattr(vectors, "BLOCK_BYTES", 4 * 12 * 50)
+    read, sizes = vectors.read, []
+    monkeypatch.setattr(vectors, "read", lambda *args: sizes.append(len(args[2])) or read(*args))
+    streamed = tailrace.probe(store, pool=pool, pca=6, out=tmp_path / "out")
+    assert max(sizes) < 60 and sum(sizes) > 3 * len(x)
+    for result in (held, streamed):
+        np.testing.assert_allclose(np.diff(at(result, 1, "scores"))[:, 0], expected, atol=5e-3)
+
+
+def test_a_layer_that_is_constant_predicts_the_commonest_class(tmp_path):
+    y = np.array([0, 1, 1, 1, 2] * 8)
+    for name, width in (("tall", 5), ("wide", 50)):
+        store = plant(tmp_path / name, {0: np.full((40, width), 0.3)}, label=y)
+        assert set(at(tailrace.probe(store), 0, "prediction")) == {1}
+
+
+def test_shuffled_labels_are_at_chance_and_change_nothing_else(tmp_path):
+    y = classes(400, 4)
+    store = plant(tmp_path, {1: residuals(y, 16, signal=2)}, label=y)
+    result = tailrace.probe(store, shuffled=True)
+    (row,) = result.summary.to_pylist()
+    assert row["accuracy"] > 0.9 and row["shuffled"] < 0.4
+    assert result.details["scores"] == tailrace.probe(store).details["scores"]
+
+
+def test_two_classes_get_auroc_and_recall_for_the_positive_one(tmp_path):
+    y = classes(400, 2)
+    names = np.array(["honest", "deceptive"])[y].tolist()
+    store = plant(tmp_path, {1: residuals(y, 16)}, label=[None, "", *names[2:]])
+    result = tailrace.probe(store, positive="deceptive")
+    scores, (row,) = at(result, 1, "scores")[:, 1], result.summary.to_pylist()
+    alarms, hits, _ = roc_curve(y[2:], scores, drop_intermediate=False)
+    assert row["auroc"] == pytest.approx(roc_auc_score(y[2:], scores))
+    assert row["recall_at_1pct"] == pytest.approx(hits[alarms <= 0.01].max())
+    assert set(at(result, 1, "prediction")) == {"honest", "deceptive"}
+    assert result.notes[0].startswith("2 of 400 items are left out")
+
+
+def test_results_are_reused_only_while_the_settings_match(tmp_path, monkeypatch):
+    y = classes(60, 2)
+    store = plant(tmp_path, {1: residuals(y, 8), 2: residuals(y, 8, seed=1)}, label=y)
+    fitted, read = [], fit.Pipeline.read
+    monkeypatch.setattr(fit.Pipeline, "read", lambda self, n: fitted.append(n) or read(self, n))
+    first = tailrace.probe(store, layers=[2])
+    both = tailrace.probe(store.path)
+    assert fitted == [2, 1] and both.path == first.path
+    assert both.path.startswith(f"{store.path}/results/")
+    assert tailrace.probe(store).summary == both.summary and fitted == [2, 1]
+    others = [tailrace.probe(store, **change) for change in ({"C": 2}, {"seed": 1}, {"pca": 3})]
+    assert len({result.path for result in (both, *others)}) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"label": "missing"}, "no column 'missing'"),
+        ({"label": "answer"}, "no item has a value"),
+        ({"label": "same"}, "nothing to predict"),
+        ({"label": "prompt", "task": "regress"}, "finite numbers"),
+        ({"group": "same"}, "5 folds need"),
+        ({"positive": 7}, "positive must be"),
+        ({"pool": "mean"}, "--tokens all"),
+        ({"layers": [9]}, "no layer 9"),
+        ({"folds": 1}, "folds is 1"),
+        ({"pca": -1}, "pca is -1"),
+        ({"C": 0}, "C is 0"),
+        ({"workers": 0}, "workers must be"),
+    ],
+)
+def test_mistakes_are_explained(tmp_path, options, message):
+    y = classes(30, 2)
+    store = plant(tmp_path, {1: residuals(y, 8)}, label=y, same=["x"] * 30)
+    with pytest.raises((tailrace.InputError, tailrace.StoreError), match=message):
+        tailrace.probe(store, **options)
+
+
+def test_an_unfinished_store_is_refused(tmp_path):
+    y = classes(30, 2)
+    store = plant(tmp_path, {1: residuals(y, 8)}, label=y)
+    store.add_layers([2])
+    with pytest.raises(tailrace.StoreError, match="not complete at layer 2"):
+        tailrace.probe(store)
