@@ -2,6 +2,7 @@
 
 import json
 import re
+from numbers import Integral
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
@@ -75,7 +76,8 @@ def _texts(sheet: Sheet, settings: DataSettings) -> None:
     if not found and not settings.template:
         raise InputError(
             f"{sheet.name} has no column named question, prompt, text, messages or input_ids. "
-            f"Name one with --question-column or --prompt-column.\n{_listing(sheet)}"
+            "Name one with --question-column or --prompt-column, or add a header."
+            f"\n{_listing(sheet)}"
         )
     if found:
         sheet.each(_check_present, *found.values())
@@ -134,7 +136,9 @@ def _ids(value: Any) -> list[int] | None:
     if _absent(value):
         return None
     ids = as_list(value, "input_ids")
-    if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= 2**31:
+    kinds = set(map(type, ids))
+    whole = bool not in kinds and all(issubclass(kind, Integral) for kind in kinds)
+    if not (ids and whole and min(ids) >= 0 and max(ids) < 2**31):
         raise RowError(f"input_ids must be token ids, 0 or more, not {excerpt(value)}.")
     return ids
 
@@ -205,7 +209,7 @@ def _answers(sheet: Sheet, choices: list[Any], settings: DataSettings, kind: str
         name = sheet.find("answer", "answerKey", "answer_key", "correct_answer")
     answers = sheet.values(name)
     given = [answer for answer in answers if not is_missing(answer)]
-    whole = all(hasattr(answer, "__index__") and not isinstance(answer, bool) for answer in given)
+    whole = all(isinstance(answer, Integral) and not isinstance(answer, bool) for answer in given)
     if any(choices):
         # Integers are indices from 0 in Python, as in `store.items`, and in the hub's MMLU schema.
         usual = whole and (sheet.path is None or _is_hub_mmlu(sheet))

@@ -15,7 +15,8 @@ from tailrace.jobs.data.sheet import MAX_CHARACTERS, MAX_COLUMNS, Cells, Sheet, 
 from tailrace.jobs.errors import InputError
 
 HEAD_ROWS = 30  # the header is looked for among these
-_HEADINGS = {"question", "prompt", "text", "statement", "messages", "input_ids", "id"}
+_HEADINGS = {"question", "prompt", "text", "statement", "messages", "input_ids", "id", "answer"}
+_ALSO_CHOICES = {"prompt", "text", "statement", "messages", "id"}  # words that a choice may be
 
 
 class _Layout(NamedTuple):
@@ -53,8 +54,8 @@ def read_delimited(name: str, text: str, usual: str, settings: DataSettings) -> 
         if len(row) < len(header) or "".join(row[len(header) :]).strip():
             raise sheet.error(
                 index,
-                f"{len(row)} cells, where line {line} has {len(header)}. Put a cell that holds "
-                f"{layout.delimiter!r} in double quotes, or name the right --delimiter.",
+                f"line {line} has {len(header)} cells, and this row {len(row)}. Put a cell that "
+                f"holds {layout.delimiter!r} in double quotes, or name the right --delimiter.",
             )
         if row[: len(header)] == header and len(header) > 1:
             raise sheet.error(index, "this row repeats the header. Delete it.")
@@ -70,7 +71,10 @@ def read_delimited(name: str, text: str, usual: str, settings: DataSettings) -> 
 def _rows(name: str, text: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the line on which it starts."""
     reader = csv.reader(
-        io.StringIO(text), delimiter=layout.delimiter, skipinitialspace=layout.spaced, strict=True
+        io.StringIO(text, newline=""),
+        delimiter=layout.delimiter,
+        skipinitialspace=layout.spaced,
+        strict=True,
     )
     line = 1
     try:
@@ -90,14 +94,14 @@ def _rows(name: str, text: str, layout: _Layout) -> Iterator[tuple[int, list[str
 def _layout(text: str, delimiter: str, headings: set[str]) -> _Layout:
     rows: list[list[str]] = []
     with suppress(csv.Error):  # reported with its line when the file is read
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
         rows.extend(itertools.islice((row for row in reader if "".join(row).strip()), HEAD_ROWS))
     if not rows:
         return _Layout(False, False, 0, 0, True, False, delimiter)
     start, recognised, headed = _first_row(rows, headings)
     first = _trimmed(rows[start])
     regular = sum(len(row) == len(rows[start]) for row in rows[start:]) / len(rows[start:])
-    spaced = headed and len(first) > 1 and all(re.match(r" +\S", cell) for cell in first[1:])
+    spaced = len(first) > 1 and all(re.match(r" +\S", cell) for cell in first[1:])
     return _Layout(recognised, len(first) > 1, regular, start, headed, spaced, delimiter)
 
 
@@ -107,7 +111,8 @@ def _first_row(rows: list[list[str]], headings: set[str]) -> tuple[int, bool, bo
     for index, row in enumerate(rows):
         above = max(filled[:index], default=0)
         keys = set(map(column_key, row))
-        if above <= 1 and "question" not in keys and _is_question(_trimmed(row)):
+        named = keys & (headings - _ALSO_CHOICES) or column_key(row[0]) in headings
+        if above <= 1 and not named and _are_questions(rows[index:]):
             return index, True, False
         # A title is narrower than the header. In a single column only its place tells it apart.
         if keys & headings and (above < filled[index] or (max(filled) == 1 and index <= 3)):
@@ -117,10 +122,14 @@ def _first_row(rows: list[list[str]], headings: set[str]) -> tuple[int, bool, bo
     return wide[0] if regular else 0, False, True
 
 
-def _is_question(row: list[str]) -> bool:
-    """Whether a row is in MMLU's layout: a question, its choices and the answer."""
-    choices = row[1:-1]
-    return 2 <= len(choices) <= len(ascii_uppercase) and bool(readings(row[-1], choices))
+def _are_questions(rows: list[list[str]]) -> bool:
+    """Whether rows are in MMLU's layout, with no header: a question, its choices, the answer."""
+    rows = [_trimmed(row) for row in rows]
+    if not 2 <= len(rows[0]) - 2 <= len(ascii_uppercase):
+        return False
+    fits = [bool(readings(row[-1], row[1:-1])) for row in rows]
+    # A first row with a wrong letter is still a question, to be reported as a bad one.
+    return (fits[0] or len(rows[0][-1]) == 1) and 2 * sum(fits) >= len(fits)
 
 
 def _trimmed(row: list[str]) -> list[str]:

@@ -8,6 +8,12 @@ Ids = list[int]
 # The tokens that each answer adds, or None for one that changes the prompt's own tokens.
 Added = list[Ids | None]
 
+_ROWS_AT_ONCE = 256  # each is tokenised once a choice, so fewer than a batch
+
+
+def _beyond(prompt: Ids, whole: Ids) -> Ids | None:
+    return whole[len(prompt) :] if whole[: len(prompt)] == prompt else None
+
 
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
@@ -39,14 +45,17 @@ class Encoder:
     ) -> list[Added]:
         """What each answer adds to its prompt's tokens, as tokenising prompt + answer gives it."""
         known = self._by_last_line(texts, prompts, answers, special) if self.local else {}
-        for row in range(len(texts)):
-            if row not in known:
-                known[row] = self._after(texts[row], prompts[row], answers[row], special)
+        rest = [row for row in range(len(texts)) if row not in known]
+        for start in range(0, len(rest), _ROWS_AT_ONCE):
+            rows = rest[start : start + _ROWS_AT_ONCE]
+            wholes = iter(self.encode([texts[r] + a for r in rows for a in answers[r]], special))
+            for row in rows:
+                known[row] = [_beyond(prompts[row], next(wholes)) for _ in answers[row]]
         return [known[row] for row in range(len(texts))]
 
     def _after(self, text: str, prompt: Ids, answers: Sequence[str], special: bool) -> Added:
         wholes = self.encode([text + answer for answer in answers], special)
-        return [ids[len(prompt) :] if ids[: len(prompt)] == prompt else None for ids in wholes]
+        return [_beyond(prompt, whole) for whole in wholes]
 
     def _by_last_line(
         self, texts: list[str], prompts: list[Ids], answers: list[Sequence[str]], special: bool

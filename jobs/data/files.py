@@ -48,9 +48,15 @@ def read_sheets(data: Data, settings: DataSettings) -> list[Sheet]:
         raise InputError(
             f"there is no file or folder {str(data)!r}. The built-in names are {', '.join(NAMES)}."
         )
+    spellings: list[str] = []
     for sheet in sheets:
         if not len(sheet):
             raise InputError(f"{sheet.name} has no rows.")
+        # A column is one column through a folder, spelled as the first file has it.
+        for name in spellings:
+            if (found := sheet.find(name)) and found not in spellings:
+                sheet.columns[name] = sheet.columns.pop(found)
+        spellings += [name for name in sheet.columns if name not in spellings]
     return sheets
 
 
@@ -66,7 +72,7 @@ def read_file(path: Path, settings: DataSettings) -> Sheet:
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{name} cannot be read as Parquet: {error}") from None
     elif suffix == ".txt":
-        lines = enumerate(_decode(path, settings.encoding).split("\n"), 1)
+        lines = enumerate(re.split("\r?\n", _decode(path, settings.encoding)), 1)
         kept = {number: line for number, line in lines if line.strip()}
         sheet = Sheet(name, {"text": list(kept.values())}, list(kept))
     elif suffix in (".csv", ".tsv"):
@@ -97,13 +103,15 @@ def _files(path: Path) -> list[Path]:
 
 def _decode(path: Path, encoding: str) -> str:
     try:
-        text = path.read_text(encoding).removeprefix("\ufeff")
+        text = path.read_bytes().decode(encoding).removeprefix("\ufeff")
     except UnicodeError as error:
         before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
         line = before.count(b"\n") + 1
     else:
         if "\0" not in text:
-            return text
+            # A file converted to CRLF has it inside its cells too. In any other, CR is content.
+            converted = text.count("\n") == text.count("\r\n")
+            return re.sub("\r\n?", "\n", text) if converted else text
         line = text.count("\n", 0, text.index("\0")) + 1
     raise InputError(
         f"{path}, line {line}: this is not {encoding.upper()} text. "

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tailrace.jobs.data.columns import TYPES, standardise
 from tailrace.jobs.data.files import read_sheets
 from tailrace.jobs.data.prompts import with_examples, write_prompts
 from tailrace.jobs.data.settings import Data, DataSettings
-from tailrace.jobs.data.sheet import Sheet, to_table
+from tailrace.jobs.data.sheet import Sheet, log, to_table
 from tailrace.jobs.errors import InputError
 
 _FIRST = ("prompt", "choices", "answer")
@@ -27,6 +28,12 @@ def load_items(data: Data, settings: DataSettings) -> tuple[pa.Table, str]:
             raise InputError("--shots needs answered examples: use the letters or cloze format.")
         examples, _ = _load(settings.shots_from, replace(settings, format=format))
         items = with_examples(items, examples, format, settings.shots)
+    if (
+        format != "text"
+        and not settings.chat
+        and pc.any(pc.ends_with(items["prompt"], " ")).as_py()
+    ):
+        log.warning("prompts end in a space, and each answer begins with one: the model sees two.")
     return items, format
 
 

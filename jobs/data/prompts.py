@@ -107,6 +107,13 @@ def _lettered(choices: list[str] | None) -> str:
 def with_examples(items: pa.Table, examples: pa.Table, format: str, shots: int) -> pa.Table:
     """Put before each prompt the first `shots` examples, of its own subject if both have one."""
     by_subject = all("subject" in table.column_names for table in (items, examples))
+    if (
+        by_subject
+        and len(only := examples["subject"].unique()) == 1
+        and only[0] not in items["subject"].unique()
+    ):
+        log.warning("the examples are all of the subject %r, which no item has.", only[0].as_py())
+        by_subject = False
     pools: dict[Any, list[tuple[set[Any], str]]] = defaultdict(list)
     for row, keys in zip(examples.to_pylist(), _identities(examples), strict=True):
         if row["answer"] is not None:

@@ -172,7 +172,7 @@ def _pararel(sheet: Sheet, stems: list[str], seed: int) -> None:
             strict=True,
         )
     ]
-    facts = {name: sheet.values(name) for name in sheet.columns} | {
+    facts: dict[str, Any] = {name: sheet.values(name) for name in sheet.columns} | {
         "choices": choices,
         "answer": [listed.index(right) for listed, right in zip(choices, objects, strict=True)],
         "subject": [relation] * len(pairs),

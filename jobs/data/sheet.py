@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,8 +21,9 @@ MAX_FIELDS = 256  # mappings with more distinct keys than this are lookups, not 
 log = logging.getLogger("tailrace")
 T = TypeVar("T")
 
-_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_INTEGER = re.compile(r"0|\+1|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14}|(?=\.[0-9]))(\.[0-9]+)?([eE][-+][0-9]{1,2})?")
+_NUMBER_LIKE = re.compile(r"[-+]?(?!0\d)\d[\d.,\s]{0,13}")
 _IDENTIFIER = re.compile(r"(.*_)?(id|uuid)")
 
 
@@ -124,7 +126,7 @@ def as_text(value: Any, what: str) -> str:
         return value
     if is_missing(value):
         raise RowError(f"{what} is missing.")
-    if not isinstance(value, int | float):
+    if not isinstance(value, Number):
         raise RowError(f"{what} must be text, not {excerpt(value)}.")
     return str(value)
 
@@ -166,13 +168,15 @@ def _check_unicode(*values: Any) -> None:
 
 
 def _column(sheets: Sequence[Sheet], name: str, dtype: pa.DataType | None) -> Any:
-    parts = [sheet.columns.get(name) for sheet in sheets]
+    parts: list[Any] = [sheet.columns.get(name) for sheet in sheets]
     if all(isinstance(part, pa.ChunkedArray) and part.type == parts[0].type for part in parts):
         chunks = [chunk for sheet in sheets for chunk in sheet.columns[name].chunks]
         return pa.chunked_array(chunks, parts[0].type)
     columns = [sheet.values(name) for sheet in sheets]
     if dtype is None and not _IDENTIFIER.fullmatch(column_key(name)):
-        numbers = _numbers({cell for part in columns if isinstance(part, Cells) for cell in part})
+        cells = {cell for part in columns if isinstance(part, Cells) for cell in part}
+        if not (numbers := _numbers(cells)):
+            _warn_if_numeric(cells, sheets[0].name, name)
         columns = [
             [numbers.get(cell) for cell in part] if numbers and isinstance(part, Cells) else part
             for part in columns
@@ -200,6 +204,15 @@ def _numbers(cells: set[str | None]) -> dict[str | None, float]:
     if len(set(map(float, fractions))) < len(fractions):
         return {}
     return {cell: float(text) for cell, text in texts.items()}
+
+
+def _warn_if_numeric(cells: set[str | None], source: str, name: str) -> None:
+    """A probe would take a column of numbers with one `n/a` in it for a column of classes."""
+    texts = [cell.strip() for cell in cells if cell and cell.strip()]
+    if 2 * sum(bool(_NUMBER_LIKE.fullmatch(text)) for text in texts) > len(texts):
+        odd = min((text for text in texts if not _DECIMAL.fullmatch(text)), default=None)
+        cause = f"{excerpt(odd)} is not a plain number" if odd else "it spells a number two ways"
+        log.warning("%r: column %r is kept as text, since %s.", source, name, cause)
 
 
 def _inferred(values: list[Any], sheets: Sequence[Sheet], name: str) -> Any:

@@ -75,7 +75,8 @@ def tokenize(
                 for item in batch:
                     _check(item, context, vocab_size, assistant)
             except RowError as error:
-                prompt = excerpt(items["prompt"][item.index].as_py())
+                [row] = items.slice(item.index, 1).to_pylist()
+                prompt = excerpt(row.get("question") or row["prompt"])
                 raise InputError(f"item {item.index} ({prompt}): {error}") from None
             columns = {n: pa.array([getattr(item, n) for item in batch], _TYPES[n]) for n in names}
             tables.append(pa.table(columns))
