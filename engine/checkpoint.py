@@ -14,47 +14,51 @@ from torch import Tensor
 
 from tailrace.engine.adapter import Adapter
 from tailrace.engine.errors import ModelError
-from tailrace.engine.families import FAMILIES, check_supported
+from tailrace.engine.families import BACKENDS, Family, check_family, check_supported
 from tailrace.engine.files import Files, fingerprint
 from tailrace.engine.request import Edit
 from tailrace.kernels.head import Head
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
-_UNEMBEDDINGS = ("lm_head.weight", "embed_out.weight")
+_UNEMBEDDINGS = ("lm_head", "embed_out")
 _NO_EFFECT_ON_VALUES = {"_name_or_path", "transformers_version", "use_cache"}
 
 
 class Checkpoint:
-    """A hub name or a folder. Cheap to make and to pickle."""
+    """A hub name or a folder. Cheap to make and to pickle. One that `backend` lacks is refused."""
 
     def __init__(
-        self, name: str | Path, revision: str | None = None, adapter: str | Path | None = None
+        self,
+        name: str | Path,
+        revision: str | None = None,
+        adapter: str | Path | None = None,
+        backend: str = "native",
     ) -> None:
         self.files = Files(name, revision, marker="config.json")
         self.name, self.revision = self.files.name, self.files.revision
         self.adapter = Adapter(adapter, rename=_bare) if adapter else None
-        self.config = self._read_config()
+        self.config = self._read_config(backend)
 
-    def _read_config(self) -> Any:
+    def _read_config(self, backend: str) -> Any:
         from transformers import CONFIG_MAPPING
 
         settings = self.files.json("config.json")
         kind = settings.get("model_type")
-        if kind not in CONFIG_MAPPING:
-            raise ModelError(
-                f"{self.name} is a {kind} model, which is not supported. "
-                f"The supported families are {', '.join(FAMILIES)}."
-            )
+        check_family(self.name, "gemma3_text" if kind == "gemma3" else kind, backend)
         whole = CONFIG_MAPPING[kind].from_dict(settings)
         config = whole.text_config if kind == "gemma3" else whole
         config.dtype = config.dtype or whole.dtype
         config.quantization_config = settings.get("quantization_config")
-        check_supported(self.name, config)
+        check_supported(self.name, config, backend)
         return config
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "tokenizer"}
+
+    @property
+    def family(self) -> Family:
+        return BACKENDS["vllm"][self.config.model_type]
 
     @property
     def depth(self) -> int:
@@ -102,6 +106,12 @@ class Checkpoint:
             "adapter": self.adapter.fingerprint if self.adapter else None,
         }
 
+    def download(self) -> Path:
+        """The folder that holds the config and every weight, for a loader that is not ours."""
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(self.files.path, self._weight_files))
+        return self.files.path("config.json").parent
+
     def check_length(self, prompt: int, tokens: int) -> None:
         if not 0 < tokens <= self.context:
             raise ModelError(
@@ -133,7 +143,7 @@ class Checkpoint:
 
     def head(self, tokens: Iterable[int] | None = None) -> Head:
         """The final norm and the unembedding's rows for `tokens`, or all of them, on the CPU."""
-        family, like = FAMILIES[self.config.model_type], torch.empty(0)
+        family, like = self.family, torch.empty(0)
         ids = list(range(self.vocab_size)) if tokens is None else sorted(set(map(int, tokens)))
         if ids and not 0 <= ids[0] <= ids[-1] < self.vocab_size:
             raise ModelError(f"{self.name} has token ids from 0 to {self.vocab_size - 1} only.")
@@ -153,10 +163,17 @@ class Checkpoint:
 
     @property
     def unembedding_name(self) -> str:
-        stored = [name for name in _UNEMBEDDINGS if name in self._locations]
-        if not stored and self.config.tie_word_embeddings:
-            return f"{FAMILIES[self.config.model_type].embedding}.weight"
-        return (stored or _UNEMBEDDINGS)[0]
+        tied = (self.family.embedding,) if self.config.tie_word_embeddings else ()
+        for module in (*_UNEMBEDDINGS, *tied):
+            stored = {name for name in self._locations if name.startswith(f"{module}.")}
+            if others := sorted(stored - {f"{module}.weight"}):
+                raise ModelError(
+                    f"{self.name} has {others[0]}, so its logits cannot be read from plain rows. "
+                    f"Use a checkpoint whose {module} is not quantised and has no bias."
+                )
+            if stored:
+                return stored.pop()
+        return f"{_UNEMBEDDINGS[0]}.weight"
 
     def _rows(self, name: str, ids: list[int]) -> Tensor:
         with self._open(name) as (file, key):

@@ -40,18 +40,36 @@ FAMILIES = {
         eps="layer_norm_epsilon",
     ),
 }
+# Mixtures of experts, which only the vLLM back end runs.
+VLLM_FAMILIES = dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss"), Family())
+BACKENDS = {"native": FAMILIES, "vllm": FAMILIES | VLLM_FAMILIES}
 # The others ("dynamic", "longrope") change with the longest prompt that happens to be in a batch.
 _ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
-_REFUSED_SETTINGS = ("quantization_config", "use_bidirectional_attention", "add_cross_attention")
+_REFUSED_SETTINGS = ("use_bidirectional_attention", "add_cross_attention")
 
 
-def check_supported(name: str, config: Any) -> None:
-    """Refuse a model that the token tree would only approximate."""
-    if config.model_type not in FAMILIES:
+def check_family(name: str, kind: str | None, backend: str) -> None:
+    if kind in VLLM_FAMILIES and backend == "native":
+        raise _needs_vllm(f"{name} is a {kind} model")
+    if kind not in BACKENDS[backend]:
         raise ModelError(
-            f"{name} is a {config.model_type} model, which is not supported. "
-            f"The supported families are {', '.join(FAMILIES)}."
+            f"{name} is a {kind} model, which is not supported. "
+            f"The supported families are {', '.join(BACKENDS[backend])}."
         )
+
+
+def _needs_vllm(reason: str) -> ModelError:
+    return ModelError(
+        f"{reason}, which is not supported by the native engine.\n"
+        "It can be captured with --backend vllm, but not patched, steered or elicited."
+    )
+
+
+def check_supported(name: str, config: Any, backend: str) -> None:
+    """Refuse a model that the back end would only approximate."""
+    check_family(name, config.model_type, backend)
+    if getattr(config, "quantization_config", None) and backend == "native":
+        raise _needs_vllm(f"{name} sets quantization_config")
     for setting in _REFUSED_SETTINGS:
         if getattr(config, setting, None):
             raise ModelError(f"{name} sets {setting}, which is not supported.")

@@ -1,6 +1,6 @@
 """A model as users hold it: a checkpoint, and a schedule that runs requests through it."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,14 +12,17 @@ from torch import Tensor
 
 from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.errors import ModelError
+from tailrace.engine.families import check_supported
 from tailrace.engine.generation import continue_prompts
 from tailrace.engine.placement import Placement
 from tailrace.engine.prefix_cache import worth_keeping
 from tailrace.engine.request import Edit, Ints, Output, Request
 from tailrace.engine.schedule import Schedule
+from tailrace.engine.vllm_settings import VllmSettings
 
 Prompt = str | Sequence[int] | Ints
-LOAD_KEYWORDS = ("revision", "adapter", "backend", *(field.name for field in fields(Placement)))
+_SETTINGS = (*fields(Placement), *fields(VllmSettings))
+LOAD_KEYWORDS = ("revision", "adapter", "backend", *(field.name for field in _SETTINGS))
 
 _PROMPTS_A_REQUEST = 512
 # Half precision adds an error of 1 to 2% of a residual's length on the way through a model. An edit
@@ -30,8 +33,12 @@ _SMALL_EDIT = 0.25
 class Model:
     """Its weights are read when it is first run, or by `load`."""
 
-    def __init__(self, checkpoint: Checkpoint, placement: Placement) -> None:
-        self.checkpoint, self.placement = checkpoint, placement
+    def __init__(
+        self, checkpoint: Checkpoint, placement: Placement, vllm: VllmSettings | None = None
+    ) -> None:
+        self.checkpoint, self.placement, self.vllm = checkpoint, placement, vllm
+        self.backend = "vllm" if vllm else "native"
+        check_supported(checkpoint.name, checkpoint.config, self.backend)
         self.dtype = placement.precision(checkpoint)
 
     @classmethod
@@ -42,14 +49,15 @@ class Model:
         revision: str | None = None,
         adapter: str | Path | None = None,
         backend: str = "native",
+        tensor_parallel: int | None = None,
+        vllm_options: Mapping[str, Any] | None = None,
         **placement: Any,
     ) -> Self:
-        if backend != "native":
-            raise ModelError(f"There is no {backend} back end. Use native.")
+        vllm = VllmSettings.of(backend, tensor_parallel, vllm_options)
         checked = Placement(**placement)
         if not isinstance(name, Checkpoint):
-            name = Checkpoint(name, revision, adapter)
-        return cls(name, checked)
+            name = Checkpoint(name, revision, adapter, backend)
+        return cls(name, checked, vllm)
 
     def __repr__(self) -> str:
         shape = f"{self.checkpoint.depth} blocks of {self.checkpoint.d_model}"
@@ -63,7 +71,11 @@ class Model:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return self.placement.schedule(self.checkpoint)
+        return (
+            self.vllm.schedule(self.checkpoint, self.placement)
+            if self.vllm
+            else self.placement.schedule(self.checkpoint)
+        )
 
     @property
     def tokenizer(self) -> Any:
@@ -202,6 +214,7 @@ def load(name: str | Path | Checkpoint, **options: Any) -> Model:
     """Load a model from a hub name or a folder.
 
     Keywords: dtype, device, revision, adapter, stages, replicas, address, memory, backend.
+    With backend="vllm" also tensor_parallel and vllm_options.
     """
     model = Model.named(name, **options)
     _ = model.schedule

@@ -16,6 +16,7 @@ from tailrace.jobs.capture.windows import fill, window_rows
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import Data, DataSettings
 from tailrace.jobs.data.tokens import tokenize
+from tailrace.jobs.errors import InputError
 from tailrace.jobs.opened import Store
 from tailrace.kernels.head import Head
 from tailrace.store import store as stores
@@ -37,6 +38,8 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
     items, format = load_items(data, data_settings)
     existing = Store(path) if Store.exists(path) else None
     ours = resolve_model(model, load_options, existing)
+    if ours.vllm:
+        ours.vllm.check_runs(edited=bool(settings.edits))
     checkpoint = ours.checkpoint
     layers = parse_layers(settings.layers, checkpoint.depth)
     tokens = tokenize(
@@ -55,6 +58,8 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
         row_bytes = checkpoint.d_model * dtype.itemsize
         if existing is None:
             check_space(path, rows.n_rows * row_bytes * len(layers))
+            if ours.vllm:  # if it cannot start, no store is left that is tied to it
+                _ = ours.schedule
         store = Store.create(
             path,
             items=items,
@@ -83,7 +88,12 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
 
 def repair(store: stores.Store, model: ModelOrName | None = None, **options: Any) -> None:
     """Compute again whatever `verify` finds missing or damaged."""
+    backend = store.identity["backend"]
+    if not isinstance(model, Model):
+        options["backend"] = options.get("backend") or backend
     ours = model_of(store, model, **options)
+    if ours.backend != backend:
+        raise InputError(f"{store.path} was captured with --backend {backend}. Repair it so too.")
     try:
         store.discard(store.verify())
         store.restore(head=_head(ours, Sequences(store.tokens)))
@@ -113,7 +123,7 @@ def _identity(
         "edits": fingerprint(describe_edits(settings.edits)) if settings.edits else None,
         "dtype": _name(model.dtype),
         "upcast": upcast,
-        "backend": "native",
+        "backend": model.backend,
     }
 
 
@@ -121,6 +131,7 @@ def _provenance(
     model: Model, data: Data, data_settings: DataSettings, settings: CaptureSettings
 ) -> dict[str, Any]:
     checkpoint = model.checkpoint
+    packages = ["tailrace", "torch", "transformers", *(["vllm"] if model.vllm else [])]
     return {
         "model": checkpoint.name,
         "revision": checkpoint.revision,
@@ -134,7 +145,7 @@ def _provenance(
         "template": data_settings.template,
         "chat": bool(data_settings.chat),
         "edits": describe_edits(settings.edits),
-        "versions": {name: version(name) for name in ("tailrace", "torch", "transformers")},
+        "versions": {name: version(name) for name in packages},
     }
 
 

@@ -26,16 +26,21 @@ def resolve_model(model: ModelOrName, options: Mapping[str, Any], store: Store |
     dtype = store.identity["dtype"]
     if isinstance(model, Model):
         if model.placement.dtype is None and model.dtype != getattr(torch, dtype):
-            return Model(model.checkpoint, replace(model.placement, dtype=dtype))
+            return Model(model.checkpoint, replace(model.placement, dtype=dtype), model.vllm)
         return model
-    stored = {"dtype": dtype}
+    stored = {"dtype": dtype, "backend": store.identity["backend"]}
     if str(model) == store.provenance["model"]:  # the hub's main branch may have moved since
         stored["revision"] = store.provenance["revision"]
     return Model.named(model, **{**stored, **options})
 
 
 def model_of(store: Store, model: ModelOrName | None = None, **options: Any) -> Model:
-    """The model that the store names, or `model` if it has the same weights."""
+    """The model that the store names, or `model` if it has the same weights.
+
+    It runs in the native engine unless another is asked for, since only that one takes edits.
+    """
+    if not isinstance(model, Model):
+        options["backend"] = options.get("backend") or "native"
     if not isinstance(model, Model | Checkpoint):
         options["adapter"] = options.get("adapter") or store.provenance["adapter"]
     found = resolve_model(model or store.provenance["model"], options, store)
@@ -51,7 +56,8 @@ def model_of(store: Store, model: ModelOrName | None = None, **options: Any) -> 
 
 
 def checkpoint_of(store: Store, model: ModelOrName | None = None) -> Checkpoint:
-    return model_of(store, model).checkpoint
+    backend = {} if isinstance(model, Model) else {"backend": store.identity["backend"]}
+    return model_of(store, model, **backend).checkpoint
 
 
 def describe_edits(edits: Sequence[Edit]) -> list[dict[str, Any]]:

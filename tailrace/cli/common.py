@@ -50,6 +50,13 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--replicas", type=int, metavar="N", help="share the work among N copies")
     group.add_argument("--memory", metavar="8GiB", help="the most that one device may hold")
     group.add_argument("--address", metavar="RAY", help="the Ray cluster to run on")
+    group.add_argument("--backend", choices=["native", "vllm"], help="default: native")
+    group.add_argument(
+        "--tensor-parallel", type=int, metavar="N", help="vllm: split each block over N devices"
+    )
+    group.add_argument(
+        "--vllm-options", type=json.loads, metavar="JSON", help='such as {"max_num_seqs": 64}'
+    )
 
 
 def add_worker_options(parser: argparse.ArgumentParser) -> None:
