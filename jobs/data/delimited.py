@@ -36,8 +36,10 @@ def read_delimited(name: str, text: str, usual: str, settings: DataSettings) -> 
     named = (settings.question_column, settings.prompt_column, settings.answer_column)
     headings = _HEADINGS | {column_key(column) for column in named if column}
     head = text[:MAX_CHARACTERS]
-    layouts = [_layout(head, each, headings) for each in settings.delimiter or usual + ",\t;|"]
-    layout = max(layouts, key=lambda layout: layout[:3])
+    layout = _layout(head, settings.delimiter or usual, headings)
+    if not settings.delimiter and layout[:3] != (True, True, 1):
+        others = [_layout(head, each, headings) for each in ",\t;|" if each != usual]
+        layout = max(layout, *others, key=lambda layout: layout[:3])
     numbered = list(_rows(name, text, layout))[layout.start :]
     if not numbered:
         return Sheet(name, {}, [])
@@ -124,9 +126,9 @@ def _first_row(rows: list[list[str]], headings: set[str]) -> tuple[int, bool, bo
 
 def _are_questions(rows: list[list[str]]) -> bool:
     """Whether rows are in MMLU's layout, with no header: a question, its choices, the answer."""
-    rows = [_trimmed(row) for row in rows]
-    if not 2 <= len(rows[0]) - 2 <= len(ascii_uppercase):
+    if not 2 <= len(_trimmed(rows[0])) - 2 <= len(ascii_uppercase):
         return False
+    rows = [_trimmed(row) for row in rows]
     fits = [bool(readings(row[-1], row[1:-1])) for row in rows]
     # A first row with a wrong letter is still a question, to be reported as a bad one.
     return (fits[0] or len(rows[0][-1]) == 1) and 2 * sum(fits) >= len(fits)
