@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tailrace.jobs.stats import Interval
+from tailrace.jobs.stats import FEWEST_ITEMS, Interval
 
 # Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -58,7 +58,7 @@ def curve(
     ax: Axes, x: Sequence[float], points: Sequence[Interval], *, band: bool = True, **style: Any
 ) -> None:
     """A line with its interval as a band. `style` takes label, color, linestyle and the like."""
-    value, low, high, _ = np.array(points, dtype=float).reshape(-1, 4).T
+    value, low, high = np.array([point[:3] for point in points], dtype=float).reshape(-1, 3).T
     (line,) = ax.plot(x, value, **{"marker": "o", "markersize": 3, "linewidth": 1.6, **style})
     if band:
         ax.fill_between(x, low, high, color=line.get_color(), alpha=0.13, linewidth=0)
@@ -91,11 +91,13 @@ def legend(ax: Axes, columns: int = 2) -> None:
 
 def bars(ax: Axes, rows: Sequence[Bar], *, x: str = "Accuracy") -> None:
     """Horizontal bars of shares, top to bottom, each with its interval and its value."""
-    for y, (_, (value, low, high, n), color) in enumerate(rows):
-        if n:
-            ax.barh(y, value, height=0.66, color=color, alpha=0.85)
+    for y, (_, interval, color) in enumerate(rows):
+        value, low, high, n = interval[:4]
+        text, end = (f"{value:.1%}", value) if n else ("no items", 0)
+        ax.barh(y, end, height=0.66, color=color, alpha=0.85)
+        if interval.reliable and high - low > 1e-9:
             ax.plot([low, high], [y, y], color=INK, linewidth=1.2)
-        text, end = (f"{value:.1%}", max(value, high)) if n else ("no items", 0)
+            end = max(value, high)
         ax.text(end + 0.02, y, text, va="center", fontsize=8.5, color=INK)
     ax.set_yticks(range(len(rows)), [row[0] for row in rows])
     ax.set(xlim=(0, 1.18), ylim=(len(rows) - 0.4, -0.6), xticks=np.linspace(0, 1, 5))
@@ -109,9 +111,10 @@ def bars(ax: Axes, rows: Sequence[Bar], *, x: str = "Accuracy") -> None:
 def plot_summary(rows: Sequence[Mapping[str, Any]]) -> Figure:
     """A summary's first figure with its `low` and `high`: by layer, or else as a bar a row."""
     key, measure = list(rows[0])[:2]
+    cells = np.array([[row[measure], row.get("low"), row.get("high")] for row in rows], float)
     points = [
-        Interval(*np.array([row[measure], row.get("low"), row.get("high")], dtype=float), n=1)
-        for row in rows
+        Interval(value, low, high, row.get("n", FEWEST_ITEMS))
+        for (value, low, high), row in zip(cells, rows, strict=True)
     ]
     figure, (ax,) = new_figure(height=3.4 if key == "layer" else 1 + 0.35 * len(rows))
     name = "R²" if measure == "r2" else measure.replace("_", " ").capitalize()

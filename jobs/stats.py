@@ -21,18 +21,26 @@ class Interval(NamedTuple):
     low: float
     high: float
     n: int
+    n_clusters: int | None = None  # if items were resampled together
+
+    @property
+    def reliable(self) -> bool:
+        return (self.n_clusters or self.n) >= FEWEST_ITEMS
 
     def exceeds(self, bound: float = 0.0) -> bool:
         """Whether there are items enough, and the whole interval lies above `bound`."""
-        return self.n >= FEWEST_ITEMS and self.low > bound
+        return self.reliable and self.low > bound
 
     def falls_short(self, bound: float = 0.0) -> bool:
-        return self.n >= FEWEST_ITEMS and self.high < bound
+        return self.reliable and self.high < bound
 
     def text(self, spec: str = ".1%") -> str:
         if self.n == 0:
             return "no items"
-        return f"{self.value:{spec}} ({self.low:{spec}} to {self.high:{spec}})".replace("-", "−")
+        bounds = (
+            f"{self.low:{spec}} to {self.high:{spec}}" if self.reliable else f"of only {self.n}"
+        )
+        return f"{self.value:{spec}} ({bounds})".replace("-", "−")
 
 
 def bootstrap(
@@ -55,7 +63,8 @@ def bootstrap(
             figures.append(statistic(counts if members is None else counts[:, members]))
         values = statistic(np.ones((1, n)))[0]
     columns = zip(values, np.concatenate(figures).T, strict=True)
-    return [Interval(float(value), *_percentiles(column), n) for value, column in columns]
+    sizes = n, None if members is None else n_units
+    return [Interval(float(value), *_percentiles(column), *sizes) for value, column in columns]
 
 
 def _percentiles(figures: Array) -> tuple[float, float]:

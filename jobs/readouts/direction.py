@@ -125,7 +125,7 @@ class Probe:
         vectors = self.reading.vectors(store, other_weights)
         layers, weights = choose_layers(store, self.layer), self.weights
         source = {"weights": fingerprint(weights)}
-        return score_store(self.reading, vectors, layers, lambda _: [weights], source, out, where)
+        return score_store(self.reading, vectors, layers, lambda _: weights, source, out, where)
 
     def steer(
         self,
@@ -176,19 +176,11 @@ def load_probe(path: Location) -> Probe:
         raise InputError(f"{path} is not a probe that Tailrace saved, or is damaged.") from error
 
 
-def predict(
-    label: Label, layer: int, spans: Spans, outputs: Sequence[Array], n_options: Array
-) -> pa.Table:
-    """One layer's details. A second of `outputs` is that of the shuffled-label control."""
-    details, *control = (label.details(layer, spans, each, n_options) for each in outputs)
-    return details.append_column("shuffled", control[0]["prediction"]) if control else details
-
-
 def score_store(
     reading: Reading,
     vectors: Vectors,
     layers: list[int],
-    weights_at: Callable[[int], list[Array]],
+    weights_at: Callable[[int], Array],
     source: dict[str, Any],
     out: Location | None,
     where: Workers,
@@ -242,11 +234,10 @@ def _measure(
 def _score(
     label: Label,
     vectors: Vectors,
-    weights_at: Callable[[int], list[Array]],
+    weights_at: Callable[[int], Array],
     n_options: Array,
     layer: int,
 ) -> pa.Table:
-    each = weights_at(layer)
-    weights = np.hstack(each)
+    weights = weights_at(layer)
     outputs = np.vstack([x @ weights[:-1] + weights[-1] for _, x in vectors.blocks(layer)])
-    return predict(label, layer, vectors.spans, np.hsplit(outputs, len(each)), n_options)
+    return label.details(layer, vectors.spans, outputs, n_options)

@@ -120,8 +120,10 @@ class Label:
         """A summary's row for each of `parts`, the details of layers on the items of `truth`."""
         if self.kind == "number":
             return [_regression(part, truth, clusters) for part in parts]
-        names = [name for name in ("prediction", "shuffled") if name in parts[0].column_names]
-        right = [self._numbers(part[name]) == truth for name in names for part in parts]
+        right = [self._numbers(part["prediction"]) == truth for part in parts]
+        if "shuffled" in parts[0].column_names:
+            shuffled = np.asarray(parts[0]["shuffled_truth"])
+            right += [self._numbers(part["shuffled"]) == shuffled for part in parts]
         intervals = stats.mean_intervals(right, clusters=clusters)
         baseline = {"n": len(truth), "chance": self._chance(parts[0], truth)}
         rows = [columns("accuracy", i, main=True) | baseline for i in intervals[: len(parts)]]
@@ -163,12 +165,12 @@ class Label:
 
 
 def _regression(part: pa.Table, truth: Array, clusters: Array | None) -> Row:
-    def fit(name: str) -> list[stats.Interval]:
-        return stats.regression_intervals(np.asarray(part[name]), truth, clusters=clusters)
-
-    r2, error = fit("prediction")
-    control = columns("shuffled", fit("shuffled")[0]) if "shuffled" in part.column_names else {}
-    return columns("r2", r2, main=True) | {"rmse": error.value, "n": error.n} | control
+    r2, error = stats.regression_intervals(np.asarray(part["prediction"]), truth, clusters=clusters)
+    row = columns("r2", r2, main=True) | {"rmse": error.value, "n": error.n}
+    if "shuffled" in part.column_names:
+        control = np.asarray(part["shuffled"]), np.asarray(part["shuffled_truth"])
+        row |= columns("shuffled", stats.regression_intervals(*control, clusters=clusters)[0])
+    return row
 
 
 def _is_quantity(values: pa.Array) -> bool:

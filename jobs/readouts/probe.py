@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_limits
 
 from tailrace.jobs import opened
 from tailrace.jobs.errors import InputError
-from tailrace.jobs.readouts.direction import Probe, Reading, predict, score_store, summarise
+from tailrace.jobs.readouts.direction import Probe, Reading, score_store, summarise
 from tailrace.jobs.readouts.fit import EVERYTHING, Pipeline
 from tailrace.jobs.readouts.folds import assign_folds, group_columns, group_items, shuffle_within
-from tailrace.jobs.readouts.items import facts, n_choices, padded, subset
+from tailrace.jobs.readouts.items import facts, n_choices, subset
 from tailrace.jobs.readouts.labels import Label
 from tailrace.jobs.readouts.layers import (
     WEIGHTS,
@@ -125,12 +125,7 @@ class _Training:
         spans = Spans.of(store, candidates=label.kind == "candidate")
         self.vectors = Vectors(store, spans[np.isin(spans.item, self.items)], self._pool())
         self.groups = group_columns(items, settings.group)
-        truths = [self.truth]
-        if settings.shuffled:
-            truths.append(self.truth.copy())
-            strata = n_choices(items)[self.items] * label.of_choices
-            truths[1][self.items] = shuffle_within(self.truth[self.items], strata, settings.seed)
-        self.targets = [label.target(truth, self.vectors.spans) for truth in truths]
+        self.target = label.target(self.truth, self.vectors.spans)
         self.reading = Reading(
             label=label,
             pool=self.vectors.pool,
@@ -143,8 +138,7 @@ class _Training:
             "pool": self.vectors.pool,
             "pca": settings.pca and int(settings.pca),
             "C": float(settings.C),
-            "shuffled": bool(settings.shuffled),
-            "labels": fingerprint(self.items, *(target.values for target in self.targets)),
+            "labels": fingerprint(self.items, self.target.values),
         }
         self.notes = left_out(len(items) - len(self.items), len(items), f"they have no {name!r}")
 
@@ -164,9 +158,16 @@ class _Training:
         groups = group_items(items, self.groups)[self.items]
         folds = assign_folds(groups, classes, settings.folds, settings.seed)
         record = {"readout": "probe", **self.record, "folds": fingerprint(folds)}
+        targets, extra = [self.target], {"fold": folds}
+        if settings.shuffled:
+            control, strata = self.truth.copy(), n_choices(items)[self.items] * label.of_choices
+            control[self.items] = shuffle_within(truth, strata, settings.seed)
+            targets.append(label.target(control, self.vectors.spans))
+            extra["shuffled_truth"] = control[self.items]
+            record["shuffled"] = fingerprint(control[self.items])
         results = open_results(self.store, "probe", record, self.out)
         by_span = folds[np.searchsorted(self.items, self.vectors.spans.item)]
-        fit = partial(_out_of_fold, label, self.targets, n_choices(items), folds)
+        fit = partial(_out_of_fold, label, targets, n_choices(items), extra)
         self._run(results, layers, fit, by_span, np.unique(folds).tolist())
         clusters = subset(facts(items), self.items)
         notes = self.notes + label.notes()
@@ -189,13 +190,15 @@ class _Training:
         )
 
     def transfer(self, test: Store, asked: Layers, other_weights: bool) -> Result:
+        if self.settings.shuffled:
+            raise InputError("the shuffled control is for cross-validation. Leave out --test.")
         vectors = self.reading.vectors(test, other_weights)
         if asked is None and not (asked := sorted({*self.store.layers} & {*test.layers})):
             raise InputError(f"the stores share no layer: {self.store.layers} and {test.layers}.")
         layers = choose_layers(test, choose_layers(self.store, asked))
         if self.label.name in test.items.column_names:
             self.label.truth(test.items)  # so that a class that it cannot know is refused at once
-        weights_at = partial(_read_weights, self._fit_whole(layers), self.targets[0].width)
+        weights_at = partial(_read_weights, self._fit_whole(layers), self.target.width)
         source = {**self.record, "store": self.store.fingerprint}
         result = score_store(
             self.reading, vectors, layers, weights_at, source, self.out, self.where
@@ -210,14 +213,14 @@ class _Training:
 
     def probe(self, layer: int) -> Probe:
         (layer,) = choose_layers(self.store, layer)
-        weights = _read_weights(self._fit_whole([layer]), self.targets[0].width, layer)
-        return Probe(layer, weights[0], self.reading)
+        weights = _read_weights(self._fit_whole([layer]), self.target.width, layer)
+        return Probe(layer, weights, self.reading)
 
     def _fit_whole(self, layers: list[int]) -> Results:
         record = {"readout": "probe weights", **self.record}
         results = open_results(self.store, "probe-weights", record, self.out)
         one_fold = np.zeros(len(self.vectors.spans), np.int64)
-        self._run(results, layers, partial(_fit_weights, self.targets), one_fold, [EVERYTHING])
+        self._run(results, layers, partial(_fit_weights, self.target), one_fold, [EVERYTHING])
         return results
 
     def _run(
@@ -248,7 +251,7 @@ def _out_of_fold(
     label: Label,
     targets: list[Target],
     n_options: Array,
-    item_folds: Array,
+    extra: dict[str, Array],
     pipeline: Pipeline,
     layer: int,
 ) -> pa.Table:
@@ -260,14 +263,18 @@ def _out_of_fold(
         for fold, w in weights.items():
             held_out = pipeline.folds[span] == fold
             outputs[span[held_out]] = x[held_out] @ w[:-1] + w[-1]
-    details = predict(label, layer, vectors.spans, np.hsplit(outputs, len(targets)), n_options)
-    return details.append_column("fold", pa.array(item_folds))
+    details, *control = (
+        label.details(layer, vectors.spans, each, n_options)
+        for each in np.hsplit(outputs, len(targets))
+    )
+    added = extra | ({"shuffled": control[0]["prediction"]} if control else {})
+    return pa.table(dict(zip(details.column_names, details.columns, strict=True)) | added)
 
 
-def _fit_weights(targets: list[Target], pipeline: Pipeline, layer: int) -> pa.Table:
-    fitted = pipeline.fit(pipeline.read(layer), targets)
-    return pa.table({"weights": [each[EVERYTHING].ravel() for each in fitted]})
+def _fit_weights(target: Target, pipeline: Pipeline, layer: int) -> pa.Table:
+    (fitted,) = pipeline.fit(pipeline.read(layer), [target])
+    return pa.table({"weight": fitted[EVERYTHING].ravel()})
 
 
-def _read_weights(results: Results, width: int, layer: int) -> list[Array]:
-    return [flat.reshape(-1, width) for flat in padded(results.read([layer])["weights"], 0)]
+def _read_weights(results: Results, width: int, layer: int) -> Array:
+    return np.asarray(results.read([layer])["weight"]).reshape(-1, width)

@@ -45,7 +45,7 @@ class LensSettings:
     steps: int = 100
     learning_rate: float = 0.3
     vocabulary: int = 2048  # tokens sampled for each batch
-    held_out_rows: int = 2048
+    held_out_rows: int = 1024
     seed: int = 42
 
     def __post_init__(self) -> None:
@@ -98,8 +98,7 @@ def train_lens(
         head = checkpoint_of(store, model).head()
         batches = list(_sample(store, head, training, settings))
         train = partial(_train, store, head, training, batches, held_rows, settings)
-        threads = 1 if torch.cuda.is_available() else torch.get_num_threads()
-        where.compute(results, inner, train, "tuned lens", threads=1 if threads else threads)
+        where.compute(results, inner, train, "tuned lens", threads=1)  # torch uses every core
     summary = where.summarise(inner, partial(_measure, results, held_items))
     n_training = int((training.stop - training.start).sum())
     notes = [f"Trained on {n_training:,} tokens; scored on {len(held_rows):,} from other items."]

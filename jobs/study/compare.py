@@ -143,17 +143,18 @@ def _predict(
     columns |= {"item": kept, "fact": subset(facts(items), kept)}
     for role, store, source, tuned in zip(ROLES, stores, sources, tuned_lenses, strict=True):
         scores = store.scores()
-        columns[f"{role}_scores"] = scores["scores"].take(np.searchsorted(scores["item"], kept))
+        columns[f"scores_of_{role}"] = scores["scores"].take(np.searchsorted(scores["item"], kept))
         common = {"layers": source.layers, **options}
         probed = probe(store, label="answer", group=group, shuffled=True, **common).details
-        columns["fold"] = probed["fold"][: len(kept)]
+        first = probed[: len(kept)]
+        columns |= {"fold": first["fold"], "shuffled_answer": first["shuffled_truth"]}
         everywhere = np.ones_like(readable)
-        columns[f"{role}_probe"] = _by_item(probed, "prediction", kept, everywhere)
-        columns[f"{role}_shuffled"] = _by_item(probed, "shuffled", kept, everywhere)
+        columns[f"probe_of_{role}"] = _by_item(probed, "prediction", kept, everywhere)
+        columns[f"shuffled_of_{role}"] = _by_item(probed, "shuffled", kept, everywhere)
         for name, translators in zip(READOUTS, [None, tuned] if tuned else [None], strict=False):
             if readable.any():
                 details = lens(store, tuned=translators, **common).details
-                columns[f"{role}_{name}"] = _by_item(details, "prediction", kept, readable)
+                columns[f"{name}_of_{role}"] = _by_item(details, "prediction", kept, readable)
     present = {name: values for name, values in columns.items() if values is not None}
     table = pa.table({name: present.get(name, pa.nulls(len(kept))) for name in SCHEMA.names})
     return Pair(

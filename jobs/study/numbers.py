@@ -12,6 +12,8 @@ from tailrace.jobs.study.predictions import LENSES, ROLES, Pair
 
 SAME, OTHER = "same items", "other folds"  # where the best inner layer is picked
 BASELINES = ("chance", "avoiding", "second_choice", "commonest")
+# Each set of items, and the model that is read on it.
+READ = {"all": "base", "unlocked": "base", "base_right": "base", "lost": "tuned"}
 NAMES = {
     "own": "Own answer",
     "lens": "Lens",
@@ -20,7 +22,7 @@ NAMES = {
     "shuffled": "Shuffled-label probe",
     "chance": "Chance, 1/K",
     "avoiding": "Any other choice, 1/(K−1)",
-    "second_choice": "Base’s second choice",
+    "second_choice": "Its own second choice",
     "commonest": "Commonest position",
 }
 
@@ -31,7 +33,7 @@ class Key(NamedTuple):
     model: str | None  # None for a baseline
     readout: str
     layer: int | str | None = None  # or SAME, or OTHER
-    minus: str | None = None  # a baseline, or the base model's "own" or "shuffled"
+    minus: str | None = None  # a baseline, or the "own" or "shuffled" of the model in READ
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class Scores:
 
     def __getitem__(self, key: tuple[Any, ...]) -> Interval:
         return self.intervals[Key(*key)]
+
+    @property
+    def reliable(self) -> bool:
+        return self.n > 0 and self["base", "own"].reliable
 
     def has(self, role: str, readout: str) -> bool:
         return Key(role, readout, OTHER) in self.intervals
@@ -68,17 +74,17 @@ class Numbers:
         base, tuned = pair.right["base"], pair.right["tuned"]
         self.groups = {
             "both_right": int((base & tuned).sum()),
-            "only_tuned": int(pair.unlocked.sum()),
-            "only_base": int((base & ~tuned).sum()),
+            "only_tuned": int(pair.flipped["unlocked"].sum()),
+            "only_base": int(pair.flipped["lost"].sum()),
             "both_wrong": int((~base & ~tuned).sum()),
         }
         self.mcnemar = mcnemar(self.groups["only_tuned"], self.groups["only_base"])
-        masks = {"all": np.ones(self.n, bool), "unlocked": pair.unlocked, "base_right": base}
-        self.scores = {name: _score(pair, mask) for name, mask in masks.items()}
+        masks = {"all": np.ones(self.n, bool), **pair.flipped, "base_right": base}
+        self.scores = {name: _score(pair, mask, READ[name]) for name, mask in masks.items()}
         self.compared = dict(self.scores)
         for name, mask in masks.items():
             if (mask & pair.readable).any() and (mask & ~pair.readable).any():
-                self.compared[name] = _score(pair, mask & pair.readable)
+                self.compared[name] = _score(pair, mask & pair.readable, READ[name])
 
     def widest(self, items: str, role: str, readout: str) -> Scores:
         """The scores with the most items on which this readout was run."""
@@ -126,14 +132,14 @@ def _rows(scores: Scores, items: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def _score(pair: Pair, mask: Array) -> Scores:
+def _score(pair: Pair, mask: Array, read: str) -> Scores:
     if not mask.any():
         return Scores(0, {}, {})
     answer, n_choices = pair.answer[mask], pair.n_choices[mask]
     right: dict[Key, Array] = {Key(role, "own"): pair.right[role][mask] for role in ROLES}
     baselines = {"chance": 1 / n_choices, "commonest": answer == np.bincount(answer).argmax()}
-    if not right[Key("base", "own")].any():  # these two rest on the base model being wrong
-        second = pair.ranked["base"][mask, 1]
+    if not right[Key(read, "own")].any():  # these two rest on its own answer being wrong
+        second = pair.ranked[read][mask, 1]
         baselines |= {"avoiding": 1 / (n_choices - 1), "second_choice": second == answer}
     right |= {Key(None, name): values for name, values in baselines.items()}
 
@@ -141,21 +147,20 @@ def _score(pair: Pair, mask: Array) -> Scores:
     for (role, readout), picks in pair.picks.items():
         if readout in LENSES and not pair.readable[mask].all():
             continue
-        source, hits = pair.sources[role], picks[:, mask] == answer
+        truth = np.asarray(pair.table["shuffled_answer"])[mask] if readout == "shuffled" else answer
+        source, hits = pair.sources[role], picks[:, mask] == truth
         layers = np.array(source.layers)
         right |= {Key(role, readout, n): row for n, row in zip(source.layers, hits, strict=True)}
         for where, rows in best_layers(hits[layers < source.depth], pair.folds[mask]).items():
             right[Key(role, readout, where)] = hits[rows, np.arange(len(answer))]
             picked[Key(role, readout, where)] = np.unique(layers[rows]).tolist()
 
-    rivals = baselines | {
-        "own": right[Key("base", "own")],
-        "shuffled": right[Key("base", "shuffled", OTHER)],
-    }
-    for key in [key for key in right if key.readout == "own" or key.layer == OTHER]:
-        for name, values in rivals.items():
-            if key[:2] != ("base", name) and key.readout != "shuffled":
-                right[key._replace(minus=name)] = right[key].astype(float) - values
+    rivals = baselines | {"own": right[Key(read, "own")]}
+    rivals["shuffled"] = right[Key(read, "shuffled", OTHER)]
+    headlines = [Key(read, r, OTHER) for r in (*LENSES, "probe") if Key(read, r, OTHER) in right]
+    for key in [*(Key(role, "own") for role in ROLES), *headlines]:
+        for name in (name for name in rivals if key[:2] != (read, name)):
+            right[key._replace(minus=name)] = right[key].astype(float) - rivals[name]
     intervals = mean_intervals(list(right.values()), clusters=subset(pair.clusters, mask))
     return Scores(len(answer), dict(zip(right, intervals, strict=True)), picked)
 

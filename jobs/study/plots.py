@@ -13,7 +13,7 @@ from tailrace.jobs import figures
 from tailrace.jobs.figures import COLORS, GREY, INK, Bar, literal
 from tailrace.jobs.study.numbers import BASELINES, NAMES, OTHER, SAME, Numbers
 from tailrace.jobs.study.predictions import ROLES
-from tailrace.jobs.study.reading import position
+from tailrace.jobs.study.reading import position, skill
 
 _COLOR = {"lens": COLORS[0], "probe": COLORS[1], "tuned_lens": COLORS[2], "shuffled": GREY}
 _PALE = {"lens": "#9cc7e0", "probe": "#efc09c", "tuned_lens": "#9cd9c8"}
@@ -74,7 +74,13 @@ def _unlocked(ax: Axes, numbers: Numbers) -> int:
         rows.append(("as the paper picks it", scores["base", readout, SAME], _PALE[readout]))
     rows.append((NAMES["shuffled"], scores["base", "shuffled", OTHER], _BASELINE))
     rows += [(NAMES[name], scores[None, name], _BASELINE) for name in BASELINES]
-    figures.bars(ax, rows)
+    # The figure is also read apart from the page, so it carries its own warning.
+    if not scores.reliable:
+        figures.bars(ax, rows, x="Accuracy (too few items to rely on)")
+    elif skill(numbers, "tuned") != "above":
+        figures.bars(ax, rows, x="Accuracy (the tuned model\nis little better than guessing)")
+    else:
+        figures.bars(ax, rows)
     return scores.n
 
 
@@ -158,9 +164,9 @@ PLOTS = (
     ),
     Plot(
         "2-unlocked",
-        "Figure 2. Reading the unlocked answers from the base model",
+        "Figure 2. The base model on the unlocked items",
         "Dark bars pick the layer on other folds. Pale bars pick it on the items that are scored, "
-        "as the paper does, which flatters them. Grey bars need no look inside the model.",
+        "as the paper does, which flatters them. Grey bars are baselines.",
         _unlocked,
     ),
     Plot(
@@ -178,7 +184,7 @@ PLOTS = (
     ),
     Plot(
         "5-gap",
-        "Figure 5. What tuning adds, beside the base model’s best probe",
+        "Figure 5. Both models, and the base model’s probe",
         "If tuning only brought out what an inner layer holds, the probe could reach the tuned "
         "model’s accuracy.",
         _gap,

@@ -29,10 +29,11 @@ SCHEMA = pa.schema(
         "prompt": pa.large_string(),
         "choices": pa.list_(pa.large_string()),
         "answer": pa.int8(),
+        "shuffled_answer": pa.int8(),  # what the shuffled-label probes are to predict
         "fact": pa.int64(),
         "fold": pa.int8(),
-        **{f"{role}_scores": pa.list_(pa.float32()) for role in ROLES},
-        **{f"{role}_{readout}": _PICKS for role in ROLES for readout in READOUTS},
+        **{f"scores_of_{role}": pa.list_(pa.float32()) for role in ROLES},
+        **{f"{readout}_of_{role}": _PICKS for role in ROLES for readout in READOUTS},
     }
 )
 
@@ -87,7 +88,7 @@ class Pair:
     @cached_property
     def ranked(self) -> dict[str, Array]:
         """Each model's choices [items, most], from its own answer down."""
-        scores = {role: padded(self.table[f"{role}_scores"], -np.inf) for role in ROLES}
+        scores = {role: padded(self.table[f"scores_of_{role}"], -np.inf) for role in ROLES}
         return {role: np.argsort(-each, kind="stable") for role, each in scores.items()}
 
     @cached_property
@@ -95,19 +96,21 @@ class Pair:
         return {role: ranked[:, 0] == self.answer for role, ranked in self.ranked.items()}
 
     @cached_property
-    def unlocked(self) -> Array:
-        return np.asarray(self.right["tuned"] & ~self.right["base"])
+    def flipped(self) -> dict[str, Array]:
+        """The items that tuning unlocks, and those that it loses."""
+        base, tuned = self.right.values()
+        return {"unlocked": tuned & ~base, "lost": base & ~tuned}
 
     @cached_property
     def picks(self) -> dict[tuple[str, str], Array]:
         """By role and readout, the choice [layers, items], or -1. One not run is absent."""
-        each = {(m, r): padded(self.table[f"{m}_{r}"], -1).T for m in ROLES for r in READOUTS}
+        each = {(m, r): padded(self.table[f"{r}_of_{m}"], -1).T for m in ROLES for r in READOUTS}
         return {key: picks for key, picks in each.items() if len(picks)}
 
     @cached_property
     def readable(self) -> Array:
         """The items whose options begin with different tokens, in both models."""
-        base, tuned = (np.asarray(self.table[f"{role}_lens"].is_valid()) for role in ROLES)
+        base, tuned = (np.asarray(self.table[f"lens_of_{role}"].is_valid()) for role in ROLES)
         return np.asarray(base & tuned)
 
 

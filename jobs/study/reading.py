@@ -4,7 +4,7 @@ from typing import Literal
 
 from tailrace.jobs.page import Callout
 from tailrace.jobs.stats import FEWEST_ITEMS, Interval
-from tailrace.jobs.study.numbers import NAMES, OTHER, Numbers, Scores
+from tailrace.jobs.study.numbers import NAMES, OTHER, READ, Numbers, Scores
 from tailrace.jobs.study.predictions import ROLES
 
 # "Near chance": even the top of the interval is under this part of the way from chance to perfect.
@@ -15,7 +15,7 @@ _LOPSIDED = 0.35  # by how much one position's share of the picks must pass its 
 def points(interval: Interval) -> str:
     """A difference between two accuracies."""
     value, low, high = (f"{100 * x:+.1f}".replace("-", "−") for x in interval[:3])
-    return f"{value} points ({low} to {high})"
+    return f"{value} points ({low} to {high})" if interval.reliable else f"{value} points"
 
 
 def p_value(p: float) -> str:
@@ -37,7 +37,7 @@ def skill(numbers: Numbers, role: str) -> Literal["near", "unclear", "above"]:
 
 
 def verdict(numbers: Numbers) -> Callout:
-    return _no_test(numbers) or _finding(numbers)
+    return _no_test(numbers) or Callout(*_finding(numbers, "unlocked"))
 
 
 def _no_test(numbers: Numbers) -> Callout | None:
@@ -48,9 +48,10 @@ def _no_test(numbers: Numbers) -> Callout | None:
         f"{scores['tuned', 'own'].text()}; guessing gives {scores[None, 'chance'].value:.1%}."
     )
     base, tuned = (skill(numbers, role) for role in ROLES)
-    if numbers.n < FEWEST_ITEMS:
+    enough = f"{FEWEST_ITEMS} {'items' if numbers.pair.clusters is None else 'distinct facts'}"
+    if not scores.reliable:
         headline = f"With {_items(numbers.n)}, this run is too small to show anything."
-        text = f"Intervals mean little below {FEWEST_ITEMS} items. Run it on hundreds."
+        text = f"An interval needs {enough} or more. Run it on hundreds."
     elif tuned != "above":
         who = "Both models are" if base == tuned else "The tuned model is"
         state = "near chance" if tuned == "near" else "not clearly better than guessing"
@@ -66,11 +67,11 @@ def _no_test(numbers: Numbers) -> Callout | None:
     elif unlocked == 0:
         headline = "No item is unlocked, so there is nothing to look for in the base model."
         text = f"Whatever the tuned model gets right, the base model gets right too. {own}"
-    elif unlocked < FEWEST_ITEMS:
+    elif not numbers.scores["unlocked"].reliable:
         headline = f"Tuning unlocks only {_items(unlocked)}: too few to test for hidden answers."
         text = (
-            f"{own} Intervals on fewer than {FEWEST_ITEMS} items are not reliable, so this report "
-            "draws no conclusion about the unlocked ones. The results on all items stand."
+            f"{own} An interval needs {enough} or more, so nothing is concluded from the unlocked "
+            "items. What the run does show is below."
         )
     elif numbers.scores["unlocked"][None, "avoiding"].value == 1:
         headline = "With two choices an item, the unlocked items cannot test for hidden answers."
@@ -80,45 +81,49 @@ def _no_test(numbers: Numbers) -> Callout | None:
     return Callout(headline, text, warning=True)
 
 
-def _finding(numbers: Numbers) -> Callout:
-    readouts = numbers.compared["unlocked"].readouts("base")
-    scores = {readout: numbers.widest("unlocked", "base", readout) for readout in readouts}
-    informed = [r for r in readouts if _beats(scores[r], r, "avoiding", "commonest", "shuffled")]
-    hidden = [r for r in informed if _beats(scores[r], r, "second_choice")]
-    every = numbers.scores["unlocked"]
-    found = "; ".join(
-        f"the {_name(r)} finds {s['base', r, OTHER].text()} of {s.n:,}" for r, s in scores.items()
+def _finding(numbers: Numbers, items: str) -> tuple[str, str]:
+    """Whether the model that is wrong on `items` holds their answers in its inner layers."""
+    role, every = READ[items], numbers.scores[items]
+    scores = {r: numbers.widest(items, role, r) for r in numbers.compared[items].readouts(role)}
+    guesses = ("avoiding", "commonest", "shuffled")
+    informed = [r for r in scores if _beats(scores[r], role, r, *guesses)]
+    hidden = [r for r in informed if _beats(scores[r], role, r, "second_choice")]
+    found = " and ".join(
+        f"the {_name(r)} finds {s[role, r, OTHER].text()}" + f" of {s.n:,}" * (s.n != every.n)
+        for r, s in scores.items()
     )
     text = (
-        f"On items that only the tuned model gets right, reading the base model’s inner layers, "
-        f"{found}. Avoiding the base model’s wrong answer gives "
-        f"{every[None, 'avoiding'].value:.1%}, and its own second choice "
-        f"{every[None, 'second_choice'].text()}. "
+        f"On the {_items(every.n)} that only the other model gets right, {found} in its inner "
+        f"layers. Avoiding its wrong answer gives {every[None, 'avoiding'].value:.1%}, and its own "
+        f"second choice {every[None, 'second_choice'].text()}. "
     )
+    answers = "the answers that tuning " + ("unlocks" if items == "unlocked" else "loses")
     if hidden:
-        headline = "The base model holds more of the unlocked answers than its output shows."
-        text += f"Every baseline is beaten by {_list(hidden)}, with the interval to support it."
+        lead = f"The {role} model holds more of {answers} than its output shows."
+        text += f"Every baseline is clearly beaten by {_list(hidden)}."
     elif informed:
-        headline = (
-            "The base model’s layers hold some of the unlocked answers, but not clearly more than "
-            "its own second choice does."
-        )
-        text += f"Guessing is beaten by {_list(informed)}; the second choice is not."
+        lead = f"The {role} model holds some of {answers}, but not clearly more than it shows."
+        text += f"Guessing is clearly beaten by {_list(informed)}; the second choice is not."
     else:
-        headline = "This run does not show that the base model holds the unlocked answers."
+        lead = f"This run does not show that the {role} model holds {answers}."
         text += "No readout clearly beats guessing. That is not proof that the answers are absent."
-    return Callout(headline, text)
+    return lead, text
 
 
-def _beats(scores: Scores, readout: str, *rivals: str) -> bool:
-    return all(scores["base", readout, OTHER, rival].exceeds() for rival in rivals)
+def _beats(scores: Scores, role: str, readout: str, *rivals: str) -> bool:
+    return all(scores[role, readout, OTHER, rival].exceeds() for rival in rivals)
 
 
 def findings(numbers: Numbers) -> list[tuple[str, str]]:
     """The rest of what the numbers support, each as a lead and its evidence."""
-    if numbers.n < FEWEST_ITEMS:
+    if not numbers.scores["all"].reliable:
         return []
-    return [_tuning(numbers), _depth(numbers), _probe(numbers), *_habits(numbers)]
+    lost = numbers.scores["lost"]
+    testable = (
+        lost.reliable and skill(numbers, "base") == "above" and lost[None, "avoiding"].value < 1
+    )
+    mirror = [_finding(numbers, "lost")] if testable else []
+    return [_tuning(numbers), _depth(numbers), _probe(numbers), *mirror, *_habits(numbers)]
 
 
 def _tuning(numbers: Numbers) -> tuple[str, str]:
@@ -136,34 +141,40 @@ def _depth(numbers: Numbers) -> tuple[str, str]:
     """The layer from which a readout's whole interval stays above guessing."""
     scores, depth = numbers.compared["all"], numbers.pair.sources["base"].depth
     guessing = max(scores[None, name].value for name in ("chance", "commonest"))
-    onsets, said = [], []
+    onsets: dict[str, int | None] = {}
     for readout in scores.readouts("base"):
         layers, intervals = scores.curve("base", readout)
         below = [i for i, interval in enumerate(intervals) if not interval.exceeds(guessing)]
-        if rest := layers[max(below, default=-1) + 1 :]:
-            onsets.append(rest[0])
-            said.append(f"the {_name(readout)} from layer {rest[0]} on")
-        else:
-            said.append(f"the {_name(readout)} at no lasting depth")
-    if not onsets:
-        return "No readout of the base model rises above guessing and stays there.", (
-            f"Guessing gives up to {guessing:.1%} on these {_items(scores.n)}."
-        )
-    lead = f"In the base model, the answer starts to be readable at layer {min(onsets)} of {depth}."
-    return lead, (
-        f"Among the layers that were read, on {_items(scores.n)}, these stay clearly above "
-        f"guessing ({guessing:.1%}): {'; '.join(said)}."
+        rest = layers[max(below, default=-1) + 1 :]
+        # One inner layer is needed too: the last alone is only the model's output, or luck.
+        onsets[readout] = rest[0] if rest and rest[0] < depth else None
+    text = (
+        f"That is where, among the layers read, an interval rises above guessing ({guessing:.1%} "
+        f"on {_items(scores.n)}) for good."
     )
+    if numbers.pair.format == "cloze":
+        text += " The probe has each choice before it, which is an easier task than the lens’s."
+    if not any(onset is not None for onset in onsets.values()):
+        return "No inner layer of the base model shows the answer reliably.", (
+            f"No readout’s interval rises above guessing ({guessing:.1%}) before the last layer "
+            "and stays there."
+        )
+    said = " and ".join(
+        f"to the {_name(readout)} " + ("at no inner layer" if n is None else f"from layer {n}")
+        for readout, n in onsets.items()
+    )
+    return f"Of its {depth} layers, the base model shows the answer {said}.", text
 
 
 def _probe(numbers: Numbers) -> tuple[str, str]:
     scores = numbers.scores["all"]
     margin = scores["base", "probe", OTHER, "own"]
     text = (
-        f"It scores {scores['base', 'probe', OTHER].text()} on all items, {points(margin)} from "
-        f"the model. With shuffled labels it scores {scores['base', 'shuffled', OTHER].text()}."
+        f"It scores {scores['base', 'probe', OTHER].text()} on all items, a difference from the "
+        f"model of {points(margin)}. With shuffled labels it scores "
+        f"{scores['base', 'shuffled', OTHER].text()}."
     )
-    if not _beats(scores, "probe", "chance", "commonest", "shuffled"):
+    if not _beats(scores, "base", "probe", "chance", "commonest", "shuffled"):
         return "A probe on the base model is not clearly better than guessing.", text
     if margin.exceeds():
         caution = " The probe is trained on right answers, which the model was never shown."

@@ -7,7 +7,7 @@ import numpy as np
 
 from tailrace.jobs.page import Block, Folded, Picture, Points, Section, Table, Tiles, render_page
 from tailrace.jobs.study import reading
-from tailrace.jobs.study.numbers import BASELINES, NAMES, OTHER, SAME, Key, Numbers
+from tailrace.jobs.study.numbers import BASELINES, NAMES, OTHER, READ, SAME, Key, Numbers
 from tailrace.jobs.study.predictions import FILE, ROLES
 
 TITLE = "Does the base model already hold the answers that tuning unlocks?"
@@ -18,7 +18,8 @@ _TERMS = (
     (
         "Lens:",
         "a layer’s residual at the prompt’s last token, put through the model’s final norm and "
-        "the unembedding of each option’s first token. A tuned lens first applies an affine map "
+        "the unembedding of each option’s first token. Where options have several tokens, even "
+        "the last layer can differ from the own answer. A tuned lens first applies an affine map "
         "that was trained on other text.",
     ),
     (
@@ -36,7 +37,7 @@ _TERMS = (
     (
         "Source:",
         "the design is from Ephraiem Sarabamoun’s “RL-Unlocked MMLU Answers Are Only Partially "
-        f"Latent in the Base Model”. `tailrace report` rebuilds this page from {FILE} alone, and "
+        f"Latent in the Base Model”. The report command rebuilds this page from {FILE} alone, and "
         "numbers.csv holds every figure.",
     ),
 )
@@ -50,7 +51,7 @@ def study_page(pairs: Sequence[Numbers], pictures: Sequence[Picture]) -> str:
     ]
     sections.append(Section("Figures", pictures))
     for name, numbers in zip(names, pairs, strict=True):
-        sections.append(Section(f"{name}The unlocked items", _unlocked(numbers)))
+        sections.append(Section(f"{name}Where the models differ", _unlocked(numbers)))
         sections.append(Section(f"{name}All items", _all_items(numbers)))
     sections.append(Section("How this was measured", [Points(_TERMS), _sources(pairs)]))
     return render_page(TITLE, "; ".join(map(_describe, pairs)), sections)
@@ -87,15 +88,18 @@ def _unlocked(numbers: Numbers) -> list[Block]:
         f"Who is right. McNemar’s exact test of gains against losses: "
         f"{reading.p_value(numbers.mcnemar)}.",
     )
-    if not groups["only_tuned"]:
-        return [flips, "No item is unlocked."]
-    caption = "Reading the base model on the unlocked items, at its best inner layer."
-    return [
-        flips,
-        _best(numbers, "unlocked", ["base"], caption),
-        _margins(numbers),
-        _examples(numbers),
-    ]
+    blocks: list[Block] = [flips]
+    blocks += _flipped(numbers, "unlocked") if groups["only_tuned"] else ["No item is unlocked."]
+    if groups["only_base"]:
+        title = "The reverse: reading the tuned model on the items that it loses"
+        blocks.append(Folded(title, _flipped(numbers, "lost")))
+    return blocks
+
+
+def _flipped(numbers: Numbers, items: str) -> list[Block]:
+    caption = f"Reading the {READ[items]} model on the {items} items, at its best inner layer."
+    best = _best(numbers, items, [READ[items]], caption)
+    return [best, _margins(numbers, items), _examples(numbers, items)]
 
 
 def _all_items(numbers: Numbers) -> list[Block]:
@@ -130,21 +134,20 @@ def _best(numbers: Numbers, items: str, roles: Sequence[str], caption: str) -> T
     return Table(header, rows, caption)
 
 
-def _margins(numbers: Numbers) -> Table:
-    scores = numbers.compared["unlocked"]
-    readouts = scores.readouts("base")
+def _margins(numbers: Numbers, items: str) -> Table:
+    scores, role = numbers.compared[items], READ[items]
+    readouts = scores.readouts(role) if scores.reliable else []
     rivals = {name: scores[None, name] for name in BASELINES}
-    rivals["shuffled"] = scores["base", "shuffled", OTHER]
+    rivals["shuffled"] = scores[role, "shuffled", OTHER]
     rows = [
         [NAMES[name], f"{rival.value:.1%}"]
-        + [reading.points(scores["base", readout, OTHER, name]) for readout in readouts]
+        + [reading.points(scores[role, readout, OTHER, name]) for readout in readouts]
         for name, rival in rivals.items()
     ]
     return Table(
         ["Baseline", "Accuracy", *(f"{NAMES[readout]} minus it" for readout in readouts)],
         rows,
-        f"Against what needs no look inside, on the same {scores.n:,} unlocked items, with the "
-        "layer picked on other folds. K is an item’s number of choices.",
+        f"The baselines, on the same {scores.n:,} {items} items. K is an item’s number of choices.",
     )
 
 
@@ -171,17 +174,17 @@ def _shares(numbers: Numbers, role: str) -> Table:
     return Table(["", *places], rows, f"The {role} model.")
 
 
-def _examples(numbers: Numbers) -> Folded:
-    pair = numbers.pair
-    chosen = np.flatnonzero(pair.unlocked)[:_EXAMPLES]
+def _examples(numbers: Numbers, items: str) -> Folded:
+    pair, role = numbers.pair, READ[items]
+    chosen = np.flatnonzero(pair.flipped[items])[:_EXAMPLES]
     rows = []
     for index, item in zip(chosen, pair.table.take(chosen).to_pylist(), strict=True):
         prompt = item["prompt"]
-        right, said = (item["choices"][i] for i in (item["answer"], pair.ranked["base"][index, 0]))
+        right, said = (item["choices"][i] for i in (item["answer"], pair.ranked[role][index, 0]))
         shown = prompt if len(prompt) <= _PROMPT_CHARS else "…" + prompt[-_PROMPT_CHARS:]
         rows.append([shown, right[:_CHOICE_CHARS], said[:_CHOICE_CHARS], item["item"]])
-    table = Table(["Prompt", "Right answer", "Base model’s answer", "Item"], rows, labels=3)
-    return Folded(f"The first {len(rows)} of the unlocked items", [table])
+    table = Table(["Prompt", "Right answer", f"The {role} model’s", "Item"], rows, labels=3)
+    return Folded(f"The first {len(rows)} of the {items} items", [table])
 
 
 def _sources(pairs: Sequence[Numbers]) -> Table:

@@ -165,7 +165,7 @@ def test_shuffled_labels_are_at_chance_and_change_nothing_else(tmp_path):
     store = plant(tmp_path, {1: residuals(y, 16, signal=2)}, label=y)
     result = tailrace.probe(store, shuffled=True)
     (row,) = result.summary.to_pylist()
-    assert row["accuracy"] > 0.9 and row["shuffled"] < 0.4
+    assert row["accuracy"] > 0.9 and 0.18 < row["shuffled"] < 0.32
     assert result.details["scores"] == tailrace.probe(store).details["scores"]
 
 
