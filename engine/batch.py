@@ -22,6 +22,8 @@ class Batch:
         self.ancestors = np.flatnonzero(plan.ends[: nodes.start] > nodes.start)
         self.table = np.concatenate([self.ancestors, span])
         self.rows = span[plan.computed[span]]
+        self._born, self._attended = plan.born[self.rows], plan.attended[self.rows]
+        self.forks = self._born >= 0
         self._steps: dict[bytes, Step] = {}
         self._found: dict[int, tuple[Ints, tuple[Tensor, Tensor] | None]] = {}
 
@@ -42,6 +44,23 @@ class Batch:
         """Each tap's group, and its share of that group's mean."""
         groups = np.asarray(self.plan.pools)
         return self.tensor(groups), self.tensor((1 / np.bincount(groups))[groups].astype("f"))
+
+    def entering(self, layer: int) -> np.ndarray:
+        """Which rows go into block `layer`."""
+        return (self._born < layer) & (layer <= self._attended)
+
+    def run(self, layer: int, hidden: Tensor, table: Tensor) -> Tensor:
+        """Every row's residual after block `layer`. Rows that nothing reads later keep theirs."""
+        entering, finishing = self.entering(layer), self.plan.finished[self.rows] >= layer
+        if step := self.step(layer, entering & ~finishing):
+            step.run(layer, step.take(hidden), table, keys_only=True)
+        if step := self.step(layer, entering & finishing):
+            hidden = step.put(hidden, step.run(layer, step.take(hidden), table))
+        return hidden
+
+    @cached_property
+    def fork_rows(self) -> Tensor:
+        return self.tensor(np.flatnonzero(self.forks))
 
     def step(self, layer: int, chosen: np.ndarray) -> "Step | None":
         """The step of block `layer` for the `chosen` rows. None if there are none."""
@@ -100,6 +119,11 @@ class Step:
             return self.weights.run_block(layer, x, self._rotary, attend)
         return x
 
+    def backward(self, layer: int, x: Tensor, table: Tensor, gradient: Tensor) -> Tensor:
+        """The gradient of the block's input from that of its output, by running it again."""
+        with torch.enable_grad():
+            return torch.autograd.grad(self.run(layer, x.requires_grad_(), table), x, gradient)[0]
+
     @cached_property
     def _rotary(self) -> Rotary:
         positions = to_device(self.plan.positions[self._nodes], self.device)
@@ -113,6 +137,8 @@ class Step:
                 live=self._live,
                 queries=self._places,
                 window=window,
+                heads=self.weights.checkpoint.config.num_attention_heads,
+                kv_heads=self.weights.checkpoint.key_shape[0],
                 device=self.device,
                 dtype=self.plan.dtype,
             )

@@ -157,7 +157,7 @@ class Checkpoint:
             norm_weight=norm("weight") + family.norm_offset,
             norm_bias=norm("bias") if family.norm == "layer" else None,
             tokens=torch.tensor(ids, dtype=torch.int64),
-            unembed=self._rows(self.unembedding_name, ids),
+            unembed=self.rows(self.unembedding_name, ids),
             softcap=getattr(self.config, "final_logit_softcapping", None),
         )
 
@@ -175,7 +175,7 @@ class Checkpoint:
                 return stored.pop()
         return f"{_UNEMBEDDINGS[0]}.weight"
 
-    def _rows(self, name: str, ids: list[int]) -> Tensor:
+    def rows(self, name: str, ids: list[int]) -> Tensor:
         with self._open(name) as (file, key):
             rows: Tensor = file.get_tensor(key)[ids]  # mapped, so only these rows are read
             return rows

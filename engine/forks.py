@@ -92,6 +92,8 @@ class Forest:
             for node, effect in effects:
                 if effect.source is not None:
                     sources[node] = effect.source
+                elif effect.replacement is not None:  # so its twin need not be computed
+                    sources[node] = -1
             copied = np.flatnonzero(sources >= 0)
             changes[layer] = Changes(
                 copied,

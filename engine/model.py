@@ -27,7 +27,7 @@ LOAD_KEYWORDS = ("revision", "adapter", "backend", *(field.name for field in _SE
 _PROMPTS_A_REQUEST = 512
 # Half precision adds an error of 1 to 2% of a residual's length on the way through a model. An edit
 # under this share of that length would have its effect blurred by a tenth or more.
-_SMALL_EDIT = 0.25
+SMALL_EDIT = 0.25
 
 
 class Model:
@@ -148,7 +148,7 @@ class Model:
         request = Request(
             sequences=sequences,
             scored=[(index, len(ids)) for index in range(len(sequences))],
-            edits=dict.fromkeys(range(len(answers)), [e.on_prompt(len(ids)) for e in edits]),
+            edits=dict.fromkeys(range(len(answers)), tuple(e.on_prompt(len(ids)) for e in edits)),
             float32=self.needs_float32(edits, ids),
         )
         scores = self.run_one(request).scores
@@ -205,7 +205,7 @@ class Model:
             vector = residuals[edit.layer][edit.donor] if edit.vector is None else edit.vector
             change = vector - here if edit.add is None else vector
             # The median, since the first token's residual is often a hundred times the others'.
-            if 0 < (change.norm(dim=-1) / here.norm(dim=-1)).median() < _SMALL_EDIT:
+            if 0 < (change.norm(dim=-1) / here.norm(dim=-1)).median() < SMALL_EDIT:
                 return True
         return False
 

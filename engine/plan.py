@@ -79,7 +79,9 @@ class Planner:
         lengths = np.zeros_like(sizes)
         np.maximum.at(lengths, taps[:, 0], taps[:, 1] + 1)
         np.maximum.at(lengths, scored[:, 0], sizes[scored[:, 0]] - 1)
-        edits = self._own_rows(taps, layers) if request.gradients else request.edits
+        edits = request.edits
+        if request.gradients:
+            edits = self._own_rows(edits, taps, layers[0])
         edits = {i: [edit for edit in own if edit.layer <= depth] for i, own in edits.items()}
         forest = Forest.of(sequences, lengths, edits)
         tree = forest.tree
@@ -151,11 +153,16 @@ class Planner:
             changes=changes,
         )
 
-    def _own_rows(self, taps: Ints, layers: list[int]) -> Mapping[int, Sequence[Edit]]:
+    def _own_rows(
+        self, edits: Mapping[int, Sequence[Edit]], taps: Ints, layer: int
+    ) -> Mapping[int, Sequence[Edit]]:
         """Fork each tapped sequence, so that no row's gradient mixes two sequences' scores."""
-        zero = torch.zeros(self.checkpoint.d_model)
-        firsts = dict(sorted(map(tuple, taps.tolist()), reverse=True))
-        return {i: [Edit(layer=layers[0], positions=p, add=zero)] for i, p in firsts.items()}
+        zero, forked = torch.zeros(self.checkpoint.d_model), dict(edits)
+        for index, position in dict(sorted(map(tuple, taps.tolist()), reverse=True)).items():
+            own = edits.get(index, ())
+            fork = Edit(layer=own[0].layer if own else layer, positions=position, add=zero)
+            forked[index] = [*own, fork]
+        return forked
 
     def _check(
         self, request: Request, sequences: list[Ints], layers: list[int], scored: Ints
@@ -173,10 +180,10 @@ class Planner:
             model.check_edit(edit, len(sequences[index]))
         if (scored[:, 1] == 0).any():
             raise ModelError("A sequence's first token cannot be scored: nothing predicts it.")
-        if request.gradients and (
-            edits or request.pools is not None or not layers or not len(scored)
-        ):
-            raise ModelError("Gradients need layers and scored sequences, and no edits or pools.")
+        if request.gradients and (request.pools is not None or not layers or not len(scored)):
+            raise ModelError("Gradients need layers and scored sequences, and take no pools.")
+        if request.gradients and any(e.layer != request.edits[i][0].layer for i, e in edits):
+            raise ModelError("With gradients, a sequence's edits must all be at one layer.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,5 +59,5 @@ class RandomCheckpoint(Checkpoint):
             return weight.uniform_(0.5, 1.5, generator=generator)
         return weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
 
-    def _rows(self, name: str, ids: list[int]) -> Tensor:
+    def rows(self, name: str, ids: list[int]) -> Tensor:
         return self.tensor(name, (self.vocab_size if ids else 0, self.d_model), torch.empty(0))[ids]

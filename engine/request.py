@@ -79,8 +79,8 @@ class Output:
 
     def cpu(self) -> "Output":
         return Output(
-            residuals={layer: x.cpu() for layer, x in self.residuals.items()},
-            gradients={layer: x.cpu() for layer, x in self.gradients.items()},
+            residuals=_on_host(self.residuals),
+            gradients=_on_host(self.gradients),
             scores=None if self.scores is None else self.scores.cpu(),
             logits=None if self.logits is None else self.logits.cpu(),
         )
@@ -96,6 +96,13 @@ class Output:
         return whole
 
 
+def _on_host(layers: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Each copy waits for the device, so small layers go as one."""
+    if layers and all(x.is_cuda and x.nbytes < 2**20 for x in layers.values()):
+        return dict(zip(layers, torch.stack(list(layers.values())).cpu(), strict=True))
+    return {layer: x.cpu() for layer, x in layers.items()}
+
+
 Sink: TypeAlias = Callable[[Output], None]
 
 
@@ -108,7 +115,8 @@ class Request:
     scored: (sequence, position) pairs. Each sums the log-probabilities from that token on.
     edits: for some sequences, the edits to apply, in order. An edited sequence is a fork.
     logits: also give the whole vocabulary's logits at the taps.
-    gradients: also give, at each tap, the gradient of its own sequence's scores.
+    gradients: also give, at each tap, the gradient of its own sequence's scores. An edited
+        sequence has them from its edits' layer on, after the edits, and NaN below it.
     float32: compute in float32 whatever the weights' precision, one upcast block at a time.
     keep: for each sequence, how many of its first tokens later requests will share. A cached
         prefix that this request uses and does not keep is dropped.

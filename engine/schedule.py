@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from tailrace.engine.checkpoint import Checkpoint
+from tailrace.engine.graphs import Graphs, cuda_recorder
 from tailrace.engine.plan import Plan, Planner
 from tailrace.engine.request import Output, Request, Sink
 from tailrace.engine.sizes import Budget
@@ -52,6 +53,8 @@ class OneDevice:
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: Budget
     ) -> None:
         self.stage = Stage(checkpoint, range(checkpoint.depth + 1), device, dtype)
+        if device.type == "cuda":
+            self.stage.graphs = Graphs(self.stage.weights, cuda_recorder(device))
         self.planner = planner_for(checkpoint, dtype, budget)
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:

@@ -11,8 +11,10 @@ from torch import Tensor
 from tailrace.engine.batch import Batch
 from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.errors import ModelError
+from tailrace.engine.graphs import Graphs
 from tailrace.engine.plan import Plan, split
 from tailrace.engine.request import Output
+from tailrace.engine.tables import Tables
 from tailrace.engine.weights import Weights
 from tailrace.kernels.log_probs import log_probs, vocabulary_logits
 
@@ -50,6 +52,7 @@ class Stage:
         self.checkpoint, self.layers, self.device = checkpoint, layers, device
         self.weights = Weights(checkpoint, layers, device, dtype)
         self.cache: dict[int, Tensor] = {}  # layer -> [slots, 2, kv_heads, d_head]
+        self.graphs: Graphs | None = None  # for a schedule whose weights stay in place
         self.max_rows: int | None = None  # set once a batch has run out of memory
 
     @torch.no_grad()
@@ -130,20 +133,17 @@ class Stage:
             hidden = self.weights.embed(tokens, positions, plan.dtype)
         else:
             hidden = hidden.clone()  # it is changed in place, and may be needed for another try
-        tables = _Tables(self, state.ancestors, batch)
-        born, finished, attended = plan.born[rows], plan.finished[rows], plan.attended[rows]
+        tables = Tables(self.cache, state.ancestors, batch)
+        frame = self.graphs and self.graphs.frame(batch, np.ones(len(rows), bool))
         trace, pooled = Trace(batch.nodes), {}
         for layer in range(self.layers.start, min(self.layers.stop, plan.depth + 1)):
-            if layer > 0:
-                entering = (born < layer) & (layer <= attended)
+            if layer > 0 and (batch.entering(layer).any() or tables.carries):
                 table = tables.open(layer)
-                if plan.gradients and (forks := batch.step(layer, entering & (born >= 0))):
-                    trace.inputs[layer] = forks.take(hidden).clone()
-                    trace.tables[layer] = table
-                if step := batch.step(layer, entering & (finished < layer)):
-                    step.run(layer, step.take(hidden), table, keys_only=True)
-                if step := batch.step(layer, entering & (finished >= layer)):
-                    hidden = step.put(hidden, step.run(layer, step.take(hidden), table))
+                if plan.gradients and (batch.entering(layer) & batch.forks).any():
+                    trace.inputs[layer], trace.tables[layer] = hidden[batch.fork_rows], table
+                hidden = (
+                    frame.run(layer, hidden, table) if frame else batch.run(layer, hidden, table)
+                )
                 tables.close(layer, table)
             self._edit(state, batch, layer, hidden)
             if layer in plan.taps and (found := batch.find(plan.taps[layer])):
@@ -201,66 +201,40 @@ class Stage:
         `gradient` [the plan's rows, d_model] is what the stage after returned; the last has none.
         """
         plan, d_model = state.plan, self.checkpoint.d_model
-        for layer, residuals in state.output.residuals.items():
-            state.output.gradients[layer] = torch.zeros_like(residuals, dtype=torch.float32)
         if gradient is None:
             shape = int(plan.computed.sum()), d_model
             gradient = torch.zeros(shape, device=self.device, dtype=plan.dtype)
-        gradient, done = gradient.to(self.device, copy=True), 0
+        gradient = gradient.to(self.device, copy=True)
+        for layer, residuals in state.output.residuals.items():
+            state.output.gradients[layer] = torch.full_like(
+                residuals, torch.nan, dtype=torch.float32
+            )
+        done = 0
         for trace in state.tape:
             batch = Batch(plan, trace.nodes, self.weights, self.device)
-            own = gradient[done : (done := done + len(batch.rows))]
-            if trace.seed is not None:
-                own.copy_(trace.seed)
-            born, attended = plan.born[batch.rows], plan.attended[batch.rows]
-            for layer in reversed(self.layers):
-                if layer in plan.taps and (found := batch.find(plan.taps[layer])):
-                    state.output.gradients[layer][found[0]] = own[found[1]].float()
-                if step := batch.step(layer, (born >= 0) & (born < layer) & (layer <= attended)):
-                    with torch.enable_grad():
-                        x, table = trace.inputs.pop(layer), trace.tables.pop(layer)
-                        y = step.run(layer, x.requires_grad_(), table)
-                        own[step.rows] = torch.autograd.grad(y, x, own[step.rows])[0]
+            self._backward_batch(state, batch, trace, gradient[done : done + len(batch.rows)])
+            done += len(batch.rows)
         return gradient
 
-
-class _Tables:
-    """A batch's keys and values, one block at a time, and their way to later batches and plans."""
-
-    def __init__(self, stage: Stage, ancestors: dict[int, Tensor], batch: Batch) -> None:
-        plan = batch.plan
-        self.cache, self.ancestors = stage.cache, ancestors
-        self.carried: dict[int, Tensor] = {}
-        self._like = torch.empty(0, device=stage.device, dtype=plan.dtype)
-        self._shape = len(batch.table), 2, *stage.checkpoint.key_shape
-        self._loads, self._saves = batch.slots(plan.load_slots), batch.slots(plan.save_slots)
-        self._slots = int(max(plan.load_slots.max(), plan.save_slots.max())) + 1
-        self._onward = batch.tensor(np.flatnonzero(plan.ends[batch.table] > batch.nodes.stop))
-
-    def open(self, layer: int) -> Tensor:
-        """The block's table, with the rows that come from earlier batches and plans filled."""
-        table = self._like.new_empty(self._shape)
-        if layer in self.ancestors:
-            table[: len(self.ancestors[layer])] = self.ancestors[layer]
-        if self._loads:
-            rows, slots = self._loads
-            table.index_copy_(0, rows, self._pool(layer).index_select(0, slots))
-        return table
-
-    def close(self, layer: int, table: Tensor) -> None:
-        if len(self._onward):
-            self.carried[layer] = table.index_select(0, self._onward)
-        if self._saves:
-            rows, slots = self._saves
-            self._pool(layer).index_copy_(0, slots, table.index_select(0, rows))
-
-    def _pool(self, layer: int) -> Tensor:
-        pool = self.cache.get(layer, self._like)
-        if len(pool) < self._slots:
-            self.cache[layer] = self._like.new_empty(self._slots, *self._shape[1:])
-            if len(pool):
-                self.cache[layer][: len(pool)] = pool
-        return self.cache[layer]
+    def _backward_batch(self, state: Pass, batch: Batch, trace: Trace, gradient: Tensor) -> None:
+        plan = state.plan
+        if trace.seed is not None:
+            gradient.copy_(trace.seed)
+        forks = batch.fork_rows
+        frame = self.graphs and self.graphs.frame(batch, batch.forks, backward=True)
+        for layer in reversed(self.layers):
+            if layer in plan.taps:
+                nodes = plan.taps[layer]
+                if found := batch.find(np.where(plan.born[nodes] >= 0, nodes, -1)):
+                    state.output.gradients[layer][found[0]] = gradient[found[1]].float()
+            if layer not in trace.inputs:
+                continue
+            x, table = trace.inputs.pop(layer), trace.tables.pop(layer)
+            if frame:
+                gradient[forks] = frame.run(layer, x, table, gradient[forks])
+            elif step := batch.step(layer, chosen := batch.entering(layer) & batch.forks):
+                x = x[batch.tensor(np.flatnonzero(chosen[batch.forks]))]
+                gradient[step.rows] = step.backward(layer, x, table, gradient[step.rows])
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -166,7 +166,7 @@ class _Passing(Weights):
 
     def keep_only(self, layers: range) -> None:
         if self._stream:  # the next read will reuse the memory that queued kernels still need
-            torch.cuda.current_stream(self._like.device).synchronize()
+            torch.cuda.current_stream(self.like.device).synchronize()
         self.blocks = {layer: block for layer, block in self.blocks.items() if layer in layers}
         self._tables.clear()
         vars(self).pop("head", None)
@@ -176,7 +176,7 @@ class _Passing(Weights):
             return super().embed(tokens, positions, dtype)
         name = f"{self.family.embedding}.weight"
         ids, places = tokens.unique(return_inverse=True)
-        table = _TableOnDisk(self.checkpoint, name, self._like)
+        table = _TableOnDisk(self.checkpoint, name, self.like)
         self._tables[name] = torch.cat([table[part.tolist()] for part in ids.split(_ROWS_A_READ)])
         try:
             return super().embed(places, positions, dtype)
@@ -186,7 +186,7 @@ class _Passing(Weights):
     def _table(self, name: str, rows: int) -> Tensor:
         if self._whole_tables or name in self._tables or name != self.checkpoint.unembedding_name:
             return super()._table(name, rows)
-        return cast(Tensor, _TableOnDisk(self.checkpoint, name, self._like))
+        return cast(Tensor, _TableOnDisk(self.checkpoint, name, self.like))
 
 
 class _TableOnDisk:
@@ -200,4 +200,4 @@ class _TableOnDisk:
 
     def __getitem__(self, rows: slice | list[int]) -> Tensor:
         ids = list(range(len(self))[rows]) if isinstance(rows, slice) else rows
-        return self.checkpoint._rows(self.name, ids).to(self.like)
+        return self.checkpoint.rows(self.name, ids).to(self.like)

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.errors import ModelError
 from tailrace.engine.families import FAMILIES
+from tailrace.engine.lean import make_lean
 from tailrace.kernels.head import Head
 from tailrace.kernels.linear import linear
 
@@ -55,8 +56,10 @@ class Linear(nn.Module):
         super().__init__()
         self.weight = nn.Buffer(weight)
         self.bias = None if bias is None else nn.Buffer(bias)
-        self.down: Tensor | None = None
-        self.up: Tensor | None = None
+        self.down: Tensor | None
+        self.up: Tensor | None
+        self.register_buffer("down", None)
+        self.register_buffer("up", None)
 
     def forward(self, x: Tensor) -> Tensor:
         y = linear(x, self.weight, self.bias)
@@ -81,7 +84,7 @@ class Weights:
         self.checkpoint, self.dtype = checkpoint, dtype
         self.family = FAMILIES[checkpoint.config.model_type]
         self.flop = 0.0
-        self._like = torch.empty(0, device=device, dtype=dtype)
+        self.like = torch.empty(0, device=device, dtype=dtype)
         self._tables: dict[str, Tensor] = {}
         model = skeleton(checkpoint)
         self._check_adapter(model)
@@ -106,7 +109,7 @@ class Weights:
         """The rotary angles' cosines and sines, for each kind of block that has its own."""
         if self._rotary is None:
             return {}
-        like, kinds = self._like.to(dtype), getattr(self._rotary, "layer_types", None)
+        like, kinds = self.like.to(dtype), getattr(self._rotary, "layer_types", None)
         if kinds is None:
             return {None: self._rotary(like, positions[None])}
         return {kind: self._rotary(like, positions[None], kind) for kind in kinds}
@@ -131,7 +134,7 @@ class Weights:
     def head(self) -> Head:
         checkpoint = self.checkpoint
         return replace(
-            checkpoint.head([]).to(self._like.device),
+            checkpoint.head([]).to(self.like.device),
             tokens=torch.arange(checkpoint.vocab_size),
             unembed=self._table(checkpoint.unembedding_name, checkpoint.vocab_size),
         )
@@ -144,13 +147,13 @@ class Weights:
         """An embedding or the unembedding, read on first use and once if they are tied."""
         if name not in self._tables:
             shape = rows, self.checkpoint.d_model
-            self._tables[name] = self.checkpoint.tensor(name, shape, self._like)
+            self._tables[name] = self.checkpoint.tensor(name, shape, self.like)
         return self._tables[name]
 
     def _fill(self, block: nn.Module, index: int) -> nn.Module:
         prefix, adapter = f"{self.family.blocks}.{index}", self.checkpoint.adapter
         weights = {
-            name: self.checkpoint.tensor(f"{prefix}.{name}", empty.shape, self._like)
+            name: self.checkpoint.tensor(f"{prefix}.{name}", empty.shape, self.like)
             for name, empty in block.named_parameters()
         }
         block.load_state_dict(weights, assign=True)
@@ -164,8 +167,10 @@ class Weights:
                     down, up = adapter.factors(f"{prefix}.{name}")
                     if (len(up), down.shape[1]) != weight.shape:
                         raise ModelError(f"{adapter.name} is an adapter for another size of model.")
-                    plain.down, plain.up = (nn.Buffer(x.to(self._like)) for x in (down, up))
+                    plain.down, plain.up = down.to(self.like), up.to(self.like)
                 block.set_submodule(name, plain)
+        if self.like.is_cpu and self.dtype == torch.float32:
+            make_lean(block)
         return block
 
     def _check_adapter(self, model: nn.Module) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. On a CPU in float32 that is MKL, which ignores AVX-512 on AMD's processors."""
-    plain = x.is_cpu and x.dtype == torch.float32 and x.numel() and weight.is_contiguous()
-    if plain and not (x.requires_grad or weight.requires_grad) and _onednn_is_faster():
+    plain = x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    plain = plain and not (x.requires_grad or weight.requires_grad) and weight.is_contiguous()
+    if plain and x.numel() and _onednn_is_faster():
         return _onednn(x, weight, bias)
     return F.linear(x, weight, bias)
 

@@ -20,7 +20,7 @@ def vocabulary_logits(x: Tensor, head: Head, tokens: slice = slice(None)) -> Ten
 def log_probs(x: Tensor, head: Head, rows: Tensor, tokens: Tensor) -> Tensor:
     """For each i, the log-probability of `tokens[i]` after the last-layer residual `x[rows[i]]`."""
     normed = head.normalize(x).to(x.dtype)
-    width = max(1024, _CHUNK_LOGITS[x.device.type] // len(x) // 64 * 64)
+    width = max(1024, _CHUNK_LOGITS[x.device.type] // max(x.shape) // 64 * 64)
     picked, totals = torch.zeros(len(tokens), device=x.device), []
     for start in range(0, len(head.unembed), width):
         logits = vocabulary_logits(normed, head, slice(start, start + width))

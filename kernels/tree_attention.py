@@ -25,12 +25,16 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Bucket:
-    """Tiles with about the same number of keys, padded to be one call."""
+class _Tiling:
+    """The PyTorch path's indices. Tiles with about as many keys are padded into one call.
 
-    queries: Tensor  # [tiles * tile]
-    keys: Tensor  # [tiles * width]
-    bias: Tensor  # [tiles, 1, tile, width]: 0 where the key is visible, else -inf
+    The query heads that share a key head become more queries of one head: larger products.
+    """
+
+    gather: Tensor  # from [queries * heads] to [tiles, kv_heads, group * tile]
+    scatter: Tensor  # and back
+    keys: list[Tensor]  # for each call, [tiles * width] rows of the table
+    biases: list[Tensor]  # [tiles, 1, group * tile, width]: 0 where a key is visible, else -inf
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,8 @@ class Layout:
     live: np.ndarray  # ascending rows that hold a key; every query's ancestors are among them
     queries: np.ndarray  # ascending rows
     window: int | None  # a query sees this many positions, its own included
+    heads: int
+    kv_heads: int
     device: torch.device
     dtype: torch.dtype
 
@@ -74,30 +80,31 @@ class Layout:
         return tuple(to_device(array.astype(np.int32), self.device) for array in arrays)
 
     @cached_property
-    def buckets(self) -> tuple[list[_Bucket], Tensor]:
-        """The PyTorch path's view, and where each query is in the buckets' joined output."""
-        count = len(self.queries)
+    def tiling(self) -> _Tiling:
+        count, group = len(self.queries), self.heads // self.kv_heads
         # Gathering a tile's keys costs the same for few queries as for many, so deep trees take
         # larger tiles; but a tile also wastes about half its own square.
         depth = min(self.positions[self.queries].mean(), self.window or _NO_WINDOW)
-        tile = min(count, 32 if depth < 256 else 64 if depth < 1024 else 128)
+        tile = min(count, 32 if depth < 192 else 64 if depth < 1024 else 128)
         keys = self.tile_keys(tile)
         padded = np.minimum(np.arange(len(keys) * tile), count - 1).reshape(-1, tile)
         widths = [_round_up(len(rows)) for rows in keys]
         order = sorted(range(len(keys)), key=widths.__getitem__)
-        buckets = []
-        for width, group in groupby(order, key=widths.__getitem__):
-            tiles = list(group)
+        key_rows, biases = [], []
+        for width, alike in groupby(order, key=widths.__getitem__):
+            tiles = list(alike)
             real = np.arange(width) < np.array([len(keys[i]) for i in tiles])[:, None]
             rows = np.full(real.shape, self.live[0])
             rows[real] = np.concatenate([keys[i] for i in tiles])
             visible = self.visible(self.queries[padded[tiles]], rows) & real[:, None, :]
-            bias = np.where(visible, np.float32(0), np.float32(-np.inf))[:, None]
-            arrays = padded[tiles].ravel(), rows.ravel(), bias
-            queries, key_rows, mask = (to_device(array, self.device) for array in arrays)
-            buckets.append(_Bucket(queries, key_rows, mask.to(self.dtype)))
-        places = np.argsort(order)[:, None] * tile + np.arange(tile)
-        return buckets, to_device(places.ravel()[:count], self.device)
+            bias = to_device(np.where(visible, np.float32(0), np.float32(-np.inf)), self.device)
+            biases.append(bias.to(self.dtype).repeat(1, group, 1)[:, None])
+            key_rows.append(to_device(rows.ravel(), self.device))
+        gather = (padded[order, None, :] * self.heads + np.arange(self.heads)[:, None]).ravel()
+        scatter = np.empty(count * self.heads, np.int64)
+        scatter[gather] = np.arange(len(gather))
+        indices = (to_device(array, self.device) for array in (gather, scatter))
+        return _Tiling(next(indices), next(indices), key_rows, biases)
 
 
 def _round_up(keys: int) -> int:
@@ -116,22 +123,30 @@ def tree_attention(
         from tailrace.kernels.tree_attention_triton import launch
 
         return launch(query, table, layout.packed, layout.window or _NO_WINDOW, scale, softcap)
-    buckets, places = layout.buckets
+    tiling, d_head = layout.tiling, query.shape[-1]
+    shape = -1, layout.kv_heads, tiling.biases[0].shape[2], d_head
+    tiled = query.reshape(-1, d_head).index_select(0, tiling.gather).view(shape)
+    calls = tiled.split([len(bias) for bias in tiling.biases])
     outputs = []
-    for bucket in buckets:
-        tiles = len(bucket.bias), -1
-        q = query.index_select(0, bucket.queries).unflatten(0, tiles).transpose(1, 2)
-        k, v = table.index_select(0, bucket.keys).unflatten(0, tiles).permute(2, 0, 3, 1, 4)
-        outputs.append(_attend(q, k, v, bucket.bias, scale, softcap).transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, places)
+    for q, keys, bias in zip(calls, tiling.keys, tiling.biases, strict=True):
+        k, v = table.index_select(0, keys).unflatten(0, (len(q), -1)).permute(2, 0, 3, 1, 4)
+        outputs.append(_attend(q, k, v, bias, scale, softcap))
+    return torch.cat(outputs).view(-1, d_head).index_select(0, tiling.scatter).view(query.shape)
+
+
+def dense_attention(
+    query: Tensor, table: Tensor, visible: Tensor, scale: float, softcap: float | None
+) -> Tensor:
+    """The same from a mask [queries, rows]: fixed shapes, at a cost that only small batches bear."""
+    k, v = table.repeat_interleave(query.shape[1] // table.shape[2], 2).permute(1, 2, 0, 3)[:, None]
+    bias = torch.where(visible, 0, -torch.inf).to(query.dtype)
+    return _attend(query.transpose(0, 1)[None], k, v, bias, scale, softcap)[0].transpose(0, 1)
 
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
-    """Plain attention on [tiles, heads, rows, d_head]."""
     if softcap is None:
-        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
-    logits = q.unflatten(1, (k.shape[1], -1)) @ k[:, :, None].mT
-    logits = torch.tanh(logits.float() * (scale / softcap)) * softcap + bias[:, None]
-    return (logits.softmax(-1).to(v.dtype) @ v[:, :, None]).flatten(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+    logits = torch.tanh((q @ k.mT).float() * (scale / softcap)) * softcap + bias
+    return logits.softmax(-1).to(v.dtype) @ v

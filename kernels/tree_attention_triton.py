@@ -10,8 +10,8 @@ from torch import Tensor
 from tailrace.kernels.tree_attention import GPU_TILE
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def attend_tile(  # type: ignore[no-untyped-def]
+@triton.jit
+def attend_tile(
     query_ptr,
     table_ptr,
     out_ptr,

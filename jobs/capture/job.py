@@ -75,6 +75,7 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
             compression=settings.compression,
         )
         del items, tokens, rows
+        ours.placement.require_visible(store)
         pending = store.pending([*store.layers, *layers])
         shards = sum(len(store.window(index)) * len(todo) for index, todo in pending.items())
         check_space(path, shards * row_bytes)
@@ -95,6 +96,7 @@ def repair(store: stores.Store, model: ModelOrName | None = None, **options: Any
     if ours.backend != backend:
         raise InputError(f"{store.path} was captured with --backend {backend}. Repair it so too.")
     try:
+        ours.placement.require_visible(store)
         store.discard(store.verify())
         store.restore(head=_head(ours, Sequences(store.tokens)))
         fill(store, ours)

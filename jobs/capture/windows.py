@@ -114,7 +114,7 @@ class _Windows:
         rows, window = self.rows, self.store.window(index)
         sequences: list[Ints] = []
         taps, pools, scored, keep, scored_items = [], [], [], [], []
-        edits: dict[int, list[Edit]] = {}
+        edits: dict[int, Sequence[Edit]] = {}
         for item in rows.items_in(window):
             first, row, spans = len(sequences), int(rows.offsets[item]), rows.spans(item)
             prompt = spans[0].ids
@@ -137,7 +137,7 @@ class _Windows:
             own = range(first, len(sequences))
             keep += [len(prompt) if goes_on else self.keep[item]] * len(own)
             if self.edits:
-                edits |= dict.fromkeys(own, [edit.on_prompt(len(prompt)) for edit in self.edits])
+                edits |= dict.fromkeys(own, tuple(e.on_prompt(len(prompt)) for e in self.edits))
         scoring = (
             self._scoring(np.array(scored_items, int), window) if index in self.unscored else None
         )

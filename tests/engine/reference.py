@@ -1,8 +1,26 @@
 """What a request means, worked out one sequence at a time with hooks on eager transformers."""
 
+import numpy as np
 import torch
 
-from tests.models import blocks_of, relative_error
+from tests.models import D_MODEL, WINDOW, blocks_of, relative_error
+
+
+def branching(seed=0):
+    """Shared prefixes, a duplicate, a prefix of another and a single token; past the window."""
+    rng = np.random.default_rng(seed)
+    stem, *tails = (rng.integers(4, 300, n).tolist() for n in (3 * WINDOW, 5, 70, 1, 20))
+    return [stem + tail for tail in tails] + [stem[:7] + tails[3], stem + tails[0], stem, [9]]
+
+
+def every_token(sequences):
+    return [
+        (index, position) for index, ids in enumerate(sequences) for position in range(len(ids))
+    ]
+
+
+def vector(seed, *rows):
+    return torch.randn(*rows, D_MODEL, generator=torch.Generator().manual_seed(seed))
 
 
 def hooked_pass(model, ids, edits=()):

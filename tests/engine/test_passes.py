@@ -3,7 +3,6 @@
 import functools
 import pickle
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,28 +12,18 @@ import tailrace
 from tailrace.engine.plan import Planner
 from tailrace.engine.request import Edit, Output, Request
 from tailrace.engine.stage import Stage
-from tests.engine.reference import assert_answers, hooked_pass, score
-from tests.models import D_MODEL, DEPTH, FAMILIES, WINDOW, load_eager, relative_error
+from tests.engine.reference import (
+    assert_answers,
+    branching,
+    every_token,
+    hooked_pass,
+    score,
+    vector,
+)
+from tests.models import DEPTH, FAMILIES, WINDOW, load_eager, relative_error
 
 LAYERS = list(range(DEPTH + 1))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def branching(seed=0):
-    """Shared prefixes, a duplicate, a prefix of another and a single token; past the window."""
-    rng = np.random.default_rng(seed)
-    stem, *tails = (rng.integers(4, 300, n).tolist() for n in (3 * WINDOW, 5, 70, 1, 20))
-    return [stem + tail for tail in tails] + [stem[:7] + tails[3], stem + tails[0], stem, [9]]
-
-
-def every_token(sequences):
-    return [
-        (index, position) for index, ids in enumerate(sequences) for position in range(len(ids))
-    ]
-
-
-def vector(seed, *rows):
-    return torch.randn(*rows, D_MODEL, generator=torch.Generator().manual_seed(seed))
 
 
 @pytest.fixture(scope="module")
@@ -228,3 +217,18 @@ def test_the_last_block_finishes_only_the_rows_that_are_read(checkpoint):
         )
     model.residuals([[5, 6, 7, 8], [5, 6, 9]], layers=[3])
     assert seen == {1: 5, 2: 5, 3: 2}
+
+
+def test_gradients_after_an_edit_and_no_twin_for_a_replaced_row(pair):
+    model, eager = pair("llama")
+    ids = branching()[0]
+    edit = Edit(layer=2, positions=range(20, len(ids)), replace=vector(1, len(ids) - 20))
+    request = Request(
+        sequences=[ids], layers=[2], taps=[(0, 20)], scored=[(0, 21)], edits={0: [edit]},
+        gradients=True,
+    )  # fmt: skip
+    plan = model.schedule.planner.plan(request)
+    assert plan.batch_rows == [len(ids) - 1]
+    residuals, logits = hooked_pass(eager, ids, [edit])
+    (expected,) = torch.autograd.grad(score(logits, ids, 21), residuals[2])
+    assert relative_error(model.run_one(request).gradients[2], expected[20:21]) < 1e-4

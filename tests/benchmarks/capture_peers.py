@@ -1,0 +1,94 @@
+"""What people would run in place of `tailrace capture`, each with its best settings.
+
+A peer maps a right-padded batch of ids, and the (row, position) pairs that are wanted, to
+[layers, wanted, d_model]. Padding on the right needs no mask, which is the fastest path of all.
+"""
+
+import torch
+import transformers
+
+from tailrace.kernels import linear
+
+TOKEN_BUDGET = 1024  # the best of 512 to 8,192 for each of them on two cores
+
+
+def run(peer, sequences, wanted):
+    """Sorted by length and batched by token budget. `wanted[i]` are positions in sequence i."""
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    found = {}
+    while order:
+        count = max(1, TOKEN_BUDGET // len(sequences[order[0]]))
+        batch, order = order[:count], order[count:]
+        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(sequences[i]) for i in batch], True)
+        rows = [row for row, index in enumerate(batch) for _ in wanted[index]]
+        positions = [position for index in batch for position in wanted[index]]
+        with torch.no_grad():
+            values = peer(ids, (rows, positions))
+        found |= zip(batch, values.split([len(wanted[i]) for i in batch], 1), strict=True)
+    return torch.cat([found[index] for index in range(len(sequences))], 1)
+
+
+def hand_tuned(name, *, our_linear=False):
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    model.norm = torch.nn.Identity()
+    if our_linear:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.forward = lambda x, m=module: linear.linear(x, m.weight, m.bias)
+
+    def peer(ids, where):
+        seen = []
+        hooks = [
+            b.register_forward_hook(lambda _, __, y: seen.append(y[where])) for b in model.layers
+        ]
+        model(ids, use_cache=False)
+        for hook in hooks:
+            hook.remove()
+        return torch.stack(seen)
+
+    return peer
+
+
+def with_nnsight(name):
+    import nnsight
+
+    model = nnsight.NNsight(transformers.AutoModel.from_pretrained(name, dtype=torch.float32))
+
+    def peer(ids, where):
+        with model.trace(ids, use_cache=False):
+            seen = nnsight.save([])
+            for block in model.layers:
+                seen.append(block.output[where])
+        return torch.stack(seen)
+
+    return peer
+
+
+def with_transformer_lens(name):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    model = TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32)
+    depth = model.cfg.n_layers
+
+    def peer(ids, where):
+        seen = []
+
+        def keep(x, hook):
+            seen.append(x[where])
+
+        hooks = [(f"blocks.{index}.hook_resid_post", keep) for index in range(depth)]
+        model.run_with_hooks(ids, fwd_hooks=hooks, stop_at_layer=depth)
+        return torch.stack(seen)
+
+    return peer
+
+
+def load_all(name):
+    peers = {
+        "hand-tuned transformers": hand_tuned(name),
+        "nnsight": with_nnsight(name),
+        "TransformerLens": with_transformer_lens(name),
+    }
+    if linear._onednn_is_faster():  # a library setting that any of them could use
+        peers["hand-tuned transformers, with oneDNN"] = hand_tuned(name, our_linear=True)
+    return peers

@@ -1,0 +1,159 @@
+"""Interrupted, damaged and mismatched captures, through Python and through the command."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import tailrace
+from tailrace import InputError, StoreError
+from tailrace.cli.main import main
+from tailrace.engine.stage import Stage
+from tailrace.jobs.capture.origin import model_of
+from tests.capture.questions import questions
+from tests.models import relative_error
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "questions.jsonl"
+    path.write_text("\n".join(map(json.dumps, questions(1500))))
+    return path
+
+
+@pytest.fixture(scope="module")
+def whole(checkpoint, data, tmp_path_factory):
+    return tailrace.capture(checkpoint(), data, tmp_path_factory.mktemp("whole"))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    seen, run = [], Stage.run
+    monkeypatch.setattr(Stage, "run", lambda self, plan: seen.append(plan) or run(self, plan))
+    return seen
+
+
+def assert_equal(store, whole):
+    assert store.layers == whole.layers and store.rows == whole.rows and not store.verify()
+    for layer in whole.layers:
+        assert relative_error(store.read(layer), whole.read(layer)) < 1e-5
+    ours, theirs = (sum(side.scores()["scores"].to_pylist(), []) for side in (store, whole))  # noqa: RUF017
+    assert ours == pytest.approx(theirs, abs=1e-4)
+
+
+def shards(path, layer="*"):
+    return sorted(path.glob(f"activations.zarr/resid/{layer}/c.*.0"))
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_capture_redoes_only_unfinished_windows(
+    checkpoint, data, whole, tmp_path, passes, how
+):
+    path = tmp_path / "store"
+    arguments = ["capture", str(checkpoint()), str(data), str(path)]
+    command = [sys.executable, "-m", "tailrace", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while len(shards(path)) < 10 and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(how)
+        errors = process.communicate()[1]
+    if how == signal.SIGINT:
+        assert "resume" in errors and "Traceback" not in errors
+    store = tailrace.open(path)
+    unscored = set(range(store.n_windows)) - store.results("scores", {}).committed()
+    left = store.pending().keys() | unscored
+    assert 0 < len(left) < store.n_windows
+    with pytest.raises(StoreError):
+        store.read(1)
+    kept = {shard: shard.stat().st_ino for shard in shards(path)}
+    assert main(arguments) == 0
+    assert len(passes) == len(left)
+    assert kept == {shard: shard.stat().st_ino for shard in kept}
+    assert_equal(tailrace.open(path), whole)
+
+
+def test_a_full_disk_loses_nothing(checkpoint, data, whole, tmp_path, monkeypatch, capsys):
+    arguments, sync = ["capture", str(checkpoint()), str(data), str(tmp_path / "s")], os.fsync
+
+    def full(descriptor):
+        if len(shards(tmp_path / "s")) > 12:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        patch.setattr(os, "fdatasync", full)
+        assert main(arguments) == 1
+    message = capsys.readouterr().err
+    assert ("full" in message or "space" in message) and len(message.splitlines()) <= 2
+    first = tailrace.open(tmp_path / "s").read(1, rows=range(128))
+    assert torch.equal(first, whole.read(1, rows=range(128)))
+    assert main(arguments) == 0
+    assert_equal(tailrace.open(tmp_path / "s"), whole)
+
+
+def test_repair_recomputes_damaged_and_missing_shards(whole, tmp_path, passes):
+    path = shutil.copytree(whole.path, tmp_path / "store")
+    flipped, missing = shards(path, 2)[1], shards(path, 4)[3]
+    content = bytearray(flipped.read_bytes())
+    content[500] ^= 1
+    flipped.unlink()
+    flipped.write_bytes(content)
+    missing.unlink()
+    assert main(["verify", str(path)]) == 1
+    assert main(["verify", str(path), "--repair"]) == 0
+    assert sorted(plan.depth for plan in passes) == [2, 4]
+    assert_equal(tailrace.open(path), whole)
+
+
+def test_layers_can_be_added_and_the_last_brings_the_scores(
+    checkpoint, data, whole, tmp_path, passes
+):
+    store = tailrace.capture(checkpoint(), data, tmp_path, layers="1,2")
+    assert {plan.depth for plan in passes} == {2}
+    with pytest.raises(StoreError, match="last layer"):
+        store.scores()
+    assert_equal(tailrace.capture(checkpoint(), data, tmp_path, layers="2-4"), whole)
+    assert list(passes[-1].taps) == [3, 4]
+
+
+def test_a_finished_capture_loads_no_weights(checkpoint, data, whole, monkeypatch):
+    monkeypatch.setattr(Stage, "__init__", None)
+    assert tailrace.capture(checkpoint(), data, whole.path).layers == whole.layers
+
+
+def test_a_capture_resumes_in_the_precision_that_it_began_with(checkpoint, tmp_path):
+    tailrace.capture(checkpoint(), ["text"], tmp_path, layers=1, dtype="bfloat16")
+    for layer, model in [(2, checkpoint()), (3, tailrace.load(checkpoint()))]:
+        store = tailrace.capture(model, ["text"], tmp_path, layers=layer)
+        assert store.read(layer).dtype == torch.bfloat16
+
+
+def test_another_capture_cannot_mix_in_its_rows(checkpoint, tmp_path):
+    store = tailrace.capture(checkpoint(), questions(3), tmp_path, layers=1)
+    relabelled = [{**item, "answer": "A"} for item in questions(3)]
+    for model, items, options, cause in [
+        (checkpoint(seed=1), questions(3), {}, "weights"),
+        (checkpoint(), questions(3, seed=1), {}, "token_ids"),
+        (checkpoint(), relabelled, {}, "answer"),
+        (checkpoint(), questions(3), {"tokens": "all"}, "tokens"),
+        (checkpoint(), questions(3), {"dtype": "bfloat16"}, "dtype"),
+    ]:
+        with pytest.raises(StoreError, match=cause):
+            tailrace.capture(model, items, tmp_path, **options)
+    assert store.layers == [1]
+    with pytest.raises(InputError, match="weights"):
+        model_of(store, checkpoint(seed=1))
+
+
+def test_json_is_all_that_is_printed(checkpoint, data, tmp_path, capsys):
+    arguments = [str(checkpoint()), str(data), str(tmp_path), "--sample", "3", "--layers", "even:2"]
+    assert main(["capture", *arguments, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["layers"] == [2, 4]

@@ -1,0 +1,181 @@
+"""Checkpoints as people have them, and the ones that must be refused."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import tailrace
+from tailrace import ModelError
+from tailrace.engine.checkpoint import Checkpoint
+from tailrace.kernels import linear
+from tailrace.kernels.options import project_options
+from tests.models import (
+    DEPTH,
+    FAMILIES,
+    eager_pass,
+    load_eager,
+    make_tokenizer,
+    relative_error,
+    save_model,
+)
+
+IDS = list(range(5, 45))
+
+
+def assert_same_model(model, eager):
+    expected, logits = eager_pass(eager, IDS)
+    actual = model.residuals([IDS], range(DEPTH + 1))[:, 0]
+    assert relative_error(actual, expected[:, -1]) < 1e-4
+    lens = project_options(actual[-1:], model.checkpoint.head([40, 7, 9]))
+    assert relative_error(lens, logits[-1:, [7, 9, 40]]) < 1e-4
+
+
+def edited_copy(folder, destination, filename="config.json", **settings):
+    shutil.copytree(folder, destination)
+    config = json.loads((folder / filename).read_text())
+    (destination / filename).write_text(json.dumps(config | settings))
+    return destination
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_last_layers_lens_is_the_models_logits(checkpoint, family):
+    assert_same_model(tailrace.load(checkpoint(family)), load_eager(checkpoint(family)))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "head_dim": 20}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 99.0}}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 99.0}}),
+        ("gpt_neox", {"use_parallel_residual": False}),
+        ("gpt2", {"reorder_and_upcast_attn": True, "scale_attn_weights": False}),
+    ],
+)
+def test_variants_of_a_family(tmp_path, family, settings):
+    folder = save_model(tmp_path, family, **settings)
+    assert_same_model(tailrace.load(folder), load_eager(folder))
+
+
+def test_weights_in_several_files(checkpoint, tmp_path):
+    eager = load_eager(checkpoint())
+    eager.save_pretrained(tmp_path, max_shard_size="100kB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_same_model(tailrace.load(tmp_path), eager)
+
+
+def test_the_text_half_of_a_multimodal_gemma(checkpoint, tmp_path):
+    text = load_eager(checkpoint("gemma3_text"))
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.Gemma3Config(
+        text_config=text.config.to_dict(), vision_config=vision | {"num_attention_heads": 1}
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path)
+    assert_same_model(tailrace.load(tmp_path), text)
+
+
+def test_the_onednn_route_gives_the_same_numbers(checkpoint, monkeypatch):
+    monkeypatch.setattr(linear, "_onednn_is_faster", torch.backends.mkldnn.is_available)
+    assert_same_model(tailrace.load(checkpoint("gpt2")), load_eager(checkpoint("gpt2")))
+
+
+def save_adapter(folder, destination, **settings):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        **{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **settings}
+    )
+    adapted = peft.get_peft_model(load_eager(folder), config)
+    adapted.save_pretrained(destination)
+    return adapted.get_base_model().eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 3}}),
+        ("gpt2", {"use_rslora": True, "fan_in_fan_out": True}),
+        ("gpt_neox", {}),
+    ],
+)
+def test_lora_equals_peft(checkpoint, tmp_path, family, settings):
+    adapted = save_adapter(checkpoint(family), tmp_path, **settings)
+    model = tailrace.load(checkpoint(family), adapter=tmp_path)
+    assert_same_model(model, adapted)
+    assert model.checkpoint.fingerprints["adapter"]
+
+
+def test_adapters_that_would_be_applied_in_part_are_refused(checkpoint, tmp_path):
+    save_adapter(checkpoint(), tmp_path / "dora", use_dora=True)
+    save_adapter(checkpoint(), tmp_path / "head", modules_to_save=["lm_head"])
+    save_adapter(checkpoint("gpt_neox"), tmp_path / "other")
+    for name, cause in [("dora", "use_dora"), ("head", "lm_head"), ("other", "does not have")]:
+        with pytest.raises(ModelError, match=cause):
+            tailrace.load(checkpoint(), adapter=tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "made-up"}, "made-up"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantiz|quantis"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"intermediate_size": 81}, "shape"),
+        ({"num_hidden_layers": DEPTH + 1}, "no weight"),
+    ],
+)
+def test_a_model_that_would_not_match_is_refused(checkpoint, tmp_path, settings, cause):
+    with pytest.raises(ModelError, match=cause):
+        tailrace.load(edited_copy(checkpoint(), tmp_path / "model", **settings))
+
+
+def test_missing_and_damaged_files(checkpoint, tmp_path):
+    folder = edited_copy(checkpoint(), tmp_path / "model")
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ModelError, match="damaged"):
+        tailrace.load(folder)
+    weights.rename(folder / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="safetensors files only"):
+        tailrace.load(folder)
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ModelError, match="no tokenizer"):
+        _ = Checkpoint(folder).tokenizer
+    with pytest.raises(ModelError, match="not a folder"):
+        tailrace.load(tmp_path / "absent")
+
+
+def test_fingerprints_follow_contents_and_not_places(checkpoint, tmp_path):
+    original, copy = (
+        Checkpoint(checkpoint()).fingerprints,
+        edited_copy(checkpoint(), tmp_path / "a"),
+    )
+    assert Checkpoint(copy).fingerprints == original
+    weights = load_file(copy / "model.safetensors")
+    weights["model.layers.2.mlp.up_proj.weight"][17, 5] += 1e-3
+    save_file(weights, copy / "model.safetensors", {"format": "pt"})
+    assert Checkpoint(copy).fingerprints["weights"] != original["weights"]
+    other = edited_copy(checkpoint(), tmp_path / "b", rms_norm_eps=0.1)
+    assert Checkpoint(other).fingerprints["config"] != original["config"]
+
+
+def test_a_real_model_from_the_hub():
+    name = "HuggingFaceTB/SmolLM2-135M"
+    model, text = tailrace.load(name, device="cpu"), "The capital of France is"
+    expected, _ = eager_pass(load_eager(name), model.tokenizer(text).input_ids)
+    assert relative_error(model.residuals([text])[:, 0], expected[1:, -1]) < 1e-4
+    assert model.score(text, [" Paris", " Rome"]).argmax() == 0
+    assert len(model.checkpoint.revision) == 40
+
+
+def test_the_start_token_is_added_once(checkpoint):
+    (ids,) = tailrace.load(checkpoint()).encode("What is")
+    assert ids.tolist() == make_tokenizer()("What is").input_ids
+    assert ids.tolist().count(0) == 1
