@@ -15,8 +15,9 @@ from tailrace.engine.streaming import Streaming
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-_WEIGHTS_SHARE = 0.85  # of a device's memory, at most; batches need the rest
-RUNTIME_BYTES = 600_000_000  # Python and torch, or a CUDA context
+# The most of a device's memory that weights may take, by choice and when the stages are given.
+_WEIGHTS_SHARE, _FORCED_WEIGHTS_SHARE = 0.8, 0.9
+_RUNTIME_BYTES = 600_000_000  # Python and torch, or a CUDA context
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,11 @@ class Devices:
 
     kind: str
     count: int
-    memory: int  # of the smallest
+    memory: int  # that is free on the smallest
+
+    @classmethod
+    def gpus(cls, count: int, total_memory: int) -> "Devices":
+        return cls("cuda", count, _usable(total_memory))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,26 +107,25 @@ class Placement:
 
             cluster.connect(self.address)
             if kind == "cuda":
-                return Devices(kind, self._count_gpus(), _usable(cluster.gpu_memory()))
+                return Devices.gpus(self._count_gpus(), cluster.gpu_memory())
             nodes = cluster.nodes()
             return Devices(kind, len(nodes), min(node.memory for node in nodes))
         if kind == "cpu" or self._count_gpus() == 1:
             return Devices(kind, 1, free_bytes(torch.device(self.device or kind)))
         # Asking what is free would leave a CUDA context on every GPU, beside its stage's.
         gpus = [torch.cuda.get_device_properties(i) for i in range(self._count_gpus())]
-        return Devices(kind, len(gpus), _usable(min(gpu.total_memory for gpu in gpus)))
+        return Devices.gpus(len(gpus), min(gpu.total_memory for gpu in gpus))
 
     def arrange(self, checkpoint: Checkpoint, devices: Devices) -> Arrangement:
         """The fewest stages that fit, repeated over every device; streaming if none do."""
         sizes, dtype = Sizes.of(checkpoint), self.precision(checkpoint, devices.kind)
         if (self.stages or 1) > sizes.depth:
             raise ModelError(f"{checkpoint.name} has {sizes.depth} blocks: use fewer stages.")
+        share = _FORCED_WEIGHTS_SHARE if self.stages else _WEIGHTS_SHARE
 
         def fits(n_stages: int) -> bool:
             weights = max(map(sizes.weights, split_layers(sizes.depth, n_stages))) * dtype.itemsize
-            return weights <= _WEIGHTS_SHARE * self._memory(
-                devices, n_stages * (self.replicas or 1)
-            )
+            return weights <= share * self._memory(devices, n_stages * (self.replicas or 1))
 
         most = min(devices.count // (self.replicas or 1), sizes.depth)
         n_stages = self.stages or next(filter(fits, range(1, most + 1)), 1)
@@ -204,4 +208,4 @@ def parse_bytes(size: str | int) -> int:
 
 def _usable(memory: int) -> int:
     """A limit under 1 GB could not hold the runtime too, so it counts only the model's tensors."""
-    return memory - RUNTIME_BYTES if memory >= 10**9 else memory
+    return memory - _RUNTIME_BYTES if memory >= 10**9 else memory

@@ -1,0 +1,25 @@
+import pytest
+
+import tailrace
+from tailrace.jobs.capture import windows
+from tests.cluster.checks import CAPTURE, DATA
+
+
+@pytest.fixture(scope="module")
+def small_windows():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(windows, "_MAX_WINDOW_ROWS", 128)
+        yield
+
+
+@pytest.fixture(scope="module")
+def one_device(checkpoint):
+    return tailrace.load(checkpoint(), device="cpu")
+
+
+@pytest.fixture(scope="module")
+def expected(one_device, small_windows, tmp_path_factory):
+    """The store that one process captures."""
+    store = tailrace.capture(one_device, DATA, tmp_path_factory.mktemp("one") / "store", **CAPTURE)
+    assert store.n_windows > 16
+    return store

@@ -1,0 +1,89 @@
+"""A model larger than its memory limit gives what it gives in memory."""
+
+import weakref
+
+import pytest
+import torch
+
+import tailrace
+from tailrace.engine.request import Request
+from tailrace.engine.streaming import Streaming
+from tests.cluster.checks import (
+    CAPTURE,
+    DATA,
+    assert_same_outputs,
+    assert_same_store,
+    capture_with_mishap,
+    committed,
+)
+from tests.models import DEPTH, FAMILIES
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_streams(checkpoint, family):
+    model = tailrace.load(checkpoint(family), device="cpu", memory="300KiB")
+    assert isinstance(model.schedule, Streaming)
+    assert model.schedule.prefetch
+    model.schedule.windows.limit = 10**9  # every request in one window
+    model.schedule.planner.cache.capacity, model.schedule.planner.batch_rows = 100, 30
+    assert_same_outputs(model, tailrace.load(checkpoint(family), device="cpu"))
+
+
+def test_one_block_at_a_time_and_several_a_turn(checkpoint, one_device):
+    tight = tailrace.load(checkpoint(), device="cpu", memory="100KiB")
+    assert not tight.schedule.prefetch
+    assert_same_outputs(tight, one_device)
+    deep = checkpoint(num_hidden_layers=18)
+    roomy = tailrace.load(deep, device="cpu", memory="1500KiB")
+    assert roomy.schedule.turns[:2] == [range(3), range(3, 5)]
+    assert_same_outputs(roomy, tailrace.load(deep, device="cpu"))
+
+
+@pytest.mark.gpu
+def test_streaming_through_a_gpu(checkpoint):
+    model = tailrace.load(checkpoint(), device="cuda:0", memory="250KiB")
+    assert_same_outputs(model, tailrace.load(checkpoint(), device="cuda:0"))
+
+
+def test_half_precision_weights_are_upcast_as_they_are_in_memory(checkpoint):
+    streamed, whole = (
+        tailrace.load(checkpoint(), device="cpu", dtype="bfloat16", memory=memory)
+        for memory in ("120KiB", None)
+    )
+    request = Request(
+        sequences=[[5, 6, 7]], layers=[DEPTH], taps=[(0, 2)], logits=True, float32=True
+    )
+    assert isinstance(streamed.schedule, Streaming)
+    torch.testing.assert_close(streamed.run_one(request).logits, whole.run_one(request).logits)
+
+
+def test_a_window_reads_each_block_once_and_holds_two(checkpoint, monkeypatch):
+    model = tailrace.load(checkpoint(), device="cpu", memory="250KiB")
+    weights, alive, reads = model.schedule.weights, weakref.WeakSet(), []
+    fill = weights._fill
+
+    def counted(block, index):
+        alive.add(block)
+        reads.append((index + 1, len(alive)))
+        return fill(block, index)
+
+    monkeypatch.setattr(weights, "_fill", counted)
+    requests = [Request(sequences=[[5, 6, i]], layers=[3], taps=[(0, 2)]) for i in range(7, 17)]
+    assert len(list(model.run(requests))) == 10
+    # It stops at the deepest tap, and gets the first block ready for the next window.
+    assert reads == [(1, 1), (2, 2), (3, 2), (1, 2)]
+
+
+def test_a_streamed_capture_is_stopped_and_resumed(checkpoint, expected, tmp_path):
+    model = tailrace.load(checkpoint(), device="cpu", memory="400KiB")
+    model.schedule.planner.batch_rows = 200
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        capture_with_mishap(model, tmp_path, interrupt)
+    before = committed(tmp_path)
+    assert 0 < len(tailrace.open(tmp_path).pending()) < expected.n_windows
+    assert_same_store(tailrace.capture(model, DATA, tmp_path, **CAPTURE), expected)
+    assert before.items() <= committed(tmp_path).items()
