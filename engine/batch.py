@@ -47,7 +47,7 @@ class Batch:
 
     def entering(self, layer: int) -> np.ndarray:
         """Which rows go into block `layer`."""
-        return (self._born < layer) & (layer <= self._attended)
+        return np.asarray((self._born < layer) & (layer <= self._attended))
 
     def run(self, layer: int, hidden: Tensor, table: Tensor) -> Tensor:
         """Every row's residual after block `layer`. Rows that nothing reads later keep theirs."""

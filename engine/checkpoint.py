@@ -44,7 +44,7 @@ class Checkpoint:
         from transformers import CONFIG_MAPPING
 
         settings = self.files.json("config.json")
-        kind = settings.get("model_type")
+        kind = settings.get("model_type", "nameless")
         check_family(self.name, "gemma3_text" if kind == "gemma3" else kind, backend)
         whole = CONFIG_MAPPING[kind].from_dict(settings)
         config = whole.text_config if kind == "gemma3" else whole

@@ -132,7 +132,7 @@ class Planner:
             slots[node], depths[node] = entry.slot, entry.depth
 
         def must_compute(attended: Ints) -> np.ndarray:
-            return (read >= 0) | (attended > np.maximum(depths, 0))
+            return np.asarray((read >= 0) | (attended > np.maximum(depths, 0)))
 
         attended = tree.subtree_max(read)
         # Forks are leaves of the unedited tree, so settling them first leaves them settled.

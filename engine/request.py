@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tailrace.engine.errors import ModelError
 
-Ints: TypeAlias = NDArray[np.integer[Any]]
+Ints: TypeAlias = NDArray[Any]  # of any integer type
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,7 +1,7 @@
 """A model's final norm and some rows of its unembedding, as plain tensors."""
 
-from dataclasses import dataclass, fields, replace
-from typing import Literal, Self
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -21,10 +21,10 @@ class Head:
     softcap: float | None
 
     def to(self, device: torch.device | str) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(
-            self, **{k: v.to(device) if isinstance(v, Tensor) else v for k, v in values.items()}
-        )
+        moved: dict[str, Any] = {
+            name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)
+        }
+        return replace(self, **moved)
 
     def normalize(self, x: Tensor) -> Tensor:
         """The final norm of `x` [rows, d_model], in float32 or wider."""

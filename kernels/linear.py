@@ -29,7 +29,8 @@ def _onednn_is_faster() -> bool:
         or torch.backends.cpu.get_cpu_capability() == "AVX2"
     ):
         return False
-    x, best = torch.ones(512, 512), {}
+    x = torch.ones(512, 512)
+    best: dict[object, float] = {}
     for route in (F.linear, _onednn) * 5:
         start = time.perf_counter()
         route(x, x)

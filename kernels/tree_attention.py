@@ -137,7 +137,7 @@ def tree_attention(
 def dense_attention(
     query: Tensor, table: Tensor, visible: Tensor, scale: float, softcap: float | None
 ) -> Tensor:
-    """The same from a mask [queries, rows]: fixed shapes, at a cost that only small batches bear."""
+    """The same from a mask [queries, rows]: in fixed shapes, for small batches only."""
     k, v = table.repeat_interleave(query.shape[1] // table.shape[2], 2).permute(1, 2, 0, 3)[:, None]
     bias = torch.where(visible, 0, -torch.inf).to(query.dtype)
     return _attend(query.transpose(0, 1)[None], k, v, bias, scale, softcap)[0].transpose(0, 1)

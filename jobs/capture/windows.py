@@ -105,7 +105,7 @@ class _Windows:
             self.unscored = set(range(store.n_windows)) - self.scores.committed()
         ends_on_prompt = not (rows.cloze or rows.pooled or identity["tokens"] == "assistant")
         self.by_logits = ends_on_prompt and bool((rows.answers.sizes == 1).all())
-        self.keep = np.zeros(len(rows), np.int64)
+        self.keep: Ints = np.zeros(len(rows), np.int64)
         if rows.last or identity["tokens"] == "assistant":  # a stored token is computed anyway
             prompts = [rows.prompts[item] for item in range(len(rows))]
             self.keep = worth_keeping(prompts, rows.offsets[:-1] // store.window_rows)
