@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from tailrace.store.errors import StoreError
 from tailrace.store.files import Files
-from tailrace.store.readers import Bytes, Reader, aligned
 from tailrace.store.manifest import digest
+from tailrace.store.readers import Bytes, Reader, aligned
 from tailrace.store.rows import Selection
 from tailrace.store.shard import ShardCodec, ShardError
 from tailrace.store.threads import ahead
@@ -171,7 +171,7 @@ class Array:
                 self._read_chunks([low // size], chunk)
                 out[low - rows.start : high - rows.start] = chunk[low % size :][: high - low]
 
-    def _groups(self, rows: NDArray[np.int64]) -> list[tuple[NDArray[np.int64], ...]]:
+    def _groups(self, rows: NDArray[np.int64]) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
         """Ascending pieces of `rows` that share no chunk, each with its places in `rows`."""
         order = np.argsort(rows, kind="stable")
         rows = rows[order]
@@ -210,6 +210,9 @@ class Array:
                 yield file, self.codec.read_index(file, len(self._chunks(window)))
         except FileNotFoundError:
             raise ShardError("missing") from None
+        except OSError as error:
+            error.filename = f"{self.files.path}/{self.key(window)}"  # a failed read names none
+            raise
 
     def _chunks(self, window: int) -> range:
         rows = self.window(window)

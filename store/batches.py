@@ -1,8 +1,8 @@
 """Passes over a store in batches, in order or shuffled, in memory that does not grow with it."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -14,19 +14,19 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from tailrace.store.array import PIECE_BYTES, Array
 from tailrace.store.errors import StoreError
-from tailrace.store.readers import Bytes, aligned
+from tailrace.store.readers import Bytes, Recycler
 from tailrace.store.rows import Selection, as_array
 from tailrace.store.threads import prefetch
 
-BLOCK_CHUNKS = 4
-
 Pool: TypeAlias = tuple[NDArray[np.int64], Bytes]  # row numbers, and [layers, rows, bytes a row]
+
+BLOCK_CHUNKS = 4  # what a shuffled pass reads from one place: fewer mix better, more read faster
 
 
 class Batches(IterableDataset[tuple[Tensor, Tensor]]):
     """Pairs of row numbers [size] and vectors [size, d_model], or [layers, size, d_model].
 
-    Rows are read a pool at a time, in the background. A shuffled pool is made of chunks drawn from
+    Rows are read a pool at a time, in the background. A shuffled pool is made of small blocks from
     the whole store, and its rows are dealt to its batches at random. DataLoader workers take turns
     at pools, so the batches are the same however many there are.
     """
@@ -53,13 +53,16 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
         self._size, self._stacked, self._seed = int(size), stacked, seed
         # Ascending, so that a run of chosen rows lies in few chunks.
         self._rows = rows if seed is None or isinstance(rows, range) else np.sort(rows)
+        most = max(1, buffer_bytes // (self._size * row_bytes * len(arrays)))
         if seed is None:
-            pool_batches = max(1, PIECE_BYTES // (self._size * row_bytes))
+            pool_batches = min(most, PIECE_BYTES // (self._size * row_bytes))
         else:
-            most = max(1, buffer_bytes // (self._size * row_bytes * len(arrays)))
             n_pools = max(1, -(-len(self) // most))
-            pool_batches = max(1, -(-len(self) // n_pools))  # so that the last pool is no runt
-        self._pool_rows = min(pool_batches * self._size, max(1, len(self._rows)))
+            pool_batches = -(-len(self) // n_pools)  # evenly, so that the last is mixed as well
+        self._pool_rows = max(1, pool_batches) * self._size
+        # Small pools are read side by side; a large one is split among the threads.
+        n_fitting = buffer_bytes // (self._pool_rows * row_bytes * len(arrays))
+        self._depth = max(1, min(n_fitting, arrays[0].files.threads)) if seed is None else 1
 
     def __len__(self) -> int:
         return -(-len(self._rows) // self._size)
@@ -68,36 +71,24 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
         starts = range(0, len(self._rows), self._pool_rows)
         if worker := get_worker_info():
             starts = starts[worker.id :: worker.num_workers]
-        threads = self._arrays[0].files.threads
-        if self._seed is None:  # small pools, side by side
-            pools = prefetch(self._read_in_order, starts, threads=threads, depth=threads)
-        else:  # one buffer is dealt while the other fills; new memory would be slower
-            buffers = itertools.cycle([self._buffer(self._pool_rows) for _ in starts[:2]])
-            pools = prefetch(
-                lambda start: self._read_shuffled(start, next(buffers)), starts, threads=1, depth=1
-            )
+        read = partial(self._read_pool, Recycler(keep=self._depth + 2))
+        pools = prefetch(read, starts, threads=self._depth, depth=self._depth)
+        memory = Recycler(keep=2)
         for start in starts:
-            yield from self._deal(start, *next(pools))
+            yield from self._deal(memory, start, *next(pools))
 
-    def _buffer(self, n_rows: int) -> Bytes:
-        return aligned(len(self._arrays), n_rows, self._arrays[0].row_bytes)
-
-    def _read_in_order(self, start: int) -> Pool:
+    def _read_pool(self, memory: Recycler, start: int) -> Pool:
         rows = self._rows[start : start + self._pool_rows]
-        return self._read(rows, self._buffer(len(rows)), threads=1)
-
-    def _read_shuffled(self, start: int, buffer: Bytes) -> Pool:
-        places = self._scatter(np.arange(start, min(start + self._pool_rows, len(self._rows))))
-        rows = self._rows.start + places if isinstance(self._rows, range) else self._rows[places]
-        return self._read(rows, buffer, threads=self._arrays[0].files.threads)
-
-    def _read(self, rows: Selection, buffer: Bytes, threads: int) -> Pool:
-        for array, out in zip(self._arrays, buffer, strict=True):
-            array.read_into(rows, out[: len(rows)], threads)
-        return as_array(rows), buffer
+        if self._seed is not None:
+            places = self._scatter(np.arange(start, start + len(rows)))
+            rows = self._rows[0] + places if isinstance(self._rows, range) else self._rows[places]
+        data = memory.empty(len(self._arrays), len(rows), self._arrays[0].row_bytes)
+        for array, out in zip(self._arrays, data, strict=True):
+            array.read_into(rows, out, array.files.threads // self._depth)
+        return as_array(rows), data
 
     def _scatter(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Where `places` come from, ascending, once the chunk-sized blocks are shuffled."""
+        """Where `places` come from, ascending, once the blocks are shuffled."""
         size = self._arrays[0].chunk_rows * BLOCK_CHUNKS
         blocks, slots = np.unique(places // size, return_inverse=True)
         n_blocks = len(self._rows) // size
@@ -106,16 +97,18 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
         return np.sort(blocks[slots] * size + places % size)
 
     def _deal(
-        self, start: int, rows: NDArray[np.int64], data: Bytes
+        self, memory: Recycler, start: int, rows: NDArray[np.int64], pool: Bytes
     ) -> Iterator[tuple[Tensor, Tensor]]:
         order = np.arange(len(rows))
         if self._seed is not None:
             np.random.default_rng([self._seed, 1 + start]).shuffle(order)
         for first in range(0, len(rows), self._size):
-            chosen = order[first : first + self._size]
-            # A batch owns its memory: a view would keep its whole pool alive.
-            whole_pool = self._seed is None and len(chosen) == len(rows)
-            x = self._arrays[0].as_tensor(data if whole_pool else data.take(chosen, axis=1))
+            chosen, data = order[first : first + self._size], pool
+            if self._seed is not None or len(chosen) < len(rows):
+                # A copy, as a view would keep its whole pool alive. "clip" spares NumPy a buffer.
+                data = memory.empty(len(pool), len(chosen), pool.shape[2])
+                pool.take(chosen, axis=1, out=data, mode="clip")
+            x = self._arrays[0].as_tensor(data)
             yield torch.from_numpy(rows[chosen]), x if self._stacked else x[0]
 
 

@@ -6,10 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tailrace.store import manifest
-from tailrace.store.errors import StoreError
 from tailrace.store.files import Files
 from tailrace.store.labels import label_files
 from tailrace.store.results import RECORD, Results
+from tailrace.store.tables import TableFile
 from tailrace.store.threads import ahead
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class Fault:
     check: Callable[[], str | None] = field(repr=False, compare=False)  # its problem as of now
     layer: int | None = None  # of a shard of residuals
     window: int | None = None  # of such a shard, or of a part of the scores
+    derived: bool = True  # whether a job can compute it again, so that a repair may delete it
     problem: str = ""  # missing, truncated, damaged, or from another place or store
 
 
@@ -33,11 +34,11 @@ def suspects(store: "Store") -> list[Fault]:
         for key, node in store.layout.nodes(files, layers).items()
     ]
     for table in (*map(store.table, ("items", "tokens", "rows")), *label_files(store).values()):
-        found.append(Fault(table.key, partial(table.problem, deep=True)))
+        found.append(Fault(table.key, partial(table.problem, deep=True), derived=False))
     for array in store.layout.head_arrays(files).values():
         found += [Fault(array.key(w), partial(array.problem, w)) for w in range(array.n_windows)]
     for layer in layers:
-        array = store.array(layer)
+        array = replace(store.array(layer), cache=False)  # it is the disk that is in question
         windows = range(store.n_windows)
         found += [Fault(array.key(w), partial(array.problem, w), layer, w) for w in windows]
     for name in sorted(files.folders("results")):
@@ -59,19 +60,28 @@ def _result_parts(store: "Store", name: str) -> list[Fault]:
     folder = f"results/{name}"
     if not store.files.exists(f"{folder}/{RECORD}"):
         return []  # begun by a job that was killed at once, or not made of parts
-    results = Results(f"{store.path}/{folder}")
-    scores = name == "scores"  # the only results whose units the store knows
-    parts = {w: results.part(w) for w in range(store.n_windows)} if scores else results.parts()
-    return [
-        Fault(f"{folder}/{p.key}", partial(p.problem, deep=True), window=unit if scores else None)
-        for unit, p in parts.items()
-    ]
+    try:
+        results = Results(f"{store.path}/{folder}")
+    except manifest.DamagedError:
+        return [Fault(f"{folder}/{RECORD}", lambda: "damaged", derived=False)]
+    if name == "scores":  # the only results whose units the store knows
+        parts = map(results.part, range(store.n_windows))
+        return [
+            Fault(f"{folder}/{part.key}", partial(part.problem, deep=True), window=window)
+            for window, part in enumerate(parts)
+        ]
+    return [Fault(f"{folder}/{p.key}", partial(_part_problem, p)) for p in results.parts().values()]
+
+
+def _part_problem(part: TableFile) -> str | None:
+    problem = part.problem(deep=True)
+    return None if problem == "missing" else problem  # its job makes it when next asked
 
 
 def _node_problem(files: Files, key: str, expected: dict[str, Any]) -> str | None:
     try:
         node = manifest.read_json(files, key)
-    except StoreError:
+    except manifest.DamagedError:
         return "damaged"
     if node is None:
         return "missing"

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeAlias
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from tailrace.store.errors import StoreError
 from tailrace.store.readers import IOV_MAX, LocalReader, Reader
@@ -48,6 +48,9 @@ class Files(Protocol):
 
     def remove(self, key: str) -> None: ...
 
+    def sweep(self) -> None:
+        """Delete what killed writers left of files that have been published since."""
+
 
 def open_files(location: Location) -> Files:
     path = os.fspath(location)
@@ -82,7 +85,7 @@ def human_bytes(n_bytes: float) -> str:
 
 
 class LocalFiles:
-    threads = min(os.cpu_count() or 1, 8)
+    threads = min(2 * (os.cpu_count() or 1), 8)
 
     def __init__(self, path: str) -> None:
         self._root = Path(path).expanduser().absolute()  # workers have other working folders
@@ -130,12 +133,14 @@ class LocalFiles:
             finally:
                 for draft in drafts.values():
                     draft.unlink(missing_ok=True)
-            # Drafts of these keys that killed writers left can never be published now.
-            published = {draft.stem for draft in drafts.values()}
-            for draft in (self._root / PARTIAL).iterdir():
-                if draft.stem in published:
-                    draft.unlink(missing_ok=True)
+        self.sweep()
         return taken
+
+    def sweep(self) -> None:
+        for name in self.names(PARTIAL):
+            if self.exists(unquote(name.rpartition(".")[0])):  # so the draft can never be linked
+                with contextlib.suppress(OSError):
+                    (self._root / PARTIAL / name).unlink()
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         try:

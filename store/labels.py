@@ -1,7 +1,9 @@
 """Labels added after the capture: one Parquet file for each addition, with a row for each item."""
 
 import re
+import warnings
 from collections import Counter
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -26,7 +28,7 @@ def with_labels(store: "Store", items: pa.Table) -> pa.Table:
     return items
 
 
-def add_labels(store: "Store", table: Any, on: str) -> list[str]:
+def add_labels(store: "Store", table: Any, on: str | None) -> list[str]:
     """`table` is an Arrow table, a list of dicts, a dict of columns or a data frame."""
     try:
         table = (
@@ -38,12 +40,24 @@ def add_labels(store: "Store", table: Any, on: str) -> list[str]:
         raise StoreError(f"the labels are not a table: {error}") from error
     if repeated := [name for name, count in Counter(table.column_names).items() if count > 1]:
         raise StoreError(f"the labels have two columns called {repeated[0]!r}. Rename one.")
+    columns = store.layout.columns
+    if on is None:
+        on = "id" if _spelling("id", columns) and _spelling("id", table.column_names) else "item"
+    on = _spelling(on, columns) or on
+    if theirs := _spelling(on, table.column_names):
+        table = table.rename_columns({theirs: on})
     while True:
         number = max(label_files(store), default=-1) + 1  # first, so that a rival's is noticed
         items = with_labels(store, store.table("items").read())
         new = _new_columns(items, table, on)
         if not new.num_columns or _file(store, number).publish(new):
             return list(new.column_names)
+
+
+def _spelling(name: str, names: Collection[str]) -> str | None:
+    """`name` as `names` spell it: headers vary in case and stray spaces."""
+    alike = (other for other in names if other.strip().casefold() == name.strip().casefold())
+    return name if name in names else next(alike, None)
 
 
 def _file(store: "Store", number: int) -> TableFile:
@@ -81,16 +95,18 @@ def _match(items: pa.Table, keys: pa.ChunkedArray, on: str) -> list[int | None]:
             "To join by an item's number, call the column item."
         )
     ids = _texts(items[on] if on in items.column_names else pa.array(range(len(items))), on)
-    known = set(ids) - {None}
+    known, given = set(ids) - {None}, _texts(keys, on)
     places: dict[str | None, int] = {}
-    for place, key in enumerate(_texts(keys, on)):
-        if key not in known:
-            raise StoreError(
-                f"no item has {on} {key!r} (row {place + 1} of the labels). "
-                "Keep only the labels of items that were captured."
-            )
-        if places.setdefault(key, place) != place:
+    for place, key in enumerate(given):
+        if key in known and places.setdefault(key, place) != place:
             raise StoreError(f"the labels give {on} {key!r} twice. Keep one row for each.")
+    if not places:
+        raise StoreError(
+            f"no label matches an item: a label's {on} is {given[0]!r}, an item's {ids[0]!r}."
+        )
+    if stray := [key for key in given if key not in known]:  # usual, if the capture was a sample
+        message = f"{len(stray)} of {len(given)} labels match no item, such as {on} {stray[0]!r}"
+        warnings.warn(message, stacklevel=5)
     return [places.get(key) for key in ids]
 
 

@@ -12,6 +12,16 @@ FORMAT_VERSION = 1
 _LITTER = {PARTIAL, ".DS_Store", "lost+found"}  # a folder that holds only these is empty
 
 
+class DamagedError(StoreError):
+    """A JSON file was read, and is not what it should be."""
+
+
+def damaged(files: Files, key: str) -> DamagedError:
+    return DamagedError(
+        f"{files.path}/{key} is damaged. Restore it from a copy, or use a new path."
+    )
+
+
 def digest(value: Any) -> str:
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -33,15 +43,11 @@ def read_json(files: Files, key: str) -> dict[str, Any] | None:
             value = json.loads(file.read())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except ValueError:
+    except (json.JSONDecodeError, UnicodeDecodeError):
         value = None
     if not isinstance(value, dict):
         raise damaged(files, key)
     return value
-
-
-def damaged(files: Files, key: str) -> StoreError:
-    return StoreError(f"{files.path}/{key} is damaged. Restore it from a copy, or use a new path.")
 
 
 def check_version(files: Files, key: str, record: Mapping[str, Any]) -> None:

@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import math
 import os
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
@@ -61,3 +63,23 @@ def aligned(*shape: int) -> Bytes:
     n_bytes = math.prod(shape)
     memory = np.empty(n_bytes + _PAGE, np.uint8)
     return memory[-memory.ctypes.data % _PAGE :][:n_bytes].reshape(shape)
+
+
+class Recycler:
+    """Memory that is used again once nothing refers to it. New pages take five times as long."""
+
+    def __init__(self, keep: int) -> None:
+        self._free: deque[Bytes] = deque(maxlen=keep)
+
+    def empty(self, *shape: int) -> Bytes:
+        n_bytes = math.prod(shape)
+        try:
+            memory = self._free.pop()
+        except IndexError:
+            memory = aligned(n_bytes)
+        if len(memory) < n_bytes:
+            memory = aligned(n_bytes)
+        # Made from a memoryview, `lease` is the base of every array and tensor that views it.
+        lease = np.frombuffer(memory.data, np.uint8, n_bytes)
+        weakref.finalize(lease, self._free.append, memory)
+        return lease.reshape(shape)

@@ -80,6 +80,9 @@ class S3Files:
         with self._requests(writing=True) as client:
             client.delete_object(**self._object(key))
 
+    def sweep(self) -> None:
+        """An upload that is cut short leaves nothing."""
+
     def _put(self, key: str, content: Content, attempts: int = 8) -> bool:
         body = b"".join(content) if isinstance(content, Sequence) else content
         with self._requests(writing=True) as client:

@@ -76,8 +76,9 @@ class Store:
         The first file decides whose store it is. Any later call adds the files that are missing,
         so a process may be killed here, or race another.
         """
-        from tailrace.store.tables import column_digests
+        from tailrace.store.tables import check_schema, column_digests
 
+        check_schema(items.schema)
         layout = Layout(
             n_rows=int(n_rows),
             n_items=len(items),
@@ -102,13 +103,14 @@ class Store:
 
     def restore(self, *, head: Head | None = None, **tables: Any) -> None:
         """Write the metadata, and the head and tables that are given, wherever they are unsound."""
+        self.files.sweep()
         self._publish_nodes(self.layers)
         for name, array in self.layout.head_arrays(self.files).items():
             if head and array.n_windows and array.problem(0):
                 self._commit(0, [(array, getattr(head, name))])
         for name, data in tables.items():
             table = self.table(name)
-            if problem := table.problem(deep=name != "rows"):  # rows can run to gigabytes
+            if problem := table.problem(deep=True):
                 if problem != "missing":
                     self.files.remove(table.key)
                 table.publish(data, self.n_rows if name == "rows" else self.n_items)
@@ -139,12 +141,17 @@ class Store:
 
     def read_rows(self, rows: Rows = None, columns: Sequence[str] | None = None) -> pa.Table:
         """Some of `self.rows`, without loading the rest."""
-        return self.table("rows").take(select(rows, self.n_rows), columns)
+        return self._rows_file.take(select(rows, self.n_rows), columns)
 
-    def add_labels(self, table: Any, *, on: str = "item") -> list[str]:
+    @cached_property
+    def _rows_file(self) -> TableFile:
+        return self.table("rows")  # it keeps the file's footer, which grows with the store
+
+    def add_labels(self, table: Any, *, on: str | None = None) -> list[str]:
         """Join the other columns of `table` to the items by the column `on`, and name them.
 
-        `on` is a column of both, or "item" for an item's number. Items without a match get nulls.
+        `on` is a column of both, or "item" for an item's number; by default "id" if both have it.
+        Items without a label get nulls.
         """
         from tailrace.store.labels import add_labels
 
@@ -157,7 +164,8 @@ class Store:
 
         if self.layout.head is None:
             return None
-        values = {"norm_bias": None} | {k: v for k, v in self.layout.head.items() if k != "arrays"}
+        values: dict[str, Any] = {k: v for k, v in self.layout.head.items() if k != "arrays"}
+        values["norm_bias"] = None
         for name, array in self.layout.head_arrays(self.files).items():
             values[name] = array.read(range(array.shape[0]))
         return Head(**values)
@@ -292,9 +300,9 @@ class Store:
         return list(find_faults(self, progress))
 
     def discard(self, faults: Iterable[Fault]) -> None:
-        """Delete these files if they are still unsound, so that their jobs make them again."""
+        """Delete those that are still unsound and that a job can compute again."""
         for fault in faults:
-            if fault.problem != "missing" and fault.check():
+            if fault.derived and fault.check() not in (None, "missing"):
                 self.files.remove(fault.file)
 
     def __repr__(self) -> str:

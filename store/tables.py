@@ -4,6 +4,8 @@ import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -42,10 +44,7 @@ class TableFile:
                 writer = None
                 for table in _row_groups(data):
                     if writer is None:
-                        options = {"compression": "zstd", "write_page_checksum": True}
-                        writer = stack.enter_context(
-                            pq.ParquetWriter(file, table.schema, **options)
-                        )
+                        writer = stack.enter_context(_writer(file, table.schema))
                         writer.add_key_value_metadata({_STAMP: self._stamp})
                     writer.write_table(table, row_group_size=GROUP_ROWS)
                     written += len(table)
@@ -64,7 +63,7 @@ class TableFile:
         order = np.argsort(numbers, kind="stable")
         groups, places = np.divmod(numbers[order], GROUP_ROWS)
         groups, starts = np.unique(groups, return_index=True)
-        with self._open() as file:
+        with self._open(self._footer) as file:
             if unknown := set(columns or ()) - set(file.schema_arrow.names):
                 names = ", ".join(file.schema_arrow.names)
                 raise StoreError(f"{self.key} has no column {min(unknown)!r}; it has {names}.")
@@ -85,15 +84,22 @@ class TableFile:
             return error.problem
         return None
 
+    @cached_property
+    def _footer(self) -> pq.FileMetaData:
+        with self._open() as file:
+            return file.metadata
+
     @property
     def _stamp(self) -> bytes:
         return digest([self.owner, self.key]).encode()
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
+    def _open(self, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
         try:
             with self.files.open(self.key) as source:
-                file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+                file = pq.ParquetFile(
+                    source, metadata=footer, page_checksum_verification=True, pre_buffer=False
+                )
                 if (file.metadata.metadata or {}).get(_STAMP) != self._stamp:
                     raise TableError(self, "from another place or store")
                 yield file
@@ -105,13 +111,30 @@ class TableFile:
             raise TableError(self, "damaged") from error
 
 
+def check_schema(schema: pa.Schema) -> None:
+    for field in schema:
+        try:
+            pq.ParquetWriter(pa.MockOutputStream(), pa.schema([field])).close()
+        except pa.ArrowException:
+            raise StoreError(
+                f"Parquet cannot hold the column {field.name!r} ({field.type}). Leave it out."
+            ) from None
+
+
 def column_digests(table: pa.Table) -> dict[str, str]:
     """A fingerprint of each column's values, whatever its chunks and its exact type."""
-    step = 4096
-    return {
-        name: digest([digest(column[i : i + step].to_pylist()) for i in range(0, len(table), step)])
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
+    step, digests = 4096, {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_temporal(column.type):  # Python's own times have no nanoseconds
+            column = column.cast(pa.string())
+        starts = range(0, len(column), step)
+        digests[name] = digest([digest(column[i : i + step].to_pylist()) for i in starts])
+    return digests
+
+
+def _writer(file: Any, schema: pa.Schema) -> pq.ParquetWriter:
+    check_schema(schema)
+    return pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
 
 
 def _unstamped(table: pa.Table) -> pa.Table:

@@ -19,11 +19,8 @@ class BFloat16(BaseFloat[Any, Any]):
     def item_size(self) -> int:
         return 2
 
-    def to_native_dtype(self) -> np.dtype[Any]:
+    def to_native_dtype(self) -> Any:
         return np.dtype(ml_dtypes.bfloat16)
-
-    def _check_scalar(self, data: object) -> Any:
-        return isinstance(data, ml_dtypes.bfloat16) or super()._check_scalar(data)
 
 
 data_type_registry.register("bfloat16", BFloat16)

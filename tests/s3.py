@@ -1,6 +1,7 @@
 """An S3 server on loopback. To use it: `from tests.s3 import s3, s3_server  # noqa: F401`."""
 
 import contextlib
+import functools
 import logging
 import os
 import uuid
@@ -37,7 +38,12 @@ def serve():
 def client():
     """A client of the server, for use while `s3` has set the environment."""
     assert os.environ["AWS_ENDPOINT_URL"].startswith("http://127.0.0.1:")
-    return botocore.session.Session().create_client("s3")
+    return _client(os.environ["AWS_ENDPOINT_URL"])
+
+
+@functools.cache
+def _client(endpoint):
+    return botocore.session.Session().create_client("s3", endpoint_url=endpoint)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """`info`, `verify` and `label`."""
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from tailrace.cli.common import Commands, Report, add_command, add_model_options
@@ -7,6 +8,17 @@ from tailrace.cli.common import Commands, Report, add_command, add_model_options
 if TYPE_CHECKING:
     from tailrace.store.faults import Fault
     from tailrace.store.store import Store
+
+
+SHOWN_FAULTS = 20
+
+
+class _Report(dict[str, Any]):
+    """All of it goes in JSON; people are shown less."""
+
+    def __init__(self, facts: Report, for_people: Report) -> None:
+        super().__init__(facts)
+        self.for_people = for_people
 
 
 def register(commands: Commands) -> None:
@@ -22,13 +34,17 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "label", "join new labels to a store's items", label)
     parser.add_argument("path", metavar="STORE")
     parser.add_argument("file", metavar="LABELS", help="a table of ids and labels")
-    parser.add_argument("--on", metavar="COLUMN", help="the ids (default: item, an item's number)")
+    parser.add_argument(
+        "--on", metavar="COLUMN", help="the ids (default: id, or item for an item's number)"
+    )
 
 
 def info(path: str) -> Report:
     from tailrace.store.store import Store
+    from tailrace.store.summary import for_people
 
-    return Store(path).info()
+    facts = Store(path).info()
+    return _Report(facts, for_people(facts))
 
 
 def verify(path: str, repair: bool = False, **model: Any) -> Report:
@@ -36,17 +52,23 @@ def verify(path: str, repair: bool = False, **model: Any) -> Report:
 
     store = Store(path)
     found = faults = _find_faults(store)
-    if repair and found:
+    if repair and any(fault.derived for fault in found):
         from tailrace.jobs.capture import job
 
         job.repair(store, **model)
         faults = [fault for fault in found if fault.check()]
-    return {
-        "path": store.path,
-        "faults": [{"file": fault.file, "problem": fault.problem} for fault in faults],
-        "repaired": len(found) - len(faults) if repair else None,
-        "ok": not faults,
-    }
+    listed = [{"file": fault.file, "problem": fault.problem} for fault in faults]
+    facts = {"path": store.path, "repaired": len(found) - len(faults) if repair else None}
+    verdict = "every file is sound"
+    if faults:
+        advice = "`tailrace verify --repair` computes them again"
+        if not all(fault.derived for fault in faults):
+            advice = "the same capture rewrites its tables; delete bad labels or results by hand"
+        verdict = f"{len(faults):,} not sound; {advice}"
+    return _Report(
+        facts | {"faults": listed, "ok": not faults},
+        facts | {"faults": listed[:SHOWN_FAULTS], "files": verdict},
+    )
 
 
 def label(path: str, file: str, **options: Any) -> Report:
@@ -54,9 +76,13 @@ def label(path: str, file: str, **options: Any) -> Report:
     from tailrace.store.store import Store
 
     store = Store(path)
-    names = store.add_labels(read_table(file), **options)
-    labelled = {name: store.n_items - store.items[name].null_count for name in names}
-    return {"path": store.path, "items": store.n_items, "labelled": labelled or "nothing new"}
+    table = read_table(file)
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        names = store.add_labels(table, **options)
+    added = [{"column": n, "labelled": store.n_items - store.items[n].null_count} for n in names]
+    facts = {"items": store.n_items, "added": added, "notes": [str(n.message) for n in notes]}
+    return _Report(facts, facts | {"added": added or "nothing new"})
 
 
 def _find_faults(store: "Store") -> "list[Fault]":

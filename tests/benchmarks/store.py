@@ -22,19 +22,11 @@ import zarr
 
 import tailrace.store.zarr_bfloat16  # noqa: F401
 from tailrace.store.store import Store
+from tests.benchmarks.store_passes import drop_cache
 from tests.benchmarks.timing import seconds
 from tests.store.making import arguments
 
 LAYERS, D_MODEL = 32, 4096
-
-
-def evict(folder):
-    """Put every file on the disk and out of the page cache."""
-    for path in Path(folder).rglob("*"):
-        if path.is_file():
-            with path.open("rb") as file:
-                os.fdatasync(file)
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def to_numpy(x):
@@ -138,26 +130,16 @@ class TensorStore(Side):
 class Safetensors(Side):
     """The limit: one file a layer, written at once."""
 
-    sync = False
-
     def prepare(self):
         Path(self.folder).mkdir()
 
     def write(self):
         for layer, x in enumerate(self.data):
-            path = Path(self.folder, str(layer))
-            safetensors.torch.save_file({"x": x}, path)
-            if self.sync:
-                with path.open("rb") as file:
-                    os.fsync(file)
+            safetensors.torch.save_file({"x": x}, f"{self.folder}/{layer}")
 
     def read(self, layer):
         # The clone does the reading: what is loaded is only a mapping of the file.
         return safetensors.torch.load_file(f"{self.folder}/{layer}")["x"].clone()
-
-
-class SafetensorsSynced(Safetensors):
-    sync = True
 
 
 SIDES = {
@@ -167,9 +149,8 @@ SIDES = {
     "zarr-tuned": (ZarrTuned, "no"),
     "tensorstore": (TensorStore, "yes"),
     "safetensors": (Safetensors, "no"),
-    "safetensors-synced": (SafetensorsSynced, "yes"),
 }
-STEPS = ("write", "read from disk", "read from cache")
+STEPS = ("write", "write, then sync", "read from disk", "read from cache")
 
 
 def measure(side, check):
@@ -178,13 +159,13 @@ def measure(side, check):
             side.read(layer)
 
     side.prepare()
-    write = seconds(side.write)
-    evict(side.folder)
-    times = write, seconds(read), seconds(read)
+    os.sync()  # so that this side does not pay for the last one's deletion
+    write, sync = seconds(side.write), seconds(os.sync)
+    drop_cache(path for path in Path(side.folder).rglob("*") if path.is_file())
+    times = write, write + sync, seconds(read), seconds(read)
     for layer in range(LAYERS if check else 0):
         assert torch.equal(side.read(layer), side.data[layer])
     shutil.rmtree(side.folder)
-    os.sync()  # so that the next side does not pay for this one's deletion
     return times
 
 

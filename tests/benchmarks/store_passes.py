@@ -16,8 +16,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 
+from tailrace.store.readers import aligned
 from tailrace.store.store import Store
 from tests.benchmarks.timing import seconds
 from tests.store.making import arguments
@@ -61,13 +63,17 @@ def drain(sizes, paths):
             cached = 0
 
 
-def raw_pass(paths, threads):
-    def read(path):
-        buffer = np.empty(4 << 20, np.uint8)
-        with path.open("rb", buffering=0) as file:
-            return sum(iter(lambda: file.readinto(buffer), 0))
+def raw_pass(paths, flags):
+    """Eight files at a time, each into one small buffer, with nothing checked or kept."""
 
-    with ThreadPoolExecutor(threads) as pool:
+    def read(path):
+        buffer, fd = aligned(4 << 20), os.open(path, flags)
+        try:
+            return sum(iter(lambda: os.readv(fd, [buffer]), 0))
+        finally:
+            os.close(fd)
+
+    with ThreadPoolExecutor(8) as pool:
         yield from pool.map(read, paths)
 
 
@@ -101,27 +107,33 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
     options = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_DATA, (LIMIT, LIMIT))
     torch.set_num_threads(1)  # for the check of each batch, which should not take a core
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         store = build(folder, options.gb, options.d_model)
+        memory = psutil.Process().memory_info()
+        limit = LIMIT + memory.data - memory.rss  # Arrow's allocator reserves addresses in advance
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         paths = [Path(folder, store.array(0).key(window)) for window in range(store.n_windows)]
         n_bytes = sum(path.stat().st_size for path in paths)
         in_order, shuffled = [], []
-        passes = {f"raw, threads: {n}": partial(raw_pass, paths, n) for n in (1, 2, 8)}
-        passes["in order"] = partial(our_pass, store, None, in_order)
-        passes["shuffled"] = partial(our_pass, store, 0, shuffled)
+        passes = {
+            "raw": partial(raw_pass, paths, os.O_RDONLY),
+            "raw, O_DIRECT": partial(raw_pass, paths, os.O_RDONLY | os.O_DIRECT),
+            "in order": partial(our_pass, store, None, in_order),
+            "shuffled": partial(our_pass, store, 0, shuffled),
+        }
         times = {name: [] for name in passes}
         for _ in range(options.rounds):
             for name, begin in passes.items():
                 drop_cache(paths)
                 times[name].append(seconds(partial(drain, begin(), paths)))
     rates = {name: n_bytes / 1e6 / statistics.median(values) for name, values in times.items()}
-    best = max(rate for name, rate in rates.items() if name.startswith("raw"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"{n_bytes / 1e9:.1f} GB, {store.n_rows:,} rows, peak resident memory {peak:.2f} GB")
+    print(f"  {'':<16}{'MB/s':>8}{'of raw':>8}{'of direct':>11}  seconds in each round")
     for name, rate in rates.items():
-        print(f"  {name:<30}{rate:>8.0f} MB/s{rate / best:>8.0%}")
+        shares = f"{rate / rates['raw']:>8.0%}{rate / rates['raw, O_DIRECT']:>11.0%}"
+        print(f"  {name:<16}{rate:>8.0f}{shares}  {np.round(times[name], 1)}")
     perfect = np.random.default_rng(0).permutation(store.n_rows)
     orders = in_order, shuffled, np.split(perfect, range(BATCH, store.n_rows, BATCH))
     columns = [mixing(batches, store.n_rows) for batches in orders]

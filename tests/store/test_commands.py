@@ -1,0 +1,75 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import tailrace
+from tailrace.cli.main import main
+from tests.store.making import flip, make_store, shard, snapshot
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        code = main(list(map(str, arguments)))
+        out, err = capsys.readouterr()
+        return code, json.loads(out) if "--json" in arguments else out + err
+
+    return run
+
+
+def test_info_imports_neither_torch_nor_pyarrow(tmp_path):
+    make_store(tmp_path)
+    command = [sys.executable, "-X", "importtime", "-m", "tailrace", "info", tmp_path, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "torch" not in done.stderr
+    assert "pyarrow" not in done.stderr
+    facts = {"rows": 150, "layers": [1, 2], "bytes": 150 * 24 * 4 * 2, "complete": True}
+    assert facts.items() <= json.loads(done.stdout).items()
+
+
+def test_info_for_people(tmp_path, run):
+    shard(make_store(tmp_path, provenance={"model": "a\x1b[2Jb"}), 1, 0).unlink()
+    code, text = run("info", tmp_path)
+    assert code == 0
+    assert "5 of 6 shards" in text
+    assert "\x1b" not in text
+    code, text = run("info", tmp_path / "absent")
+    assert (code, text.count("\n")) == (1, 1)
+
+
+def test_verify_fails_on_a_fault_and_deletes_nothing(tmp_path, run):
+    store = make_store(tmp_path)
+    assert run("verify", tmp_path)[0] == 0
+    flip(shard(store, 2, 1), 999)
+    before = snapshot(tmp_path)
+    code, report = run("verify", tmp_path, "--json")
+    assert code == 1
+    assert report["faults"] == [{"file": "activations.zarr/resid/2/c.1.0", "problem": "damaged"}]
+    assert "--repair" in run("verify", tmp_path)[1]
+    assert snapshot(tmp_path) == before
+
+
+def test_repair_gives_the_store_back(tmp_path, run, checkpoint):
+    items = [{"question": f"q{i}", "choices": ["a", "b"], "answer": i % 2} for i in range(5)]
+    store = tailrace.capture(str(checkpoint()), items, tmp_path)
+    before = snapshot(tmp_path)
+    flip(shard(store, 1, 0), 600)
+    shard(store, store.layers[-1], 0).unlink()
+    os.truncate(tmp_path / "results/scores/00000000.parquet", 10)
+    os.truncate(tmp_path / "activations.zarr/head/unembed/c.0.0", 10)
+    code, report = run("verify", tmp_path, "--repair", "--json")
+    assert (code, report["repaired"], report["faults"]) == (0, 4, [])
+    assert snapshot(tmp_path) == before
+
+
+def test_label_reads_a_file(tmp_path, run):
+    store = make_store(tmp_path / "store")
+    (tmp_path / "labels.csv").write_text("ID,lie\n1001,yes\n7,no\n")
+    code, report = run("label", store.path, tmp_path / "labels.csv", "--json")
+    assert (code, report["added"]) == (0, [{"column": "lie", "labelled": 1}])
+    assert report["notes"] == ["1 of 2 labels match no item, such as id '7'"]
+    assert store.items["lie"].to_pylist()[:2] == [None, "yes"]

@@ -1,0 +1,126 @@
+"""The bytes on disk: what other readers make of them, and what later releases must."""
+
+import json
+import shutil
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tensorstore
+import torch
+import zarr
+
+import tailrace.store.zarr_bfloat16  # noqa: F401
+from tailrace.store.errors import StoreError
+from tailrace.store.store import Store
+from tests.store.making import arguments, expected, make_store, snapshot, write
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+@pytest.mark.parametrize("compression", [None, "zstd", "lz4"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_other_readers_get_the_values(tmp_path, dtype, compression):
+    store = make_store(tmp_path, d_model=1100, dtype=dtype, compression=compression)
+    assert store.layout.chunk_rows < store.window_rows
+    want = expected(store, 2)
+    assert store.read(2).dtype == want.dtype
+    assert torch.equal(store.read(2), want)
+    group = zarr.open_group(tmp_path / "activations.zarr", mode="r")
+    spec = {"driver": "zarr3", "kvstore": f"file://{tmp_path}/activations.zarr/resid/2/"}
+    for array in group["resid/2"], tensorstore.open(spec).result():
+        assert np.asarray(array[:]).dtype.name == dtype
+        assert np.array_equal(np.asarray(array[:], np.float32), want.float())
+        assert np.array_equal(np.asarray(array[70:131], np.float32), want[70:131].float())
+    assert sorted(group["resid"].array_keys()) == ["1", "2"]
+    assert group.attrs["provenance"] == {"model": "tiny"}
+    assert group["head/tokens"][:].tolist() == [3, 5, 8]
+    assert pq.read_table(tmp_path / "items.parquet").equals(store.items)
+
+
+def test_other_readers_see_nan_where_nothing_is_committed(tmp_path):
+    store = Store.create(tmp_path, **arguments())
+    store.add_layers([1])
+    write(store, 1, [1])
+    x = zarr.open_array(tmp_path / "activations.zarr/resid/1", mode="r")[:]
+    assert np.isnan(x).all(1).tolist() == [not 64 <= row < 128 for row in range(150)]
+
+
+@pytest.mark.parametrize("changes", [{}, {"norm_bias": None, "softcap": None}, "empty"])
+def test_the_head_comes_back(tmp_path, changes):
+    head = arguments(dtype="bfloat16")["head"]
+    if changes == "empty":
+        changes = {"tokens": head.tokens[:0], "unembed": head.unembed[:0]}
+    head = type(head)(**vars(head) | changes)
+    store = make_store(tmp_path, head=head)
+    for field in fields(head):
+        ours, theirs = getattr(store.head, field.name), getattr(head, field.name)
+        if isinstance(theirs, torch.Tensor):
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+        else:
+            assert ours == theirs
+    assert store.verify() == []
+
+
+def version_1_arguments(compression):
+    return arguments(70, 4, "bfloat16", compression=compression)
+
+
+@pytest.mark.parametrize("compression", [None, "zstd", "lz4"])
+def test_a_store_of_version_1_opens_and_resumes(tmp_path, compression):
+    """These stores were written when the format was new. Never make them again."""
+    path = shutil.copytree(VERSION_1 / (compression or "plain"), tmp_path / "store")
+    before = snapshot(path)
+    store = Store(path)
+    assert store.verify() == []
+    assert torch.equal(store.read(3), expected(store, 3))
+    assert store.items.slice(1, 1).to_pylist() == [{"prompt": "p1", "id": 1001, "honest": True}]
+    assert store.rows["position"].to_pylist() == [row % 7 for row in range(70)]
+    assert torch.equal(store.head.unembed, version_1_arguments(None)["head"].unembed)
+    assert store.scores().to_pydict() == {"item": [0, 1], "scores": [[0.5], [1.5]]}
+    assert Store.create(path, **version_1_arguments(compression)).pending() == {}
+    assert snapshot(path) == before
+
+
+def edit_attributes(path, **changes):
+    root = path / "activations.zarr/zarr.json"
+    group = json.loads(root.read_text())
+    group["attributes"] |= changes
+    root.write_text(json.dumps(group))
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    make_store(tmp_path)
+    edit_attributes(tmp_path, format_version=2, checksum=None)
+    for open_it in Store, lambda path: Store.create(path, **arguments()):
+        with pytest.raises(StoreError, match=r"format version 2.*Upgrade"):
+            open_it(tmp_path)
+
+
+def test_only_the_provenance_may_be_edited(tmp_path):
+    make_store(tmp_path)
+    edit_attributes(tmp_path, provenance={"model": "/moved"})
+    assert Store(tmp_path).provenance == {"model": "/moved"}
+    assert Store(tmp_path).verify() == []
+    edit_attributes(tmp_path, dtype="float16", d_model=48)  # would read as other numbers
+    with pytest.raises(StoreError, match=r"zarr\.json is damaged"):
+        Store(tmp_path)
+
+
+def test_items_keep_their_values_and_types(tmp_path):
+    items = pa.table(
+        {
+            "weight": [float("nan"), 1.0],
+            "when": pa.array([1, 2], pa.timestamp("ns")),
+            "kind": pa.array(["a", "b"]).dictionary_encode(),
+            "meta": [{"tags": [b"\xff"]}, None],
+        }
+    )
+    Store.create(tmp_path, **arguments(2, items=items))
+    chunked = pa.concat_tables([items[:1], items[1:]])
+    stored = Store.create(tmp_path, **arguments(2, items=chunked)).items
+    assert stored.drop_columns("weight").equals(items.drop_columns("weight"))
+    assert stored.schema.metadata is None
