@@ -43,7 +43,7 @@ _EVEN_SHARE = 0.25  # of the sampled tokens are drawn evenly, so that none can g
 @dataclass(frozen=True, kw_only=True)
 class LensSettings:
     steps: int = 100
-    learning_rate: float = 0.3
+    learning_rate: float = 0.2  # divided by d_model, and falling evenly to zero
     vocabulary: int = 2048  # tokens sampled for each batch
     held_out_rows: int = 1024
     seed: int = 42

@@ -36,6 +36,15 @@ def register(commands: Commands) -> None:
     parser.add_argument("--other-weights", action="store_true", help="allow another model's store")
     _add_store(parser)
 
+    summary = "train a tuned lens on an all-token store of plain text"
+    add = _add(commands, "train-lens", summary, train_lens).add_argument
+    add("--steps", type=int, metavar="N", help="of 256 tokens each, for a layer (default: 100)")
+    add("--learning-rate", type=float, metavar="RATE", help="default: 0.2")
+    add("--vocabulary", type=int, metavar="N", help="tokens sampled for a step (default: 2048)")
+    add("--held-out-rows", type=int, metavar="N", help="tokens to score on (default: 1024)")
+    add("--seed", type=int, metavar="N", help="default: 42")
+    add("--model", help="the store's model, if it has moved")
+
 
 def _add(commands: Commands, name: str, summary: str, run: Any) -> argparse.ArgumentParser:
     parser = add_command(commands, name, summary, run)
@@ -71,3 +80,9 @@ def apply_probe(path: str, **options: Any) -> Report:
     from tailrace.jobs.readouts.direction import load_probe
 
     return load_probe(path).apply(**options).report()
+
+
+def train_lens(**options: Any) -> Report:
+    from tailrace.jobs.readouts import tuned_lens as job
+
+    return job.train_lens(**options).report()

@@ -1,0 +1,109 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+import tailrace
+from tailrace.cli.main import main
+from tests.capture.questions import questions
+from tests.readouts.planted import at, exact_pipeline, plant, residuals
+
+Y = np.random.default_rng(0).integers(2, size=150)
+X = residuals(Y, 20)
+
+
+@pytest.fixture
+def stores(tmp_path):
+    train = plant(tmp_path / "train", {1: X[:90], 2: X[:90] * 0}, label=Y[:90])
+    return train, plant(tmp_path / "test", {1: X[90:], 2: X[90:]}, label=Y[90:])
+
+
+@pytest.mark.parametrize("pca", [6, None])
+def test_fits_on_one_store_and_scores_another(stores, pca):
+    result = tailrace.probe(stores[0], test=stores[1], pca=pca)
+    expected = (
+        exact_pipeline(pca)
+        .fit(X[:90].astype(float), Y[:90])
+        .decision_function(X[90:].astype(float))
+    )
+    np.testing.assert_allclose(np.diff(at(result, 1, "scores"))[:, 0], expected, atol=1e-3)
+    assert result.summary["auroc"].to_pylist() == pytest.approx(
+        [roc_auc_score(Y[90:], expected), 0.5]
+    )
+    fitted = result.probe()
+    assert fitted.layer == 1
+    np.testing.assert_allclose(fitted(torch.tensor(X[90:])), expected, atol=1e-3)
+    step = torch.tensor(X[90:]).double() + fitted.direction
+    np.testing.assert_allclose(
+        fitted(step).numpy() - expected, float(fitted.weight.norm()), atol=1e-3
+    )
+
+
+def test_a_saved_probe_gives_the_same_and_is_not_overwritten(stores, tmp_path):
+    train, test = stores
+    path = tmp_path / "new" / "probe.safetensors"
+    tailrace.probe(train).probe(1).save(path)
+    loaded = tailrace.load_probe(path)
+    expected = tailrace.probe(train, test=test, layers=1)
+    assert loaded.apply(test).details == expected.details
+    assert loaded.apply(test).summary == expected.summary
+    loaded.save(path)  # the same probe again is no loss
+    other = tailrace.probe(train, C=0.1).probe(1)
+    with pytest.raises(tailrace.InputError, match="exists already"):
+        other.save(path)
+    assert torch.equal(tailrace.load_probe(path).weight, loaded.weight)
+    other.save(path, overwrite=True)
+    assert torch.equal(tailrace.load_probe(path).weight, other.weight)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(tailrace.InputError, match="not a probe"):
+        tailrace.load_probe(path)
+
+
+def test_other_weights_are_refused_unless_meant(stores, tmp_path):
+    train, test = stores
+    other = plant(tmp_path / "other", {1: X[90:]}, label=Y[90:], weights="other")
+    fitted = tailrace.probe(train).probe(1)
+    for run in (fitted.apply, lambda store, **told: tailrace.probe(train, test=store, **told)):
+        with pytest.raises(tailrace.StoreError, match="other_weights=True"):
+            run(other)
+        assert run(other, other_weights=True).details == fitted.apply(test).details
+    with pytest.raises(tailrace.InputError, match="vectors of 20"):
+        fitted.apply(plant(tmp_path / "narrow", {1: X[:, :5]}, label=Y), other_weights=True)
+
+
+def test_test_stores_that_are_unlabelled_mislabelled_or_seen(stores, tmp_path):
+    train, test = stores
+    bare = tailrace.probe(train, test=plant(tmp_path / "bare", {1: X[90:]}, note=Y[90:]))
+    assert bare.details == tailrace.probe(train, test=test, layers=1).details
+    assert bare.summary["accuracy"].to_pylist() == [None]
+    as_text = plant(tmp_path / "text", {1: X[90:]}, label=Y[90:].astype(str))
+    assert tailrace.probe(train, test=as_text).summary["auroc"][0].as_py() > 0.5
+    with pytest.raises(tailrace.InputError, match="has the value 2"):
+        tailrace.probe(train, test=plant(tmp_path / "wrong", {1: X[90:]}, label=Y[90:] + 1))
+    assert "90 test items have a prompt" in tailrace.probe(train, test=train).notes[-1]
+
+
+def test_steering_moves_the_probes_own_output(checkpoint, tmp_path):
+    model = tailrace.load(checkpoint())
+    data = [{"prompt": item["question"], "label": item["answer"]} for item in questions(30)]
+    fitted = tailrace.probe(tailrace.capture(model, data, tmp_path, layers=2)).probe()
+
+    def output(*edits):
+        return fitted(model.residuals(["What is it?"], [2], edits=edits)).item()
+
+    shift = 3 * float(fitted.weight.norm())
+    assert output(fitted.steer(model, 3)) == pytest.approx(output() + shift, rel=1e-4)
+    assert output(fitted.steer(model, 3, towards="A")) == pytest.approx(output() - shift, rel=1e-4)
+    with pytest.raises(tailrace.StoreError, match="another model"):
+        fitted.steer(tailrace.load(checkpoint(seed=1)), 3)
+
+
+def test_the_commands_save_and_apply(stores, tmp_path, capsys):
+    train, test = (store.path for store in stores)
+    path = str(tmp_path / "probe.safetensors")
+    assert main(["probe", train, "--test", test, "--pca", "0", "--save", path, "--json"]) == 0
+    fitted = json.loads(capsys.readouterr().out)
+    assert main(["apply-probe", path, test, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["summary"] == fitted["summary"][:1]

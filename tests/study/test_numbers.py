@@ -1,0 +1,114 @@
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from tailrace.jobs.study.numbers import OTHER, SAME, Numbers
+from tailrace.jobs.study.reading import findings, verdict
+from tailrace.jobs.study.sections import study_page
+from tests.study.made_up import LAYERS, made_up
+
+
+def test_every_headline_equals_a_plain_count():
+    pair = made_up(probe=0.5)
+    numbers, rows = Numbers(pair), pair.table.to_pylist()
+
+    def right(row, role):
+        return np.argmax(row[f"scores_of_{role}"]) == row["answer"]
+
+    def hits(rows, place):
+        return [row["probe_of_base"][place] == row["answer"] for row in rows]
+
+    def best(rows):
+        return max(range(3), key=lambda place: sum(hits(rows, place)))  # never the last layer
+
+    unlocked = [row for row in rows if right(row, "tuned") and not right(row, "base")]
+    lost = [row for row in rows if right(row, "base") and not right(row, "tuned")]
+    assert (numbers.groups["only_tuned"], numbers.groups["only_base"]) == (len(unlocked), len(lost))
+    assert sum(numbers.groups.values()) == 800
+    assert numbers.mcnemar == pytest.approx(binomtest(len(lost), len(lost + unlocked)).pvalue)
+
+    scores = numbers.scores["unlocked"]
+    held_out = [
+        hits([row], best([other for other in unlocked if other["fold"] != row["fold"]]))[0]
+        for row in unlocked
+    ]
+    second = [np.argsort(row["scores_of_base"])[-2] == row["answer"] for row in unlocked]
+    assert scores["base", "probe", SAME].value == np.mean(hits(unlocked, best(unlocked)))
+    assert scores["base", "probe", OTHER].value == np.mean(held_out)
+    assert scores[None, "second_choice"].value == np.mean(second)
+    assert scores[None, "avoiding"].value == pytest.approx(1 / 3)
+    gap = np.array(held_out, float) - second
+    draws = np.random.default_rng(42).integers(len(gap), size=(2000, len(gap)))
+    expected = [gap.mean(), *np.percentile(gap[draws].mean(1), [2.5, 97.5])]
+    np.testing.assert_allclose(scores["base", "probe", OTHER, "second_choice"][:3], expected)
+    second = [np.argsort(row["scores_of_tuned"])[-2] == row["answer"] for row in lost]
+    assert numbers.scores["lost"][None, "second_choice"].value == np.mean(second)
+
+
+def test_a_layer_that_is_lucky_in_one_fold_earns_nothing():
+    answer = made_up().answer
+    lucky = np.where(np.arange(800)[:, None] % 5 == np.arange(4), 0, 1) + answer[:, None]
+    scores = Numbers(made_up(lens_of_base=(lucky % 4).tolist())).scores["all"]
+    assert scores["base", "lens", SAME].value == 0.2 and scores["base", "lens", OTHER].value == 0
+
+
+def test_curves_that_are_compared_use_the_same_items():
+    lens = made_up().table["lens_of_base"].to_pylist()
+    lens = [None if item % 2 else picks for item, picks in enumerate(lens)]
+    numbers = Numbers(made_up(lens_of_base=lens, lens_of_tuned=lens))
+    compared = numbers.compared["all"]
+    assert {i.n for r in ("lens", "probe") for i in compared.curve("base", r)[1]} == {400}
+    assert compared.curve("base", "lens")[0] == LAYERS
+    assert numbers.scores["all"].readouts("base") == ["probe"] and numbers.scores["all"].n == 800
+
+
+SAME_SCORES = {"scores_of_tuned": made_up().table["scores_of_base"]}
+NO_LENS = dict.fromkeys(("lens_of_base", "lens_of_tuned"), [None] * 800)
+
+
+@pytest.mark.parametrize(
+    ("settings", "headline", "warning"),
+    [
+        ({"base": 0.25, "tuned": 0.27, "probe": 0.9}, "Both models are near chance", True),
+        ({"tuned": 0.25}, "The tuned model is near chance", True),
+        ({"n": 40, "base": 0.3, "tuned": 0.35}, "not clearly better than guessing", True),
+        ({"n": 12, "probe": 1}, "too small", True),
+        (SAME_SCORES, "No item is unlocked", True),
+        ({"base": 0.98, "probe": 1}, "too few to test", True),
+        ({"fact": np.arange(800) // 20 * (np.arange(800) % 20 == 0), "probe": 1}, "too few", True),
+        ({"k": 2, "tuned": 0.9, "probe": 0.9}, "two choices", True),
+        ({"probe": 0.36}, "does not show", False),  # above 1/4, and no more than 1/3
+        ({"probe": 0.52}, "but not clearly more", False),
+        ({"probe": 0.8}, "holds more of", False),
+        ({"base": 0.25, "lens": 0.8}, "holds more of", False),
+        ({"probe": 0.8, **NO_LENS}, "holds more of", False),
+    ],
+)
+def test_the_reading_claims_only_what_the_intervals_support(settings, headline, warning):
+    numbers = Numbers(made_up(**settings))
+    assert headline in verdict(numbers).headline and verdict(numbers).warning == warning
+    page = study_page([numbers], [])
+    assert headline in page and "nan%" not in page and "None" not in page
+
+
+def test_a_constant_letter_is_not_taken_for_knowledge():
+    """If the tuned model often guesses B, unlocked answers are mostly B, and so is a stuck lens."""
+    answer = made_up().answer
+    own = np.where(np.arange(800) % 3 == 0, answer, 1), np.where(np.arange(800) % 3, 0, answer)
+    tuned, base = (np.eye(4)[picks].tolist() for picks in own)
+    numbers = Numbers(
+        made_up(scores_of_tuned=tuned, scores_of_base=base, lens_of_base=[[1] * 4] * 800)
+    )
+    assert numbers.scores["unlocked"]["base", "lens", OTHER].value == 1
+    assert "does not show" in verdict(numbers).headline
+    assert "The tuned model picks B" in findings(numbers)[-1][1]
+
+
+def test_the_findings_follow_the_curves():
+    leads = [lead for lead, _ in findings(Numbers(made_up(probe=0.45)))]
+    assert leads[0] == "The tuned model is more accurate."
+    assert "to the lens at no inner layer and to the probe from layer 6" in leads[1]
+    assert "falls short" in leads[2]
+    leads = [lead for lead, _ in findings(Numbers(made_up(tuned=0.6)))]
+    assert "no clear difference" in leads[0] and "No inner layer" in leads[1]
+    assert "not clearly better than guessing" in leads[2]
