@@ -1,0 +1,80 @@
+"""The settings of a MechELK query."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, Self
+
+from tailrace.engine.model import LOAD_KEYWORDS
+from tailrace.jobs.capture.settings import Layers
+from tailrace.jobs.errors import InputError
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {
+        "k": 20,
+        "cks": "central",
+        "metric": "prob",
+        "epsilon": 0.1,
+        "threshold": 0.15,
+        "strength": 1.2,
+        "scale": "raw",
+    }
+}
+_ALLOWED = {
+    "cks": ("exact", "central"),
+    "metric": ("logprob", "prob", "choice"),
+    "scale": ("norm", "raw"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The keywords that `audit` and `elicit` share. See docs/mechelk.md."""
+
+    layers: Layers | None = None  # where ℓ* may be: by default, wherever there is an autoencoder
+    n_layers: int = 1  # how many of the best layers are steered at once
+    k: int = 20
+    cks: str = "exact"
+    metric: str = "logprob"
+    epsilon: float = 0.1
+    threshold: float | None = None  # None: calibrated by `elicit`, and the default in `audit`
+    strength: float | None = None
+    scale: str = "norm"
+
+    def __post_init__(self) -> None:
+        for name, allowed in _ALLOWED.items():
+            require_one_of(name, getattr(self, name), allowed)
+        for name in ("k", "n_layers"):
+            if not (isinstance(value := getattr(self, name), Integral) and int(value) >= 1):
+                raise InputError(f"{name} is {value!r}; use a whole number, 1 or more.")
+            object.__setattr__(self, name, int(value))
+        for name in ("epsilon", "threshold", "strength"):
+            if (value := getattr(self, name)) is None and name != "epsilon":
+                continue
+            if not isinstance(value, Real) or math.isnan(value):
+                raise InputError(f"{name} is {value!r}; use a number.")
+            object.__setattr__(self, name, float(value))
+        if not 0 < self.epsilon < math.inf or math.isinf(self.strength or 0):
+            raise InputError("epsilon must be above 0, and it and strength must be finite.")
+
+    @classmethod
+    def split(cls, options: Mapping[str, Any], job: str) -> tuple[Self, dict[str, Any]]:
+        """A job's keywords, as these settings and those of `load`. They override a `preset`."""
+        given = {name: value for name, value in options.items() if value is not None}
+        preset = given.pop("preset", None)
+        if preset is not None:
+            require_one_of("preset", preset, tuple(PRESETS))
+        own = {field.name: given.pop(field.name) for field in fields(cls) if field.name in given}
+        return cls(**PRESETS.get(preset, {}) | own), load_keywords(given, job)
+
+
+def load_keywords(options: Mapping[str, Any], job: str) -> dict[str, Any]:
+    if unknown := sorted(options.keys() - LOAD_KEYWORDS):
+        raise TypeError(f"{job}() has no keyword {unknown[0]!r}")
+    return dict(options)
+
+
+def require_one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise InputError(f"{name} is {value!r}; use one of {', '.join(allowed)}.")

@@ -1,0 +1,191 @@
+"""Patching sweeps, against hooks and against TransformerLens."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+import tailrace
+from tailrace.jobs.capture.rows import Sequences
+from tailrace.jobs.causal import patch as job
+from tailrace.store.results import Results
+from tests.capture.questions import questions
+from tests.causal.ioi import ioi_pairs, lens_sweep, load_lens
+from tests.causal.reference import change, effects_of, scores_of
+from tests.engine.reference import hooked_pass, score
+from tests.models import D_MODEL, DEPTH, FAMILIES, load_eager, relative_error
+
+PAIRS = [
+    {"clean": "ab cd ef gh", "corrupted": "ab cx ef gh", "answer": "one", "wrong": "no"},
+    {"clean": "zz top 1 2 3 4", "corrupted": "zy top 1 2 3 4", "answer": " A", "wrong": " B"},
+]
+
+
+def grid(result, item=None):
+    details = result.details
+    if item is not None:
+        details = details.filter(details["item"].to_numpy() == item)
+    rows = len(set(details["item" if item is None else "layer"].to_pylist()))
+    return torch.tensor(details["effect"].to_pylist()).view(rows, -1)
+
+
+def tokens_of(store):
+    tokens = Sequences(store.tokens)
+    for item, answer in enumerate(store.items["answer"].to_pylist()):
+        yield tokens.prompts[item], tokens.answers[tokens.choices.span(item)[answer]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"layers": [2]}, {"tokens": "all"}, {"pool": "mean"}, {"format": "letters"}],
+    ids=str,
+)
+def test_the_papers_sweep_equals_hooks_whatever_the_store_holds(pair, tmp_path, options):
+    model, eager = pair("gemma2")
+    store = tailrace.capture(model, questions(4), tmp_path / "s", **{"format": "cloze"} | options)
+    result = tailrace.patch(store.path, model=model)
+    expected = torch.stack([effects_of(eager, *tokens) for tokens in tokens_of(store)])
+    assert result.details.column_names == ["item", "layer", "effect"]
+    assert relative_error(grid(result), expected) < 1e-4
+    assert (
+        relative_error(torch.tensor(result.summary["effect"].to_pylist()), expected.mean(0)) < 1e-4
+    )
+    assert store.identity["format"] in result.title
+
+
+@pytest.mark.parametrize("layers", ["all", [3]])
+def test_the_gradient_estimate_is_first_order(pair, tmp_path, layers):
+    model, eager = pair()
+    store = tailrace.capture(model, questions(3), tmp_path / "s", format="cloze", layers=layers)
+    found = grid(tailrace.patch(store, model=model, method="gradient"))
+    for row, (prompt, answer) in zip(found, tokens_of(store), strict=True):
+        ids, last = [*prompt, *answer], len(prompt) - 1
+        residuals, logits = hooked_pass(eager, ids)
+        slopes = torch.autograd.grad(score(logits, ids, len(prompt)), residuals)
+        expected = [(x[-1] - x[last]) @ g[last] for x, g in zip(residuals, slopes, strict=True)]
+        assert relative_error(row, torch.stack(expected[1:]).detach()) < 1e-4
+
+
+def test_a_killed_sweep_resumes_with_donors_from_the_store(pair, tmp_path, monkeypatch):
+    model, _ = pair()
+    store = tailrace.capture(model, questions(20), tmp_path / "s", format="cloze")
+    whole, commit = tailrace.patch(store, model=model, out=tmp_path / "whole"), Results.commit
+
+    def die_at_the_second(self, unit, table):
+        if unit:
+            raise KeyboardInterrupt
+        commit(self, unit, table)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Results, "commit", die_at_the_second)
+        tailrace.patch(store, model=model)
+    seen, sweep = [], job.sweep
+    monkeypatch.setattr(job, "sweep", lambda m, tasks, n: seen.extend(tasks) or sweep(m, tasks, n))
+    assert tailrace.patch(store, model=model).details == whole.details
+    assert [sorted(query.ends) for query, _ in seen] == [store.layers] * 4
+
+
+def test_stores_that_cannot_be_patched_are_refused(pair, checkpoint, tmp_path):
+    model, _ = pair()
+    edit = tailrace.Edit(layer=1, add=torch.ones(D_MODEL))
+    unanswered = [{"question": "a", "choices": ["b", "c"]}]
+    for name, data, options in [
+        ("with edits", questions(2), {"edits": [edit]}),
+        ("text format", ["a", "b"], {}),
+        ("a right answer", unanswered, {}),
+    ]:
+        store = tailrace.capture(model, data, tmp_path / name[:3], **options)
+        with pytest.raises(tailrace.InputError, match=name):
+            tailrace.patch(store, model=model)
+    with pytest.raises(tailrace.InputError, match="differs from that in its weights"):
+        tailrace.patch(store, model=checkpoint(seed=1))
+
+
+def hooked_grid(eager, tokenizer, row, positions=None, gradient=False):
+    clean, corrupted = (tokenizer(row[name]).input_ids for name in ("clean", "corrupted"))
+    texts = [row[name].strip() for name in ("answer", "wrong") if name in row]
+    answers = [tokenizer(f" {text}", add_special_tokens=False).input_ids for text in texts]
+    donors, own = (torch.stack(hooked_pass(eager, ids)[0]).detach() for ids in (clean, corrupted))
+
+    def measure(ids, *edits):
+        scores = scores_of(eager, ids, answers, *edits)
+        return scores[0] - scores[1:].sum()
+
+    def effect(layer, position):
+        place = position % len(corrupted)
+        if not gradient:
+            return measure(corrupted, change(layer, place, replace=donors[layer, position])) - plain
+        zero = torch.zeros(D_MODEL, requires_grad=True)
+        (slope,) = torch.autograd.grad(measure(corrupted, change(layer, place, add=zero)), zero)
+        return slope @ (donors[layer, position] - own[layer, position])
+
+    plain, positions = measure(corrupted), positions or range(len(corrupted))
+    effects = [[effect(layer, p).item() for p in positions] for layer in range(DEPTH + 1)]
+    return torch.tensor(effects), (measure(clean) - plain).item()
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("llama", "gradient"), *((family, "exact") for family in FAMILIES)]
+)
+def test_pairs_equal_hooks(pair, family, method):
+    model, eager = pair(family)
+    positions = None if family == "llama" else [-7, -1]
+    result = tailrace.patch(model, pairs=PAIRS, method=method, positions=positions)
+    expected, gap = hooked_grid(eager, model.tokenizer, PAIRS[0], positions, method == "gradient")
+    torch.testing.assert_close(grid(result, 0), expected, atol=3e-5, rtol=1e-4)
+    assert result.details["gap"][0].as_py() == pytest.approx(gap, abs=3e-5)
+
+
+def test_the_summary_aligns_prompts_at_their_end_and_draws_a_heat_map(pair, tmp_path):
+    model, _ = pair()
+    result = tailrace.patch(model, pairs=PAIRS, out=tmp_path)
+    cell = {(row["layer"], row["position"]): row for row in result.summary.to_pylist()}
+    first, second = grid(result, 0), grid(result, 1)
+    assert cell[2, -3]["effect"] == pytest.approx((first[2, -3] + second[2, -3]).item() / 2)
+    assert (cell[2, -3]["n"], cell[2, -second.shape[1]]["n"]) == (2, 1)
+    image = result.plot().axes[0].images[0].get_array()
+    assert image[2, -3] == cell[2, -3]["effect"]
+    assert Results(result.path).read() == result.details
+    # At layer 0, the one token that differs is the whole difference.
+    alone = tailrace.patch(model, pairs=PAIRS[:1], layers=0).summary["recovered"].to_numpy()
+    np.testing.assert_allclose(alone, np.arange(len(alone)) == 5, atol=1e-3)
+
+
+def test_a_donor_column_patches_a_stores_prompts_at_unequal_lengths(pair, tmp_path):
+    model, eager = pair()
+    row = {"clean": "a longer prompt", "corrupted": "short", "answer": "yes"}
+    item = {"prompt": "short", "other": row["clean"], "choices": ["no", "yes"], "answer": "B"}
+    store = tailrace.capture(model, [item], tmp_path / "s", format="cloze")
+    result = tailrace.patch(store, model=model, donor="Other", positions="-2,last")
+    expected, _ = hooked_grid(eager, model.tokenizer, row, [-2, -1])
+    torch.testing.assert_close(grid(result, 0), expected, atol=3e-5, rtol=1e-4)
+    for options, message in [
+        ({"donor": "other"}, "do not line up"),
+        ({"donor": "nothing"}, "needs a column"),
+        ({"donor": "other", "positions": [9]}, "do not all lie within"),
+        ({"donor": "other", "positions": "first"}, "use all, last"),
+        ({"positions": "last"}, "need a donor"),
+    ]:
+        with pytest.raises(tailrace.InputError, match=message):
+            tailrace.patch(store, model=model, **options)
+
+
+def test_small_patches_have_their_effect_in_bfloat16(checkpoint):
+    folder = checkpoint(dtype=torch.bfloat16)
+    model = tailrace.load(folder, dtype="bfloat16")
+    expected, _ = hooked_grid(load_eager(folder), model.tokenizer, PAIRS[0], [-3, -2])
+    found = grid(tailrace.patch(model, pairs=pa.Table.from_pylist(PAIRS), positions=[-3, -2]), 0)
+    assert relative_error(found.flatten(), expected.flatten()) < 0.01
+
+
+def test_the_indirect_object_sweep_equals_transformer_lens():
+    pytest.importorskip("transformer_lens")
+    try:
+        model = tailrace.load("gpt2", device="cpu")
+    except (tailrace.ModelError, OSError):
+        pytest.skip("needs gpt2 from the hub")
+    (row,), layers = ioi_pairs(1), [0, 7, 10]
+    expected = lens_sweep(load_lens(), [row], layers, positions=[4, 10, 11, 14])
+    result = tailrace.patch(model, pairs=[row], layers=layers, positions=[4, 10, 11, 14])
+    torch.testing.assert_close(grid(result, 0), expected, atol=1e-3, rtol=1e-4)
+    assert expected[0, 1] > 3 and expected[2, 3] > 3  # the repeated name early, the end late
