@@ -54,7 +54,7 @@ class Evidence:
             **{name: getattr(method.settings, name) for name in own},
             "format": queries.store.identity["format"],
             "dtype": dtype_name(method.model),
-            "saes": [method.saes[layer].fingerprint for layer in method.layers],
+            "saes": [method.saes.entries[layer].fingerprint for layer in method.layers],
             "targets": None if targets is None else fingerprint(targets),
         }
         self.saved = self.ledger("evidence", items)
