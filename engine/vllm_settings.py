@@ -69,7 +69,28 @@ class VllmSettings:
             raise ModelError(f"vLLM {found} is untested: Tailrace needs {TESTED}.\n{_INSTALL}")
 
     def schedule(self, checkpoint: Checkpoint, placement: Placement) -> Schedule:
+        self._check_model(checkpoint, placement.stages or 1)
         self.check_runs()
         from tailrace.engine.vllm_schedule import VllmSchedule  # Ray is slow to import
 
         return VllmSchedule(checkpoint, placement, self)
+
+    def _check_model(self, checkpoint: Checkpoint, stages: int) -> None:
+        name, heads = checkpoint.name, checkpoint.config.num_attention_heads
+        if checkpoint.adapter:
+            raise ModelError(
+                "--backend vllm takes no adapter. Merge it with PEFT's merge_and_unload and load "
+                "the saved model, or use --backend native."
+            )
+        stated = checkpoint.files.json("config.json")
+        if "vision_config" in stated:
+            raise ModelError(f"{name} also reads images, so it needs --backend native.")
+        if not stated.get("scale_attn_weights", True):
+            raise ModelError(
+                f"vLLM would ignore scale_attn_weights of {name}. Use --backend native."
+            )
+        if stages > checkpoint.depth:
+            raise ModelError(f"{name} has {checkpoint.depth} blocks: use fewer stages.")
+        if heads % self.tensor_parallel:
+            raise ModelError(f"--tensor-parallel must divide the {heads} heads of {name}.")
+        checkpoint.head([])  # refuses a quantised one

@@ -1,0 +1,127 @@
+"""What the vLLM back end refuses, and what its stores allow, with no engine started."""
+
+import json
+import shutil
+import tomllib
+from importlib.metadata import PackageNotFoundError
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tailrace
+from tailrace.cli.main import main
+from tailrace.engine import vllm_settings
+from tailrace.engine.checkpoint import Checkpoint
+from tailrace.engine.errors import ModelError
+from tailrace.engine.plan import Planner
+from tailrace.engine.request import Edit, Request
+from tailrace.engine.vllm_plan import Branches
+from tests.models import D_MODEL, load_eager, relative_error
+from tests.vllm.making import save_fp8
+
+
+def test_without_the_extra_the_flag_prints_the_install_command(
+    checkpoint, tmp_path, capsys, monkeypatch
+):
+    def absent(name):
+        raise PackageNotFoundError(name)
+
+    monkeypatch.setattr(vllm_settings, "version", absent)
+    folder = str(checkpoint())
+    capsys.readouterr()
+    assert main(["capture", folder, "facts", str(tmp_path / "store"), "--backend", "vllm"]) == 1
+    printed = capsys.readouterr()
+    assert "pip install '.[vllm]'" in printed.err and len(printed.err.splitlines()) == 2
+    assert not printed.out and not (tmp_path / "store").exists()
+
+
+def test_an_untested_version_is_refused_here_and_by_the_extra(checkpoint, monkeypatch):
+    monkeypatch.setattr(vllm_settings, "version", lambda _: "0.360.0")
+    with pytest.raises(ModelError, match=r"vLLM 0\.360\.0 is untested"):
+        tailrace.load(checkpoint(), backend="vllm")
+    root, minor = Path(__file__).parents[2], int(vllm_settings.TESTED.split(".")[1])
+    extras = tomllib.loads((root / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert extras["vllm"] == [f"vllm>=0.{minor},<0.{minor + 1}"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "sglang"}, "no sglang back end"),
+        ({"backend": "native", "tensor_parallel": 2}, "need --backend vllm"),
+        ({"tensor_parallel": 0}, "whole number from 1"),
+        ({"tensor_parallel": 3}, "must divide the 4 heads"),
+        ({"stages": 5}, "has 4 blocks"),
+        ({"vllm_options": {"quantization": "fp8"}}, "cannot be {'quantization'"),
+        ({"vllm_options": ["max_num_seqs"]}, "maps any of"),
+    ],
+)
+def test_bad_settings(checkpoint, options, message):
+    with pytest.raises(ModelError, match=message):
+        tailrace.load(checkpoint(), **{"backend": "vllm", **options})
+
+
+def test_edits_are_refused_before_a_store_is_made(checkpoint, tmp_path):
+    edits = [Edit(layer=1, add=torch.ones(D_MODEL))]
+    with pytest.raises(ModelError, match="vLLM cannot edit"):
+        tailrace.capture(checkpoint(), ["a"], tmp_path / "store", backend="vllm", edits=edits)
+    assert not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "deepseek_v3"}, "is a deepseek_v3 model, which is not supported"),
+        ({"vision_config": {}}, "also reads images"),
+        ({"scale_attn_weights": False}, "would ignore scale_attn_weights"),
+    ],
+)
+def test_models_that_have_not_been_shown_to_match(checkpoint, tmp_path, change, message):
+    config = shutil.copytree(checkpoint("gpt2"), tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ModelError, match=message):
+        tailrace.load(config.parent, backend="vllm")
+
+
+def test_the_native_engine_points_to_vllm_and_the_head_is_read_without_it(small, tmp_path):
+    quantised, plain = save_fp8(small("qwen3"), tmp_path)
+    for folder, reference in ((quantised, plain), (small("qwen3_moe"),) * 2):
+        with pytest.raises(ModelError, match="captured with --backend vllm, but not patched"):
+            tailrace.load(folder)
+        head, eager = Checkpoint(folder, backend="vllm").head(), load_eager(reference)
+        x = torch.randn(3, 128, generator=torch.Generator().manual_seed(0))
+        expected = eager.lm_head(eager.model.norm(x))
+        assert relative_error(head.normalize(x) @ head.unembed.T, expected) < 1e-5
+
+
+def test_a_quantised_unembedding_is_refused_by_name(small, tmp_path):
+    folder, _ = save_fp8(small("qwen3"), tmp_path, head=True)
+    with pytest.raises(ModelError, match=r"has lm_head\.weight_scale"):
+        tailrace.load(folder, backend="vllm")
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1), st.randoms())
+def test_every_tap_gets_its_row_however_prompts_are_cut_and_cached(checkpoint, sequences, random):
+    taps = [(i, p) for i, s in enumerate(sequences) for p in range(len(s)) if random.random() < 0.4]
+    planner = Planner(Checkpoint(checkpoint()), torch.float32, batch_rows=99, cache_rows=0)
+    branches = Branches(planner.plan(Request(sequences=sequences, layers=[1], taps=taps)))
+    prompts, pieces = list(branches.prompts()), []
+    assert len({tuple(tokens) for tokens, _ in prompts}) == len(prompts)
+    for leaf, (tokens, cached) in enumerate(prompts):
+        start = random.randint(0, cached)
+        cut = random.randint(start, len(tokens))
+        pieces += [(leaf, start, cut), (leaf, cut, len(tokens))]
+    random.shuffle(pieces)
+    chunks, batch = [], []  # a row of the batch stands for the prefix that it has seen
+    for leaf, start, stop in pieces:
+        chunks.append((leaf, start, len(batch), stop - start))
+        batch += [prompts[leaf][0][: position + 1] for position in range(start, stop)]
+    rows = branches.rows(chunks)[branches.taps]
+    assert np.all(rows >= 0)
+    assert [batch[row] for row in rows] == [sequences[i][: p + 1] for i, p in taps]
