@@ -7,6 +7,8 @@ import os
 import secrets
 import shutil
 import socket
+import subprocess
+import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,6 +21,7 @@ from ray._private import ray_constants
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tailrace.engine import janitor
 from tailrace.engine.errors import ModelError
 
 A = TypeVar("A")
@@ -44,11 +47,11 @@ class Node:
 
 @dataclass(frozen=True)
 class _Connection:
-    """One that Tailrace made, and so may close. A private Ray has a folder and no address."""
+    """One that Tailrace made, and so may close. A private Ray has a janitor and no address."""
 
     session: str
     address: str | None
-    folder: Path | None
+    janitor: subprocess.Popen[bytes] | None
 
 
 _ours: _Connection | None = None
@@ -61,9 +64,9 @@ def connect(address: str | None = None) -> None:
     lasts until the process ends.
     """
     if ray.is_initialized():
-        if address in (None, "auto", ray.get_runtime_context().gcs_address) and not (
-            address == "auto" and _is_private()
-        ):
+        if address in (None, ray.get_runtime_context().gcs_address):
+            return
+        if address == "auto" and not _is_private():
             return
         if _ours is None or _ours.session != session():
             raise ClusterError(
@@ -76,6 +79,7 @@ def connect(address: str | None = None) -> None:
     # Otherwise Ray finds this machine's address by aiming a socket at a public DNS server. A
     # driver that joins a cluster takes its address from its node, so this costs it nothing.
     ray_constants.ENABLE_RAY_CLUSTER = False
+    ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True  # it prints a C++ trace on SIGTERM
     if address is None:
         _start_private()
     else:
@@ -90,8 +94,8 @@ def disconnect() -> None:
         return
     if ours.session == session():
         ray.shutdown(wait_for_processes=True)
-    if ours.folder is not None:
-        shutil.rmtree(ours.folder, ignore_errors=True)
+    if ours.janitor is not None:
+        ours.janitor.communicate(b"\n")
         if not ray.is_initialized():
             reset_auth_token_state()
 
@@ -240,7 +244,7 @@ def _result(task: Any) -> Any:
 
 
 def _is_private() -> bool:
-    return _ours is not None and _ours.folder is not None and _ours.session == session()
+    return _ours is not None and _ours.janitor is not None and _ours.session == session()
 
 
 def _start_private() -> None:
@@ -263,7 +267,12 @@ def _start_private() -> None:
         ray.shutdown(wait_for_processes=True)
         shutil.rmtree(folder, ignore_errors=True)
         raise
-    _ours = _Connection(str(session()), None, folder)
+    node: Any = ray._private.worker._global_node
+    pids = [str(info.process.pid) for infos in node.all_processes.values() for info in infos]
+    command = [sys.executable, "-P", janitor.__file__, str(folder), *pids]
+    # In a session of its own, so that a signal to our process group does not end it too.
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    _ours = _Connection(str(session()), None, process)
 
 
 def _join(address: str) -> None:

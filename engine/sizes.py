@@ -78,7 +78,9 @@ class Budget:
     ) -> Self:
         """For devices that each keep one of `stages`."""
         weight_bytes = max(map(sizes.weights, stages)) * dtype.itemsize
-        return cls._beside(weight_bytes, max(map(len, stages)), sizes, memory, device, dtype)
+        # Later stages idle until the first batch reaches them, so a pipeline's batches are smaller.
+        rows = _MAX_BATCH_ROWS[device] // (4 if len(stages) > 1 else 1)
+        return cls._beside(weight_bytes, max(map(len, stages)), sizes, memory, rows, dtype)
 
     @classmethod
     def streamed(cls, sizes: Sizes, memory: int, device: str, dtype: torch.dtype) -> Self:
@@ -88,7 +90,9 @@ class Budget:
         table_bytes = sizes.embedding * dtype.itemsize
         whole_tables = table_bytes <= (memory - 2 * block_bytes) // 8
         weight_bytes = (1 + prefetch) * turn_blocks * block_bytes + whole_tables * table_bytes
-        budget = cls._beside(weight_bytes, sizes.depth, sizes, memory, device, dtype)
+        budget = cls._beside(
+            weight_bytes, sizes.depth, sizes, memory, _MAX_BATCH_ROWS[device], dtype
+        )
         enough = _WINDOW_ROWS[device] * sizes.d_model * dtype.itemsize
         window_bytes = max(1, min((memory - weight_bytes) // 4, enough))
         return replace(
@@ -102,10 +106,10 @@ class Budget:
 
     @classmethod
     def _beside(
-        cls, weights: int, blocks: int, sizes: Sizes, memory: int, device: str, dtype: torch.dtype
+        cls, weights: int, blocks: int, sizes: Sizes, memory: int, rows: int, dtype: torch.dtype
     ) -> Self:
         quarter = max(0, memory - weights) // 4 // dtype.itemsize
-        rows = max(_MIN_BATCH_ROWS, min(quarter // sizes.activations, _MAX_BATCH_ROWS[device]))
+        rows = max(_MIN_BATCH_ROWS, min(quarter // sizes.activations, rows))
         return cls(
             weight_bytes=weights,
             batch_rows=rows,

@@ -41,6 +41,8 @@ def plan(
     settings, data_settings, load_options = sort_options(options)
     items, format = load_items(data, data_settings)
     ours = resolve_model(model, load_options, None)
+    if ours.vllm:
+        raise InputError("plan covers the native back end only. Leave out --backend.")
     checkpoint, placement = ours.checkpoint, ours.placement
     layers = parse_layers(settings.layers, checkpoint.depth)
     tokens = tokenize(

@@ -1,14 +1,13 @@
 import pytest
 
 import tailrace
-from tailrace.jobs.capture import windows
 from tests.cluster.checks import CAPTURE, DATA
 
 
 @pytest.fixture(scope="module")
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(windows, "_MAX_WINDOW_ROWS", 128)
+        patch.setattr("tailrace.jobs.capture.windows._MAX_WINDOW_ROWS", 128)
         yield
 
 

@@ -116,7 +116,7 @@ def test_version_stands_in_for_what_cannot_be_fingerprinted(store):
     def fn(rows, x):
         return next(counter)
 
-    with pytest.raises(InputError, match="generator.*version="):
+    with pytest.raises(InputError, match=r"generator.*version="):
         store.map(fn, name="mine")
     assert store.map(fn, name="mine", version="1").array().tolist() == [0, 1, 2]
     with pytest.raises(StoreError, match="version 1"):
@@ -151,8 +151,9 @@ def make(bound, settings=Settings()):
     def inner(rows, x, power, *, keyword=9):
         from late import OFFSET
         LOG.debug("%s", PATTERN)
+        f = helpers.f()
         parts = [SCALE * DIRECTION[i] for i in rows if i in NAMES or i in {"p", "q"}]
-        return np.sum(parts), LABELS, TABLE, PROBE(x), settings.apply(bound), recursive(2), helpers.f()
+        return np.sum(parts), LABELS, TABLE, PROBE(x), settings.apply(bound), recursive(2), f
     return functools.partial(inner, power=10)
 
 fn = make(12)

@@ -77,11 +77,11 @@ def test_two_stages_on_two_nodes_write_to_s3_and_outlive_a_node(
     load,
     one_device,
     expected,
-    s3,
-    caplog,  # noqa: F811
+    s3,  # noqa: F811
+    caplog,
 ):
     model = load(stages=2)
-    assert len(set(ask(model, lambda _: os.getcwd())) - {os.getcwd()}) == 2
+    assert len(set(ask(model, lambda _: Path.cwd())) - {Path.cwd()}) == 2
     assert ask(model, lambda worker: list(worker._part.weights.blocks)) == [[1, 2], [3, 4]]
     assert_same_outputs(model, one_device)
 
@@ -146,7 +146,7 @@ def test_replicas_of_stages_outlive_an_actor(load, one_device, expected, tmp_pat
 def test_streaming_replicas_outlive_a_frozen_actor(
     load, one_device, expected, tmp_path, monkeypatch, caplog
 ):
-    model = load(memory="400KiB")  # and so a replica on each node
+    model = load(memory="400KiB", replicas=2)
     assert model.schedule.arrangement.streams
     assert_same_outputs(model, one_device)
     frozen, _ = pids(model)
@@ -221,7 +221,7 @@ def test_a_store_that_workers_cannot_see_is_refused_before_any_work(
     cluster.connect(two_nodes.address)
     monkeypatch.chdir(tmp_path)
     path = Path("/proc/self/cwd/store")  # to each node, a folder of its own
-    with pytest.raises(ModelError, match="cannot see.*\n.*shared file system"):
+    with pytest.raises(ModelError, match=r"cannot see.*\n.*shared file system"):
         tailrace.capture(checkpoint(), DATA, path, device="cpu", address=two_nodes.address)
     store = tailrace.open(path)
     assert len(store.pending()) == store.n_windows
@@ -249,9 +249,10 @@ processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
 sockets = [c for process in processes for c in process.net_connections() if c.status == "LISTEN"]
 stranger = f"import ray; ray._raylet.GcsClient({ray.get_runtime_context().gcs_address!r})"
 wrong = os.environ | {"RAY_AUTH_TOKEN": "wrong"}
+refused = subprocess.run([sys.executable, "-c", stranger], env=wrong, capture_output=True)
 print(json.dumps({
     "listening": [c.laddr.ip for c in sockets],
-    "refusal": subprocess.run([sys.executable, "-c", stranger], env=wrong, capture_output=True).stderr.decode(),
+    "refusal": refused.stderr.decode(),
     "pids": [process.pid for process in processes],
     "folder": ray._private.worker._global_node.get_temp_dir_path(),
 }))
@@ -271,7 +272,7 @@ def assert_gone(processes):
                 if psutil.Process(process).status() != psutil.STATUS_ZOMBIE:
                     yield process
 
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 10
     while list(running()) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not list(running())
@@ -337,8 +338,7 @@ def test_a_killed_driver_takes_its_ray_with_it_and_resumes_on_one_stage(
     assert done.returncode == -signal.SIGKILL
     report = json.loads(done.stdout)
     assert_gone(report["pids"])
-    assert Path(report["folder"]).name.startswith("tailrace-")
-    shutil.rmtree(report["folder"])
+    assert not Path(report["folder"]).exists()
     assert 0 < len(tailrace.open(path).pending()) < expected.n_windows
     before = committed(path)
     assert_same_store(tailrace.capture(checkpoint(), DATA, path, device="cpu", **CAPTURE), expected)

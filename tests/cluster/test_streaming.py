@@ -45,6 +45,14 @@ def test_streaming_through_a_gpu(checkpoint):
     assert_same_outputs(model, tailrace.load(checkpoint(), device="cuda:0"))
 
 
+@pytest.mark.gpu
+def test_a_stage_on_each_gpu(checkpoint):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with tailrace.load(checkpoint(), stages=2) as model:
+        assert_same_outputs(model, tailrace.load(checkpoint(), device="cuda:0"))
+
+
 def test_half_precision_weights_are_upcast_as_they_are_in_memory(checkpoint):
     streamed, whole = (
         tailrace.load(checkpoint(), device="cpu", dtype="bfloat16", memory=memory)
