@@ -96,19 +96,21 @@ class Array:
 
     def unfinished(self) -> list[int]:
         """The windows whose shard is absent or of the wrong length. Reads no chunk."""
-        sizes = self.files.sizes(self.folder)
+        sizes, windows = self.files.sizes(self.folder), range(self.n_windows)
+        if self.compression is None:
+            full, last = (
+                self.codec.plain_size(len(self._chunks(w))) for w in (0, len(windows) - 1)
+            )
+            expected = [full] * (len(windows) - 1) + [last]
+            return [w for w in windows if sizes.get(self.shard_name(w)) != expected[w]]
 
-        def whole(window: int) -> bool:
-            size = sizes.get(self.shard_name(window))
-            if size is None or self.compression is None:
-                return size == self.codec.plain_size(len(self._chunks(window)))
-            with contextlib.suppress(ShardError), self._open(window):
-                return True
+        def whole(window: int) -> bool:  # only its index says how long it should be
+            if self.shard_name(window) in sizes:
+                with contextlib.suppress(ShardError), self._open(window):
+                    return True
             return False
 
-        windows = range(self.n_windows)
-        threads = 1 if self.compression is None else self.files.threads
-        return [window for window, ok in enumerate(ahead(whole, windows, threads)) if not ok]
+        return [w for w, ok in enumerate(ahead(whole, windows, self.files.threads)) if not ok]
 
     def problem(self, window: int) -> str | None:
         """What is wrong with a shard, if anything, from reading all of it."""

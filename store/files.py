@@ -125,7 +125,8 @@ class LocalFiles:
             try:
                 for key, content in contents.items():
                     _write(drafts[key], content)
-                _sync_all(list(drafts.values()))
+                # Released, so that a long capture reuses a few pages and evicts nothing.
+                _sync_all(list(drafts.values()), release=True)
                 for folder in folders:
                     _make_folder(folder)
                 taken = [key for key in contents if not _link(drafts[key], self._root / key)]
@@ -179,9 +180,13 @@ def _write(path: Path, content: Content) -> None:
         else:
             shutil.copyfileobj(content, file)
         file.flush()
-        if hasattr(os, "posix_fadvise"):
-            # Linux starts writing back at once, so the disk works while the next file is made.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        _release_pages(file.fileno())  # so the disk works while the next file is made
+
+
+def _release_pages(fd: int) -> None:
+    """Start writing back a file's cached pages, and free those that are on the disk."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _write_pieces(file: io.BufferedWriter, pieces: Sequence[bytes | memoryview]) -> None:
@@ -193,20 +198,22 @@ def _write_pieces(file: io.BufferedWriter, pieces: Sequence[bytes | memoryview])
             file.flush()
 
 
-def _sync_all(paths: list[Path]) -> None:
+def _sync_all(paths: list[Path], *, release: bool = False) -> None:
     """Side by side, as the disk then serves many with one flush."""
 
     def sync(path: Path) -> None:
         with contextlib.suppress(FileNotFoundError):  # a draft swept by a writer that won
-            _sync(path)
+            _sync(path, release=release)
 
     list(ahead(sync, paths, SYNC_THREADS))
 
 
-def _sync(path: Path) -> None:
+def _sync(path: Path, *, release: bool = False) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
+        if release:
+            _release_pages(fd)
     finally:
         os.close(fd)
 
