@@ -1,5 +1,6 @@
 """Finding autoencoders in a folder or on the hub, and loading them when they are needed."""
 
+import hashlib
 import os
 import re
 import zipfile
@@ -7,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -17,6 +19,7 @@ from safetensors import SafetensorError
 from tailrace.jobs.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.formats import MARKERS, Description, describe
+from tailrace.store.manifest import digest
 
 Location: TypeAlias = str | os.PathLike[str]
 SAESource: TypeAlias = "Location | SAE | Mapping[int, SAE | Location]"
@@ -47,6 +50,18 @@ class Stored:
     def nbytes(self) -> int:
         """At most this once loaded."""
         return self.n_latents * (2 * self.d_model * (self.dtype or torch.float32).itemsize + 16)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of its files and options, so not the one that it has once loaded."""
+        described = self.description
+        weights = described.folder / described.weights
+        if self.snapshot:
+            content = str(weights.relative_to(self.snapshot[1].parent))  # it names the commit
+        else:
+            with _reading(described.folder), weights.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+        return digest([content, described.config, self.dtype, self.input_scale, self.center])
 
     def load(self) -> SAE:
         described = self.description
@@ -99,6 +114,11 @@ class SAEs(Mapping[int, SAE]):
 
     def __repr__(self) -> str:
         return f"SAEs(layers={list(self)})"
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all of them and their layers. None is loaded or fetched for it."""
+        return digest([[layer, entry.fingerprint] for layer, entry in self.entries.items()])
 
     @property
     def nbytes(self) -> int:

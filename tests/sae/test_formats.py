@@ -14,7 +14,6 @@ from tailrace.jobs.sae import load
 from tailrace.jobs.sae.load import open_saes
 from tests.models import relative_error
 
-os.environ |= {"WANDB_MODE": "disabled", "SPARSIFY_DISABLE_TRITON": "1"}
 D, N = 24, 96
 X = 3 * torch.randn(33, D, generator=torch.Generator().manual_seed(0)) + 1
 

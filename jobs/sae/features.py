@@ -1,0 +1,202 @@
+"""The sparse codes that `encode_sae` stored: as a matrix, and as a latent's top examples.
+
+A folder of results holds one layer and one autoencoder. Its parts have one row for each of the
+store's rows: `latents`, ascending, and their `values`.
+"""
+
+import json
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from tailrace.jobs import opened
+from tailrace.jobs.errors import InputError
+from tailrace.store.errors import StoreError
+from tailrace.store.files import Location, open_files
+from tailrace.store.manifest import digest
+from tailrace.store.results import RECORD, Results
+from tailrace.store.rows import Rows, as_array, select
+from tailrace.store.store import Store
+
+if TYPE_CHECKING:
+    from tailrace.jobs.capture.origin import ModelOrName
+    from tailrace.jobs.sae.autoencoder import SAE
+    from tailrace.jobs.sae.load import SAESource
+
+_ELEMENTS_A_UNIT = 1 << 24
+_SUMS = b"tailrace.sums"
+
+
+class Features:
+    def __init__(self, store: Store, results: Results) -> None:
+        self.store, self.results = store, results
+        settings = results.settings
+        self.layer: int = settings["layer"]
+        self.sae: str = settings["sae"]  # its fingerprint
+        self.n_latents: int = settings["n_latents"]
+        self.unit_rows: int = settings["unit_rows"]
+        self.n_units = -(-store.n_rows // self.unit_rows)
+        self.fingerprint = digest([settings, results.store])
+        self._last: tuple[int, Any] = (-1, None)
+
+    @classmethod
+    def create(
+        cls, store: Store, layer: int, fingerprint: str, n_latents: int, out: Location | None
+    ) -> "Features":
+        """Each autoencoder has its own folder, so one never replaces another's codes."""
+        windows = max(1, _ELEMENTS_A_UNIT // (store.window_rows * store.d_model))
+        settings = {"layer": layer, "sae": fingerprint, "n_latents": n_latents}
+        settings["unit_rows"] = min(windows, 16) * store.window_rows
+        name = f"sae-{layer}-{fingerprint[:12]}"
+        return cls(store, store.results(name, settings, out=out and f"{out}/{name}"))
+
+    @property
+    def complete(self) -> bool:
+        return len(self.results.parts()) == self.n_units
+
+    def unit(self, index: int) -> range:
+        return range(self.store.n_rows)[index * self.unit_rows : (index + 1) * self.unit_rows]
+
+    def commit(self, index: int, code: Any, sums: dict[str, Any]) -> None:
+        """Save a unit's CSR code. `sums` go in the same file, so the two cannot disagree."""
+        offsets = code.indptr.astype(np.int64)
+        columns = {"latents": code.indices.astype(np.int32), "values": code.data}
+        lists = {name: pa.LargeListArray.from_arrays(offsets, a) for name, a in columns.items()}
+        table = pa.table({"row": np.array(self.unit(index)), **lists})
+        self.results.commit(index, table.replace_schema_metadata({_SUMS: json.dumps(sums)}))
+
+    def part(self, index: int) -> tuple[Any, dict[str, Any]]:
+        """What `commit` saved."""
+        table = self.results.part(index).read()
+        offsets = np.append(0, np.cumsum(pc.list_value_length(table["latents"])))
+        values, latents = (pc.list_flatten(table[n]).to_numpy() for n in ("values", "latents"))
+        code = sparse.csr_array((values, latents, offsets), (len(table), self.n_latents))
+        return code, json.loads(table.schema.metadata[_SUMS])
+
+    def read(self, rows: Rows = None) -> Any:
+        """A SciPy CSR array, float32 [rows, n_latents]. `rows` are as in `store.read`."""
+        numbers = as_array(select(rows, self.store.n_rows))
+        order = np.argsort(numbers, kind="stable")
+        units, places = np.divmod(numbers[order], self.unit_rows)
+        units, starts = np.unique(units, return_index=True)
+        parts = [sparse.csr_array((0, self.n_latents), dtype=np.float32)]
+        for unit, chosen in zip(units.tolist(), np.split(places, starts)[1:], strict=True):
+            last = self._last  # callers read in blocks, many to a unit
+            if last[0] != unit:
+                last = self._last = unit, self.part(unit)[0]
+            parts.append(last[1][chosen])
+        return sparse.vstack(parts, format="csr")[np.argsort(order)]
+
+    def top_examples(
+        self, latent: int, n: int = 10, *, context: int = 12, model: "ModelOrName | None" = None
+    ) -> pa.Table:
+        """The `n` rows where `latent` is largest: value, row, item, position, and the text.
+
+        `before`, `token` and `after` spell out that token and `context` more on either side.
+        """
+        if not 0 <= operator.index(latent) < self.n_latents:
+            raise InputError(f"there is no latent {latent}: they are 0 to {self.n_latents - 1}.")
+        if n < 1 or context < 0:
+            raise InputError("ask for 1 or more examples, with a context of 0 or more tokens.")
+        rows, values = np.empty(0, np.int64), np.empty(0, np.float32)
+        for index in range(self.n_units):
+            code = self.part(index)[0]
+            found = np.flatnonzero(code.indices == latent)
+            owners = np.searchsorted(code.indptr, found, side="right") - 1 + self.unit(index).start
+            rows, values = np.append(rows, owners), np.append(values, code.data[found])
+            best = np.argsort(-values, kind="stable")[:n]
+            rows, values = rows[best], values[best]
+        places = self.store.read_rows(rows, ["item", "candidate", "position"])
+        texts = _texts(self.store, places, context, model)
+        columns = {name: places[name] for name in ("item", "position")}
+        return pa.table({"value": values, "row": rows, **columns, **texts})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": (-1, None)}
+
+    def __repr__(self) -> str:
+        return f"<Features of layer {self.layer}: {self.store.n_rows:,} × {self.n_latents:,}>"
+
+
+def features(
+    store: Location | Store,
+    layer: int | None = None,
+    *,
+    sae: "SAESource | None" = None,
+    out: Location | None = None,
+) -> Features:
+    """The stored codes of `layer`. `sae` picks among several, and `out` is as it was to encode."""
+    store = opened.open(store)
+    everything = _stored(store, out)
+    found = [each for each in everything if layer in (None, each.layer)]
+    if sae is not None:
+        from tailrace.jobs.sae.load import open_saes
+
+        saes = open_saes(sae, layer=layer)
+        found = [
+            each
+            for each in found
+            if each.layer in saes and each.sae == saes[each.layer].fingerprint
+        ]
+    if not found:
+        known = sorted({each.layer for each in everything})
+        raise InputError(
+            f"{store.path} has no such features (layers with any: {known or 'none'}). "
+            "Run `tailrace sae encode` first."
+        )
+    if len(layers := sorted({each.layer for each in found})) > 1:
+        raise InputError(f"{store.path} has features at layers {layers}. Name one with --layer.")
+    if len(found) > 1:
+        raise InputError(f"layer {layers[0]} has several autoencoders' features. Name one: --sae.")
+    if not found[0].complete:
+        raise StoreError(f"{found[0].results.path} is not complete. Run the same encode again.")
+    return found[0]
+
+
+def find_features(store: Store, sae: "SAE", out: Location | None = None) -> Features | None:
+    """The codes that `sae` gave the rows of `store`, if they are all there."""
+    for each in _stored(store, out):
+        if (each.layer, each.sae) == (sae.layer, sae.fingerprint) and each.complete:
+            return each
+    return None
+
+
+def encoded_layers(store: Store, out: Location | None = None) -> list[int]:
+    return sorted({each.layer for each in _stored(store, out)})
+
+
+def _stored(store: Store, out: Location | None) -> list[Features]:
+    files = open_files(out or f"{store.path}/results")
+    names = [n for n in files.folders("") if n.startswith("sae-") and files.exists(f"{n}/{RECORD}")]
+    results = [Results(f"{files.path}/{name}") for name in sorted(names)]
+    return [
+        Features(store, each)
+        for each in results
+        if "sae" in each.settings and each.store["fingerprint"] == store.fingerprint
+    ]
+
+
+def _texts(
+    store: Store, places: pa.Table, context: int, model: "ModelOrName | None"
+) -> dict[str, pa.Array]:
+    from tailrace.jobs.capture.origin import checkpoint_of
+
+    decode, texts = checkpoint_of(store, model).tokenizer.decode, []
+    tokens = store.table("tokens").take(places["item"].to_numpy(), ["prompt", "answers"])
+    for place, item in zip(places.to_pylist(), tokens.to_pylist(), strict=True):
+        ids, at = item["prompt"], place["position"]
+        ids += [] if place["candidate"] is None else item["answers"][place["candidate"]]
+        if at is None:  # a mean over tokens
+            texts.append((decode(ids[-2 * context - 1 :]), "", ""))
+            continue
+        # Decoded as growing prefixes, since some tokenizers drop the space that begins a text.
+        start = max(0, at - context)
+        before, upto, whole = (decode(ids[start:end]) for end in (at, at + 1, at + 1 + context))
+        before, upto = before.rstrip("\ufffd"), upto.rstrip("\ufffd")  # part of a character
+        texts.append((before, upto[len(before) :], whole[len(upto) :]))
+    names = ("before", "token", "after")
+    return {name: pa.array([t[i] for t in texts], pa.string()) for i, name in enumerate(names)}

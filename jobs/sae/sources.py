@@ -1,0 +1,200 @@
+"""Where training rows come from: a store, or a model that reads a corpus.
+
+Either is a list of blocks of rows, and some held-out documents. No first token is in a block.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from torch import Tensor
+
+from tailrace.engine.model import Model
+from tailrace.engine.request import Ints
+from tailrace.jobs.capture.rows import Sequences
+from tailrace.jobs.data.encoder import Encoder
+from tailrace.jobs.data.items import read_table
+from tailrace.jobs.data.settings import Data, DataSettings
+from tailrace.jobs.data.sheet import find_column
+from tailrace.jobs.errors import InputError
+from tailrace.jobs.sae.quality import later_tokens
+from tailrace.store.store import Store
+
+HELD_OUT_SHARE = 0.1  # at most
+STORE_BLOCK_ROWS, MODEL_BLOCK_ROWS = 256, 4096
+_TABLE_ROWS = 1 << 20
+_DOCUMENTS_AT_ONCE = 1024
+
+
+class Source(Protocol):
+    d_model: int
+    sizes: list[int]  # each block's rows
+    held_out: list[Ints]  # the token ids of documents, or pieces of them, that no block has
+    identity: dict[str, Any]
+    notes: list[str]
+
+    def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+        """The rows of `blocks` in that order, in parts of any size."""
+
+    def read_held_out(self, layers: Sequence[int]) -> dict[int, Tensor]: ...
+
+
+class StoredRows:
+    def __init__(self, store: Store, *, tokens: int | None, held_out: int, seed: int) -> None:
+        self.store, self.d_model = store, store.d_model
+        self.identity = store.identity | {"store": store.fingerprint}
+        self.notes = []
+        if store.identity["tokens"] != "all" or store.identity["pool"]:
+            self.notes += [
+                "The store lacks most tokens, and the loss is measured with all of them replaced. "
+                "For an autoencoder of any token, capture with --tokens all."
+            ]
+        counts = np.zeros(store.n_items, np.int64)
+        for _, item, usable in self._scan():
+            counts += np.bincount(item[usable], minlength=store.n_items)
+        prompts = Sequences(store.tokens).prompts
+        order, new = _shuffled(lambda item: prompts[item].tobytes(), store.n_items, seed)
+        cut = _held_out_count(counts[order], new, held_out)
+        if not 0 < counts[order[:cut]].sum() < counts.sum():
+            raise InputError(
+                f"{store.path} is too small: training needs two different prompts of more than one "
+                "token, since some are held out."
+            )
+        self.held_out = [prompts[item] for item in order[:cut] if len(prompts[item]) > 1]
+        self._trains, aside = np.zeros(store.n_rows, bool), []
+        for rows, item, usable in self._scan():
+            held = np.isin(item, order[:cut])
+            self._trains[rows] = usable & ~held
+            aside.append(rows[usable & held])
+        self._aside = np.concatenate(aside)
+        starts = np.arange(0, store.n_rows, STORE_BLOCK_ROWS)
+        sizes = np.add.reduceat(self._trains, starts, dtype=np.int64)
+        chosen = np.random.default_rng(seed).permutation(np.flatnonzero(sizes))
+        chosen = np.sort(chosen[: _enough(sizes[chosen], tokens)])
+        self._starts, self.sizes = starts[chosen], sizes[chosen].tolist()
+
+    def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+        for first in range(0, len(blocks), 64):
+            starts = self._starts[list(blocks[first : first + 64])]
+            rows = [s + np.flatnonzero(self._trains[s : s + STORE_BLOCK_ROWS]) for s in starts]
+            yield {layer: self.store.read(layer, np.concatenate(rows)) for layer in layers}
+
+    def read_held_out(self, layers: Sequence[int]) -> dict[int, Tensor]:
+        return {layer: self.store.read(layer, self._aside) for layer in layers}
+
+    def _scan(self) -> Iterator[tuple[Ints, Ints, Any]]:
+        """Row numbers, their items, and which are not first tokens."""
+        for start in range(0, self.store.n_rows, _TABLE_ROWS):
+            table = self.store.read_rows(slice(start, start + _TABLE_ROWS), ["item", "position"])
+            later = table["position"].fill_null(1).to_numpy() > 0
+            yield start + np.arange(len(table)), table["item"].to_numpy(), later
+
+
+class ModelRows:
+    """Documents are shuffled and cut into pieces. Only as many are tokenised as `tokens` needs."""
+
+    def __init__(
+        self,
+        model: Model,
+        texts: pa.ChunkedArray,
+        *,
+        context: int,
+        tokens: int | None,
+        held_out: int,
+        seed: int,
+    ) -> None:
+        self.model, self.d_model, self.notes = model, model.checkpoint.d_model, []
+        order, new = _shuffled(lambda row: texts[row].as_py().encode(), len(texts), seed)
+        pieces: list[Ints] = []
+        opens, count = [], 0
+        for document, is_new in zip(_tokenized(model, texts, order), new, strict=True):
+            cut = _pieces(document, context, model.tokenizer.bos_token_id)
+            pieces += cut
+            opens += [is_new and not index for index in range(len(cut))]
+            count += sum(map(len, cut)) - len(cut)
+            if tokens and count >= tokens + 10 * held_out and sum(opens) > 2:
+                break
+        if sum(opens) < 2:
+            self.notes += ["The corpus is one document, so pieces of it are held out."]
+            opens = [True] * len(pieces)
+        sizes = np.array([len(piece) - 1 for piece in pieces], np.int64)
+        if len(pieces) < 2:
+            raise InputError("the corpus is too small: training needs several documents.")
+        aside = _held_out_count(sizes, np.array(opens), held_out)
+        self.held_out = pieces[: _enough(sizes[:aside], held_out)]
+        rest = aside + np.random.default_rng(seed).permutation(len(pieces) - aside)
+        rest = rest[: _enough(sizes[rest], tokens)]
+        ends = np.flatnonzero(np.diff(np.cumsum(sizes[rest]) // MODEL_BLOCK_ROWS)) + 1
+        self._blocks = [[pieces[index] for index in block] for block in np.split(rest, ends)]
+        self.sizes = [int(sizes[block].sum()) for block in np.split(rest, ends)]
+        digest = hashlib.sha256()
+        for piece in itertools.chain(self.held_out, *self._blocks):
+            digest.update(piece.tobytes() + b"\xff" * 4)
+        self.identity = model.checkpoint.fingerprints | {
+            "token_ids": digest.hexdigest()[:16],
+            "dtype": str(model.dtype).removeprefix("torch."),
+        }
+
+    def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+        requests = (later_tokens(self._blocks[block], layers) for block in blocks)
+        for output in self.model.run(requests):
+            if not all(x.isfinite().all() for x in output.residuals.values()):
+                raise InputError("the model's residuals are not finite. Use --dtype bfloat16.")
+            yield output.residuals
+
+    def read_held_out(self, layers: Sequence[int]) -> dict[int, Tensor]:
+        return self.model.run_one(later_tokens(self.held_out, layers)).residuals
+
+
+def read_corpus(corpus: Data, column: str | None, encoding: str) -> pa.ChunkedArray:
+    """Its documents: the lines of a text file, or a column of any other kind."""
+    table = read_table(corpus, DataSettings(encoding=encoding))
+    names = [column] if column else ["text", "prompt", "content"]
+    found = find_column(table.column_names, *names)
+    kinds = (pa.string(), pa.large_string())
+    if found is None or table[found].type not in kinds:
+        raise InputError(
+            f"the corpus has no column of text named {' or '.join(names)}; it has "
+            f"{', '.join(table.column_names)}. Name one with --text-column."
+        )
+    return table[found].filter(pc.greater(pc.binary_length(table[found]), 0))
+
+
+def _tokenized(model: Model, texts: pa.ChunkedArray, order: Ints) -> Iterator[Ints]:
+    encoder = Encoder(model.tokenizer)
+    for start in range(0, len(order), _DOCUMENTS_AT_ONCE):
+        batch = [texts[row].as_py() for row in order[start : start + _DOCUMENTS_AT_ONCE].tolist()]
+        yield from (np.array(ids, np.int32) for ids in encoder.encode(batch, special=True))
+
+
+def _pieces(ids: Ints, context: int, start_token: int | None) -> list[Ints]:
+    """Of 2 to `context` tokens. If the document opens with the start token, so does each piece."""
+    lead = int(len(ids) > 0 and ids[0] == start_token)
+    step = context - lead
+    cut = [np.concatenate([ids[:lead], ids[i : i + step]]) for i in range(lead, len(ids), step)]
+    return [piece for piece in cut if len(piece) > 1]
+
+
+def _shuffled(content: Callable[[int], bytes], n: int, seed: int) -> tuple[Ints, Any]:
+    """A random order in which copies are neighbours, and which places start a new document."""
+    salt = seed.to_bytes(8, "little")
+    hashes = (hashlib.blake2b(content(i), digest_size=8, salt=salt).digest() for i in range(n))
+    keys = np.frombuffer(b"".join(hashes), "<u8")
+    order = keys.argsort(kind="stable")
+    return order, np.append(True, np.diff(keys[order]) != 0)[:n]
+
+
+def _held_out_count(sizes: Ints, opens: Any, most: int) -> int:
+    """How many to set aside from the front: whole documents, with their copies, but not all."""
+    wanted = _enough(sizes, max(1, min(most, int(HELD_OUT_SHARE * sizes.sum()))))
+    edges = np.flatnonzero(opens)
+    return int(edges[min(np.searchsorted(edges, wanted), len(edges) - 1)])
+
+
+def _enough(sizes: Ints, total: int | None) -> int:
+    """How many from the front make up `total`."""
+    return min(len(sizes), int(np.searchsorted(np.cumsum(sizes), total or np.inf)) + 1)
