@@ -3,13 +3,19 @@
 This file has the reference, the blocked PyTorch path and the choice between that and Triton.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.kernels.linear import linear
+
+Array: TypeAlias = NDArray[Any]
 
 # One block of pre-activations is 2 MiB: selection reads it from the cache that the multiply
 # left it in, and the multiply is still large enough to run at full rate.
@@ -91,7 +97,7 @@ def top_k(x: Tensor, encoder: Encoder) -> tuple[Tensor, Tensor]:
     assert encoder.k is not None
     values = x.new_empty(len(x), encoder.k, dtype=torch.float32)
     latents = torch.empty_like(values, dtype=torch.int64)
-    if x.is_cuda and not encoder.grouped:
+    if _fuses(x) and not encoder.grouped:
         from tailrace.kernels import encoder_triton
 
         encoder_triton.top_k(x, encoder, values, latents)
@@ -103,10 +109,14 @@ def top_k(x: Tensor, encoder: Encoder) -> tuple[Tensor, Tensor]:
     return values.relu_(), latents
 
 
+def _fuses(x: Tensor) -> bool:
+    return x.is_cuda
+
+
 def _above(x: Tensor, encoder: Encoder) -> tuple[Tensor, Tensor]:
     """row × n_latents + latent, ascending, and the value, of everything above the threshold."""
     found = [(x.new_empty(0, dtype=torch.int64), x.new_empty(0, dtype=torch.float32))]
-    if x.is_cuda:
+    if _fuses(x):
         from tailrace.kernels import encoder_triton
 
         found += encoder_triton.above(x, encoder)
@@ -119,7 +129,7 @@ def _above(x: Tensor, encoder: Encoder) -> tuple[Tensor, Tensor]:
 
 def _blocks(x: Tensor, encoder: Encoder, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
     """The first latent and the values [rows, width] of each run of latents."""
-    x = x.float()
+    x = x.detach().float()
     # Weights that have to be widened are a block too.
     length = len(x) if encoder.weight.dtype == x.dtype else max(x.shape)
     width = max(256, BLOCK_ELEMENTS // length // 256 * 256)
@@ -132,27 +142,50 @@ def _blocks(x: Tensor, encoder: Encoder, multiple: int = 1) -> Iterator[tuple[in
         yield first, values.add_(encoder.bias[run])
 
 
+def _passing(first: int, block: Tensor, bar: Array) -> tuple[Array, Array, Array]:
+    """The rows, latents and values above `bar`. NumPy finds them several times as fast as torch."""
+    values = block.numpy()
+    found = np.flatnonzero(values > bar)
+    rows, columns = np.divmod(found, values.shape[1])
+    return rows, columns + first, values.ravel()[found]
+
+
+def _by_row(found: list[tuple[Array, Array, Array]]) -> tuple[Array, Array, Array]:
+    rows, latents, values = map(np.concatenate, zip(*found, strict=True))
+    order = rows.astype(np.int16).argsort(kind="stable")  # for 16 bits, a radix sort
+    return rows[order], latents[order], values[order]
+
+
 def _above_block(x: Tensor, encoder: Encoder) -> tuple[Tensor, Tensor]:
     assert encoder.threshold is not None
-    threshold, keys, kept = encoder.threshold.numpy(), [], []
-    for first, block in _blocks(x, encoder):
-        # NumPy compares and finds several times as fast as torch.
-        values, width = block.numpy(), block.shape[1]
-        (found,) = (values > threshold[first : first + width]).ravel().nonzero()
-        keys.append(torch.from_numpy(found // width * (len(threshold) - width) + found + first))
-        kept.append(torch.from_numpy(values.ravel()[found]))
-    ascending, order = torch.cat(keys).sort()
-    return ascending, torch.cat(kept)[order]
+    bar = encoder.threshold.numpy()
+    rows, latents, values = _by_row(
+        [_passing(i, block, bar[i : i + block.shape[1]]) for i, block in _blocks(x, encoder)]
+    )
+    return torch.from_numpy(rows * len(bar) + latents), torch.from_numpy(values)
 
 
 def _largest(x: Tensor, encoder: Encoder, k: int) -> tuple[Tensor, Tensor]:
-    values, latents = x.new_empty(len(x), 0).float(), x.new_empty(len(x), 0).long()
+    """Keep what beats a rising lower bound on each row's kth value, and rank only that."""
+    best, found = np.zeros((len(x), k), np.float32), []  # k values of each row, the least first
     for first, block in _blocks(x, encoder):
-        best, where = block.topk(min(k, block.shape[1]), sorted=False)
-        values, latents = torch.cat([values, best], 1), torch.cat([latents, where + first], 1)
-        values, where = values.topk(min(k, values.shape[1]), sorted=False)
-        latents = latents.gather(1, where)
-    return values, latents
+        # The maxima of groups are values too, so they give a bound, for a fraction of the work.
+        size = math.gcd(block.shape[1], 8 if block.shape[1] >= 16 * k else 2)
+        maxima = block.unflatten(1, (size, -1)).amax(1).numpy()
+        before = best[:, :1]
+        best = np.partition(np.hstack([best, maxima]), -k)[:, -k:]
+        # A value equal to the new bound may be needed. One equal to the old bound is a spare tie.
+        found.append(_passing(first, block, np.maximum(before, np.nextafter(best[:, :1], 0))))
+    needed = [part[2] >= best[part[0], 0] for part in found]
+    rows, latents, values = _by_row(
+        [(r[keep], i[keep], v[keep]) for (r, i, v), keep in zip(found, needed, strict=True)]
+    )
+    counts = np.bincount(rows, minlength=len(x))
+    filled = np.arange(max(k, counts.max())) < counts[:, None]
+    listed, names = np.zeros(filled.shape, np.float32), np.zeros(filled.shape, np.int64)
+    listed[filled], names[filled] = values, latents
+    top, where = torch.from_numpy(listed).topk(k, sorted=False)
+    return top, torch.from_numpy(names).gather(1, where)
 
 
 def _group_maxima(x: Tensor, encoder: Encoder, k: int) -> tuple[Tensor, Tensor]:
