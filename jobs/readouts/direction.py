@@ -20,6 +20,7 @@ from tailrace.jobs.errors import InputError
 from tailrace.jobs.readouts.items import facts, n_choices, subset
 from tailrace.jobs.readouts.labels import Label
 from tailrace.jobs.readouts.layers import (
+    Layers,
     Row,
     Workers,
     choose_layers,
@@ -30,6 +31,8 @@ from tailrace.jobs.readouts.layers import (
 )
 from tailrace.jobs.readouts.vectors import Pool, Spans, Vectors, stored_pool
 from tailrace.jobs.result import Result
+from tailrace.jobs.sae.features import Features, encoded_layers
+from tailrace.jobs.sae.features import features as open_features
 from tailrace.jobs.stats import Array
 from tailrace.store.files import Location, open_files
 from tailrace.store.results import Results
@@ -51,10 +54,19 @@ class Reading:
     d_model: int
     model: str
     origin: dict[str, Any]  # the model's fingerprints
+    saes: dict[str, str] | None = None  # by layer, the autoencoders whose features it reads
 
-    def vectors(self, store: Store, other_weights: bool) -> Vectors:
+    def vectors(
+        self, store: Store, other_weights: bool, codes: dict[int, Features] | None
+    ) -> Vectors:
         """What this probe reads in `store`, if it can be used there."""
         self.check(store.identity, store.d_model, other_weights)
+        for layer, code in (codes or {}).items():
+            if code.sae != (self.saes or {}).get(str(layer)):
+                raise InputError(
+                    f"the probe does not read the features that {store.path} has at layer {layer}. "
+                    "Encode both stores with the same autoencoder."
+                )
         by_candidate = self.label.kind == "candidate"
         if self.label.of_choices and (store.identity["format"] == "cloze") != by_candidate:
             format = "cloze" if by_candidate else "letters"
@@ -66,7 +78,7 @@ class Reading:
             spans = spans[n_choices(store.items)[spans.item] > 0]
         if not len(spans):
             raise InputError(f"{store.path} has no choices for this probe to pick from.")
-        return Vectors(store, spans, stored_pool(store) or self.pool).pooled()
+        return Vectors(store, spans, stored_pool(store) or self.pool, codes).pooled()
 
     def check(self, identity: dict[str, Any], d_model: int, other_weights: bool) -> None:
         if d_model != self.d_model:
@@ -104,6 +116,8 @@ class Probe:
     @property
     def direction(self) -> Tensor:
         """The unit vector [d_model] along which the output grows, or one a class."""
+        if self.reading.saes:
+            raise InputError("a probe on features has no direction. Its .weight is by latent.")
         return torch.nn.functional.normalize(self.weight, dim=1).float().squeeze(0)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -116,14 +130,16 @@ class Probe:
         store: Location | Store,
         *,
         other_weights: bool = False,
+        features: Any = None,
         out: Location | None = None,
         workers: int | None = None,
         address: str | None = None,
     ) -> Result:
         """Predict every item of `store`, and score those that have the probe's label."""
         where, store = Workers(workers=workers, address=address), opened.open(store)
-        vectors = self.reading.vectors(store, other_weights)
         layers, weights = choose_layers(store, self.layer), self.weights
+        codes = stored_codes(store, layers, features or bool(self.reading.saes), out)
+        vectors = self.reading.vectors(store, other_weights, codes)
         source = {"weights": fingerprint(weights)}
         return score_store(self.reading, vectors, layers, lambda _: weights, source, out, where)
 
@@ -174,6 +190,20 @@ def load_probe(path: Location) -> Probe:
         return Probe(layer, weights, Reading(label=label, **record))
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a probe that Tailrace saved, or is damaged.") from error
+
+
+def stored_codes(
+    store: Store, layers: Layers, source: Any, out: Location | None
+) -> dict[int, Features] | None:
+    """The features that `sae encode` left, in `out` or the store. `source`: True, or which ones."""
+    if not source:
+        return None
+    folder = out if out and encoded_layers(store, out) else None
+    chosen = choose_layers(
+        store, (encoded_layers(store, folder) or None) if layers is None else layers
+    )
+    sae = None if source is True else source
+    return {layer: open_features(store, layer, sae=sae, out=folder) for layer in chosen}
 
 
 def score_store(

@@ -2,6 +2,7 @@
 
 PCA is exact. With fewer vectors than dimensions it comes from their inner products. With more it
 comes from their covariance, which is summed block by block, so the layer need not fit in memory.
+An autoencoder's features get no PCA, so that they stay sparse and each keeps its own weight.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,9 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 from scipy import sparse
 
-from tailrace.jobs.readouts.eigen import top_eigenpairs
 from tailrace.jobs.readouts.solver import Basis, Blocks, Target, solve
 from tailrace.jobs.readouts.vectors import Block, Vectors
 from tailrace.jobs.runner import fan_out
@@ -39,20 +40,26 @@ class Pipeline:
 
     @property
     def wide(self) -> bool:
-        return len(self.vectors) <= self.vectors.width
+        return not self.vectors.codes and len(self.vectors) <= self.vectors.width
 
     def most_at_once(self) -> int:
         """How many layers or folds can be fitted side by side in the memory that is free."""
         n, width = len(self.vectors), self.vectors.width
         cells = 2 * n * width + 3 * n * n if self.wide else (len(self.held_out) + 5) * width**2
+        if self.vectors.codes:
+            cells = 200 * len(self.held_out) * width  # mostly the solver's history
         needed = cells * np.dtype(self.dtype).itemsize + HELD_BYTES
         return max(1, int(psutil.virtual_memory().available // 2 // needed))
 
     def read(self, layer: int) -> Blocks:
-        if self.wide or 4 * len(self.vectors) * self.vectors.width <= HELD_BYTES:
-            held = list(self.vectors.blocks(layer))
-            return lambda: held
-        return partial(self.vectors.blocks, layer)
+        stream = partial(self.vectors.blocks, layer)
+        held, size = [], 0
+        for span, x in stream():  # how large sparse codes are is known only by reading them
+            held.append((span, x))
+            size += 3 * x.data.nbytes if sparse.issparse(x) else x.nbytes
+            if size > HELD_BYTES and not self.wide:
+                return stream
+        return lambda: held
 
     def fit(self, blocks: Blocks, targets: Sequence[Target]) -> list[dict[int, Array]]:
         """For each target and each fold held out, weights [width + 1, outputs], the bias last."""
@@ -60,7 +67,10 @@ class Pipeline:
             fit = partial(self._fit_wide, blocks, targets)
             by_fold = zip(*fan_out(fit, self.held_out, threads=self.threads), strict=True)
             return [dict(zip(self.held_out, weights, strict=True)) for weights in by_fold]
-        find = partial(self._principal_axes, *self._moments(blocks))
+        if self.vectors.codes:
+            find = partial(_live_latents, self._sparse_sums(blocks))
+        else:
+            find = partial(self._principal_axes, *self._moments(blocks))
         found = fan_out(find, self.held_out, threads=self.threads)
         bases = dict(zip(self.held_out, found, strict=True))
         return [solve(partial(_widened, blocks), bases, self.folds, t, self.C) for t in targets]
@@ -73,7 +83,7 @@ class Pipeline:
         x -= mean.astype(self.dtype)
         scale = _scale(np.einsum("ij,ij->j", x, x), len(x))
         x *= scale.astype(self.dtype)
-        energy, directions = top_eigenpairs(x @ x.T, self.components or len(x))
+        energy, directions = _top_eigenpairs(x @ x.T, self.components or len(x))
         features = directions * np.sqrt(energy)
         basis = Basis(np.zeros(len(energy)), np.eye(len(energy)), energy, len(x))
         fitted = []
@@ -98,6 +108,14 @@ class Pipeline:
             scatters[fold] += centred.T @ centred
         return counts, means, scatters
 
+    def _sparse_sums(self, blocks: Blocks) -> dict[int, Array]:
+        """For each fold, the sums of each latent's zeroth, first and second powers."""
+        sums: dict[int, Array] = {}
+        for fold, x in self._by_fold(partial(_widened, blocks)):
+            powers = np.stack([np.full(x.shape[1], x.shape[0]), x.sum(0), x.power(2).sum(0)])
+            sums[fold] = sums.get(fold, 0) + powers
+        return sums
+
     def _by_fold(self, blocks: Blocks) -> Iterator[tuple[int, Any]]:
         for span, x in blocks():
             folds = self.folds[span]
@@ -114,8 +132,24 @@ class Pipeline:
         scale = _scale(scatter.diagonal(), n)
         scatter *= scale
         scatter *= scale[:, None]
-        energy, axes = top_eigenpairs(scatter, self.components or len(scatter))
+        energy, axes = _top_eigenpairs(scatter, self.components or len(scatter))
         return Basis(mean, axes * scale[:, None], energy, n)
+
+
+def _live_latents(sums: dict[int, Array], fold: int) -> Basis:
+    counts, totals, squares = np.sum([each for other, each in sums.items() if other != fold], 0)
+    n, spread = int(counts[0]), squares - totals**2 / counts
+    live = np.flatnonzero(spread > 1e-12 * squares)
+    axes = sparse.diags_array(_scale(spread, n), format="csc")[:, live]
+    return Basis(totals / n, axes, np.full(len(live), n), n)
+
+
+def _top_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
+    """Up to `count` eigenvalues [k] and vectors [n, k], less any that are only rounding error."""
+    # torch's, since scipy's holds the GIL, and numpy's works in float64 whatever it is given.
+    values, vectors = (each.numpy() for each in torch.linalg.eigh(torch.from_numpy(matrix)))
+    real = np.flatnonzero(values > 8 * np.finfo(matrix.dtype).eps * max(values[-1], 0))[-count:]
+    return values[real].astype(np.float64), vectors[:, real]
 
 
 def _scale(squares: Array, n: int) -> Array:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import torch
 
 from tailrace.jobs import opened
+from tailrace.jobs.capture.rows import Sequences
 from tailrace.jobs.errors import InputError
 from tailrace.jobs.readouts import items as item_columns
 from tailrace.jobs.readouts.layers import (
@@ -108,15 +109,10 @@ def lens(
 
 def first_tokens(store: Store) -> tuple[Array, Array]:
     """Each option's first token [items, most], padded with -1, and whether an item's all differ."""
-    answers = store.tokens["answers"].combine_chunks()
-    lengths = np.asarray(pc.list_value_length(answers).fill_null(0))
-    each = pc.list_flatten(answers)
-    sizes = np.asarray(pc.list_value_length(each))
-    ids = np.append(np.asarray(pc.list_flatten(each)), -1)
-    first = np.full((len(answers), max(lengths.max(), 1)), -1)
-    first[np.arange(first.shape[1]) < lengths[:, None]] = np.where(
-        sizes > 0, ids[np.cumsum(sizes) - sizes], -1
-    )
+    sequences = Sequences(store.tokens)
+    lengths = sequences.choices.sizes
+    first = np.full((len(lengths), max(lengths.max(), 1)), -1)
+    first[np.arange(first.shape[1]) < lengths[:, None]] = sequences.first_tokens
     ordered = np.sort(first, axis=1)
     distinct = ((np.diff(ordered, prepend=-1) > 0) & (ordered >= 0)).sum(1)
     return first, (distinct == lengths) & (lengths > 0)

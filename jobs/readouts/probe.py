@@ -1,6 +1,7 @@
 """Linear probes: cross-validated on one store, or fitted on one and scored on another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from numbers import Integral
@@ -14,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from tailrace.jobs import opened
 from tailrace.jobs.errors import InputError
-from tailrace.jobs.readouts.direction import Probe, Reading, score_store, summarise
+from tailrace.jobs.readouts.direction import Probe, Reading, score_store, stored_codes, summarise
 from tailrace.jobs.readouts.fit import EVERYTHING, Pipeline
 from tailrace.jobs.readouts.folds import assign_folds, group_columns, group_items, shuffle_within
 from tailrace.jobs.readouts.items import facts, n_choices, subset
@@ -31,6 +32,7 @@ from tailrace.jobs.readouts.layers import (
 from tailrace.jobs.readouts.solver import Target
 from tailrace.jobs.readouts.vectors import Pool, Spans, Vectors, stored_pool
 from tailrace.jobs.result import Result
+from tailrace.jobs.sae.features import Features
 from tailrace.jobs.stats import Array
 from tailrace.store.files import Location
 from tailrace.store.results import Results
@@ -84,6 +86,7 @@ def probe(
     *,
     test: Location | Store | None = None,
     layers: Layers = None,
+    features: Any = False,
     other_weights: bool = False,
     out: Location | None = None,
     workers: int | None = None,
@@ -97,15 +100,21 @@ def probe(
     group: a column whose equal values stay in one fold, as equal prompts and `fact`s always do.
     pool: of an item's stored tokens, fit on the "last", on their "mean", or on each ("none").
     pca: how many components to keep, or None for no PCA. C: the inverse of the L2 penalty.
+    features: True, or the autoencoders, to read their stored features in place of residuals.
     shuffled: also fit a control on shuffled labels. folds, seed: for the cross-validation.
     """
     where, store = Workers(workers=workers, address=address), opened.open(store)
-    chosen = choose_layers(store, layers)
-    training = _Training(store, ProbeSettings(**options), out, where)
+    settings, codes = ProbeSettings(**options), stored_codes(store, layers, features, out)
+    chosen = choose_layers(store, codes or layers)
+    training = _Training(store, settings, codes, out, where)
     if test is None:
         result = training.cross_validate(chosen)
     else:
-        result = training.transfer(opened.open(test), layers, other_weights)
+        test = opened.open(test)
+        shared = [layer for layer in chosen if layers is not None or layer in test.layers]
+        chosen = choose_layers(test, shared or chosen)
+        codes = stored_codes(test, chosen, features, out)
+        result = training.transfer(training.reading.vectors(test, other_weights, codes), chosen)
     return ProbeResult(**vars(result), _fit=training.probe)
 
 
@@ -113,8 +122,14 @@ class _Training:
     """A store's labelled items, ready to be fitted on."""
 
     def __init__(
-        self, store: Store, settings: ProbeSettings, out: Location | None, where: Workers
+        self,
+        store: Store,
+        settings: ProbeSettings,
+        codes: dict[int, Features] | None,
+        out: Location | None,
+        where: Workers,
     ) -> None:
+        settings = replace(settings, pca=None) if codes else settings
         self.store, self.settings, self.out, self.where = store, settings, out, where
         items = store.items
         unanswered = items["answer"].null_count == len(items) and "label" in items.column_names
@@ -123,7 +138,7 @@ class _Training:
         self.truth = label.truth(items)
         self.items = np.flatnonzero(~np.isnan(self.truth))
         spans = Spans.of(store, candidates=label.kind == "candidate")
-        self.vectors = Vectors(store, spans[np.isin(spans.item, self.items)], self._pool())
+        self.vectors = Vectors(store, spans[np.isin(spans.item, self.items)], self._pool(), codes)
         self.groups = group_columns(items, settings.group)
         self.target = label.target(self.truth, self.vectors.spans)
         self.reading = Reading(
@@ -132,11 +147,13 @@ class _Training:
             d_model=store.d_model,
             model=store.provenance["model"],
             origin={key: store.identity.get(key) for key in WEIGHTS},
+            saes={str(layer): code.sae for layer, code in codes.items()} if codes else None,
         )
         self.record = {
             "label": asdict(label),
             "pool": self.vectors.pool,
             "pca": settings.pca and int(settings.pca),
+            "saes": self.reading.saes,
             "C": float(settings.C),
             "labels": fingerprint(self.items, self.target.values),
         }
@@ -189,13 +206,10 @@ class _Training:
             path=results.path,
         )
 
-    def transfer(self, test: Store, asked: Layers, other_weights: bool) -> Result:
+    def transfer(self, vectors: Vectors, layers: list[int]) -> Result:
         if self.settings.shuffled:
             raise InputError("the shuffled control is for cross-validation. Leave out --test.")
-        vectors = self.reading.vectors(test, other_weights)
-        if asked is None and not (asked := sorted({*self.store.layers} & {*test.layers})):
-            raise InputError(f"the stores share no layer: {self.store.layers} and {test.layers}.")
-        layers = choose_layers(test, choose_layers(self.store, asked))
+        test = vectors.store
         if self.label.name in test.items.column_names:
             self.label.truth(test.items)  # so that a class that it cannot know is refused at once
         weights_at = partial(_read_weights, self._fit_whole(layers), self.target.width)
@@ -213,6 +227,8 @@ class _Training:
 
     def probe(self, layer: int) -> Probe:
         (layer,) = choose_layers(self.store, layer)
+        if self.vectors.codes and layer not in self.vectors.codes:
+            raise InputError(f"the probe read features at layers {[*self.vectors.codes]} only.")
         weights = _read_weights(self._fit_whole([layer]), self.target.width, layer)
         return Probe(layer, weights, self.reading)
 
@@ -243,8 +259,20 @@ class _Training:
         if not self.where.on_ray:
             pending = len(set(layers) - results.committed())
             pipeline = replace(pipeline, threads=max(1, cores // max(pending, 1)))
-        with threadpool_limits(1, "blas"):
+        with _one_thread_each():
             self.where.compute(results, layers, partial(fit, pipeline), "probe", cores)
+
+
+@contextmanager
+def _one_thread_each() -> Iterator[None]:
+    """At these sizes, a BLAS with several threads spends most of its time waiting on them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with threadpool_limits(1, "blas"):
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _out_of_fold(

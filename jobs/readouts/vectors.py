@@ -1,14 +1,17 @@
 """Which rows of a store a readout reads, and reading them in blocks of bounded size."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
 from tailrace.jobs.stats import Array
 from tailrace.store.store import Store
+
+if TYPE_CHECKING:
+    from tailrace.jobs.sae.features import Features
 
 Pool: TypeAlias = Literal["last", "mean", "none"]
 Block: TypeAlias = tuple[Array, Any]  # each vector's span, and the vectors: dense or sparse
@@ -65,10 +68,11 @@ class Vectors:
     store: Store
     spans: Spans
     pool: Pool
+    codes: "Mapping[int, Features] | None" = None  # by layer, to read in place of the residuals
 
     @property
     def width(self) -> int:
-        return self.store.d_model
+        return max(c.n_latents for c in self.codes.values()) if self.codes else self.store.d_model
 
     def __len__(self) -> int:
         rows = self.spans.stop - self.spans.start
@@ -81,7 +85,10 @@ class Vectors:
     def blocks(self, layer: int) -> Iterator[Block]:
         spans = self.spans.last_rows() if self.pool == "last" else self.spans
         for span, rows in spans.blocks(BLOCK_BYTES // (4 * self.store.d_model)):
-            x = read(self.store, layer, rows).float().numpy()
+            if self.codes:
+                x = self.codes[layer].read(rows)
+            else:
+                x = read(self.store, layer, rows).float().numpy()
             yield _means(span, x) if self.pool == "mean" else (span, x)
 
 

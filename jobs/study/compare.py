@@ -52,8 +52,8 @@ def compare(
         if tuned_lens is not None:
             Translators.open(tuned_lens, store, source.layers)
     places = [slice(first, first + 2) for first in range(0, len(stores), 2)]
-    for place in places:
-        _check_items(*stores[place], group)
+    for first, second in (stores[place] for place in places):
+        _check_items(first, second, group)
     check_folder(out, overwrite, "fingerprint", [store.fingerprint for store in stores])
     options = {"out": results, "workers": workers, "address": address}
     pairs = [_predict(stores[p], sources[p], tuned_lenses[p], group, options) for p in places]

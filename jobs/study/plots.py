@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -51,7 +52,7 @@ def _by_layer(ax: Axes, numbers: Numbers) -> int:
     scores = numbers.compared["all"]
     for role in ROLES:
         for readout in scores.readouts(role):
-            style = {"color": _COLOR[readout], "linestyle": _LINE[role]}
+            style: dict[str, Any] = {"color": _COLOR[readout], "linestyle": _LINE[role]}
             label = f"{NAMES[readout]}, {role} model"
             figures.curve(
                 ax, *scores.curve(role, readout), band=role == "base", label=label, **style
@@ -109,7 +110,7 @@ def _probes(pairs: Sequence[Numbers]) -> Figure:
 def _lens_and_probe(ax: Axes, numbers: Numbers) -> int:
     scores = numbers.compared["all"]
     for readout in [*scores.readouts("base"), "shuffled"]:
-        style = {"color": _COLOR[readout], "band": readout != "shuffled"}
+        style: dict[str, Any] = {"color": _COLOR[readout], "band": readout != "shuffled"}
         figures.curve(ax, *scores.curve("base", readout), label=NAMES[readout], **style)
     figures.level(ax, scores["base", "own"].value, "Own answer", color=INK, linestyle="--")
     figures.level(ax, scores[None, "chance"].value, "Chance")

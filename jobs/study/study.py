@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from tailrace.engine.model import Model
 from tailrace.jobs.capture.job import capture
 from tailrace.jobs.capture.origin import ModelOrName, resolve_model
@@ -53,7 +55,8 @@ def study(
         raise InputError("say whose revision it is: --base-revision or --tuned-revision.")
     if lens_sample is not None and tuned_lens is None:
         raise InputError("--lens-sample needs --tuned-lens, the text to draw it from.")
-    data, corpus = (list(d) if isinstance(d, Iterator) else d for d in (data, tuned_lens))
+    data = list(data) if isinstance(data, Iterator) else data  # it is read more than once
+    corpus = list(tuned_lens) if isinstance(tuned_lens, Iterator) else tuned_lens
     settings, data_settings, placement = sort_options(options)
     asked = interleave(base, tuned)
     paths = [
@@ -97,14 +100,21 @@ def _find(model: ModelOrName, path: str, options: dict[str, Any]) -> Model:
     return resolve_model(model, given, Store(path) if Store.exists(path) else None)
 
 
-def _check_folds(items: Any, group: str | None) -> None:
+def _check_folds(items: pa.Table, group: str | None) -> None:
     answered, settings = answers(items) >= 0, ProbeSettings()
     groups = group_items(items, group_columns(items, group))[answered]
     assign_folds(groups, None, settings.folds, settings.seed)
 
 
-def _check_tokens(models: Sequence[Model], items: Any, format: str, settings: DataSettings) -> None:
-    for model in models:
-        checkpoint = model.checkpoint
-        sizes = {"context": checkpoint.context, "vocab_size": checkpoint.vocab_size}
-        tokenize(items, format, settings, checkpoint.tokenizer, **sizes)
+def _check_tokens(
+    models: Sequence[Model], items: pa.Table, format: str, settings: DataSettings
+) -> None:
+    for each in (model.checkpoint for model in models):
+        tokenize(
+            items,
+            format,
+            settings,
+            each.tokenizer,
+            context=each.context,
+            vocab_size=each.vocab_size,
+        )

@@ -27,6 +27,7 @@ def register(commands: Commands) -> None:
     add("--folds", type=int, metavar="N", help="default: 5")
     add("--seed", type=int, metavar="N", help="for the folds (default: 42)")
     add("--shuffled", action="store_true", help="also fit a control on shuffled labels")
+    _add_features(parser)
     add("--test", metavar="STORE", help="fit on all of STORE, and score this other store")
     add("--other-weights", action="store_true", help="allow a test store from another model")
     add("--save", metavar="FILE", help="save the best layer's probe, fitted on all of STORE")
@@ -34,6 +35,7 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "apply-probe", "score a store with a saved probe", apply_probe)
     parser.add_argument("path", metavar="PROBE", help="a file from probe --save")
     parser.add_argument("--other-weights", action="store_true", help="allow another model's store")
+    _add_features(parser)
     _add_store(parser)
 
     summary = "train a tuned lens on an all-token store of plain text"
@@ -51,6 +53,14 @@ def _add(commands: Commands, name: str, summary: str, run: Any) -> argparse.Argu
     _add_store(parser)
     parser.add_argument("--layers", help="even:10, 3,7,11 or 4-8 (default: all that are stored)")
     return parser
+
+
+def _add_features(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--features", action="store_true", help="read the features that `sae encode` stored")
+    add(
+        "--saes", dest="features", metavar="DIR", help="the same, naming whose if there are several"
+    )
 
 
 def _add_store(parser: argparse.ArgumentParser) -> None:

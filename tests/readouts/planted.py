@@ -22,7 +22,8 @@ def plant(
         "choices": pa.nulls(n, pa.list_(pa.string())),
         "answer": pa.nulls(n, pa.int64()),
     }
-    table = {"item": np.arange(n_rows), "candidate": pa.nulls(n_rows, pa.int32())} | (rows or {})
+    blank = pa.nulls(n_rows, pa.int32())
+    table = {"item": np.arange(n_rows), "candidate": blank, "position": blank} | (rows or {})
     kept = "all" if rows and format != "cloze" else "last"
     store = Store.create(
         path,

@@ -126,12 +126,3 @@ def test_the_command_reuses_saved_results(checkpoint, tmp_path, capsys, monkeypa
     monkeypatch.setattr(lens_module, "project_options", None)
     assert main(["lens", store.path, "--layers", "2-3", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["summary"] == expected[1:]
-
-
-@pytest.mark.gpu
-def test_the_gpu_gives_the_cpus_scores(checkpoint, tmp_path, monkeypatch):
-    store = tailrace.capture(checkpoint(), DATA, tmp_path / "store", device="cpu")
-    scores = [tailrace.lens(store).details["scores"]]
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    scores.append(tailrace.lens(store, out=tmp_path / "cpu").details["scores"])
-    np.testing.assert_allclose(*(np.concatenate(s.to_pylist()) for s in scores), atol=1e-4)

@@ -6,7 +6,6 @@ from sklearn.model_selection import KFold, PredefinedSplit, StratifiedKFold, cro
 
 import tailrace
 from tailrace.jobs.readouts import fit, vectors
-from tailrace.jobs.readouts.eigen import top_eigenpairs
 from tests.readouts.planted import at, exact_pipeline, plant, residuals
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=42)
@@ -14,17 +13,6 @@ FOLDS = StratifiedKFold(5, shuffle=True, random_state=42)
 
 def classes(n, count, seed=0):
     return np.random.default_rng(seed).integers(count, size=n)
-
-
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("n", [1, 2, 17, 129])
-def test_eigenpairs_equal_numpy(n, dtype):
-    x = np.random.default_rng(n).normal(size=(n, 2 * n))
-    expected = np.linalg.eigvalsh(x @ x.T)[-9:]
-    values, found = top_eigenpairs((x @ x.T).astype(dtype), 9)
-    tolerance = 100 * np.finfo(dtype).eps * expected[-1]
-    np.testing.assert_allclose(values, expected, atol=tolerance)
-    np.testing.assert_allclose(x @ x.T @ found, found * values, atol=tolerance)
 
 
 @pytest.mark.parametrize("pca", [24, None])

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 import tailrace
 from tailrace.cli.main import main
+from tailrace.jobs.readouts import fit
 from tests.capture.questions import questions
 from tests.readouts.planted import at, exact_pipeline, plant, residuals
 
@@ -107,3 +109,33 @@ def test_the_commands_save_and_apply(stores, tmp_path, capsys):
     fitted = json.loads(capsys.readouterr().out)
     assert main(["apply-probe", path, test, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["summary"] == fitted["summary"][:1]
+
+
+def test_a_probe_on_stored_features_equals_one_on_their_matrix(stores, tmp_path, monkeypatch):
+    train, test = stores
+
+    def autoencoder(seed):
+        weights = torch.randn(20, 300, generator=torch.Generator().manual_seed(seed))
+        tensors = {"W_enc": weights, "W_dec": weights.T, "b_enc": torch.zeros(300)}
+        return tailrace.SAE(**tensors, b_dec=torch.tensor(X.mean(0)), layer=1, k=12)
+
+    with pytest.raises(tailrace.InputError, match="sae encode"):
+        tailrace.probe(train, features=True)
+    sae = autoencoder(0)
+    tailrace.encode_sae(train, sae)
+    tailrace.encode_sae(test, autoencoder(1))
+    with pytest.raises(tailrace.InputError, match="same autoencoder"):
+        tailrace.probe(train, test=test, features=True)
+    tailrace.encode_sae(test, sae)
+
+    code = sae.encode(torch.tensor(X)).to_dense().double().numpy()
+    pipeline, held = exact_pipeline(None), tailrace.probe(train, features=True)
+    folds = PredefinedSplit(at(held, 1, "fold"))
+    expected = cross_val_predict(pipeline, code[:90], Y[:90], cv=folds, method="predict_proba")
+    monkeypatch.setattr(fit, "HELD_BYTES", 0)
+    for result in (held, tailrace.probe(train, features=True, out=tmp_path / "streamed")):
+        np.testing.assert_allclose(np.exp(at(result, 1, "scores")), expected, atol=1e-3)
+    held.probe().save(tmp_path / "probe")
+    applied = tailrace.load_probe(tmp_path / "probe").apply(test, features=sae)
+    expected = pipeline.fit(code[:90], Y[:90]).predict_proba(code[90:])
+    np.testing.assert_allclose(np.exp(at(applied, 1, "scores")), expected, atol=1e-3)

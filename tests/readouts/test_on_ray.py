@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+import tailrace
+from tailrace.engine import cluster
+from tests.capture.questions import questions
+
+
+@pytest.fixture
+def private_ray():
+    yield
+    cluster.disconnect()
+
+
+def test_workers_give_the_same_results_as_this_process(
+    checkpoint, tmp_path, monkeypatch, private_ray
+):
+    store = tailrace.capture(checkpoint(), questions(40), tmp_path / "store")
+    readouts = (tailrace.lens, tailrace.probe)
+    here = [readout(store, out=tmp_path / "here") for readout in readouts]
+    # Only the workers can now read a layer, or draw a resample.
+    monkeypatch.setattr("tailrace.store.store.Store.read", None)
+    monkeypatch.setattr("tailrace.jobs.stats.bootstrap", None)
+    for readout, expected in zip(readouts, here, strict=True):
+        result = readout(store, workers=2)
+        assert result.details["prediction"] == expected.details["prediction"]
+        for name in ("accuracy", "low", "high"):
+            np.testing.assert_allclose(result.summary[name], expected.summary[name])
