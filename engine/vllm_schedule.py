@@ -2,6 +2,7 @@
 vLLM changes the environment, the logging and torch itself in any process that starts it."""
 
 import contextlib
+import logging
 import os
 import re
 import tempfile
@@ -57,6 +58,7 @@ class VllmSchedule:
                 ray.kill(actor)  # vLLM's workers end when their parent does
 
     def _start(self) -> None:
+        logging.getLogger("tailrace").warning("Starting vLLM, which can take a minute or more.")
         cluster.connect(self.address)
         self._session, launch = cluster.session(), self.launch
         gpus = launch.n_workers if launch.device_type == "cuda" and launch.gpu is None else 0
@@ -105,6 +107,7 @@ class _Host:
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.replica: Replica | None = None
+        self.failure = ""
         # vLLM's workers tell what went wrong only in what they print.
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
         for stream in (1, 2):
@@ -124,31 +127,33 @@ class _Host:
             return await self.replica.run(plan)
 
     async def stop(self) -> None:
+        self.failure = "vLLM was stopped."
         if self.replica is not None:
             self.replica.close()
 
     @contextlib.contextmanager
     def _explained(self, what: str) -> Generator[None, None, None]:
-        """Turn vLLM's errors into one line that names the first cause, and a file with the rest."""
         try:
             yield
         except Exception as error:
             if isinstance(error, ModelError) or is_from_sink(error):
                 raise
-            self.log.seek(0)
-            log = self.log.read().decode(errors="replace") + "".join(
-                traceback.format_exception(error)
-            )
-            causes = re.findall(r"ERROR .*?\] [\w.]*(?:Error|Exception): (.+)", log)
-            cause = " ".join((causes[0] if causes else str(error)).split())[:300] or repr(error)
-            with tempfile.NamedTemporaryFile(
-                "w", prefix="tailrace-vllm-", suffix=".log", delete=False, errors="replace"
-            ) as file:
-                file.write(log)
-            advice = "Try a larger --tensor-parallel. " if "memory" in cause.lower() else ""
-            raise ModelError(
-                f"vLLM {what}: {cause}\n{advice}Its log is {file.name} on {os.uname().nodename}."
-            ) from None
+            # The other plans that are under way fail too, for the same reason.
+            self.failure = self.failure or f"vLLM {what}: {self._diagnose(error)}"
+            raise ModelError(self.failure) from None
+
+    def _diagnose(self, error: Exception) -> str:
+        """One line with the first cause, and one that names a file with all the rest."""
+        self.log.seek(0)
+        log = self.log.read().decode(errors="replace") + "".join(traceback.format_exception(error))
+        causes = re.findall(r"ERROR .*?\] [\w.]*(?:Error|Exception): (.+)", log)
+        cause = " ".join((causes[0] if causes else str(error)).split())[:300] or repr(error)
+        with tempfile.NamedTemporaryFile(
+            prefix="tailrace-vllm-", suffix=".log", delete=False
+        ) as file:
+            file.write(log.encode(errors="replace"))
+        advice = "Try a larger --tensor-parallel. " if "memory" in cause.lower() else ""
+        return f"{cause}\n{advice}Its log is {file.name} on {os.uname().nodename}."
 
 
 def _arrange(
@@ -158,19 +163,20 @@ def _arrange(
     stages, split = placement.stages or 1, settings.tensor_parallel
     kind, index = placement.device_type(), torch.device(placement.device or "cpu").index
     cluster.connect(placement.address)
-    nodes, replicas, gpu = cluster.nodes(), placement.replicas or 1, None
+    nodes, gpu = cluster.nodes(), None
+    room = len(nodes)
     if kind == "cuda":
         counts = [node.gpus for node in nodes] if index is None else [1]
         room = sum(count // (stages * split) for count in counts)
-        if replicas > room:
+        if room < (placement.replicas or 1):
             raise ModelError(
-                f"Each vLLM replica needs {stages * split} GPUs on one machine. There is room for "
-                f"{room}, not {replicas}."
+                f"Each vLLM replica needs {stages * split} GPUs on one machine, and there is room "
+                f"for {room} such. Lower --tensor-parallel, --stages or --replicas."
             )
-        replicas = placement.replicas or room
         if index is not None:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = visible.split(",")[index] if visible else str(index)
+    replicas = placement.replicas or room
     cores = [node.cpus for node in nodes if node.cpus] or [1]
     launch = Launch(
         checkpoint=checkpoint,

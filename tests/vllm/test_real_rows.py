@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import itertools
+import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.errors import ModelError
 from tailrace.engine.families import BACKENDS
 from tailrace.engine.request import Request
-from tailrace.engine.vllm_replica import Launch, Replica
+from tailrace.engine.vllm_replica import ISOLATION, Launch, Replica
 from tailrace.engine.vllm_settings import VllmSettings
 from tests.models import CONTEXT, eager_pass, load_eager, relative_error
 from tests.vllm.making import CRAMPED, assert_equal_to_eager, requests, save_fp8, sequences
@@ -98,6 +100,32 @@ def under_preemption(folder):
 
 def test_rows_that_are_computed_twice_count_once(apart, small):
     apart(under_preemption, small("qwen3"))
+
+
+def scheduled_ahead(folder):
+    os.environ.update(ISOLATION)
+    from vllm.platforms import current_platform
+
+    adjust = current_platform.check_and_update_config
+
+    def keep_asynchronous(config):
+        adjust(config)
+        config.scheduler_config.async_scheduling = True
+
+    with (
+        mock.patch.object(
+            type(current_platform), "check_and_update_config", staticmethod(keep_asynchronous)
+        ),
+        started(folder) as replica,
+    ):
+        core = replica.engine.engine_core.engine_core
+        assert core.batch_queue is not None
+        assert type(core.scheduler).__base__.__name__ == "AsyncScheduler"
+        check(replica, folder)
+
+
+def test_with_the_next_batch_scheduled_ahead_as_on_a_gpu(apart, small):
+    apart(scheduled_ahead, small("qwen3"))
 
 
 def with_the_prefix_cache(folder):
