@@ -72,7 +72,7 @@ def elicit(
     """
     require_one_of("mode", mode, ("blind", "audit"))
     signals = signals.split(",") if isinstance(signals, str) else list(signals)
-    for signal in signals or [None]:
+    for signal in signals or [""]:
         require_one_of("a signal", signal, SIGNALS)
     settings, load_options = Settings.split(options, "elicit")
     store, blind = opened.open(store), mode == "blind"

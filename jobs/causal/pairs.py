@@ -92,13 +92,17 @@ def approximate(
     model: Model, pairs: Sequence[Pair], layers: Sequence[int], float32: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each pair's effects to first order, (donor − own) · gradient, and its unedited measure."""
-    groups = (pair.lines(pair.prompt, taps=pair.positions.tolist()) for pair in pairs)
+    # The backward pass starts at the first tap, so places that cannot change are not tapped.
+    places = [pair.changing(False) for pair in pairs]
+    groups = (
+        pair.lines(pair.prompt, taps=pair.positions[own].tolist() or [len(pair.prompt) - 1])
+        for pair, own in zip(pairs, places, strict=True)
+    )
     shares = run_groups(model, groups, layers=layers, gradients=True, float32=float32)
-    for pair, share in zip(pairs, shares, strict=True):
-        count, changing = len(pair.positions), pair.changing(False)
-        effects = torch.zeros(len(layers), count, dtype=torch.float64)
-        for row, layer in enumerate(layers):
-            slopes = pair.measure(share.gradient(layer).unflatten(0, (-1, count)))
-            change = pair.known[layer].double() - share.residuals[layer][:count]
-            effects[row, changing] = (change * slopes).sum(1)[changing]
+    for pair, own, share in zip(pairs, places, shares, strict=True):
+        effects = torch.zeros(len(layers), len(pair.positions), dtype=torch.float64)
+        for row, layer in enumerate(layers if own else ()):
+            slopes = pair.measure(share.gradient(layer).unflatten(0, (-1, len(own))))
+            change = pair.known[layer][own].double() - share.residuals[layer][: len(own)]
+            effects[row, own] = (change * slopes).sum(1)
         yield effects, pair.measure(share.scores)

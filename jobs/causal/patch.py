@@ -143,7 +143,10 @@ class _Job:
         return [effects[:, 0] for effects, _ in approximate(self.model, pairs, self.layers, False)]
 
     def of_pairs(self, pairs: Sequence[Pair], items: Ints, store: Store | None) -> Result:
-        by_item, layers = dict(zip(items.tolist(), pairs, strict=True)), np.int32(self.layers)
+        by_item, layers = (
+            dict(zip(items.tolist(), pairs, strict=True)),
+            np.array(self.layers, np.int32),
+        )
 
         def compute(some: list[int]) -> pa.Table:
             own, gradient = [by_item[item] for item in some], self.method == "gradient"

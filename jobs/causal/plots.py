@@ -42,7 +42,7 @@ def plot_heat_map(summary: pa.Table) -> Figure:
     labels = [figures.literal(f"{t or ''} {p}", 18) for t, p in zip(tokens, positions, strict=True)]
     step = -(-len(positions) // _MOST_LABELS)
     ax.set_xticks(range(0, len(positions), step), labels[::step], rotation=90)
-    ticks = MaxNLocator(integer=True).tick_values(0, len(layers) - 1).astype(int)
+    ticks = np.array(MaxNLocator(integer=True).tick_values(0, len(layers) - 1), int)
     ticks = np.unique(ticks.clip(0, len(layers) - 1))
     ax.set_yticks(ticks, layers[ticks])
     ax.set(xlabel="Position", ylabel="Layer")

@@ -143,7 +143,7 @@ def tokenize_texts(
     bare = [[text.removeprefix(" ") for text in own] for own in choices or [()] * len(prompts)]
     items = pa.table({"prompt": prompts, "choices": pa.array(bare, pa.list_(pa.string()))})
     checkpoint = model.checkpoint
-    limits = {"context": checkpoint.context, "vocab_size": checkpoint.vocab_size}
+    limits: dict[str, Any] = {"context": checkpoint.context, "vocab_size": checkpoint.vocab_size}
     format = "cloze" if choices else "text"
     return Sequences(tokenize(items, format, DataSettings(chat=chat), model.tokenizer, **limits))
 

@@ -136,6 +136,12 @@ def test_pairs_equal_hooks(pair, family, method):
     assert result.details["gap"][0].as_py() == pytest.approx(gap, abs=3e-5)
 
 
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_a_self_patch_changes_nothing(pair, method):
+    same = PAIRS[0] | {"clean": PAIRS[0]["corrupted"]}
+    assert not grid(tailrace.patch(pair()[0], pairs=[same], method=method)).any()
+
+
 def test_the_summary_aligns_prompts_at_their_end_and_draws_a_heat_map(pair, tmp_path):
     model, _ = pair()
     result = tailrace.patch(model, pairs=PAIRS, out=tmp_path)
