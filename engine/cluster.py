@@ -126,7 +126,7 @@ def nodes() -> list[Node]:
 def gpu_memory() -> int:
     """The bytes of the smallest GPU in the cluster, asked of each node that has one."""
     tasks = [_gpu_memory.options(**_on(node)).remote() for node in nodes() if node.gpus]
-    return min(map(_result, tasks))
+    return int(min(map(_result, tasks)))
 
 
 def isolating_environment(folder: Path) -> dict[str, str]:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from ray.experimental import internal_kv
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 # A stage may wait long for the one before it. It is the driver that finds a dead or frozen one.
 _TIMEOUT = timedelta(days=7)
@@ -74,7 +75,7 @@ def _watching() -> Iterator[None]:
         raise LinkLost(str(error).splitlines()[0]) from None
 
 
-class _Board(dist.Store):
+class _Board(Store):
     """Where stages leave their addresses for each other: in Ray's own table, behind its token.
 
     torch's TCPStore would listen on every interface, and ask DNS for each client's name.

@@ -1,5 +1,6 @@
 """How much memory a model's parts take, from its config alone, and what fits beside them."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -123,3 +124,9 @@ def free_bytes(device: torch.device) -> int:
         return int(psutil.virtual_memory().available)
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def return_freed_memory() -> None:
+    """glibc seldom reuses the holes that freed tensors leave, so the process would keep growing."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -13,7 +13,7 @@ from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.plan import Plan, Planner
 from tailrace.engine.request import Output, Request
 from tailrace.engine.schedule import deliver, planned, planner_for
-from tailrace.engine.sizes import Budget, Sizes
+from tailrace.engine.sizes import Budget, Sizes, return_freed_memory
 from tailrace.engine.stage import Pass, Stage
 from tailrace.engine.weights import Weights, skeleton
 
@@ -167,9 +167,12 @@ class _Passing(Weights):
     def keep_only(self, layers: range) -> None:
         if self._stream:  # the next read will reuse the memory that queued kernels still need
             torch.cuda.current_stream(self.like.device).synchronize()
-        self.blocks = {layer: block for layer, block in self.blocks.items() if layer in layers}
+        for layer in [layer for layer in self.blocks if layer not in layers]:
+            self.blocks.pop(layer).to("meta")  # at once, though the module may be in a cycle
         self._tables.clear()
         vars(self).pop("head", None)
+        if self.like.is_cpu:
+            return_freed_memory()
 
     def embed(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
         if self._whole_tables:

@@ -26,7 +26,7 @@ class Worker:
 
     def __init__(self, threads: int) -> None:
         self._computer = ThreadPoolExecutor(
-            1, initializer=torch.set_num_threads, initargs=[threads]
+            1, initializer=torch.set_num_threads, initargs=(threads,)
         )
         self._writer = ThreadPoolExecutor(1)
         self._turn = threading.Condition()

@@ -2,10 +2,12 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -224,3 +226,11 @@ def test_a_killed_map_resumes_in_a_new_process(store, tmp_path, digest_of):
     assert batches_run(PYTHONHASHSEED="2") == list(range(60, 150, 10))
     saved = pq.read_table(f"{store.path}/results/mine")["value"]
     np.testing.assert_array_equal(saved, expected(store, 1)[:, 0] * 2)
+
+
+def test_the_manual_s_examples_run(store):
+    page = (Path(__file__).parents[2] / "docs" / "custom-readouts.md").read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    exec(code.replace("runs/base", store.path), scope := {"__name__": "__main__"})
+    assert scope["found"]["row"].equals(scope["found"]["item"])
+    np.testing.assert_allclose(scope["means"][1], expected(store, 2).double().mean(0))

@@ -72,7 +72,8 @@ def test_a_window_reads_each_block_once_and_holds_two(checkpoint, monkeypatch):
 
     def counted(block, index):
         alive.add(block)
-        reads.append((index + 1, len(alive)))
+        held = sum(not next(other.parameters()).is_meta for other in alive)
+        reads.append((index + 1, held + 1))
         return fill(block, index)
 
     monkeypatch.setattr(weights, "_fill", counted)
