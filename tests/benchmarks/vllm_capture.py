@@ -9,6 +9,7 @@ import functools
 import multiprocessing
 import os
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -27,6 +28,7 @@ ON_GPU = torch.cuda.is_available()
 # Three engines share the device.
 MEMORY = {"gpu_memory_utilization": 0.3} if ON_GPU else {"kv_cache_memory_bytes": 1 << 30}
 PLAIN = "vLLM, no capture"
+IN_MODEL = []  # the times at which a forward pass began (negated) and ended
 
 
 @functools.cache
@@ -35,7 +37,12 @@ def plain_engine(folder, dtype):
     os.environ.update(ISOLATION, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
     from vllm import LLM
 
-    return LLM(folder, dtype=dtype, enforce_eager=not ON_GPU, skip_tokenizer_init=True, **MEMORY)
+    engine = LLM(folder, dtype=dtype, enforce_eager=not ON_GPU, skip_tokenizer_init=True, **MEMORY)
+    if not ON_GPU:  # interpreted Triton kernels add to both sides, and so flatter the ratio
+        model = engine.llm_engine.model_executor.driver_worker.model_runner.get_model()
+        model.register_forward_pre_hook(lambda *_: IN_MODEL.append(-time.perf_counter()))
+        model.register_forward_hook(lambda *_: IN_MODEL.append(time.perf_counter()))
+    return engine
 
 
 def next_tokens(folder, dtype, prompts):
@@ -43,7 +50,12 @@ def next_tokens(folder, dtype, prompts):
     from vllm import SamplingParams
 
     prompts = [{"prompt_token_ids": ids} for ids in prompts]
+    IN_MODEL.clear()
+    start = time.perf_counter()
     outputs = engine.generate(prompts, SamplingParams(max_tokens=1, temperature=0), use_tqdm=False)
+    if IN_MODEL and len(prompts) > 4:
+        share = sum(IN_MODEL) / (time.perf_counter() - start)
+        print(f"{PLAIN}: {share:.0%} of the time was spent in the model", flush=True)
     return [output.outputs[0].token_ids[0] for output in outputs]
 
 
@@ -62,7 +74,7 @@ def check_agreement(ours, native, plain, folder):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--items", type=int, default=4096 if ON_GPU else 48)
+    parser.add_argument("--items", type=int, default=4096 if ON_GPU else 128)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     device = "cuda:0" if ON_GPU else "cpu"
