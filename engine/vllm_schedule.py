@@ -78,7 +78,8 @@ class VllmSchedule:
                     f"Ray found no room for {self.n_replicas} vLLM replicas in "
                     f"{cluster.PLACEMENT_S:.0f} s. Close other models, or use fewer replicas."
                 )
-            for task in [actor.start.remote() for actor in self.actors]:
+            nothing = cluster.pack(launch.plan(Request(sequences=[[0]])))
+            for task in [actor.run.remote(nothing) for actor in self.actors]:
                 self._result(task)
         except BaseException:
             self.close()
@@ -91,14 +92,15 @@ class VllmSchedule:
     def _result(self, task: Any) -> Any:
         self._require_session()
         try:
-            return ray.get(task)
-        except ray.exceptions.RayTaskError as error:
-            raise cluster.cause_of(error) from None
+            result = ray.get(task)
         except ray.exceptions.RayError as error:
             raise ClusterError(
                 f"a vLLM replica was lost {cluster.RETRIES + 1} times ({type(error).__name__}). "
                 "If it ran out of memory, lower --memory; the same command resumes."
             ) from error
+        if isinstance(result, Exception):
+            raise result
+        return result
 
 
 class _Host:
@@ -113,18 +115,18 @@ class _Host:
         for stream in (1, 2):
             os.dup2(self.log.fileno(), stream)
 
-    async def start(self) -> None:
-        if self.replica is None:
-            with self._explained("could not start"):
-                self.replica = Replica(self.launch)
-                await self.replica.check_head()
-
-    async def run(self, packed: bytes) -> Output:
-        plan = cluster.unpack(packed)
-        await self.start()
-        assert self.replica is not None
-        with self._explained("failed"):
-            return await self.replica.run(plan)
+    async def run(self, packed: bytes) -> Output | Exception:
+        """The first call starts vLLM."""
+        try:
+            plan = cluster.unpack(packed)
+            if self.replica is None:
+                with self._explained("could not start"):
+                    self.replica = Replica(self.launch)
+                    await self.replica.check_head()
+            with self._explained("failed"):
+                return await self.replica.run(plan)
+        except Exception as error:  # Ray prints what is raised, if the caller has stopped asking
+            return error
 
     async def stop(self) -> None:
         self.failure = "vLLM was stopped."

@@ -89,7 +89,7 @@ class Recorder:
         """The runner has just ordered its batch: note which token of which prompt each row is."""
         batch = prepare(*arguments, **keywords)
         chunks = defaultdict(list)
-        for name, *chunk in zip(
+        for name, position, row, length in zip(
             batch.req_ids,
             batch.num_computed_tokens_np.tolist(),
             batch.query_start_loc_np.tolist(),
@@ -97,7 +97,7 @@ class Recorder:
             strict=False,
         ):
             if place := parse_name(name):
-                chunks[place[0]].append((place[1], *chunk))
+                chunks[place[0]].append((place[1], position, row, length))
         self.in_batch = [self.open_plans[key] for key in chunks]
         for key, own in chunks.items():
             self.open_plans[key].locate(own)

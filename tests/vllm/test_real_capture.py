@@ -1,5 +1,6 @@
 """`--backend vllm` as users run it, against the native engine's stores."""
 
+import gc
 import ipaddress
 import json
 import os
@@ -113,7 +114,7 @@ class TestOneEngine:
         shards[0].unlink()
         store = both(model, data, tmp_path)
         shards[1].write_bytes(shards[1].read_bytes()[:-9])
-        repair(store, model)
+        repair(store, store.verify(), model)
         native = tailrace.open(tmp_path / "native")
         assert_same(store, native)
         assert tailrace.lens(store).summary == tailrace.lens(native).summary
@@ -123,7 +124,7 @@ class TestOneEngine:
         with pytest.raises(StoreError, match="backend"):
             tailrace.capture(name, data, store.path, backend="native")
         with pytest.raises(InputError, match="captured with --backend vllm"):
-            repair(store, backend="native")
+            repair(store, [], backend="native")
         assert model_of(store).backend == "native"
 
     def test_it_scores_and_generates_but_takes_no_edits(self, model):
@@ -136,13 +137,15 @@ class TestOneEngine:
         with pytest.raises(ModelError, match="Use --backend native"):
             model.run_one(Request(sequences=[[4, 5]], layers=[1], scored=[(0, 1)], gradients=True))
 
-    def test_a_sinks_error_reaches_the_caller_and_the_engine_goes_on(self, model):
+    def test_a_sinks_error_reaches_the_caller_and_the_engine_goes_on(self, model, capfd):
         def full(_):
             raise StoreError("the disk is full")
 
         with pytest.raises(StoreError, match="the disk is full"):
             list(model.run([Request(sequences=[[4]], layers=[1], taps=[(0, 0)], sink=full)] * 5))
         assert model.residuals("What").shape == (4, 1, 128)
+        gc.collect()
+        assert "disk" not in capfd.readouterr().err  # as Ray would, for the plans that were left
 
 
 @pytest.mark.parametrize(
