@@ -88,7 +88,7 @@ class Checkpoint:
         from transformers import AutoTokenizer
 
         # Without its files, transformers may build an empty tokenizer and say nothing.
-        if not any(map(self.files.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+        if not self.files.first("tokenizer.json", "tokenizer.model", "vocab.json"):
             raise ModelError(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
         return AutoTokenizer.from_pretrained(
             self.name, revision=self.revision, trust_remote_code=False
@@ -187,7 +187,7 @@ class Checkpoint:
     @cached_property
     def _locations(self) -> dict[str, tuple[str, str]]:
         """Each weight's file, and its key in that file."""
-        if self.files.find(_WEIGHTS) is None and self.files.find(_INDEX):
+        if self.files.first(_WEIGHTS, _INDEX) == _INDEX:
             files = self.files.json(_INDEX)["weight_map"]
         else:
             with self._open_file(_WEIGHTS) as file:

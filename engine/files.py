@@ -41,13 +41,23 @@ class Files:
         if self.local:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
-        if cached is hub._CACHED_NO_EXIST:
+        if self._cached(filename) is hub._CACHED_NO_EXIST:
             return None
         try:
             return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
         except RemoteEntryNotFoundError:
             return None
+
+    def first(self, *filenames: str) -> str | None:
+        """The first that is downloaded, so that no network is needed, or else that exists."""
+
+        def here(filename: str) -> bool:
+            return not self.local and isinstance(self._cached(filename), str)
+
+        return next(filter(here, filenames), None) or next(filter(self.find, filenames), None)
+
+    def _cached(self, filename: str) -> object:
+        return hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
 
     def path(self, filename: str) -> Path:
         path = self.find(filename)
@@ -67,8 +77,7 @@ class Files:
     def sha256(self, filename: str) -> str:
         """The hub names a large file by its hash, so it need not be read, or even downloaded."""
         if not self.local:
-            cached = hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
-            if isinstance(cached, str):
+            if isinstance(cached := self._cached(filename), str):
                 tag = Path(cached).resolve().name
             else:
                 url = hub.hf_hub_url(self.name, filename, revision=self.revision)

@@ -20,6 +20,7 @@ from tailrace.jobs.errors import InputError
 from tailrace.jobs.opened import Store
 from tailrace.kernels.head import Head
 from tailrace.store import store as stores
+from tailrace.store.faults import Fault
 from tailrace.store.files import Location, check_space
 
 
@@ -87,8 +88,10 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
     return store
 
 
-def repair(store: stores.Store, model: ModelOrName | None = None, **options: Any) -> None:
-    """Compute again whatever `verify` finds missing or damaged."""
+def repair(
+    store: stores.Store, faults: list[Fault], model: ModelOrName | None = None, **options: Any
+) -> None:
+    """Compute again what `store.verify` found missing or damaged."""
     backend = store.identity["backend"]
     if not isinstance(model, Model):
         options["backend"] = options.get("backend") or backend
@@ -97,7 +100,7 @@ def repair(store: stores.Store, model: ModelOrName | None = None, **options: Any
         raise InputError(f"{store.path} was captured with --backend {backend}. Repair it so too.")
     try:
         ours.placement.require_visible(store)
-        store.discard(store.verify())
+        store.discard(faults)
         store.restore(head=_head(ours, Sequences(store.tokens)))
         fill(store, ours)
     finally:

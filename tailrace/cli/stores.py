@@ -55,7 +55,7 @@ def verify(path: str, repair: bool = False, **model: Any) -> Report:
     if repair and any(fault.derived for fault in found):
         from tailrace.jobs.capture import job
 
-        job.repair(store, **model)
+        job.repair(store, found, **model)
         faults = [fault for fault in found if fault.check()]
     listed = [{"file": fault.file, "problem": fault.problem} for fault in faults]
     facts = {"path": store.path, "repaired": len(found) - len(faults) if repair else None}

@@ -1,6 +1,6 @@
 """`tailrace.capture` beside its peers on MMLU: every layer, float32, ours writing its store.
 
-python -m tests.benchmarks.capture [WORK ...] [--items N] [--rounds N] [--model NAME]
+python -m tests.benchmarks.capture [WORK ...] [--items N] [--rounds N] [--peer NAME] [--model NAME]
 """
 
 import argparse
@@ -19,16 +19,17 @@ from tailrace.jobs.data.settings import DataSettings
 from tailrace.kernels import log_probs
 from tailrace.kernels.linear import linear
 from tests.benchmarks import capture_peers
+from tests.benchmarks.capture_peers import USUAL
 from tests.benchmarks.timing import matmul_rate, print_race, race, seconds
 from tests.models import relative_error
 
 MMLU = Path(__file__).parents[3] / "shared" / "data" / "mmlu"
 FIVE_SHOT = {"shots": 5, "shots_from": MMLU / "dev"}
-WORK = {  # its keywords, and how many items make about 12,000 tokens for a peer
-    "zero-shot": ({}, 100),
-    "five-shot": (FIVE_SHOT, 30),
-    "five-shot-shuffled": (FIVE_SHOT, 20),
-    "cloze": ({"format": "cloze"}, 50),
+WORK = {  # its keywords, and how many items
+    "zero-shot": ({}, 40),
+    "five-shot": (FIVE_SHOT, 24),
+    "five-shot-shuffled": (FIVE_SHOT, 8),
+    "cloze": ({"format": "cloze"}, 30),
 }
 
 
@@ -98,14 +99,17 @@ def main():
     parser.add_argument("--items", type=int)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--peer", default="", help="only those with this in their names")
     options = parser.parse_args()
-    model, peers = tailrace.load(options.model, device="cpu"), capture_peers.load_all(options.model)
+    model, makers = tailrace.load(options.model, device="cpu"), capture_peers.PEERS | USUAL
+    peers = {name: make(options.model) for name, make in makers.items() if options.peer in name}
     with tempfile.TemporaryDirectory() as folder:
         tailrace.capture(model, questions("zero-shot", 4), Path(folder, "warm"), format="cloze")
         for peer in peers.values():
             capture_peers.run(peer, [[1] * 256] * 4, [[255]] * 4)
         for work in options.work:
-            capture = benchmark(work, options.items, options.rounds, model, peers, folder)
+            rivals = {n: peer for n, peer in peers.items() if work == "zero-shot" or n not in USUAL}
+            capture = benchmark(work, options.items, options.rounds, model, rivals, folder)
             profile(capture)
 
 

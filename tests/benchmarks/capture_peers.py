@@ -4,12 +4,14 @@ A peer maps a right-padded batch of ids, and the (row, position) pairs that are 
 [layers, wanted, d_model]. Padding on the right needs no mask, which is the fastest path of all.
 """
 
+from functools import partial
+
 import torch
 import transformers
 
 from tailrace.kernels import linear
 
-TOKEN_BUDGET = 1024  # the best of 512 to 8,192 for each of them on two cores
+TOKEN_BUDGET = 512  # on two cores, larger batches fall out of cache and are slower
 
 
 def run(peer, sequences, wanted):
@@ -49,46 +51,50 @@ def hand_tuned(name, *, our_linear=False):
     return peer
 
 
-def with_nnsight(name):
+def with_nnsight(name, *, head=False):
     import nnsight
 
-    model = nnsight.NNsight(transformers.AutoModel.from_pretrained(name, dtype=torch.float32))
+    kind = transformers.AutoModelForCausalLM if head else transformers.AutoModel
+    model = nnsight.NNsight(kind.from_pretrained(name, dtype=torch.float32))
 
     def peer(ids, where):
         with model.trace(ids, use_cache=False):
             seen = nnsight.save([])
-            for block in model.layers:
+            for block in model.model.layers if head else model.layers:
                 seen.append(block.output[where])
         return torch.stack(seen)
 
     return peer
 
 
-def with_transformer_lens(name):
+def with_transformer_lens(name, *, cache=False):
     from transformer_lens.model_bridge import TransformerBridge
 
     model = TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32)
-    depth = model.cfg.n_layers
+    sites = [f"blocks.{index}.hook_resid_post" for index in range(model.cfg.n_layers)]
 
-    def peer(ids, where):
+    def cached(ids, where):
+        _, activations = model.run_with_cache(ids, names_filter=sites)
+        return torch.stack([activations[site][where] for site in sites])
+
+    def hooked(ids, where):
         seen = []
-
-        def keep(x, hook):
-            seen.append(x[where])
-
-        hooks = [(f"blocks.{index}.hook_resid_post", keep) for index in range(depth)]
-        model.run_with_hooks(ids, fwd_hooks=hooks, stop_at_layer=depth)
+        hooks = [(site, lambda x, hook: seen.append(x[where])) for site in sites]
+        model.run_with_hooks(ids, fwd_hooks=hooks, stop_at_layer=len(sites))
         return torch.stack(seen)
 
-    return peer
+    return cached if cache else hooked
 
 
-def load_all(name):
-    peers = {
-        "hand-tuned transformers": hand_tuned(name),
-        "nnsight": with_nnsight(name),
-        "TransformerLens": with_transformer_lens(name),
-    }
-    if linear._onednn_is_faster():  # a library setting that any of them could use
-        peers["hand-tuned transformers, with oneDNN"] = hand_tuned(name, our_linear=True)
-    return peers
+PEERS = {
+    "hand-tuned transformers": hand_tuned,
+    "nnsight": with_nnsight,
+    "TransformerLens": with_transformer_lens,
+}
+if linear._onednn_is_faster():  # a library setting that any of them could use
+    PEERS["hand-tuned transformers, with oneDNN"] = partial(hand_tuned, our_linear=True)
+# As their tutorials have it, which also runs the vocabulary's head. Batched as well as the others.
+USUAL = {
+    "nnsight, on the whole model": partial(with_nnsight, head=True),
+    "TransformerLens, run_with_cache": partial(with_transformer_lens, cache=True),
+}

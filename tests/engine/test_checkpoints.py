@@ -69,6 +69,18 @@ def test_weights_in_several_files(checkpoint, tmp_path):
     assert_same_model(tailrace.load(tmp_path), eager)
 
 
+def test_a_downloaded_model_in_several_files_loads_offline(checkpoint, tmp_path, monkeypatch):
+    eager, repository = load_eager(checkpoint()), tmp_path / "models--lab--model"
+    eager.save_pretrained(repository / "snapshots" / ("a" * 40), max_shard_size="100kB")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = tailrace.load("lab/model")
+    assert_same_model(model, eager)
+    assert model.checkpoint.revision == "a" * 40 and model.checkpoint.fingerprints["weights"]
+
+
 def test_the_text_half_of_a_multimodal_gemma(checkpoint, tmp_path):
     text = load_eager(checkpoint("gemma3_text"))
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
