@@ -34,7 +34,7 @@ from tailrace.jobs.result import Result
 from tailrace.jobs.sae.features import Features, encoded_layers
 from tailrace.jobs.sae.features import features as open_features
 from tailrace.jobs.stats import Array
-from tailrace.store.files import Location, open_files
+from tailrace.store.files import Location
 from tailrace.store.results import Results
 from tailrace.store.store import Store
 
@@ -164,23 +164,24 @@ class Probe:
             direction = each[self.classes.index(towards)]
         return Edit(layer=self.layer, positions=positions, add=strength * direction)
 
-    def save(self, path: Location, *, overwrite: bool = False) -> None:
+    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
         """Write one safetensors file: `weight`, `bias`, and what they were fitted on."""
+        if "://" in str(path):
+            raise InputError("a probe is saved to a local file. Copy it elsewhere from there.")
         record = json.dumps({"layer": self.layer, **asdict(self.reading)})
         tensors = {"weight": self.weights[:-1].T.copy(), "bias": self.weights[-1].copy()}
         content, path = save(tensors, {_KEY: record}), Path(path).expanduser()
-        files = open_files(path.parent)
-        if overwrite:
-            files.remove(path.name)
-        if files.publish({path.name: [content]}) and path.read_bytes() != content:
+        if not overwrite and path.exists() and path.read_bytes() != content:
             raise InputError(f"{path} exists already. Choose another name, or delete it.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
 
     def __repr__(self) -> str:
         label = self.reading.label
         return f"<Probe for {label.name!r} at layer {self.layer} of {self.reading.model}>"
 
 
-def load_probe(path: Location) -> Probe:
+def load_probe(path: str | Path) -> Probe:
     """A probe that `Probe.save` wrote."""
     try:
         with safe_open(Path(path).expanduser(), "numpy") as file:

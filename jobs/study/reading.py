@@ -4,12 +4,13 @@ from typing import Literal
 
 from tailrace.jobs.page import Callout
 from tailrace.jobs.stats import FEWEST_ITEMS, Interval
-from tailrace.jobs.study.numbers import NAMES, OTHER, READ, Numbers, Scores
+from tailrace.jobs.study.numbers import NAMES, OTHER, READ, SAME, Key, Numbers, Scores
 from tailrace.jobs.study.predictions import ROLES
 
 # "Near chance": even the top of the interval is under this part of the way from chance to perfect.
 _NEAR = 0.1
 _LOPSIDED = 0.35  # by how much one position's share of the picks must pass its share of the answers
+_SUPERVISED = " A probe is fitted to right answers, so it can also use patterns of this data set."
 
 
 def points(interval: Interval) -> str:
@@ -101,6 +102,7 @@ def _finding(numbers: Numbers, items: str) -> tuple[str, str]:
     if hidden:
         lead = f"The {role} model holds more of {answers} than its output shows."
         text += f"Every baseline is clearly beaten by {_list(hidden)}."
+        text += _SUPERVISED if hidden == ["probe"] else ""
     elif informed:
         lead = f"The {role} model holds some of {answers}, but not clearly more than it shows."
         text += f"Guessing is clearly beaten by {_list(informed)}; the second choice is not."
@@ -138,32 +140,34 @@ def _tuning(numbers: Numbers) -> tuple[str, str]:
 
 
 def _depth(numbers: Numbers) -> tuple[str, str]:
-    """The layer from which a readout's whole interval stays above guessing."""
     scores, depth = numbers.compared["all"], numbers.pair.sources["base"].depth
     guessing = max(scores[None, name].value for name in ("chance", "commonest"))
-    onsets: dict[str, int | None] = {}
-    for readout in scores.readouts("base"):
-        layers, intervals = scores.curve("base", readout)
-        below = [i for i, interval in enumerate(intervals) if not interval.exceeds(guessing)]
-        rest = layers[max(below, default=-1) + 1 :]
-        # One inner layer is needed too: the last alone is only the model's output, or luck.
-        onsets[readout] = rest[0] if rest and rest[0] < depth else None
-    text = (
-        f"That is where, among the layers read, an interval rises above guessing ({guessing:.1%} "
-        f"on {_items(scores.n)}) for good."
-    )
-    if numbers.pair.format == "cloze":
-        text += " The probe has each choice before it, which is an easier task than the lens’s."
-    if not any(onset is not None for onset in onsets.values()):
-        return "No inner layer of the base model shows the answer reliably.", (
-            f"No readout’s interval rises above guessing ({guessing:.1%}) before the last layer "
-            "and stays there."
-        )
+    onsets = {readout: _onset(scores, readout, guessing) for readout in scores.readouts("base")}
+    bar = f"guessing ({guessing:.1%} on {_items(scores.n)})"
+    if all(onset is None for onset in onsets.values()):
+        lead = "No inner layer of the base model clearly shows the answer."
+        return lead, f"With its layer picked on other folds, no readout’s interval is above {bar}."
     said = " and ".join(
         f"to the {_name(readout)} " + ("at no inner layer" if n is None else f"from layer {n}")
         for readout, n in onsets.items()
     )
+    text = f"Among the layers read, that is where an interval rises above {bar}."
+    if numbers.pair.format == "cloze":
+        text += " The probe has each choice before it, which is an easier task than the lens’s."
     return f"Of its {depth} layers, the base model shows the answer {said}.", text
+
+
+def _onset(scores: Scores, readout: str, guessing: float) -> int | None:
+    """The first layer of the run, above guessing, that leads to the best inner layer."""
+    if not scores["base", readout, OTHER].exceeds(guessing):  # one layer in many may be lucky
+        return None
+    (onset,) = scores.picked[Key("base", readout, SAME)]
+    for layer, interval in reversed(list(zip(*scores.curve("base", readout), strict=True))):
+        if layer < onset:
+            if not interval.exceeds(guessing):
+                break
+            onset = layer
+    return onset
 
 
 def _probe(numbers: Numbers) -> tuple[str, str]:
@@ -177,8 +181,7 @@ def _probe(numbers: Numbers) -> tuple[str, str]:
     if not _beats(scores, "base", "probe", "chance", "commonest", "shuffled"):
         return "A probe on the base model is not clearly better than guessing.", text
     if margin.exceeds():
-        caution = " The probe is trained on right answers, which the model was never shown."
-        return "A probe on the base model beats the model’s own answers.", text + caution
+        return "A probe on the base model beats the model’s own answers.", text + _SUPERVISED
     if margin.falls_short():
         return "A probe on the base model falls short of the model’s own answers.", text
     return "A probe on the base model cannot be told from the model’s own answers.", text

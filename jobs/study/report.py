@@ -136,6 +136,7 @@ def _headlines(numbers: Numbers, pair: int) -> list[dict[str, Any]]:
         found["second choice, unlocked"] = unlocked[None, "second_choice"]
     prefix = f"pair {pair}: " if pair else ""
     return [
-        {"measure": prefix + name, "accuracy": i.value, "low": i.low, "high": i.high, "n": i.n}
+        {"measure": prefix + name, "accuracy": i.value}
+        | {"low": i.low if i.reliable else None, "high": i.high if i.reliable else None, "n": i.n}
         for name, i in found.items()
     ]

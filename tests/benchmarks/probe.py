@@ -35,6 +35,7 @@ def main():
     for name, default in (("items", 2000), ("width", 4096), ("layers", 10), ("rounds", 1)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--check", type=int, default=1, help="layers to check, slowly, in float64")
+    parser.add_argument("--every", type=int, default=1, help="time the slowest on every Nth layer")
     args = parser.parse_args()
     y = np.random.default_rng(0).integers(4, size=args.items)
     layers = {
@@ -60,19 +61,23 @@ def main():
         for layer in list(layers)[::-1][: args.check]:
             exact = cross_val_predict(exact_pipeline(), layers[layer].astype(float), y, cv=FOLDS)
             same = (at(ours([layer]), layer, "prediction") == exact).mean()
-            rough = (plain(layers[layer], y) == exact).mean()
+            with threadpool_limits(1):
+                rough = (plain(layers[layer], y) == exact).mean()
             print(f"layer {layer}: as the exact pipeline: tailrace {same:.2%}, plain {rough:.2%}")
-            assert same >= 0.999
+            assert same >= 0.999, "they may differ only at near-ties"
         with parallel_config("loky", inner_max_num_threads=1):  # start its processes beforehand
             Parallel(cores)(delayed(plain)(layers[1][:400, :300], y[:400]) for _ in range(cores))
+        some = list(layers.values())[:: args.every]
+        loop = f"scikit-learn loop (from {len(some)} layers)"
         contenders = {
             "tailrace": ours,
-            "scikit-learn loop": lambda: [plain(x, y) for x in layers.values()],
+            loop: lambda: [plain(x, y) for x in some],
             "scikit-learn loop, one BLAS thread": one_thread,
             "the same, layers side by side": side_by_side,
         }
         title = f"Probe, {args.items:,} × {args.width:,} × {args.layers} layers, {cores} cores"
-        print_race(title, race(contenders, args.rounds))
+        times = race(contenders, args.rounds)
+        print_race(title, times | {loop: times[loop] * len(layers) / len(some)})
 
 
 if __name__ == "__main__":

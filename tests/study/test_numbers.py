@@ -112,3 +112,10 @@ def test_the_findings_follow_the_curves():
     leads = [lead for lead, _ in findings(Numbers(made_up(tuned=0.6)))]
     assert "no clear difference" in leads[0] and "No inner layer" in leads[1]
     assert "not clearly better than guessing" in leads[2]
+
+
+def test_an_answer_that_shows_only_in_the_middle_is_found():
+    answer = made_up().answer
+    middle = np.stack([answer + 1, answer, answer, answer + 1], 1) % 4
+    leads = [lead for lead, _ in findings(Numbers(made_up(probe_of_base=middle.tolist())))]
+    assert "to the probe from layer 4" in leads[1]
