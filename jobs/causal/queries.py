@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -21,8 +20,7 @@ from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.data.tokens import tokenize
 from tailrace.jobs.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE
-from tailrace.jobs.sae.features import Features, encoded_layers, features
-from tailrace.store.errors import StoreError
+from tailrace.jobs.sae.features import Features, find_features
 from tailrace.store.store import Store
 
 
@@ -80,7 +78,7 @@ class StoredQueries:
         held = [layer for layer in layers if usable and layer in store.layers]
         unfinished = {layer for some in store.pending(held).values() for layer in some}
         self.layers = [layer for layer in held if layer not in unfinished]
-        self._features: dict[int, Features] = {}
+        self._features: dict[int, Features | None] = {}
 
     def bare(self, item: int) -> Query:
         return Query(self.rows.answered(item), len(self.rows.prompts[item]))
@@ -102,19 +100,12 @@ class StoredQueries:
 
     def codes(self, layer: int, sae: SAE, queries: Sequence[Query]) -> Tensor | None:
         """[choices of all the queries, n_latents], if `encode_sae` left them in the store."""
-        if layer in self._encoded and layer not in self._features:
-            try:
-                self._features[layer] = features(self.store, layer, sae={layer: sae})
-            except (InputError, StoreError):  # another autoencoder's, or unfinished
-                self._encoded.remove(layer)
         if layer not in self._features:
+            self._features[layer] = find_features(self.store, sae) if layer in self.layers else None
+        if (found := self._features[layer]) is None:
             return None
         rows = np.concatenate([query.rows for query in queries if query.rows is not None])
-        return torch.from_numpy(self._features[layer].read(rows).toarray())
-
-    @cached_property
-    def _encoded(self) -> set[int]:
-        return set(encoded_layers(self.store)) & set(self.layers)
+        return torch.from_numpy(found.read(rows).toarray())
 
     def _last_rows(self, item: int) -> Ints:
         sizes = np.cumsum([len(span.positions) for span in self.rows.spans(item)])
