@@ -17,9 +17,9 @@ from tailrace.kernels.linear import linear
 
 Array: TypeAlias = NDArray[Any]
 
-# One block of pre-activations is 2 MiB: selection reads it from the cache that the multiply
+# One block of pre-activations is 8 MiB: selection reads it from the cache that the multiply
 # left it in, and the multiply is still large enough to run at full rate.
-BLOCK_ROWS, BLOCK_ELEMENTS = 512, 1 << 19
+BLOCK_ROWS, BLOCK_ELEMENTS = 512, 1 << 21
 
 
 @dataclass(frozen=True, kw_only=True)

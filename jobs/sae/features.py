@@ -39,7 +39,7 @@ class Features:
         self.sae: str = settings["sae"]  # its fingerprint
         self.n_latents: int = settings["n_latents"]
         self.unit_rows: int = settings["unit_rows"]
-        self.n_units = -(-store.n_rows // self.unit_rows)
+        self.n_units: int = -(-store.n_rows // self.unit_rows)
         self.fingerprint = digest([settings, results.store])
         self._last: tuple[int, Any] = (-1, None)
 

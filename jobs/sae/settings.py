@@ -35,7 +35,8 @@ class TrainSettings:
         least = dict.fromkeys(["latents", "k", "tokens", "epochs", "batch", "held_out"], 1)
         for name, low in (least | {"context": 2, "buffer": 256, "seed": 0}).items():
             value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and low <= value < 2**63):
+            whole = isinstance(value, Integral)
+            if value is not None and not (whole and low <= value < 2**63):
                 raise InputError(f"{name} is {value!r}; use a whole number, {low} or more.")
             object.__setattr__(self, name, value and int(value))
         for name in ("l1", "lr"):

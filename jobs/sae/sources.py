@@ -192,7 +192,7 @@ def _held_out_count(sizes: Ints, opens: Any, most: int) -> int:
     """How many to set aside from the front: whole documents, with their copies, but not all."""
     wanted = _enough(sizes, max(1, min(most, int(HELD_OUT_SHARE * sizes.sum()))))
     edges = np.flatnonzero(opens)
-    return int(edges[min(np.searchsorted(edges, wanted), len(edges) - 1)])
+    return int(edges[min(int(np.searchsorted(edges, wanted)), len(edges) - 1)])
 
 
 def _enough(sizes: Ints, total: int | None) -> int:

@@ -96,7 +96,7 @@ class Trainer:
         x, state = self._prepared(rows), self.state
         gradients, error, fired = self.gradients(x)
         # Only the part of a decoder row's gradient that turns it: its length is fixed.
-        along = torch.einsum("nd,nd->n", gradients[2], state["W_dec"])
+        along = torch.linalg.vecdot(gradients[2], state["W_dec"])
         gradients[2].addcmul_(state["W_dec"], along[:, None], value=-1)
         done, steps = self.step, self.recipe.steps
         adam(
@@ -141,12 +141,14 @@ class Trainer:
         rows = order // latents.shape[1]
 
         def sums(table: Tensor, weights: Tensor) -> Tensor:
-            ordered = weights.flatten()[order]
+            ordered = weights.take(order)
             return F.embedding_bag(rows, table, starts, per_sample_weights=ordered, mode="sum")
 
-        ones = x.new_ones(len(x), 1)
-        gradients = [sums(x, slopes), sums(ones, slopes)[:, 0], sums(error, values), error.sum(0)]
-        return gradients, error, sums(ones, values)[:, 0] > 0
+        def totals(weights: Tensor) -> Tensor:
+            return torch.zeros_like(b_enc).index_add_(0, latents.flatten(), weights.flatten())
+
+        gradients = [sums(x, slopes), totals(slopes), sums(error, values), error.sum(0)]
+        return gradients, error, totals(values) > 0
 
     def _relu_gradients(self, x: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         assert self.recipe.l1 is not None

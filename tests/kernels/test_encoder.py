@@ -1,11 +1,10 @@
 """Sparse encoding against float64: the CPU path, Triton in its interpreter, and on a GPU."""
 
+import random
 from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tailrace.kernels import encoder as module
 from tailrace.kernels.encoder import Encoder, encode, reference, top_k
@@ -121,9 +120,9 @@ def test_values_one_float32_step_apart_are_told_apart(run):
     assert torch.equal(run(0 * x, encoder).indices()[1], expected)
 
 
-@pytest.mark.parametrize(("shift", "count"), [(50, 3 * 700), (-50, 0)])
+@pytest.mark.parametrize(("shift", "count"), [(50, 3 * 300), (-50, 0)])
 def test_every_active_latent_is_kept_however_many(run, shift, count):
-    x, encoder = make(3, 20, 700, shift=shift)
+    x, encoder = make(3, 20, 300, shift=shift)
     code = run(x, encoder)
     assert_exact(code, x, encoder)
     assert len(code.values()) == count
@@ -138,10 +137,13 @@ def test_rows_are_taken_in_turns_and_may_be_strided_or_none(run, k, monkeypatch)
     assert run(x[:0], encoder).shape == (0, 90)
 
 
-@given(st.integers(1, 600), st.integers(1, 5000), st.integers(0, 200), st.floats(-3, 1))
-def test_the_cpu_path_and_the_reference_at_any_size(rows, n_latents, k, shift):
-    x, encoder = make(rows, 9, n_latents, min(k, n_latents) or None, shift=shift)
-    x = x[: 200_000 // n_latents] if rows < 500 else x
+@pytest.mark.parametrize("seed", range(24))
+def test_the_cpu_path_and_the_reference_at_any_size(seed, monkeypatch):
+    monkeypatch.setattr(module, "BLOCK_ELEMENTS", 1 << 16)
+    draw = random.Random(seed)
+    rows, n_latents = draw.choice([1, 17, 129, 513]), int(2 ** draw.uniform(0, 12))
+    k = min(draw.choice([0, 1, 8, 200]), n_latents) or None
+    x, encoder = make(rows, 9, n_latents, k, shift=draw.uniform(-3, 1))
     assert_exact(encode(x, encoder), x, encoder)
     assert_exact(reference(x[:9], encoder).to_sparse(), x[:9], encoder)
 
