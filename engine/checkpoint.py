@@ -134,6 +134,8 @@ class Checkpoint:
         """A weight, by its name inside the base model, with the device and type of `like`."""
         with self._open(name) as (file, key):
             weight: Tensor = file.get_tensor(key)
+            if weight.itemsize < 2 or not weight.is_floating_point():  # its scales lie elsewhere
+                raise ModelError(f"{self.name} is quantised ({weight.dtype}). Use --backend vllm.")
             if weight.shape != tuple(shape):
                 raise ModelError(
                     f"{key} of {self.name} has shape {tuple(weight.shape)}, "

@@ -148,6 +148,14 @@ def test_a_model_that_would_not_match_is_refused(checkpoint, tmp_path, settings,
         tailrace.load(edited_copy(checkpoint(), tmp_path / "model", **settings))
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_quantised_weights_are_refused_even_if_the_config_is_silent(checkpoint, tmp_path, dtype):
+    file = edited_copy(checkpoint(), tmp_path / "model") / "model.safetensors"
+    save_file({k: w.to(dtype) if "mlp" in k else w for k, w in load_file(file).items()}, file)
+    with pytest.raises(ModelError, match="quantised"):
+        tailrace.load(file.parent)
+
+
 def test_missing_and_damaged_files(checkpoint, tmp_path):
     folder = edited_copy(checkpoint(), tmp_path / "model")
     weights = folder / "model.safetensors"
