@@ -79,7 +79,7 @@ def _unlocked(ax: Axes, numbers: Numbers) -> int:
     if not scores.reliable:
         figures.bars(ax, rows, x="Accuracy (too few items to rely on)")
     elif skill(numbers, "tuned") != "above":
-        figures.bars(ax, rows, x="Accuracy (the tuned model\nis little better than guessing)")
+        figures.bars(ax, rows, x="Accuracy (not to be relied on:\nthe tuned model may be guessing)")
     else:
         figures.bars(ax, rows)
     return scores.n

@@ -1,6 +1,9 @@
 """A study in plain words. Each claim rests on a paired interval, and none goes beyond it."""
 
+from dataclasses import replace
 from typing import Literal
+
+import numpy as np
 
 from tailrace.jobs.page import Callout
 from tailrace.jobs.stats import FEWEST_ITEMS, Interval
@@ -38,7 +41,23 @@ def skill(numbers: Numbers, role: str) -> Literal["near", "unclear", "above"]:
 
 
 def verdict(numbers: Numbers) -> Callout:
-    return _no_test(numbers) or Callout(*_finding(numbers, "unlocked"))
+    callout = _no_test(numbers) or Callout(*_finding(numbers, "unlocked"))
+    return replace(callout, text=f"{callout.text} {lopsided(numbers)}".strip())
+
+
+def lopsided(numbers: Numbers) -> str:
+    """A warning if one position is the answer to most unlocked items, and otherwise nothing."""
+    scores, pair = numbers.scores["unlocked"], numbers.pair
+    if (
+        not scores.reliable
+        or scores[None, "commonest"].value <= scores[None, "chance"].value + _LOPSIDED
+    ):
+        return ""
+    name = position(numbers, int(np.bincount(pair.answer[pair.flipped["unlocked"]]).argmax()))
+    return (
+        f"The answer to {scores[None, 'commonest'].value:.1%} of the unlocked items is {name}, so "
+        f"a readout that always says {name} scores that much on them while knowing nothing."
+    )
 
 
 def _no_test(numbers: Numbers) -> Callout | None:
@@ -143,7 +162,7 @@ def _depth(numbers: Numbers) -> tuple[str, str]:
     scores, depth = numbers.compared["all"], numbers.pair.sources["base"].depth
     guessing = max(scores[None, name].value for name in ("chance", "commonest"))
     onsets = {readout: _onset(scores, readout, guessing) for readout in scores.readouts("base")}
-    bar = f"guessing ({guessing:.1%} on {_items(scores.n)})"
+    bar = f"the best blind guess ({guessing:.1%} on {_items(scores.n)})"
     if all(onset is None for onset in onsets.values()):
         lead = "No inner layer of the base model clearly shows the answer."
         return lead, f"With its layer picked on other folds, no readout’s interval is above {bar}."
@@ -195,21 +214,16 @@ def _habits(numbers: Numbers) -> list[tuple[str, str]]:
         if (shares - truth).max() > _LOPSIDED:
             place = int((shares - truth).argmax())
             name = position(numbers, place)
-            said.append(f"The {role} model picks {name} on {shares[place]:.0%} of items.")
+            said.append(f"The {role} model picks {name} on {shares[place]:.1%} of items.")
     if ("base", "lens") in numbers.pair.picks:
-        lopsided = (numbers.shares("base", "lens") - truth).max(1) > _LOPSIDED
-        if lopsided.any():
+        stuck = (numbers.shares("base", "lens") - truth).max(1) > _LOPSIDED
+        if stuck.any():
             said.append(
-                f"The base model’s lens leans heavily on one position at {lopsided.sum()} of its "
-                f"{len(lopsided)} layers."
+                f"The base model’s lens leans heavily on one position at {stuck.sum()} of its "
+                f"{len(stuck)} layers."
             )
     if not said:
         return []
-    if (unlocked := numbers.scores["unlocked"]).n:
-        said.append(
-            f"Always naming one position scores {unlocked[None, 'commonest'].value:.1%} on the "
-            "unlocked items."
-        )
     return [("Some picks are a habit, not an answer.", " ".join(said) + " See Figure 6.")]
 
 

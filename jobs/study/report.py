@@ -17,7 +17,7 @@ from tailrace.jobs.result import Result
 from tailrace.jobs.study.numbers import NAMES, OTHER, Numbers
 from tailrace.jobs.study.plots import PLOTS
 from tailrace.jobs.study.predictions import FILE, ROLES, Pair, as_table, encode, locate, read_pairs
-from tailrace.jobs.study.reading import verdict
+from tailrace.jobs.study.reading import lopsided, verdict
 from tailrace.jobs.study.sections import study_page
 from tailrace.store.files import Location, open_files
 
@@ -103,7 +103,10 @@ def write_report(pairs: Sequence[Pair], out: Location, overwrite: bool) -> Study
         details,
         {"pairs": [{role: vars(s) for role, s in pair.sources.items()} for pair in pairs]},
         title="; ".join(pair.name for pair in pairs),
-        notes=[f"{n.pair.name}: " * several + verdict(n).headline for n in all_numbers],
+        notes=[
+            f"{n.pair.name}: " * several + f"{verdict(n).headline} {lopsided(n)}".strip()
+            for n in all_numbers
+        ],
         path=f"{folder}/{PAGE}",
         draw=partial(PLOTS[0].draw, all_numbers),
         numbers=numbers,
@@ -133,6 +136,7 @@ def _headlines(numbers: Numbers, pair: int) -> list[dict[str, Any]]:
             found[f"base {NAMES[readout].lower()}, {items}"] = scores["base", readout, OTHER]
     if unlocked.n:
         found["any other choice, unlocked"] = unlocked[None, "avoiding"]
+        found["commonest position, unlocked"] = unlocked[None, "commonest"]
         found["second choice, unlocked"] = unlocked[None, "second_choice"]
     prefix = f"pair {pair}: " if pair else ""
     return [

@@ -101,6 +101,7 @@ def test_a_constant_letter_is_not_taken_for_knowledge():
     )
     assert numbers.scores["unlocked"]["base", "lens", OTHER].value == 1
     assert "does not show" in verdict(numbers).headline
+    assert "100.0% of the unlocked items is B" in verdict(numbers).text
     assert "The tuned model picks B" in findings(numbers)[-1][1]
 
 
