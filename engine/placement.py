@@ -17,7 +17,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 # The most of a device's memory that weights may take, by choice and when the stages are given.
 _WEIGHTS_SHARE, _FORCED_WEIGHTS_SHARE = 0.8, 0.9
-_RUNTIME_BYTES = 600_000_000  # Python and torch, or a CUDA context
+_RUNTIME_BYTES = 700_000_000  # Python and torch, or a CUDA context
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """How much memory a model's parts take, from its config alone, and what fits beside them."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,6 +13,8 @@ from tailrace.engine.weights import skeleton
 
 # Past these, a batch is no faster: a CPU's falls out of cache, and a GPU is already full.
 _MAX_BATCH_ROWS = {"cpu": 2048, "cuda": 16384}
+# Each stage runs one batch behind the stage before it, so a pipeline's are smaller.
+_PIPELINE_BATCH_ROWS = {"cpu": 1024, "cuda": 4096}
 _MIN_BATCH_ROWS = 16
 # Over this many rows, a block computes for longer than a disk takes to give the next one.
 _WINDOW_ROWS = {"cpu": 1 << 14, "cuda": 1 << 18}
@@ -79,8 +80,7 @@ class Budget:
     ) -> Self:
         """For devices that each keep one of `stages`."""
         weight_bytes = max(map(sizes.weights, stages)) * dtype.itemsize
-        # Later stages idle until the first batch reaches them, so a pipeline's batches are smaller.
-        rows = _MAX_BATCH_ROWS[device] // (4 if len(stages) > 1 else 1)
+        rows = (_PIPELINE_BATCH_ROWS if len(stages) > 1 else _MAX_BATCH_ROWS)[device]
         return cls._beside(weight_bytes, max(map(len, stages)), sizes, memory, rows, dtype)
 
     @classmethod
@@ -124,9 +124,3 @@ def free_bytes(device: torch.device) -> int:
         return int(psutil.virtual_memory().available)
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
-
-
-def return_freed_memory() -> None:
-    """glibc seldom reuses the holes that freed tensors leave, so the process would keep growing."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -1,11 +1,13 @@
 """A model larger than memory: one device runs its stages in turn over a window of requests."""
 
 import copy
+import ctypes
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from typing import cast
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.plan import Plan, Planner
 from tailrace.engine.request import Output, Request
 from tailrace.engine.schedule import deliver, planned, planner_for
-from tailrace.engine.sizes import Budget, Sizes, return_freed_memory
+from tailrace.engine.sizes import Budget, Sizes
 from tailrace.engine.stage import Pass, Stage
 from tailrace.engine.weights import Weights, skeleton
 
@@ -29,6 +31,11 @@ class Streaming:
         self.planner = planner_for(checkpoint, dtype, budget)
         self.windows = Windows(checkpoint, dtype, budget)
         self.prefetch = budget.prefetch
+        coming = budget.prefetch * budget.turn_blocks * self.windows.sizes.block * dtype.itemsize
+        self._growth = budget.peak_bytes - coming  # what the process may gain, between two turns
+        self._reader = ThreadPoolExecutor(
+            1, initializer=_one_thread if device.type == "cpu" else None
+        )
         self.stage = Stage(checkpoint, range(0), device, dtype)
         self.weights = _Passing(checkpoint, device, dtype, whole_tables=budget.whole_tables)
         self.stage.weights = self.weights
@@ -49,8 +56,8 @@ class Streaming:
         lowest = min((min(plan.taps) for plan in plans if plan.gradients), default=None)
         backward = [] if lowest is None else [turn for turn in forward[::-1] if turn[-1] >= lowest]
         writing: Future[None] | None = None
-        with ThreadPoolExecutor(1) as writer, closing(self._staged(forward + backward)) as stages:
-            for number, stage in enumerate(stages):
+        with ThreadPoolExecutor(1) as writer:
+            for number, stage in enumerate(self._staged(forward + backward)):
                 for passage in passages:
                     step = passage.forward if number < len(forward) else passage.backward
                     if (part := step(stage)) is not None:
@@ -63,21 +70,22 @@ class Streaming:
         return [Output.merge(passage.parts) for passage in passages]
 
     def close(self) -> None:
+        self._reader.shutdown()
         del self.stage, self.weights
 
-    def _staged(self, turns: list[range]) -> Generator[Stage, None, None]:
+    def _staged(self, turns: list[range]) -> Iterator[Stage]:
         """The stage as each of `turns` in order, holding that turn's weights and the next's."""
-        coming: Future[None] | None = None
-        with ThreadPoolExecutor(1) as reader:
-            for turn, following in zip(turns, [*turns[1:], self.turns[0]], strict=True):
-                if coming:
-                    coming.result()
-                self.weights.keep_only(turn)
-                reader.submit(self.weights.read, turn).result()  # unless it has been already
-                if self.prefetch:
-                    coming = reader.submit(self.weights.read, following)
-                self.stage.layers = turn
-                yield self.stage
+        _return_freed_memory()
+        process = psutil.Process()
+        ceiling = process.memory_info().rss + self._growth
+        for turn, following in zip(turns, [*turns[1:], self.turns[0]], strict=True):
+            self._reader.submit(self.weights.hold_only, turn).result()  # after any read ahead
+            if process.memory_info().rss > ceiling:  # not every turn: the pages must be got again
+                _return_freed_memory()
+            if self.prefetch:  # if it fails, the next turn's own read says why
+                self._reader.submit(self.weights.read, following)
+            self.stage.layers = turn
+            yield self.stage
 
 
 class Windows:
@@ -164,15 +172,14 @@ class _Passing(Weights):
                     self._stream.synchronize()
                 self.blocks = self.blocks | {layer: block}
 
-    def keep_only(self, layers: range) -> None:
+    def hold_only(self, layers: range) -> None:
         if self._stream:  # the next read will reuse the memory that queued kernels still need
-            torch.cuda.current_stream(self.like.device).synchronize()
+            torch.cuda.synchronize(self.like.device)
         for layer in [layer for layer in self.blocks if layer not in layers]:
             self.blocks.pop(layer).to("meta")  # at once, though the module may be in a cycle
         self._tables.clear()
         vars(self).pop("head", None)
-        if self.like.is_cpu:
-            return_freed_memory()
+        self.read(layers)
 
     def embed(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
         if self._whole_tables:
@@ -204,3 +211,17 @@ class _TableOnDisk:
     def __getitem__(self, rows: slice | list[int]) -> Tensor:
         ids = list(range(len(self))[rows]) if isinstance(rows, slice) else rows
         return self.checkpoint.rows(self.name, ids).to(self.like)
+
+
+def _one_thread() -> None:
+    """A second team of OpenMP threads on the same cores would stall the one that computes."""
+    from threadpoolctl import threadpool_limits
+
+    torch.get_num_threads()  # torch sets a thread's count at first use, which would undo this
+    threadpool_limits(1, "openmp")  # for this thread only, unlike torch.set_num_threads
+
+
+def _return_freed_memory() -> None:
+    """glibc seldom reuses the holes that freed tensors leave, so the process would keep growing."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -77,7 +77,7 @@ def main(toy, blocks, folder):
     streamed_s = seconds(lambda: list(model.run(requests)))
     peak = 0 if toy else torch.cuda.max_memory_allocated()
     weights, layers = model.schedule.weights, range(2, 4)
-    weights.keep_only(range(0))
+    weights.hold_only(range(0))
     read_s = seconds(lambda: weights.read(layers)) / len(layers)
     model.close()
 

@@ -64,7 +64,7 @@ def main(items, rounds, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--items", type=int, default=1024)
+    parser.add_argument("--items", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=3)
     with tempfile.TemporaryDirectory() as temporary:
         main(**vars(parser.parse_args()), folder=Path(temporary))

@@ -108,4 +108,4 @@ if __name__ == "__main__":
         if "large" in options.cases:
             large = save_random(RandomCheckpoint("Llama-3-8B", **LARGE), Path(temporary, "large"))
             Checkpoint(SMOL).tokenizer.save_pretrained(large)
-            benchmark(large, "1GiB", 256, options.rounds, Path(temporary))
+            benchmark(large, "1GiB", 192, options.rounds, Path(temporary))

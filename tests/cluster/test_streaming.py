@@ -79,6 +79,7 @@ def test_a_window_reads_each_block_once_and_holds_two(checkpoint, monkeypatch):
     monkeypatch.setattr(weights, "_fill", counted)
     requests = [Request(sequences=[[5, 6, i]], layers=[3], taps=[(0, 2)]) for i in range(7, 17)]
     assert len(list(model.run(requests))) == 10
+    model.close()
     # It stops at the deepest tap, and gets the first block ready for the next window.
     assert reads == [(1, 1), (2, 2), (3, 2), (1, 2)]
 
