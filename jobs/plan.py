@@ -11,11 +11,10 @@ from tailrace.engine.placement import Arrangement, Devices, parse_bytes
 from tailrace.engine.sizes import Sizes
 from tailrace.engine.tree import sort_by_prefix
 from tailrace.jobs.capture.origin import ModelOrName, resolve_model
-from tailrace.jobs.capture.rows import RowMap
+from tailrace.jobs.capture.rows import RowMap, map_rows
 from tailrace.jobs.capture.settings import parse_layers, sort_options
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import Data
-from tailrace.jobs.data.tokens import tokenize
 from tailrace.jobs.errors import InputError
 from tailrace.kernels.linear import linear
 
@@ -45,16 +44,7 @@ def plan(
         raise InputError("plan covers the native back end only. Leave out --backend.")
     checkpoint, placement = ours.checkpoint, ours.placement
     layers = parse_layers(settings.layers, checkpoint.depth)
-    tokens = tokenize(
-        items,
-        format,
-        data_settings,
-        checkpoint.tokenizer,
-        context=checkpoint.context,
-        vocab_size=checkpoint.vocab_size,
-        assistant=settings.tokens == "assistant",
-    )
-    rows = RowMap(tokens, format=format, tokens=str(settings.tokens), pool=settings.pool)
+    rows = map_rows(items, format, checkpoint, settings, data_settings)
     if gpus is None:
         devices = placement.devices()
     else:

@@ -10,12 +10,11 @@ import torch
 from tailrace.engine.files import fingerprint
 from tailrace.engine.model import Model
 from tailrace.jobs.capture.origin import ModelOrName, describe_edits, model_of, resolve_model
-from tailrace.jobs.capture.rows import RowMap, Sequences
+from tailrace.jobs.capture.rows import RowMap, Sequences, map_rows
 from tailrace.jobs.capture.settings import CaptureSettings, parse_layers, sort_options
 from tailrace.jobs.capture.windows import fill, window_rows
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import Data, DataSettings
-from tailrace.jobs.data.tokens import tokenize
 from tailrace.jobs.errors import InputError
 from tailrace.jobs.opened import Store
 from tailrace.kernels.head import Head
@@ -43,16 +42,7 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
         ours.vllm.check_runs(edited=bool(settings.edits))
     checkpoint = ours.checkpoint
     layers = parse_layers(settings.layers, checkpoint.depth)
-    tokens = tokenize(
-        items,
-        format,
-        data_settings,
-        checkpoint.tokenizer,
-        context=checkpoint.context,
-        vocab_size=checkpoint.vocab_size,
-        assistant=settings.tokens == "assistant",
-    )
-    rows = RowMap(tokens, format=format, tokens=str(settings.tokens), pool=settings.pool)
+    rows = map_rows(items, format, checkpoint, settings, data_settings)
     try:
         identity = _identity(ours, rows, format, settings, existing)
         dtype = torch.float32 if settings.pool or identity["upcast"] else ours.dtype
@@ -64,7 +54,7 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
         store = Store.create(
             path,
             items=items,
-            tokens=tokens,
+            tokens=rows.table,
             rows=rows.record_batches(),
             n_rows=rows.n_rows,
             d_model=checkpoint.d_model,
@@ -75,7 +65,7 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
             identity=identity,
             compression=settings.compression,
         )
-        del items, tokens, rows
+        del items, rows
         ours.placement.require_visible(store)
         pending = store.pending([*store.layers, *layers])
         shards = sum(len(store.window(index)) * len(todo) for index, todo in pending.items())

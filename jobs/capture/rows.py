@@ -3,13 +3,19 @@
 import hashlib
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.engine.request import Ints
+from tailrace.jobs.data.settings import DataSettings
+from tailrace.jobs.data.tokens import tokenize
+
+if TYPE_CHECKING:  # these import transformers, which readouts do not need
+    from tailrace.engine.checkpoint import Checkpoint
+    from tailrace.jobs.capture.settings import CaptureSettings
 
 _ITEMS_A_BATCH = 1024
 
@@ -133,3 +139,17 @@ class RowMap(Sequences):
                 columns["role"] = roles.cast(pa.string()).combine_chunks()
                 columns["turn"] = turns.flat.take(places).combine_chunks()
             yield pa.record_batch(columns)
+
+
+def map_rows(
+    items: pa.Table,
+    format: str,
+    checkpoint: "Checkpoint",
+    kept: "CaptureSettings",
+    data: DataSettings,
+) -> RowMap:
+    """Tokenise the items, and refuse any that the model cannot take."""
+    limits = {"context": checkpoint.context, "vocab_size": checkpoint.vocab_size}
+    assistant = kept.tokens == "assistant"
+    tokens = tokenize(items, format, data, checkpoint.tokenizer, assistant=assistant, **limits)
+    return RowMap(tokens, format=format, tokens=str(kept.tokens), pool=kept.pool)

@@ -27,7 +27,7 @@ MMLU = Path(__file__).parents[3] / "shared" / "data" / "mmlu"
 FIVE_SHOT = {"shots": 5, "shots_from": MMLU / "dev"}
 WORK = {  # its keywords, and how many items
     "zero-shot": ({}, 40),
-    "five-shot": (FIVE_SHOT, 24),
+    "five-shot": (FIVE_SHOT, 96),
     "five-shot-shuffled": (FIVE_SHOT, 8),
     "cloze": ({"format": "cloze"}, 30),
 }
