@@ -136,7 +136,9 @@ def _blocks(x: Tensor, encoder: Encoder, multiple: int = 1) -> Iterator[tuple[in
     width = max(1, width // multiple) * multiple
     for first in range(0, len(encoder.weight), width):
         run = slice(first, first + width)
-        values = linear(x, encoder.weight[run].float())
+        weight = encoder.weight[run].float()
+        # With a few rows on the left, MKL spends two thirds of its time repacking the weights.
+        values = linear(x, weight) if len(x) > 32 else linear(weight, x).T.contiguous()
         if encoder.gain is not None:
             values *= encoder.gain[run]
         yield first, values.add_(encoder.bias[run])

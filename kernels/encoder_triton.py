@@ -26,7 +26,8 @@ EXPECTED_ACTIVE = 256  # a row; only the first size of the list, which grows whe
 
 def tiles(rows: int, x: Tensor, weight: Tensor) -> dict[str, Any]:
     """Tile sizes. Few rows are bound by reading the weights, many by the tensor cores."""
-    narrow = x.dtype == weight.dtype and x.dtype.itemsize == 2
+    # A width that is no multiple of 16 is loaded an element at a time, and large tiles then spill.
+    narrow = x.dtype == weight.dtype and x.dtype.itemsize == 2 and x.shape[1] % 16 == 0
     if rows <= 32:
         shape = 16, 64, 128 if narrow else 32, 4, 4
     elif narrow:
@@ -88,7 +89,8 @@ def _turns(x: Tensor, n_latents: int) -> Iterator[tuple[int, Tensor]]:
     rows = max(1, TURN_ELEMENTS // max(n_latents, x.shape[1], 4096))
     rows = rows // 128 * 128 or rows
     for start in range(0, len(x), rows):
-        yield start, x[start : start + rows].contiguous()
+        part = x[start : start + rows].contiguous()
+        yield start, part.clone() if part.data_ptr() % 16 else part
 
 
 @triton.jit
@@ -217,7 +219,7 @@ def _mend(
 @triton.jit
 def _row_sums(x, weight, latents, D: tl.constexpr):
     sums = tl.zeros((GROUP, 128), tl.float32)
-    for first in tl.range(0, D, 128, loop_unroll_factor=2):
+    for first in range(0, D, 128):
         dims = first + tl.arange(0, 128)[None, :]
         a = tl.load(x + dims, mask=dims < D, other=0)
         b = tl.load(weight + latents[:, None].to(tl.int64) * D + dims, mask=dims < D, other=0)

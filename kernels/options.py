@@ -89,11 +89,15 @@ def _blocked(x: Tensor, head: Head, options: Tensor | None, logits: Tensor) -> N
         return
     shared = options is not None and options.ndim == 1
     weights, offsets = fold(head, options if shared else slice(None))  # type: ignore[arg-type]
+    # One buffer for all blocks: a fresh one each time costs more in page faults than the work.
+    scratch = logits.new_empty(min(size, len(x)), x.shape[1])
     for start in range(0, len(x), size):
         rows = slice(start, start + size)
-        part = x[rows].float()
+        part = x[rows]
+        if head.norm == "layer" or part.dtype != torch.float32:
+            part = scratch[: len(part)].copy_(part)
         if head.norm == "layer":
-            part = part - part.mean(1, keepdim=True)
+            part -= part.mean(1, keepdim=True)
         squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
         found = linear(part, weights).mul_(squares.div_(x.shape[1]).add_(head.eps).rsqrt_())
         found = found if offsets is None else found.add_(offsets)

@@ -28,7 +28,7 @@ from tailrace.jobs.sae.formats import write_saelens
 from tailrace.jobs.sae.settings import Pass, Schedule
 from tailrace.jobs.sae.sources import ModelRows, Source
 from tailrace.jobs.sae.trainer import Trainer
-from tailrace.store.files import human_bytes
+from tailrace.store.files import PARTIAL, human_bytes
 
 SAVE_SECONDS = 20.0
 _SAVING_SHARE = 0.05  # of the time, at most
@@ -80,8 +80,9 @@ class Run:
 
     def tidy(self) -> None:
         shutil.rmtree(self.work / "drafts", ignore_errors=True)
-        with contextlib.suppress(OSError):  # it stays while any layer is unfinished
-            self.work.rmdir()
+        for folder in (self.work, self.folder / PARTIAL):
+            with contextlib.suppress(OSError):  # it stays while any layer is unfinished
+                folder.rmdir()
 
     def _train_together(self, layers: Sequence[int], advance: Callable[[int], object]) -> None:
         recipe = self.schedule.recipe

@@ -51,4 +51,4 @@ def compare(rows, case, device="cpu", rounds=3, **others):
 
 if __name__ == "__main__":
     for each in CASES:
-        compare(16_384, each)
+        compare(8192, each)

@@ -10,8 +10,6 @@ from tailrace.kernels import encoder as module
 from tailrace.kernels.encoder import Encoder, encode, reference, top_k
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-# Values are about 1, and float32 sums of up to 4,096 terms are good to some 128 × 2**-23.
-TOLERANCE = 2e-5
 
 
 def make(rows, d_model, n_latents, k=None, dtypes=(F32, F32), gain=True, shift=0.0):
@@ -35,20 +33,22 @@ def assert_exact(code, x, encoder):
     """Every kept value is right, and the selection is, except within rounding of its edge."""
     values = x.double() @ encoder.weight.double().T
     values = values * (1 if encoder.gain is None else encoder.gain) + encoder.bias
+    # A float32 step is 2**-21 at the largest values, and tensor cores drop one each 16 terms.
+    tolerance = max(32, x.shape[1] / 16) * 2**-21
     rows, latents = code.indices()
     assert code.shape == values.shape and code.dtype == F32 and (code.values() > 0).all()
     assert ((rows * values.shape[1] + latents).diff() > 0).all()
     torch.testing.assert_close(
-        code.values().double(), values[rows, latents], atol=TOLERANCE, rtol=1e-6
+        code.values().double(), values[rows, latents], atol=tolerance, rtol=1e-6
     )
     kept = code.to_dense() > 0
     if encoder.k:
         edge = values.topk(encoder.k).values[:, -1:].relu()
         assert (kept.sum(1) <= encoder.k).all()
-        assert (kept.sum(1) == encoder.k)[edge[:, 0] > TOLERANCE].all()
+        assert (kept.sum(1) == encoder.k)[edge[:, 0] > tolerance].all()
     else:
         edge = encoder.threshold
-    assert ((kept == (values > edge)) | ((values - edge).abs() < TOLERANCE)).all()
+    assert ((kept == (values > edge)) | ((values - edge).abs() < tolerance)).all()
 
 
 @pytest.fixture(params=["cpu", "interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -92,7 +92,7 @@ def test_codes_equal_float64(run, rows, d_model, n_latents, dtypes, k):
 
 @pytest.mark.parametrize("k", [None, 3])
 def test_the_large_tile_across_its_edges(run, k):
-    x, encoder = make(129, 72, 777, k, (BF16, BF16))
+    x, encoder = make(129, 80, 777, k, (BF16, BF16))
     assert_exact(run(x, encoder), x, encoder)
 
 
@@ -176,8 +176,8 @@ def test_programs_cover_every_tile_once():
     [
         (128, 4096, 512, 192, (BF16, BF16)),
         (128, 2304, 512, 512, (F32, F32)),
-        (4, 4096, 512, 32, (F16, F16)),
-        (4, 580, 520, 32, (BF16, F32)),
+        (128, 577, 520, 32, (F16, F16)),
+        (4, 1616, 512, 32, (F16, F16)),
     ],
 )
 def test_kernels_compile_without_spills(arch, rows, d_model, n_latents, k, dtypes):

@@ -146,7 +146,8 @@ def test_the_figures_equal_a_hook_on_transformers_with_saelens_as_the_autoencode
             lambda _, __, y, sae=theirs: torch.cat([y[:, :1], sae(y[:, 1:])], 1)
         ):
             assert row["spliced_loss"] == pytest.approx(loss(), rel=1e-5)
-        assert row["spliced_loss"] != pytest.approx(row["loss"], rel=1e-4)
+        # Or the comparison above would pass with nothing spliced in.
+        assert row["spliced_loss"] != pytest.approx(row["loss"], rel=2e-5)
 
 
 @pytest.mark.parametrize(("way", "stop"), [("store", 31), ("buffer on disk", 4), ("streamed", 30)])
@@ -183,11 +184,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(
         assert ours.fingerprint == theirs.fingerprint
     assert whole.summary == resumed.summary
     names = sorted(path.name for path in (tmp_path / "stopped").iterdir())
-    assert [name for name in names if name != ".partial"] == [
-        "_training.json",
-        "layer_1",
-        "layer_3",
-    ]
+    assert names == ["_training.json", "layer_1", "layer_3"]
 
 
 def test_the_buffer_is_bounded_and_each_epoch_has_every_row_once():
