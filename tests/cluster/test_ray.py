@@ -224,7 +224,7 @@ def test_a_store_that_workers_cannot_see_is_refused_before_any_work(
     with pytest.raises(ModelError, match=r"cannot see.*\n.*shared file system"):
         tailrace.capture(checkpoint(), DATA, path, device="cpu", address=two_nodes.address)
     store = tailrace.open(path)
-    assert len(store.pending()) == store.n_windows
+    assert store.layers == []
     results = store.results("mine", {}, out=tmp_path / "seen")
     with pytest.raises(ModelError, match="cannot see"):
         map_units(results, 3, store.read, label="mine", address=two_nodes.address)
