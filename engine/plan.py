@@ -91,7 +91,8 @@ class Planner:
         target_nodes, target_tokens, target_scores = _targets(sequences, tree.paths, scored)
 
         def tapped(layer: int) -> Ints:
-            return np.where(forest.born[tap_nodes] <= layer, tap_nodes, forest.twins[tap_nodes])
+            unborn = forest.born[tap_nodes] > layer
+            return np.asarray(np.where(unborn, forest.twins[tap_nodes], tap_nodes))
 
         read = np.full(len(tree.keys), -1)  # the deepest layer at which a node's own value is used
         for layer in (*layers, tap_depth) if forest.marks[1:] else (tap_depth,):

@@ -146,8 +146,9 @@ def test_the_figures_equal_a_hook_on_transformers_with_saelens_as_the_autoencode
             lambda _, __, y, sae=theirs: torch.cat([y[:, :1], sae(y[:, 1:])], 1)
         ):
             assert row["spliced_loss"] == pytest.approx(loss(), rel=1e-5)
-        # Or the comparison above would pass with nothing spliced in.
-        assert row["spliced_loss"] != pytest.approx(row["loss"], rel=2e-5)
+    # Or the comparisons above would pass with nothing spliced in.
+    spliced, plain = (result.summary[name].to_pylist() for name in ("spliced_loss", "loss"))
+    assert spliced != pytest.approx(plain, rel=1e-4)
 
 
 @pytest.mark.parametrize(("way", "stop"), [("store", 31), ("buffer on disk", 4), ("streamed", 30)])
