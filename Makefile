@@ -19,11 +19,17 @@ bench: .venv/dev
 	set -e; for name in $(filter-out gpu_% vllm_%,$(BENCHMARKS)); do \
 		$(BIN)/python -m tests.benchmarks.$$name; done
 
-# Uses the Python that it is given and installs nothing, so that it runs on a machine with no network.
+# It installs nothing, so that it runs with no network: in .venv if there is one, or else on PYTHON.
+# A file whose packages are missing is an error, but the engine's and the kernels' checks still run.
+GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
-	$(PYTHON) -m pytest -m gpu $$(grep -rl mark.gpu tests --include='test_*.py')
-	set -e; for name in $(filter gpu_%,$(BENCHMARKS)); do $(PYTHON) -m tests.benchmarks.$$name; done
+	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
+	status=0; \
+	$(GPU_PYTHON) -m pytest -m gpu --continue-on-collection-errors \
+		$$(grep -rl mark.gpu tests --include='test_*.py') || status=1; \
+	for name in $(filter gpu_%,$(BENCHMARKS)); do \
+		$(GPU_PYTHON) -m tests.benchmarks.$$name || status=1; done; \
+	exit $$status
 
 # torch goes first, or a package that depends on it would choose another build.
 .venv/product: pyproject.toml constraints.txt

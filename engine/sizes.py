@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import psutil
 import torch
 
 from tailrace.engine.checkpoint import Checkpoint
@@ -121,6 +120,8 @@ class Budget:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
+        import psutil  # here, so that `make gpu-check` runs without it
+
         return int(psutil.virtual_memory().available)
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle

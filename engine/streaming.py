@@ -7,7 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import cast
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -76,6 +75,8 @@ class Streaming:
     def _staged(self, turns: list[range]) -> Iterator[Stage]:
         """The stage as each of `turns` in order, holding that turn's weights and the next's."""
         _return_freed_memory()
+        import psutil  # here, so that `make gpu-check` runs without it
+
         process = psutil.Process()
         ceiling = process.memory_info().rss + self._growth
         for turn, following in zip(turns, [*turns[1:], self.turns[0]], strict=True):

@@ -112,7 +112,8 @@ def frozen(compute):
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 def test_graphs_are_replayed_on_other_trees(checkpoint, monkeypatch, family, device):
     monkeypatch.setattr(graphs, "WARM_BATCHES", 0)
-    model, plain = (tailrace.load(checkpoint(family), device=d) for d in (device, "cpu"))
+    model, plain = (tailrace.load(checkpoint(family), device=device) for _ in range(2))
+    plain.schedule.stage.graphs = None
     stage, eager = model.schedule.stage, load_eager(checkpoint(family))
     stage.graphs = stage.graphs or graphs.Graphs(stage.weights, frozen)
     for seed in (0, 1, 2):
