@@ -74,6 +74,9 @@ def show(report: Report, *, as_json: bool) -> None:
     for name, value in report.items():
         if isinstance(value, list) and value and isinstance(value[0], Mapping):
             _print_table(value)
+        elif name == "notes":
+            for note in value or ():
+                print(_cell(note))
         elif value is not None and value != []:
             print(f"{name.replace('_', ' ')}: {_cell(value)}")
 
