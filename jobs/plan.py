@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.model import Model
 from tailrace.engine.placement import Arrangement, Devices, parse_bytes
 from tailrace.engine.sizes import Sizes
@@ -16,6 +17,7 @@ from tailrace.jobs.capture.settings import parse_layers, sort_options
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import Data
 from tailrace.jobs.errors import InputError
+from tailrace.jobs.sae.load import SAESource, open_saes
 from tailrace.kernels.linear import linear
 
 _A100_MEMORY, _A100_TFLOPS = "80GiB", 312.0  # from its data sheet, in bfloat16
@@ -28,12 +30,14 @@ def plan(
     *,
     gpus: int | None = None,
     tflops: float | None = None,
+    saes: "SAESource | None" = None,
     **options: Any,
 ) -> dict[str, Any]:
     """The placement, memory, store size and time of `capture(model, data, …, **options)`.
 
     gpus: plan for this many GPUs of `memory` each (80 GiB), not for the devices that are here.
     tflops: one device's matrix-multiply rate. It is measured here, or else taken as an A100's.
+    saes: also count these autoencoders, which `audit` and `elicit` load on demand.
     """
     if (gpus is not None and gpus < 1) or (tflops is not None and not tflops > 0):
         raise InputError("gpus and tflops must be above 0.")
@@ -81,7 +85,14 @@ def plan(
         "store_bytes": rows.n_rows * len(layers) * sizes.d_model * (4 if rows.pooled else itemsize),
         "seconds": busiest * block_flop / flop_rate,
         "assumes": f"{_ACHIEVED:.0%} of {tflops:.3g} TFLOP/s a device ({rate}), without loading",
+        "autoencoders": None if saes is None else _count_autoencoders(saes, checkpoint),
     }
+
+
+def _count_autoencoders(saes: SAESource, checkpoint: Checkpoint) -> dict[str, int]:
+    opened = open_saes(saes)
+    opened.check(d_model=checkpoint.d_model, depth=checkpoint.depth)
+    return {"count": len(opened), "bytes": opened.nbytes, "resident_bytes": opened.resident_bytes}
 
 
 def _work(rows: RowMap, *, scored: bool) -> tuple[int, int]:

@@ -84,3 +84,10 @@ def test_bench_query_runs_on_a_shape_with_random_weights():
     paper, floor, printed = report["beside"]
     assert "A100" in paper["what"] and "floor" in floor["what"] and "printed" in printed["what"]
     assert float(report["notes"][0].split()[-3]) < 1e-4  # both sides had the same weights
+
+
+def test_plan_counts_the_autoencoders(run, checkpoint, saes):
+    counted = run("plan", checkpoint(), "facts", "--sample", 2, "--saes", saes)["autoencoders"]
+    loaded = sum(sae.nbytes for sae in SAES.values())
+    assert counted["count"] == 2
+    assert loaded <= counted["bytes"] == counted["resident_bytes"] < 1.1 * loaded
