@@ -18,6 +18,18 @@ from tests.benchmarks.timing import matmul_rate, race
 TOY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3, "vocab_size": 999}
 
 
+def windows(checkpoint, count, prompts):
+    rng = np.random.default_rng(0)
+    for _ in range(count):  # lengths as MMLU's: a median of about 80 tokens, and a long tail
+        lengths = rng.lognormal(4.4, 0.65, prompts).astype(int).clip(20, 1000)
+        yield Request(
+            sequences=[rng.integers(0, checkpoint.vocab_size, length) for length in lengths],
+            layers=range(1, checkpoint.depth + 1),
+            taps=[(index, -1) for index in range(prompts)],
+            sink=lambda output: None,
+        )
+
+
 def executed_flop(plan, checkpoint):
     """The products that are run: a row that only gives keys stops after the first three."""
     kv_heads, d_head = checkpoint.key_shape
@@ -36,19 +48,8 @@ def main():
         "cpu" if toy else "cuda:0",
         RandomCheckpoint("Llama-3-8B", **TOY if toy else {}),
     )
-    model, rng = tailrace.load(checkpoint, device=device), np.random.default_rng(0)
-    count = 16 if toy else 256
-
-    def window():  # lengths as MMLU's: a median of about 80 tokens, and a long tail
-        lengths = rng.lognormal(4.4, 0.65, count).astype(int).clip(20, 1000)
-        return Request(
-            sequences=[rng.integers(0, checkpoint.vocab_size, length) for length in lengths],
-            layers=range(1, checkpoint.depth + 1),
-            taps=[(index, -1) for index in range(count)],
-            sink=lambda output: None,
-        )
-
-    requests = [window() for _ in range(4)]
+    model = tailrace.load(checkpoint, device=device)
+    requests = list(windows(checkpoint, 4, 16 if toy else 256))
     flop = sum(executed_flop(model.schedule.planner.plan(r), checkpoint) for r in requests)
 
     def run(compile_after):

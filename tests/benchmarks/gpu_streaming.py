@@ -11,16 +11,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 
 import tailrace
 from tailrace.engine.placement import Devices, Placement
 from tailrace.engine.random_weights import RandomCheckpoint
-from tailrace.engine.request import Request
 from tailrace.engine.sizes import Sizes
-from tests.benchmarks.gpu_capture import executed_flop
+from tests.benchmarks.gpu_capture import executed_flop, windows
 from tests.benchmarks.streaming import save_random
 from tests.benchmarks.timing import matmul_rate, seconds
 
@@ -33,18 +31,6 @@ def blocks_that_fit(folder):
     room = min(psutil.virtual_memory().available, shutil.disk_usage(folder).free)
     sizes = Sizes.of(RandomCheckpoint(SHAPE))
     return min(80, int(0.8 * room / 2 - 2 * sizes.embedding) // sizes.block)
-
-
-def windows(checkpoint, count, prompts):
-    rng = np.random.default_rng(0)
-    for _ in range(count):  # lengths as MMLU's: a median of about 80 tokens, and a long tail
-        lengths = rng.lognormal(4.4, 0.65, prompts).astype(int).clip(20, 1000)
-        yield Request(
-            sequences=[rng.integers(0, checkpoint.vocab_size, length) for length in lengths],
-            layers=range(1, checkpoint.depth + 1),
-            taps=[(index, -1) for index in range(prompts)],
-            sink=lambda output: None,
-        )
 
 
 def project(streamed_share, resident_share):
