@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import tee
 
 import numpy as np
@@ -105,10 +106,15 @@ class _Windows:
             self.unscored = set(range(store.n_windows)) - self.scores.committed()
         ends_on_prompt = not (rows.cloze or rows.pooled or identity["tokens"] == "assistant")
         self.by_logits = ends_on_prompt and bool((rows.answers.sizes == 1).all())
-        self.keep: Ints = np.zeros(len(rows), np.int64)
-        if rows.last or identity["tokens"] == "assistant":  # a stored token is computed anyway
-            prompts = [rows.prompts[item] for item in range(len(rows))]
-            self.keep = worth_keeping(prompts, rows.offsets[:-1] // store.window_rows)
+
+    @cached_property
+    def keep(self) -> Ints:
+        """It sorts every prompt, which a capture with nothing left to do can skip."""
+        rows = self.rows
+        if self.store.identity["tokens"] == "all":  # a stored token is computed anyway
+            return np.zeros(len(rows), np.int64)
+        prompts = [rows.prompts[item] for item in range(len(rows))]
+        return worth_keeping(prompts, rows.offsets[:-1] // self.store.window_rows)
 
     def request(self, index: int) -> Request:
         rows, window = self.rows, self.store.window(index)
