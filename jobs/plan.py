@@ -19,6 +19,7 @@ from tailrace.jobs.data.settings import Data
 from tailrace.jobs.errors import InputError
 from tailrace.jobs.sae.load import SAESource, open_saes
 from tailrace.kernels.linear import linear
+from tailrace.store.layout import dtype_name
 
 _A100_MEMORY, _A100_TFLOPS = "80GiB", 312.0  # from its data sheet, in bfloat16
 _ACHIEVED = 0.7  # the share of the matrix-multiply rate that a capture is assumed to reach
@@ -72,7 +73,7 @@ def plan(
     return {
         "model": checkpoint.name,
         "device": devices.kind,
-        "dtype": str(arrangement.dtype).removeprefix("torch."),
+        "dtype": dtype_name(arrangement.dtype),
         "stages": [{"first_layer": s[0], "last_layer": s[-1]} for s in arrangement.stages],
         "replicas": arrangement.replicas,
         "streaming": arrangement.streams,

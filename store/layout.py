@@ -12,7 +12,7 @@ from tailrace.store.files import Files
 from tailrace.store.shard import COMPRESSIONS
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    import torch
 
     from tailrace.kernels.head import Head
 
@@ -129,8 +129,8 @@ def chunk_rows(d_model: int, dtype: str) -> int:
     return min(ROW_MULTIPLE, 1 << max(0, fitting.bit_length() - 1))
 
 
-def dtype_name(tensor: "Tensor") -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def dtype_name(dtype: "torch.dtype") -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def describe_head(head: "Head") -> dict[str, Any]:
@@ -138,7 +138,7 @@ def describe_head(head: "Head") -> dict[str, Any]:
         name: getattr(head, name) for name in ("norm_weight", "norm_bias", "tokens", "unembed")
     }
     arrays = {
-        name: {"shape": list(tensor.shape), "dtype": dtype_name(tensor)}
+        name: {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype)}
         for name, tensor in tensors.items()
         if tensor is not None
     }

@@ -210,10 +210,10 @@ class Store:
         """Commit a window's rows [rows, d_model] at some layers. A sound shard there is kept."""
         rows = self.window(window)
         for layer, x in residuals.items():
-            if x.shape != (len(rows), self.d_model) or dtype_name(x) != self.dtype:
+            if x.shape != (len(rows), self.d_model) or dtype_name(x.dtype) != self.dtype:
                 raise StoreError(
                     f"window {window} takes {self.dtype} [{len(rows)}, {self.d_model}], "
-                    f"but layer {layer} is {dtype_name(x)} {list(x.shape)}."
+                    f"but layer {layer} is {dtype_name(x.dtype)} {list(x.shape)}."
                 )
             if not all(map(math.isfinite, x.detach().aminmax())):  # one pass, and no mask
                 row = rows[int(x.isfinite().all(1).int().argmin())]

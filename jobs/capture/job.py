@@ -9,7 +9,13 @@ import torch
 
 from tailrace.engine.files import fingerprint
 from tailrace.engine.model import Model
-from tailrace.jobs.capture.origin import ModelOrName, describe_edits, model_of, resolve_model
+from tailrace.jobs.capture.origin import (
+    ModelOrName,
+    closing_own,
+    describe_edits,
+    model_of,
+    resolve_model,
+)
 from tailrace.jobs.capture.rows import RowMap, Sequences, map_rows
 from tailrace.jobs.capture.settings import CaptureSettings, parse_layers, sort_options
 from tailrace.jobs.capture.windows import fill, window_rows
@@ -21,6 +27,7 @@ from tailrace.kernels.head import Head
 from tailrace.store import store as stores
 from tailrace.store.faults import Fault
 from tailrace.store.files import Location, check_space
+from tailrace.store.layout import dtype_name
 
 
 def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> Store:
@@ -43,7 +50,7 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
     checkpoint = ours.checkpoint
     layers = parse_layers(settings.layers, checkpoint.depth)
     rows = map_rows(items, format, checkpoint, settings, data_settings)
-    try:
+    with closing_own(ours, model):
         identity = _identity(ours, rows, format, settings, existing)
         dtype = torch.float32 if settings.pool or identity["upcast"] else ours.dtype
         row_bytes = checkpoint.d_model * dtype.itemsize
@@ -58,7 +65,7 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
             rows=rows.record_batches(),
             n_rows=rows.n_rows,
             d_model=checkpoint.d_model,
-            dtype=_name(dtype),
+            dtype=dtype_name(dtype),
             window_rows=window_rows(rows, row_bytes * checkpoint.depth),
             head=_head(ours, rows),
             provenance=_provenance(ours, data, data_settings, settings),
@@ -72,9 +79,6 @@ def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> S
         check_space(path, shards * row_bytes)
         store.add_layers(layers)
         fill(store, ours)
-    finally:
-        if ours is not model:
-            ours.close()
     return store
 
 
@@ -88,14 +92,11 @@ def repair(
     ours = model_of(store, model, **options)
     if ours.backend != backend:
         raise InputError(f"{store.path} was captured with --backend {backend}. Repair it so too.")
-    try:
+    with closing_own(ours, model):
         ours.placement.require_visible(store)
         store.discard(faults)
         store.restore(head=_head(ours, Sequences(store.tokens)))
         fill(store, ours)
-    finally:
-        if ours is not model:
-            ours.close()
 
 
 def _identity(
@@ -116,7 +117,7 @@ def _identity(
         "tokens": settings.tokens,
         "pool": settings.pool,
         "edits": fingerprint(describe_edits(settings.edits)) if settings.edits else None,
-        "dtype": _name(model.dtype),
+        "dtype": dtype_name(model.dtype),
         "upcast": upcast,
         "backend": model.backend,
     }
@@ -146,7 +147,3 @@ def _provenance(
 
 def _head(model: Model, sequences: Sequences) -> Head:
     return model.checkpoint.head(np.unique(sequences.first_tokens))
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

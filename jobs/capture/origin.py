@@ -1,6 +1,7 @@
 """The model behind a store: recording it, and getting it back."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -53,6 +54,11 @@ def model_of(store: Store, model: ModelOrName | None = None, **options: Any) -> 
                 "Give the model that it came from with --model, or capture again."
             )
     return found
+
+
+def closing_own(ours: Model, given: ModelOrName | None) -> AbstractContextManager[Model]:
+    """Closes `ours` afterwards, unless it is the model that the caller gave."""
+    return nullcontext(ours) if ours is given else ours
 
 
 def checkpoint_of(store: Store, model: ModelOrName | None = None) -> Checkpoint:

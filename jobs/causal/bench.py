@@ -16,13 +16,14 @@ from tailrace.jobs.causal.audit import STRENGTH, THRESHOLD, Audit, run_audit
 from tailrace.jobs.causal.mechelk import MechELK, spare_device
 from tailrace.jobs.causal.passes import on_gpu
 from tailrace.jobs.causal.printed import Printed
-from tailrace.jobs.causal.queries import Query, borrowed, dtype_name
+from tailrace.jobs.causal.queries import Query, borrowed
 from tailrace.jobs.causal.settings import Settings
 from tailrace.jobs.errors import InputError
 from tailrace.jobs.progress import progress_bar
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.load import SAEs
 from tailrace.kernels.linear import linear
+from tailrace.store.layout import dtype_name
 
 PAPER_MS = 3200.0
 _WARM_UP = {False: 1, True: 6}  # a GPU compiles kernels and records graphs in its first queries
@@ -91,7 +92,7 @@ def bench_query(model: ModelOrName, *, baseline: bool = True, **options: Any) ->
         "device": torch.cuda.get_device_name(device)
         if device.type == "cuda"
         else placement.device_type(),
-        "dtype": dtype_name(ours),
+        "dtype": dtype_name(ours.dtype),
         "work": vars(
             replace(work, latents=latents, layer=layer, queries=len(stages["query"]), batch=batch)
         ),

@@ -11,9 +11,10 @@ import torch
 from tailrace.engine.request import Ints
 from tailrace.jobs.causal.ledger import Ledger
 from tailrace.jobs.causal.mechelk import Case, Finding, MechELK, Site
-from tailrace.jobs.causal.queries import StoredQueries, dtype_name
+from tailrace.jobs.causal.queries import StoredQueries
 from tailrace.jobs.readouts.layers import fingerprint, open_results
 from tailrace.store.files import Location
+from tailrace.store.layout import dtype_name
 
 _INTS, _FLOATS, _DOUBLES = (pa.list_(kind) for kind in (pa.int32(), pa.float32(), pa.float64()))
 SCHEMA = pa.schema(
@@ -53,7 +54,7 @@ class Evidence:
             "layers": method.layers,
             **{name: getattr(method.settings, name) for name in own},
             "format": queries.store.identity["format"],
-            "dtype": dtype_name(method.model),
+            "dtype": dtype_name(method.model.dtype),
             "saes": [method.saes.entries[layer].fingerprint for layer in method.layers],
             "targets": None if targets is None else fingerprint(targets),
         }

@@ -19,7 +19,7 @@ from tailrace.jobs.causal.mechelk import sweep
 from tailrace.jobs.causal.pair_inputs import Positions, listed_pairs, stored_pairs
 from tailrace.jobs.causal.pairs import Pair, approximate, sweep_pairs
 from tailrace.jobs.causal.passes import Line, run_groups
-from tailrace.jobs.causal.queries import Query, StoredQueries, borrowed, dtype_name
+from tailrace.jobs.causal.queries import Query, StoredQueries, borrowed
 from tailrace.jobs.causal.settings import load_keywords, require_one_of
 from tailrace.jobs.data.settings import Data
 from tailrace.jobs.errors import InputError
@@ -28,6 +28,7 @@ from tailrace.jobs.readouts.layers import columns, fingerprint, left_out, open_r
 from tailrace.jobs.result import Result
 from tailrace.jobs.stats import bootstrap, mean_intervals
 from tailrace.store.files import Location
+from tailrace.store.layout import dtype_name
 from tailrace.store.manifest import digest
 from tailrace.store.results import Results
 from tailrace.store.store import Store
@@ -183,7 +184,7 @@ class _Job:
         return {
             "layers": self.layers,
             "method": self.method,
-            "dtype": dtype_name(self.model),
+            "dtype": dtype_name(self.model.dtype),
             **more,
         }
 

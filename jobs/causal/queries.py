@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tailrace.engine.model import Model, Prompt
 from tailrace.engine.request import Edit, Ints
-from tailrace.jobs.capture.origin import ModelOrName, model_of, resolve_model
+from tailrace.jobs.capture.origin import ModelOrName, closing_own, model_of, resolve_model
 from tailrace.jobs.capture.rows import RowMap, Sequences
 from tailrace.jobs.causal.passes import Line
 from tailrace.jobs.data.settings import DataSettings
@@ -21,6 +21,7 @@ from tailrace.jobs.data.tokens import tokenize
 from tailrace.jobs.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.features import Features, find_features
+from tailrace.store.layout import dtype_name
 from tailrace.store.store import Store
 
 
@@ -74,7 +75,7 @@ class StoredQueries:
             )
         self.store = store
         self.rows = RowMap(store.tokens, **{k: identity[k] for k in ("format", "tokens", "pool")})
-        usable = self.rows.cloze and not self.rows.pooled and store.dtype == dtype_name(model)
+        usable = self.rows.cloze and not self.rows.pooled and store.dtype == dtype_name(model.dtype)
         held = [layer for layer in layers if usable and layer in store.layers]
         unfinished = {layer for some in store.pending(held).values() for layer in some}
         self.layers = [layer for layer in held if layer not in unfinished]
@@ -161,12 +162,5 @@ def borrowed(
     else:
         assert model is not None
         ours = resolve_model(model, options, None)
-    try:
+    with closing_own(ours, model):
         yield ours
-    finally:
-        if ours is not model:
-            ours.close()
-
-
-def dtype_name(model: Model) -> str:
-    return str(model.dtype).removeprefix("torch.")

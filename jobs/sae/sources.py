@@ -22,6 +22,7 @@ from tailrace.jobs.data.settings import Data, DataSettings
 from tailrace.jobs.data.sheet import find_column
 from tailrace.jobs.errors import InputError
 from tailrace.jobs.sae.quality import later_tokens
+from tailrace.store.layout import dtype_name
 from tailrace.store.store import Store
 
 HELD_OUT_SHARE = 0.1  # at most
@@ -136,7 +137,7 @@ class ModelRows:
             digest.update(piece.tobytes() + b"\xff" * 4)
         self.identity = model.checkpoint.fingerprints | {
             "token_ids": digest.hexdigest()[:16],
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "dtype": dtype_name(model.dtype),
         }
 
     def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:

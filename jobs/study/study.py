@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from tailrace.engine.model import Model
 from tailrace.jobs.capture.job import capture
-from tailrace.jobs.capture.origin import ModelOrName, resolve_model
+from tailrace.jobs.capture.origin import ModelOrName, closing_own, resolve_model
 from tailrace.jobs.capture.settings import Layers, parse_layers, sort_options
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import Data, DataSettings
@@ -81,14 +81,11 @@ def study(
 
     shaping = {name: value for name, value in options.items() if name not in placement}
     for model, given, path, each in zip(models, asked, paths, chosen, strict=True):
-        try:
+        with closing_own(model, given):
             capture(model, data, path, layers=each, **shaping)
             if corpus is not None:
                 kept = {"layers": each, "tokens": "all", "format": "text", "sample": lens_sample}
                 capture(model, corpus, f"{path}-text", **kept)
-        finally:
-            if model is not given:
-                model.close()
     lenses = None if corpus is None else [train_lens(f"{p}-text", **vars(where)) for p in paths]
     common = {"group": group, "lenses": lenses, "overwrite": overwrite, **vars(where)}
     return compare(paths[::2], paths[1::2], out, **common)
