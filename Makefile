@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 SMOL := HuggingFaceTB/SmolLM2-135M
-BENCHMARKS := $(basename $(notdir $(shell grep -l __main__ tests/benchmarks/*.py)))
+BENCHMARKS := $(basename $(notdir $(shell grep -l __main__ benchmarks/*.py)))
 
 .PHONY: demo test bench gpu-check
 
@@ -17,7 +17,7 @@ test: .venv/dev
 
 bench: .venv/dev
 	set -e; for name in $(filter-out gpu_% vllm_%,$(BENCHMARKS)); do \
-		$(BIN)/python -m tests.benchmarks.$$name; done
+		$(BIN)/python -m benchmarks.$$name; done
 
 # It installs nothing, so that it runs with no network: in .venv if there is one, or else on PYTHON.
 # A file whose packages are missing is an error, but the engine's and the kernels' checks still run.
@@ -28,7 +28,7 @@ gpu-check:
 	$(GPU_PYTHON) -m pytest -m gpu --continue-on-collection-errors \
 		$$(grep -rl mark.gpu tests --include='test_*.py') || status=1; \
 	for name in $(filter gpu_%,$(BENCHMARKS)); do \
-		$(GPU_PYTHON) -m tests.benchmarks.$$name || status=1; done; \
+		$(GPU_PYTHON) -m benchmarks.$$name || status=1; done; \
 	exit $$status
 
 # torch goes first, or a package that depends on it would choose another build.

@@ -52,7 +52,7 @@ start_ray() {
         --num-cpus="$SLURM_CPUS_PER_TASK" --min-worker-port=0 --max-worker-port=0 "$@" &
 }
 await_nodes() {
-    local check='import sys; from tailrace.engine import cluster
+    local check='import sys; from tailrace.engine.parallel import cluster
 cluster.connect(sys.argv[1]); sys.exit(len(cluster.nodes()) < int(sys.argv[2]))'
     for _ in {1..60}; do
         python -c "$check" "$address" "$1" 2> /dev/null && return

@@ -1,28 +1,28 @@
 """A model as users hold it: a checkpoint, and a schedule that runs requests through it."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import os
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import fields
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.errors import ModelError
-from tailrace.engine.families import check_supported
-from tailrace.engine.generation import continue_prompts
-from tailrace.engine.placement import Placement
-from tailrace.engine.prefix_cache import worth_keeping
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.families import check_supported
+from tailrace.engine.parallel.placement import Placement
+from tailrace.engine.parallel.schedule import Schedule
 from tailrace.engine.request import Edit, Ints, Output, Request
-from tailrace.engine.schedule import Schedule
-from tailrace.engine.vllm_settings import VllmSettings
+from tailrace.engine.settings import ModelSettings
+from tailrace.engine.tree.decode import continue_prompts
+from tailrace.engine.tree.prefix_cache import worth_keeping
+from tailrace.engine.vllm.settings import VllmSettings
 
 Prompt = str | Sequence[int] | Ints
-_SETTINGS = (*fields(Placement), *fields(VllmSettings))
-LOAD_KEYWORDS = ("revision", "adapter", "backend", *(field.name for field in _SETTINGS))
+LOAD_KEYWORDS = tuple(field.name for field in fields(ModelSettings))
 
 _PROMPTS_A_REQUEST = 512
 # Half precision adds an error of 1 to 2% of a residual's length on the way through a model. An edit
@@ -42,22 +42,14 @@ class Model:
         self.dtype = placement.precision(checkpoint)
 
     @classmethod
-    def named(
-        cls,
-        name: str | Path | Checkpoint,
-        *,
-        revision: str | None = None,
-        adapter: str | Path | None = None,
-        backend: str = "native",
-        tensor_parallel: int | None = None,
-        vllm_options: Mapping[str, Any] | None = None,
-        **placement: Any,
-    ) -> Self:
-        vllm = VllmSettings.of(backend, tensor_parallel, vllm_options)
-        checked = Placement(**placement)
+    def named(cls, name: str | os.PathLike[str] | Checkpoint, settings: ModelSettings) -> Self:
+        backend = settings.backend or "native"
+        vllm = VllmSettings.of(backend, settings.tensor_parallel, settings.vllm_options)
+        placement = Placement(**{f.name: getattr(settings, f.name) for f in fields(Placement)})
         if not isinstance(name, Checkpoint):
-            name = Checkpoint(name, revision, adapter, backend)
-        return cls(name, checked, vllm)
+            adapter = os.fspath(settings.adapter) if settings.adapter else None
+            name = Checkpoint(os.fspath(name), settings.revision, adapter, backend)
+        return cls(name, placement, vllm)
 
     def __repr__(self) -> str:
         shape = f"{self.checkpoint.depth} blocks of {self.checkpoint.d_model}"
@@ -215,14 +207,3 @@ class Model:
             if 0 < (change.norm(dim=-1) / here.norm(dim=-1)).median() < SMALL_EDIT:
                 return True
         return False
-
-
-def load(name: str | Path | Checkpoint, **options: Any) -> Model:
-    """Load a model from a hub name or a folder.
-
-    Keywords: dtype, device, revision, adapter, stages, replicas, address, memory, backend.
-    With backend="vllm" also tensor_parallel and vllm_options.
-    """
-    model = Model.named(name, **options)
-    _ = model.schedule
-    return model

@@ -6,14 +6,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tailrace.store import manifest
-from tailrace.store.files import Files
+from tailrace.store.io.files import Files
 from tailrace.store.labels import label_files
 from tailrace.store.results import RECORD, Results
 from tailrace.store.tables import TableFile
 from tailrace.store.threads import ahead
 
 if TYPE_CHECKING:
-    from tailrace.store.store import Store
+    from tailrace.store.segment import Segment
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Fault:
     problem: str = ""  # missing, truncated, damaged, or from another place or store
 
 
-def suspects(store: "Store") -> list[Fault]:
+def suspects(store: "Segment") -> list[Fault]:
     """Every file that the store should have, not yet checked."""
     files, layers = store.files, store.layers
     found = [
@@ -46,7 +46,7 @@ def suspects(store: "Store") -> list[Fault]:
     return found
 
 
-def find_faults(store: "Store", progress: Callable[[int, int], object] | None) -> Iterator[Fault]:
+def find_faults(store: "Segment", progress: Callable[[int, int], object] | None) -> Iterator[Fault]:
     files = suspects(store)
     problems = ahead(lambda file: file.check(), files, store.files.threads)
     for done, (file, problem) in enumerate(zip(files, problems, strict=True), 1):
@@ -56,7 +56,7 @@ def find_faults(store: "Store", progress: Callable[[int, int], object] | None) -
             yield replace(file, problem=problem)
 
 
-def _result_parts(store: "Store", name: str) -> list[Fault]:
+def _result_parts(store: "Segment", name: str) -> list[Fault]:
     folder = f"results/{name}"
     if not store.files.exists(f"{folder}/{RECORD}"):
         return []  # begun by a job that was killed at once, or not made of parts

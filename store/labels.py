@@ -12,15 +12,15 @@ from tailrace.store.errors import StoreError
 from tailrace.store.tables import TableFile, column_digests
 
 if TYPE_CHECKING:
-    from tailrace.store.store import Store
+    from tailrace.store.segment import Segment
 
 
-def label_files(store: "Store") -> dict[int, TableFile]:
+def label_files(store: "Segment") -> dict[int, TableFile]:
     matches = (re.fullmatch(r"(\d{4,})\.parquet", name) for name in store.files.names("labels"))
     return {n: _file(store, n) for n in sorted(int(match[1]) for match in matches if match)}
 
 
-def with_labels(store: "Store", items: pa.Table) -> pa.Table:
+def with_labels(store: "Segment", items: pa.Table) -> pa.Table:
     for file in label_files(store).values():
         labels = file.read()
         for field, column in zip(labels.schema, labels.columns, strict=True):
@@ -28,7 +28,7 @@ def with_labels(store: "Store", items: pa.Table) -> pa.Table:
     return items
 
 
-def add_labels(store: "Store", table: Any, on: str | None) -> list[str]:
+def add_labels(store: "Segment", table: Any, on: str | None) -> list[str]:
     """`table` is an Arrow table, a list of dicts, a dict of columns or a data frame."""
     try:
         table = (
@@ -55,7 +55,7 @@ def add_labels(store: "Store", table: Any, on: str | None) -> list[str]:
             return list(new.column_names)
 
 
-def _choose_key(store: "Store", table: pa.Table) -> tuple[pa.Table, str]:
+def _choose_key(store: "Segment", table: pa.Table) -> tuple[pa.Table, str]:
     """The column to join on. Position alone is never trusted: a sample's order is its own."""
     names = table.column_names
     if _spelling("id", store.layout.columns) and _spelling("id", names):
@@ -84,7 +84,7 @@ def _spelling(name: str, names: Collection[str]) -> str | None:
     return name if name in names else next(alike, None)
 
 
-def _file(store: "Store", number: int) -> TableFile:
+def _file(store: "Segment", number: int) -> TableFile:
     remedy = "Delete it, and add its labels again."
     return TableFile(store.files, f"labels/{number:04d}.parquet", store.layout.checksum, remedy)
 

@@ -1,13 +1,13 @@
 """The JSON files that say what a folder holds, and how a folder is claimed for one purpose."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
-from tailrace.store.files import PARTIAL, Files
+from tailrace.store.io.files import PARTIAL, Files
 
 FORMAT_VERSION = 1
 _LITTER = {PARTIAL, ".DS_Store", "lost+found"}  # a folder that holds only these is empty
@@ -21,11 +21,6 @@ def damaged(files: Files, key: str) -> DamagedError:
     return DamagedError(
         f"{files.path}/{key} is damaged. Restore it from a copy, or use a new path."
     )
-
-
-def digest(value: Any) -> str:
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def encode_json(value: Any) -> list[bytes]:

@@ -6,9 +6,11 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from tailrace.kernels.hashing import digest
 from tailrace.store import manifest
 from tailrace.store.errors import StoreError
-from tailrace.store.files import Location, open_files
+from tailrace.store.io.files import open_files
+from tailrace.store.io.location import Location
 from tailrace.store.tables import TableFile
 from tailrace.store.threads import ahead
 
@@ -27,7 +29,7 @@ class Results:
             raise manifest.damaged(self._files, RECORD)
         self.settings: dict[str, Any] = record["settings"]
         self.store: dict[str, Any] = record["store"]  # what identifies the store that was read
-        self._checksum = manifest.digest(record)
+        self._checksum = digest(record)
 
     def __reduce__(self) -> tuple[type[Self], tuple[str]]:
         return type(self), (self.path,)  # so a worker that cannot see the path says so at once

@@ -3,14 +3,14 @@
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from tailrace.store.files import human_bytes
+from tailrace.store.io.files import human_bytes
 from tailrace.store.manifest import FORMAT_VERSION
 
 if TYPE_CHECKING:
-    from tailrace.store.store import Store
+    from tailrace.store.segment import Segment
 
 
-def summarize(store: "Store") -> dict[str, Any]:
+def summarize(store: "Segment") -> dict[str, Any]:
     """Shards are counted by name, as asking 100,000 of them their size takes too long."""
     layers = store.layers
     arrays = [store.layout.layer(store.files, layer) for layer in layers]
@@ -40,7 +40,7 @@ def summarize(store: "Store") -> dict[str, Any]:
     }
 
 
-def _label_names(store: "Store") -> list[str]:
+def _label_names(store: "Segment") -> list[str]:
     if not store.files.names("labels"):  # the usual case, which then needs no pyarrow
         return []
     from tailrace.store.labels import label_files
@@ -61,7 +61,7 @@ def for_people(info: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in facts.items() if value not in (None, [])}
 
 
-def as_html(store: "Store") -> str:
+def as_html(store: "Segment") -> str:
     facts = for_people(summarize(store))
     cell = 'style="text-align:left"'
     rows = "".join(

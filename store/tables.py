@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
-from tailrace.store.files import Files
-from tailrace.store.manifest import digest
+from tailrace.store.io.files import Files
 from tailrace.store.rows import Selection, as_array
 
 GROUP_ROWS = 1 << 17  # a row group: the least that reading a range of rows decodes

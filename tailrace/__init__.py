@@ -8,68 +8,68 @@ __version__ = "0.2.0"
 
 # Imported on first use, so that `tailrace --help` and `tailrace info` need no torch.
 _MODULES = {
-    "InputError": "jobs.errors",
+    "InputError": "jobs.core.errors",
     "ModelError": "engine.errors",
     "StoreError": "store.errors",
-    "load": "engine.model",
+    "load": "jobs.core.models",
     "Model": "engine.model",
     "Edit": "engine.request",
     "capture": "jobs.capture.job",
-    "open": "jobs.opened",
-    "Store": "jobs.opened",
-    "Result": "jobs.result",
-    "lens": "jobs.readouts.lens",
-    "probe": "jobs.readouts.probe",
-    "load_probe": "jobs.readouts.direction",
-    "train_lens": "jobs.readouts.tuned_lens",
-    "compare": "jobs.study.compare",
-    "report": "jobs.study.report",
-    "study": "jobs.study.study",
+    "open": "jobs.core.store",
+    "Store": "jobs.core.store",
+    "Result": "jobs.core.result",
+    "lens": "jobs.lens.logit_lens",
+    "probe": "jobs.probe.job",
+    "load_probe": "jobs.probe.direction",
+    "train_lens": "jobs.lens.tuned_lens",
+    "compare": "jobs.papers.unlocked.compare",
+    "report": "jobs.papers.unlocked.report",
+    "study": "jobs.papers.unlocked.study",
     "load_sae": "jobs.sae.load",
     "open_saes": "jobs.sae.load",
     "SAE": "jobs.sae.autoencoder",
     "features": "jobs.sae.features",
     "encode_sae": "jobs.sae.encode",
     "train_sae": "jobs.sae.train",
-    "patch": "jobs.causal.patch",
-    "cks": "jobs.causal.cks",
-    "audit": "jobs.causal.audit",
-    "elicit": "jobs.causal.elicit",
-    "evaluate": "jobs.evaluate.job",
-    "quirky": "jobs.quirky.job",
-    "plan": "jobs.plan",
+    "patch": "jobs.patching.job",
+    "cks": "jobs.papers.mechelk.cks",
+    "audit": "jobs.papers.mechelk.audit",
+    "elicit": "jobs.papers.mechelk.elicit",
+    "evaluate": "jobs.papers.mechelk.evaluate.job",
+    "quirky": "jobs.papers.mechelk.quirky.job",
+    "plan": "jobs.plan.job",
 }
 
 if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.engine.errors import ModelError as ModelError
     from tailrace.engine.model import Model as Model
-    from tailrace.engine.model import load as load
     from tailrace.engine.request import Edit as Edit
     from tailrace.jobs.capture.job import capture as capture
-    from tailrace.jobs.causal.audit import audit as audit
-    from tailrace.jobs.causal.cks import cks as cks
-    from tailrace.jobs.causal.elicit import elicit as elicit
-    from tailrace.jobs.causal.patch import patch as patch
-    from tailrace.jobs.errors import InputError as InputError
-    from tailrace.jobs.evaluate.job import evaluate as evaluate
-    from tailrace.jobs.opened import Store as Store
-    from tailrace.jobs.opened import open as open
-    from tailrace.jobs.plan import plan as plan
-    from tailrace.jobs.quirky.job import quirky as quirky
-    from tailrace.jobs.readouts.direction import load_probe as load_probe
-    from tailrace.jobs.readouts.lens import lens as lens
-    from tailrace.jobs.readouts.probe import probe as probe
-    from tailrace.jobs.readouts.tuned_lens import train_lens as train_lens
-    from tailrace.jobs.result import Result as Result
+    from tailrace.jobs.core.errors import InputError as InputError
+    from tailrace.jobs.core.models import load as load
+    from tailrace.jobs.core.result import Result as Result
+    from tailrace.jobs.core.store import Store as Store
+    from tailrace.jobs.core.store import open as open
+    from tailrace.jobs.lens.logit_lens import lens as lens
+    from tailrace.jobs.lens.tuned_lens import train_lens as train_lens
+    from tailrace.jobs.papers.mechelk.audit import audit as audit
+    from tailrace.jobs.papers.mechelk.cks import cks as cks
+    from tailrace.jobs.papers.mechelk.elicit import elicit as elicit
+    from tailrace.jobs.papers.mechelk.evaluate.job import evaluate as evaluate
+    from tailrace.jobs.papers.mechelk.quirky.job import quirky as quirky
+    from tailrace.jobs.papers.unlocked.compare import compare as compare
+    from tailrace.jobs.papers.unlocked.report import report as report
+    from tailrace.jobs.papers.unlocked.study import study as study
+    from tailrace.jobs.patching.job import patch as patch
+    from tailrace.jobs.plan.job import plan as plan
+    from tailrace.jobs.probe.direction import load_probe as load_probe
+    from tailrace.jobs.probe.job import probe as probe
     from tailrace.jobs.sae.autoencoder import SAE as SAE
     from tailrace.jobs.sae.encode import encode_sae as encode_sae
     from tailrace.jobs.sae.features import features as features
     from tailrace.jobs.sae.load import load_sae as load_sae
     from tailrace.jobs.sae.load import open_saes as open_saes
     from tailrace.jobs.sae.train import train_sae as train_sae
-    from tailrace.jobs.study.compare import compare as compare
-    from tailrace.jobs.study.report import report as report
-    from tailrace.jobs.study.study import study as study
     from tailrace.store.errors import StoreError as StoreError
 else:
     __all__ = list(_MODULES)

@@ -6,7 +6,7 @@ import warnings
 
 from tailrace.cli.output import printable
 from tailrace.engine.errors import ModelError
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 from tailrace.store.errors import StoreError
 
 

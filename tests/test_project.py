@@ -25,7 +25,7 @@ MAY_IMPORT = {
 ONLY_IN = {
     "cupy": "_cuda.py",  # the gpu extra
     "triton": "_triton.py",  # comes with torch's CUDA build
-    "vllm": "/vllm_",  # the vllm extra
+    "vllm": "engine/vllm/",  # the vllm extra
     "ml_dtypes": "zarr_bfloat16.py",  # for those who read a store with zarr-python
     "zarr": "zarr_bfloat16.py",
 }

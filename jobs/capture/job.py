@@ -9,47 +9,33 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from tailrace.engine.files import fingerprint
 from tailrace.engine.model import Model
-from tailrace.jobs.capture.origin import (
-    ModelOrName,
-    closing_own,
-    describe_edits,
-    model_of,
-    resolve_model,
-)
+from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.capture.rows import RowMap, map_rows
-from tailrace.jobs.capture.settings import CaptureSettings, parse_layers, sort_options
+from tailrace.jobs.capture.settings import CaptureSettings
 from tailrace.jobs.capture.windows import fill, window_rows
+from tailrace.jobs.core.common_settings import ModelOrName
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.layers import parse_layers
+from tailrace.jobs.core.models import closing_own, describe_edits, model_of, resolve_model
+from tailrace.jobs.core.progress import waiting
+from tailrace.jobs.core.settings import public
+from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import Data, DataSettings
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.opened import Store
-from tailrace.jobs.progress import waiting
+from tailrace.kernels.hashing import short_digest
 from tailrace.kernels.head import Head
-from tailrace.store import store as stores
-from tailrace.store.array import ITEM_BYTES
 from tailrace.store.faults import Fault
-from tailrace.store.files import Location, check_space
-from tailrace.store.layout import dtype_name
+from tailrace.store.io.files import check_space
+from tailrace.store.io.location import Location
+from tailrace.store.schema import dtype_name
+from tailrace.store.zarr.array import ITEM_BYTES
 
 
-def capture(model: ModelOrName, data: Data, path: Location, **options: Any) -> Store:
-    """Capture `data` into the store at `path`. The same call resumes, and can add layers.
-
-    model: a loaded model, or a name.
-    data: a file or folder, a built-in name, a list of strings or dicts, or an Arrow table.
-    layers: "all" (1 to the depth), "even:10", "3,7,11", "4-8", or numbers.
-    tokens: "last", "all" or "assistant". With pool="mean", their mean is kept.
-    edits: applied to every item before its residuals are read.
-    compression: "zstd" or "lz4".
-    Prompts: format, template, chat, date, sample, seed, shots, shots_from.
-    Files: question_column, prompt_column, choices_columns, answer_column, answer_kind, delimiter,
-        encoding.
-    With a name, as for `load`: dtype, device, revision, adapter, stages, replicas, address, memory,
-        backend, tensor_parallel, vllm_options.
-    """
-    return prepare(model, data, path, **options).run()
+@public(CaptureSettings)
+def capture(settings: CaptureSettings) -> Store:
+    """Run a model over data, into a store. The same call resumes, and can add layers."""
+    return prepare(settings).run()
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -104,14 +90,15 @@ class Prepared:
         )
 
 
-def prepare(model: ModelOrName, data: Data, path: Location, **options: Any) -> Prepared:
+def prepare(settings: CaptureSettings) -> Prepared:
     """The part of `capture` that finds mistakes in its arguments."""
-    settings, data_settings, load_options = sort_options(options)
+    model, data, path = settings.model, settings.data, settings.path
+    data_settings = settings.part(DataSettings)
     read = read_items(data, data_settings)
     existing = Store(path) if Store.exists(path) else None
     data_settings = data_settings.dated(existing.provenance.get("date") if existing else None)
     with waiting("opening the model"):
-        ours = resolve_model(model, load_options, existing)
+        ours = resolve_model(model, settings, existing)
     if ours.vllm:
         ours.vllm.check_runs(edited=bool(settings.edits))
     layers = parse_layers(settings.layers, ours.checkpoint.depth)
@@ -132,13 +119,13 @@ def prepare(model: ModelOrName, data: Data, path: Location, **options: Any) -> P
 
 
 def repair(
-    store: stores.Store, faults: list[Fault], model: ModelOrName | None = None, **options: Any
+    store: Store, faults: list[Fault], model: ModelOrName | None = None, **options: Any
 ) -> None:
     """Compute again what `store.verify` found missing or damaged."""
     backend = store.identity["backend"]
     if not isinstance(model, Model):
         options["backend"] = options.get("backend") or backend
-    ours = model_of(store, model, **options)
+    ours = model_of(store, model, ModelSettings(**options))
     if ours.backend != backend:
         raise InputError(f"{store.path} was captured with --backend {backend}. Repair it so too.")
     with closing_own(ours, model):
@@ -163,7 +150,7 @@ def _identity(
         "format": format,
         "tokens": settings.tokens,
         "pool": settings.pool,
-        "edits": fingerprint(describe_edits(settings.edits)) if settings.edits else None,
+        "edits": short_digest(describe_edits(settings.edits)) if settings.edits else None,
         "dtype": dtype_name(model.dtype),
         "upcast": upcast,
         "backend": model.backend,

@@ -15,10 +15,10 @@ from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.data.tokens import tokenize
 
 if TYPE_CHECKING:
-    from tailrace.engine.checkpoint import Checkpoint
-    from tailrace.jobs.capture.settings import CaptureSettings
+    from tailrace.engine.models.checkpoint import Checkpoint
+    from tailrace.jobs.capture.settings import KeepSettings
+    from tailrace.jobs.core.store import Store
     from tailrace.jobs.data.items import Items
-    from tailrace.store.store import Store
 
 _ROWS_A_BATCH = 1 << 16
 
@@ -174,7 +174,7 @@ def _expand(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def map_rows(
-    items: "Items", checkpoint: "Checkpoint", kept: "CaptureSettings", data: DataSettings
+    items: "Items", checkpoint: "Checkpoint", kept: "KeepSettings", data: DataSettings
 ) -> RowMap:
     """Tokenise the items, and refuse any that the model cannot take."""
     tokens = tokenize(

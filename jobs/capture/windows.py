@@ -12,14 +12,14 @@ from torch import Tensor
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.model import Model
-from tailrace.engine.prefix_cache import worth_keeping
 from tailrace.engine.request import Ints, Output, Request
-from tailrace.jobs.capture.origin import edits_of
+from tailrace.engine.tree.prefix_cache import worth_keeping
 from tailrace.jobs.capture.rows import RowMap
-from tailrace.jobs.runner import run_units
+from tailrace.jobs.core.models import edits_of
+from tailrace.jobs.core.runner import run_units
+from tailrace.jobs.core.store import Store
 from tailrace.kernels.options import project_options
 from tailrace.store.results import Results
-from tailrace.store.store import Store
 
 _SHARD_STEP = 64
 _MAX_WINDOW_ROWS, _MAX_WINDOW_BYTES = 4096, 4 << 30

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tailrace.jobs.data.sheet import Sheet, excerpt, is_missing
+from tailrace.jobs.core.errors import excerpt
+from tailrace.jobs.data.sheet import Sheet, is_missing
 
 _MEANINGS = {
     "letter": "a letter",

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.facts import fact_questions
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.data.sheet import Sheet
-from tailrace.jobs.errors import InputError
 
 _HUB = {
     "mmlu": ("cais/mmlu", "all/test"),

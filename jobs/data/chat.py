@@ -10,8 +10,8 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.sheet import RowError
-from tailrace.jobs.errors import InputError
 
 Message = dict[str, Any]
 Span = tuple[int, int, int]  # start, end, turn

@@ -8,20 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.data.answers import readings, settle_answers
 from tailrace.jobs.data.published import rewrite_published
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import (
-    RowError,
-    Sheet,
-    as_list,
-    as_text,
-    column_key,
-    excerpt,
-    is_missing,
-    log,
-)
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.data.sheet import RowError, Sheet, as_list, as_text, is_missing, log
+from tailrace.store.names import column_key
 
 TYPES = {
     "prompt": pa.string(),

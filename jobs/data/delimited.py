@@ -8,18 +8,11 @@ from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
+from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.data.answers import readings
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import (
-    MAX_CHARACTERS,
-    MAX_COLUMNS,
-    Cells,
-    Sheet,
-    column_key,
-    excerpt,
-    log,
-)
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.data.sheet import MAX_CHARACTERS, MAX_COLUMNS, Cells, Sheet, log
+from tailrace.store.names import column_key
 
 HEAD_ROWS = 30  # the header is looked for among these
 _HEADINGS = {"question", "prompt", "text", "statement", "messages", "input_ids", "id", "answer"}

@@ -11,11 +11,11 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.builtin import NAMES, read_builtin
 from tailrace.jobs.data.delimited import is_table, read_delimited
 from tailrace.jobs.data.settings import Data, DataSettings
 from tailrace.jobs.data.sheet import MAX_DEPTH, Sheet, log
-from tailrace.jobs.errors import InputError
 
 MAX_FILE_BYTES = 2**31
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".txt")

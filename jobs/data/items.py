@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,14 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.data.columns import TYPES, listing, standardise
 from tailrace.jobs.data.files import read_sheets
 from tailrace.jobs.data.prompts import with_examples, write_prompts
 from tailrace.jobs.data.settings import Data, DataSettings
 from tailrace.jobs.data.sheet import Sheet, as_text, collector_paused, log
 from tailrace.jobs.data.table import to_table
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.progress import waiting
 
 _FIRST = ("prompt", "choices", "answer")
 
@@ -50,7 +49,7 @@ def read_items(data: Data, settings: DataSettings) -> Items:
     if settings.shots_from is not None:
         if format == "text":
             raise InputError("--shots needs answered examples: use the letters or cloze format.")
-        examples = _load(settings.shots_from, replace(settings, format=format)).table
+        examples = _load(settings.shots_from, settings.part(DataSettings, format=format)).table
         items = with_examples(items, examples, format, settings.shots)
     if (
         format != "text"

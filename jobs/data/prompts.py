@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import MAX_CHARACTERS, RowError, Sheet, as_text, excerpt, log
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.data.sheet import MAX_CHARACTERS, RowError, Sheet, as_text, log
 
 PATTERNS = {
     "letters": "Question: {question}\n{choices}\nAnswer:",

@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.data.draws import seeded_order, wrong_choices
 from tailrace.jobs.data.files import read_file
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import RowError, Sheet, as_list, as_text, excerpt, is_missing
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.data.sheet import RowError, Sheet, as_list, as_text, is_missing
 
 Question = tuple[str, list[str], int | None]
 

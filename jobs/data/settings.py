@@ -1,54 +1,36 @@
-"""Every setting that shapes the items of a capture."""
+"""The options that say how data is read, and how it becomes prompts."""
 
 import datetime
 import io
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, Union
 
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.keywords import whole_number
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.option_types import Count, Natural, Within
+from tailrace.jobs.core.settings import Settings
+from tailrace.store.io.location import Location
 
-# A path, a built-in name, strings or dicts, or a table (Arrow, or whatever converts to it).
-Data: TypeAlias = str | os.PathLike[str] | Iterable[str | Mapping[str, Any]]
+if TYPE_CHECKING:
+    from pyarrow import Table
 
-FORMATS = ("letters", "cloze", "text")
-ANSWER_KINDS = ("letter", "index0", "index1", "text")
+# A path, a built-in name, strings or dicts, or a table. The reader says what else is wrong.
+Data: TypeAlias = Union[Location, Iterable[str | Mapping[str, Any]], "Table", Any]
+Format: TypeAlias = Literal["letters", "cloze", "text"]
+AnswerKind: TypeAlias = Literal["letter", "index0", "index1", "text"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    """The keywords of `capture` that say how data becomes prompts. See docs/inputs.md."""
+class FileSettings(Settings):
+    """How text files are read."""
 
-    format: str | None = None
-    template: str | None = None
-    chat: bool = False
-    date: str | None = None  # for a chat template that prints one; by default today's
-    sample: int | None = None
-    seed: int = 42
-    shots: int = 0
-    shots_from: Data | None = None
-    question_column: str | None = None
-    prompt_column: str | None = None
-    choices_columns: str | Sequence[str] | None = None
-    answer_column: str | None = None
-    answer_kind: str | None = None
     delimiter: str | None = None
+    """The character between a table's cells. By default it is detected."""
     encoding: str = "utf-8"
+    """The encoding of text files, such as cp1252 or utf-16."""
 
     def __post_init__(self) -> None:
-        for name, allowed in (("format", FORMATS), ("answer_kind", ANSWER_KINDS)):
-            if (value := getattr(self, name)) not in (None, *allowed):
-                raise InputError(f"{name} is {value!r}; use one of {', '.join(allowed)}.")
-        if self.sample is not None:
-            whole_number("sample", self.sample, 1)
-        whole_number("seed", self.seed, 0, below=2**128)
-        whole_number("shots", self.shots, 0)
-        if bool(self.shots) != (self.shots_from is not None):
-            raise InputError("--shots and --shots-from go together: how many examples, and whose.")
-        if self.question_column and self.prompt_column:
-            raise InputError("give --question-column or --prompt-column, not both.")
+        super().__post_init__()
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise InputError(f"delimiter is {self.delimiter!r}; use one character, such as ';'.")
         try:
@@ -57,6 +39,46 @@ class DataSettings:
             raise InputError(
                 f"encoding {self.encoding!r} is unknown; use one such as cp1252 or utf-16."
             ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(FileSettings):
+    """How data becomes prompts."""
+
+    format: Format | None = None
+    """How a question and its choices are written. By default letters where items have choices,
+    and otherwise text."""
+    template: str | None = None
+    """A pattern for the prompt, with {question}, {choices} or any column in braces."""
+    chat: bool = False
+    """Put each prompt in the model's chat template."""
+    date: str | datetime.date | None = None
+    """The date for a chat template that prints one, such as 2025-01-31. By default today's."""
+    sample: Count | None = None
+    """Use this many items, drawn by the seed."""
+    seed: Annotated[int, Within(least=0, below=2**128)] = 42
+    """The seed of the sample and of shuffled choices."""
+    shots: Natural = 0
+    """Put this many answered examples before each prompt."""
+    shots_from: Data | None = None
+    """The data that those examples come from."""
+    question_column: str | None = None
+    """The column that goes into the pattern."""
+    prompt_column: str | None = None
+    """A column of prompts to use as typed."""
+    choices_columns: str | Sequence[str] | None = None
+    """A column for each choice, as in A,B,C, or one column of lists."""
+    answer_column: str | None = None
+    """The column of right answers."""
+    answer_kind: AnswerKind | None = None
+    """What an answer is, if the file leaves it open."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.shots) != (self.shots_from is not None):
+            raise InputError("--shots and --shots-from go together: how many examples, and whose.")
+        if self.question_column and self.prompt_column:
+            raise InputError("give --question-column or --prompt-column, not both.")
         try:
             datetime.date.fromisoformat(str(self.date or datetime.date.today()))
         except ValueError:

@@ -13,7 +13,8 @@ from numbers import Number
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError, excerpt
+from tailrace.store.names import column_key, find_column
 
 MAX_CHARACTERS = 4_000_000  # of one cell or prompt: about a million tokens
 MAX_COLUMNS = 10_000
@@ -130,30 +131,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
-
-
-def column_key(name: str) -> str:
-    """A column's name without the case, spaces and punctuation that people and R vary."""
-    return "_".join(re.sub("[-.:]", " ", name.casefold()).split())
-
-
-def find_column(columns: Iterable[str], *names: str) -> str | None:
-    """The spelling in `columns` of the first of `names` that is there."""
-    columns = list(columns)
-    for name in names:
-        if name in columns:
-            return name
-        key = column_key(name)
-        for column in columns:
-            if column_key(column) == key:
-                return column
-    return None
-
-
-def excerpt(value: Any, length: int = 50) -> str:
-    """A value, quoted and cut to fit in a message."""
-    text = str(value)
-    return repr(text if len(text) <= length else text[:length] + "…")
 
 
 def is_missing(value: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from tailrace.jobs.data.sheet import MAX_DEPTH, Cells, RowError, Sheet, excerpt, log
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError, excerpt
+from tailrace.jobs.data.sheet import MAX_DEPTH, Cells, RowError, Sheet, log
 
 MAX_FIELDS = 256  # mappings with more distinct keys than this are lookups, not records
 

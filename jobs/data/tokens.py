@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tailrace.jobs.core.errors import InputError, excerpt
+from tailrace.jobs.core.progress import progress_bar
 from tailrace.jobs.data import chat
 from tailrace.jobs.data.encoder import Added, Encoder, Ids
 from tailrace.jobs.data.prompts import answer_texts
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import RowError, collector_paused, excerpt
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.progress import progress_bar
+from tailrace.jobs.data.sheet import RowError, collector_paused
 
 BATCH_BYTES = 1 << 19  # the tokenizer holds about a hundred bytes a token while it works
 TEMPLATE_ROLE = "template"

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import Fitted, Given, Method, Task
-from tailrace.jobs.stats import Array
 
 RESTARTS, STEPS, WEIGHT_DECAY = 10, 100, 0.01
 MOST_ITEMS = 4000  # they are held in memory

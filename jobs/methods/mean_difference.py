@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import Fitted, Given, Method, Task, fit_linear
-from tailrace.jobs.stats import Array
 
 
 def fit(task: Task, given: Given) -> Fitted:

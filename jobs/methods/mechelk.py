@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tailrace.jobs.causal.modes import calibrate_blind, steer_cases, try_strengths
-from tailrace.jobs.causal.rule import SIGNALS, Signals
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import Fitted, Given, Method, Task
-from tailrace.jobs.stats import Array
+from tailrace.jobs.papers.mechelk.modes import calibrate_blind, steer_cases, try_strengths
+from tailrace.jobs.papers.mechelk.rule import SIGNALS, Signals
 
 
 def signals(given: Given) -> Sequence[str]:

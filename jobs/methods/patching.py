@@ -6,9 +6,9 @@ its patched score.
 
 import numpy as np
 
-from tailrace.jobs.causal.mechelk import sweep
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import Fitted, Given, Method, Task
-from tailrace.jobs.stats import Array
+from tailrace.jobs.patching.answer_sweep import sweep
 
 
 def fit(task: Task, given: Given) -> Fitted:

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import FOLDS, Fitted, Given, Method, Task, fit_linear
-from tailrace.jobs.readouts.fit import Pipeline, side_by_side
-from tailrace.jobs.readouts.solver import Target
-from tailrace.jobs.stats import Array
+from tailrace.jobs.probe.fit import Pipeline, side_by_side
+from tailrace.jobs.probe.solver import Target
 
 C, COMPONENTS = 1.0, 256
 _TO_PICK_A_LAYER = 1e-3  # about the error of a logit. The chosen layer's probe is exact

@@ -5,9 +5,9 @@ import pkgutil
 from collections.abc import Sequence
 
 from tailrace.jobs import methods
-from tailrace.jobs.causal.settings import require_one_of
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.methods.task import Method
+from tailrace.jobs.papers.mechelk.settings import require_one_of
 
 
 def built_in() -> dict[str, Method]:

@@ -8,13 +8,14 @@ import torch
 
 from tailrace.engine.model import SMALL_EDIT
 from tailrace.engine.request import Edit
-from tailrace.jobs.causal.ledger import Ledger
-from tailrace.jobs.causal.modes import STRENGTHS
-from tailrace.jobs.causal.passes import Line, run_groups
+from tailrace.jobs.core.context import open_results
+from tailrace.jobs.core.result_cache import ResultCache
+from tailrace.jobs.core.scoring import Line, run_groups
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.repe_reading import find_direction
 from tailrace.jobs.methods.task import Fitted, Given, Method, Task
-from tailrace.jobs.readouts.layers import fingerprint, open_results
-from tailrace.jobs.stats import Array
+from tailrace.jobs.papers.mechelk.modes import STRENGTHS
+from tailrace.kernels.hashing import array_digest
 
 
 def fit(task: Task, given: Given) -> Fitted:
@@ -36,10 +37,12 @@ def fit(task: Task, given: Given) -> Fitted:
 
     def saved(items: Array, strengths: Sequence[float]) -> list[Array]:
         # The pairs name the direction: its last bits differ from one machine to the next.
-        source = fingerprint(pairs.items, pairs.answers, np.array([given.seed]))
-        settings = {"layer": layer, "pairs": source, "items": fingerprint(items)}
+        source = array_digest(pairs.items, pairs.answers, np.array([given.seed]))
+        settings = {"layer": layer, "pairs": source, "items": array_digest(items)}
         results = open_results(task.store, "repe", settings | {"strengths": strengths}, None)
-        table = Ledger(results, items).fill(lambda some: steer(some, strengths), model, "steering")
+        table = ResultCache(results, items).fill(
+            lambda some: steer(some, strengths), model, "steering"
+        )
         return [task.by_item(items, x) for x in np.array(table["scores"].to_pylist()).T]
 
     strength = STRENGTHS[np.argmax(list(map(known.accuracy, saved(known.items, STRENGTHS))))]

@@ -6,9 +6,9 @@ right answer and with a wrong one.
 
 import numpy as np
 
-from tailrace.jobs.causal.draws import with_decoys
+from tailrace.jobs.core.draws import with_decoys
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import Fitted, Given, Labelled, Method, Task
-from tailrace.jobs.stats import Array
 
 PAIRS = 200
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods import probe
 from tailrace.jobs.methods.task import Fitted, Given, Method, Task
-from tailrace.jobs.stats import Array
 
 
 def fit(task: Task, given: Given) -> Fitted:

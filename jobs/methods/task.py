@@ -8,17 +8,18 @@ from typing import Any, Self
 import numpy as np
 
 from tailrace.engine.model import Model
-from tailrace.jobs.causal.evidence import Evidence
-from tailrace.jobs.causal.mechelk import MechELK
-from tailrace.jobs.causal.queries import StoredQueries
-from tailrace.jobs.readouts.fit import EVERYTHING
-from tailrace.jobs.readouts.items import n_choices, padded
-from tailrace.jobs.readouts.vectors import Spans, Vectors
-from tailrace.jobs.runner import fan_out
+from tailrace.jobs.core.items import n_choices, padded
+from tailrace.jobs.core.runner import fan_out
+from tailrace.jobs.core.spans import Spans
+from tailrace.jobs.core.stats import Array
+from tailrace.jobs.core.store import Store
+from tailrace.jobs.papers.mechelk.algorithm import MechELK
+from tailrace.jobs.papers.mechelk.evidence import Evidence
+from tailrace.jobs.patching.queries import StoredQueries
+from tailrace.jobs.probe.fit import EVERYTHING
+from tailrace.jobs.probe.vectors import Vectors
 from tailrace.jobs.sae.encode import encode_sae
 from tailrace.jobs.sae.features import Features, features
-from tailrace.jobs.stats import Array
-from tailrace.store.store import Store
 
 FOLDS = 3  # of the training items, to pick a layer
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 from tailrace.kernels.encoder import Encoder, encode, reference
 
 Normalize = Literal["none", "center", "length", "standardize"]

@@ -9,19 +9,19 @@ import pyarrow as pa
 import torch
 from scipy import sparse
 
-from tailrace.jobs import opened
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.keywords import check_keywords
-from tailrace.jobs.progress import waiting
-from tailrace.jobs.readouts.layers import Layers, Workers, choose_layers
-from tailrace.jobs.result import Result
-from tailrace.jobs.runner import fan_out, run_units
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.keywords import check_keywords
+from tailrace.jobs.core.layers import Workers, choose_layers
+from tailrace.jobs.core.option_types import Layers
+from tailrace.jobs.core.progress import waiting
+from tailrace.jobs.core.result import Result
+from tailrace.jobs.core.runner import fan_out, run_units
+from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.features import Features
 from tailrace.jobs.sae.load import SAEs, SAESource, open_saes
 from tailrace.jobs.sae.quality import OUTSIZED, Variance, measure
-from tailrace.store.files import Location
-from tailrace.store.store import Store
+from tailrace.store.io.location import Location
 
 _POOR_FIT = 0.8
 
@@ -30,7 +30,7 @@ def encode_sae(
     store: Location | Store,
     saes: SAESource,
     *,
-    layers: Layers = None,
+    layers: Layers | None = None,
     device: str | torch.device | None = None,
     out: Location | None = None,
     workers: int | None = None,
@@ -43,7 +43,7 @@ def encode_sae(
     `load_sae`. `details` has each latent that fired: layer, latent, rows, mean, largest.
     """
     check_keywords("encode_sae", options, inspect.signature(open_saes).parameters, encode_sae)
-    store, where = opened.open(store), Workers(workers=workers, address=address)
+    store, where = open_store(store), Workers(workers=workers, address=address)
     opened_saes = open_saes(saes, **options)
     chosen = _choose(store, opened_saes, layers)
     here = local_device("cpu" if where.on_ray and device is None else device)
@@ -86,7 +86,7 @@ def local_device(device: str | torch.device | None) -> torch.device:
     return torch.device(device or ("cuda" if gpus else "cpu"))
 
 
-def _choose(store: Store, saes: SAEs, layers: Layers) -> list[int]:
+def _choose(store: Store, saes: SAEs, layers: Layers | None) -> list[int]:
     saes.check(d_model=store.d_model, depth=store.provenance.get("depth"))
     if layers is None or (isinstance(layers, str) and layers == "all"):
         layers = [layer for layer in store.layers if layer in saes]

@@ -13,18 +13,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from tailrace.jobs import opened
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.progress import progress_bar, waiting
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.progress import progress_bar, waiting
+from tailrace.jobs.core.store import Store, open_store
+from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
-from tailrace.store.files import Location, open_files
-from tailrace.store.manifest import digest
+from tailrace.store.io.files import open_files
+from tailrace.store.io.location import Location
 from tailrace.store.results import RECORD, Results
 from tailrace.store.rows import Rows, as_array, select
-from tailrace.store.store import Store
 
 if TYPE_CHECKING:
-    from tailrace.jobs.capture.origin import ModelOrName
+    from tailrace.jobs.core.common_settings import ModelOrName
     from tailrace.jobs.sae.autoencoder import SAE
     from tailrace.jobs.sae.load import SAESource
 
@@ -138,7 +138,7 @@ def features(
     out: Location | None = None,
 ) -> Features:
     """The stored codes of `layer`. `sae` picks among several, and `out` is as it was to encode."""
-    store = opened.open(store)
+    store = open_store(store)
     everything = _stored(store, out)
     found = [each for each in everything if layer in (None, each.layer)]
     if sae is not None:
@@ -191,7 +191,7 @@ def _stored(store: Store, out: Location | None) -> list[Features]:
 def _texts(
     store: Store, places: pa.Table, context: int, model: "ModelOrName | None"
 ) -> dict[str, pa.Array]:
-    from tailrace.jobs.capture.origin import checkpoint_of
+    from tailrace.jobs.core.models import checkpoint_of
 
     decode, texts = checkpoint_of(store, model).tokenizer.decode, []
     tokens = store.table("tokens").take(places["item"].to_numpy(), ["prompt", "answers"])

@@ -15,12 +15,12 @@ import huggingface_hub
 import torch
 from safetensors import SafetensorError
 
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.keywords import positive_number
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.keywords import positive_number
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.formats import MARKERS, Description, describe
-from tailrace.store.files import Location
-from tailrace.store.manifest import digest
+from tailrace.kernels.hashing import digest
+from tailrace.store.io.location import Location
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

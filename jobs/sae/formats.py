@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE, Normalize
 
 # The file that marks a folder as a checkpoint. SAELens and sparsify share the first.

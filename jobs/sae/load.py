@@ -6,11 +6,11 @@ from typing import Any, Self, TypeAlias
 
 import torch
 
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.find import Stored, at_layer, find_saes
-from tailrace.store.files import Location
-from tailrace.store.manifest import digest
+from tailrace.kernels.hashing import digest
+from tailrace.store.io.location import Location
 
 SAESource: TypeAlias = "Location | SAE | Mapping[int, SAE | Location]"
 CACHE_BYTES = 4 << 30

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.request import Edit, Ints, Request
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.sae.autoencoder import SAE
-from tailrace.jobs.stats import Array
 
 if TYPE_CHECKING:  # it imports transformers, which encoding does not need
     from tailrace.engine.model import Model

@@ -20,15 +20,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tailrace.engine.sizes import free_bytes
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.progress import progress_bar
-from tailrace.jobs.runner import run_units
+from tailrace.engine.parallel.memory import free_bytes
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.progress import progress_bar
+from tailrace.jobs.core.runner import run_units
 from tailrace.jobs.sae.formats import write_saelens
 from tailrace.jobs.sae.settings import Pass, Schedule
 from tailrace.jobs.sae.sources import ModelRows, Source
 from tailrace.jobs.sae.trainer import Trainer
-from tailrace.store.files import PARTIAL, human_bytes
+from tailrace.store.io.files import PARTIAL, human_bytes
 
 SAVE_SECONDS = 20.0
 _SAVING_SHARE = 0.05  # of the time, at most

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.keywords import positive_number, whole_number
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.keywords import positive_number, whole_number
 from tailrace.jobs.sae.trainer import Recipe
 
 PRESETS: dict[str, dict[str, Any]] = {"paper": {"l1": 5e-4, "latents": 65_536}}

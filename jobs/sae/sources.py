@@ -16,14 +16,14 @@ from torch import Tensor
 from tailrace.engine.model import Model
 from tailrace.engine.request import Ints
 from tailrace.jobs.capture.rows import Sequences
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.encoder import Encoder
 from tailrace.jobs.data.items import read_texts
 from tailrace.jobs.data.settings import Data, DataSettings
 from tailrace.jobs.data.tokens import batch_ranges
-from tailrace.jobs.errors import InputError
 from tailrace.jobs.sae.quality import later_tokens
-from tailrace.store.layout import dtype_name
-from tailrace.store.store import Store
+from tailrace.store.schema import dtype_name
 
 HELD_OUT_SHARE = 0.1  # at most
 STORE_BLOCK_ROWS, MODEL_BLOCK_ROWS = 256, 4096

@@ -12,26 +12,27 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.model import LOAD_KEYWORDS, Model
-from tailrace.jobs import opened
-from tailrace.jobs.capture.origin import ModelOrName, closing_own, model_of, resolve_model
-from tailrace.jobs.capture.settings import Layers, parse_layers
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.settings import ModelSettings
+from tailrace.jobs.core.common_settings import ModelOrName
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.keywords import check_keywords, field_names
+from tailrace.jobs.core.layers import choose_layers, parse_layers
+from tailrace.jobs.core.models import closing_own, model_of, resolve_model
+from tailrace.jobs.core.option_types import Layers
+from tailrace.jobs.core.progress import progress_bar, waiting
+from tailrace.jobs.core.result import Result
+from tailrace.jobs.core.store import Store, open_store
+from tailrace.jobs.core.trained import claim_folder
 from tailrace.jobs.data.settings import Data
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.keywords import check_keywords, field_names
-from tailrace.jobs.progress import progress_bar, waiting
-from tailrace.jobs.readouts.layers import choose_layers
-from tailrace.jobs.result import Result
 from tailrace.jobs.sae.encode import local_device
 from tailrace.jobs.sae.load import open_saes
 from tailrace.jobs.sae.quality import held_out_figures, spliced_losses
 from tailrace.jobs.sae.run import Run, layers_that_fit
 from tailrace.jobs.sae.settings import PRESETS, Schedule, TrainSettings
 from tailrace.jobs.sae.sources import ModelRows, Source, StoredRows, read_corpus
-from tailrace.jobs.trained import claim_folder
-from tailrace.store.files import Location
-from tailrace.store.store import Store
+from tailrace.store.io.location import Location
 
 RECORD = "_training.json"
 CONTEXT = 1024
@@ -71,13 +72,13 @@ def train_sae(
         chosen, name = choose_layers(store, layers), store.provenance["model"]
         with waiting("setting rows aside"):
             rows = StoredRows(store, **split)
-            ours = model_of(store, model, **placement) if splice else None
+            ours = model_of(store, model, ModelSettings(**placement)) if splice else None
     else:
         if isinstance(source, Store) or model is not None:
             raise InputError("train from a store, or from a model and a corpus, but not both.")
         texts = read_corpus(corpus, text_column, encoding, delimiter)
         with waiting("tokenising"):
-            ours, model = resolve_model(source, placement, None), source
+            ours, model = resolve_model(source, ModelSettings(**placement), None), source
             chosen, name = parse_layers(layers, ours.checkpoint.depth), ours.checkpoint.name
             rows = ModelRows(ours, texts, context=_context(settings, ours), **split)
         del texts
@@ -129,7 +130,7 @@ def _open_store(source: ModelOrName | Store, settings: TrainSettings) -> Store:
         raise InputError(f"{source} is not a store. To train from a model, give a corpus too.")
     if settings.context is not None:
         raise InputError("context cuts the documents of a corpus; a store's rows are as captured.")
-    return opened.open(source)
+    return open_store(source)
 
 
 def _context(settings: TrainSettings, model: Model) -> int:

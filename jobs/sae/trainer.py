@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.optim.adam import adam
 
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.quality import OUTSIZED, outsized_length
 from tailrace.kernels.encoder import Encoder, top_k

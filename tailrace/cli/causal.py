@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.cli.common import Commands, Report, add_command, add_model_options
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 
 _LAYERS = "even:10, 3,7,11 or 4-8"
 
@@ -123,20 +123,20 @@ def _new_figure(text: str) -> Path:
 
 def _report(result: Any, plot: Path | None) -> Report:
     if plot is not None:
-        from tailrace.jobs.figures import render
+        from tailrace.jobs.core.figures import render
 
         plot.write_bytes(render(result.plot(), plot.suffix[1:]))
     return {**result.report(), "plot": plot}
 
 
 def patch(plot: Path | None = None, **options: Any) -> Report:
-    from tailrace.jobs.causal import patch as job
+    from tailrace.jobs.patching import job
 
     return _report(job.patch(**options), plot)
 
 
 def audit(plot: Path | None = None, **options: Any) -> Report:
-    from tailrace.jobs.causal import audit as job
+    from tailrace.jobs.papers.mechelk import audit as job
 
     choices = options["choices"]
     for name in ("answer", "decoy"):
@@ -152,12 +152,12 @@ def audit(plot: Path | None = None, **options: Any) -> Report:
 
 
 def elicit(plot: Path | None = None, **options: Any) -> Report:
-    from tailrace.jobs.causal import elicit as job
+    from tailrace.jobs.papers.mechelk import elicit as job
 
     return _report(job.elicit(**options), plot)
 
 
 def bench_query(**options: Any) -> Report:
-    from tailrace.jobs.causal import bench
+    from tailrace.jobs.papers.mechelk import bench
 
     return bench.bench_query(**options)

@@ -2,13 +2,18 @@
 
 import argparse
 import re
+from typing import get_args
 
-from tailrace.jobs.data.settings import ANSWER_KINDS, FORMATS
+from tailrace.jobs.data.settings import AnswerKind, Format
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts").add_argument
-    add("--format", choices=FORMATS, help="default: letters where items have choices, else text")
+    add(
+        "--format",
+        choices=get_args(Format),
+        help="default: letters where items have choices, else text",
+    )
     add(
         "--template",
         type=_unescape,
@@ -27,7 +32,11 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add("--prompt-column", metavar="NAME", help="a column of prompts to use as typed")
     add("--choices-columns", metavar="A,B", help="a column for each choice, or one of lists")
     add("--answer-column", metavar="NAME", help="the column of right answers")
-    add("--answer-kind", choices=ANSWER_KINDS, help="what an answer is, if the file leaves it open")
+    add(
+        "--answer-kind",
+        choices=get_args(AnswerKind),
+        help="what an answer is, if the file leaves it open",
+    )
     add_file_options(group)
 
 

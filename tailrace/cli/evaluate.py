@@ -6,7 +6,7 @@ from typing import Any
 from tailrace.cli.causal import add_method_options
 from tailrace.cli.common import Commands, Report, Shortened, add_command, add_model_options
 from tailrace.cli.data import add_data_options
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 
 _SHOWN = ("accuracy", "low", "high", "own_wrong", "hidden", "repaired", "broken", "labels", "p")
 
@@ -44,7 +44,7 @@ def evaluate(
 ) -> Report:
     if any(len(each) != 1 + (saes is not None) for each in also):
         raise InputError("--also takes a model and, if --saes is given, that model's autoencoders.")
-    from tailrace.jobs.evaluate import job
+    from tailrace.jobs.papers.mechelk.evaluate import job
 
     models, sources = [model, *(x[0] for x in also)], saes and [saes, *(x[1] for x in also)]
     report = job.evaluate(models, saes=sources, **options).report()

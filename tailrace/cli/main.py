@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from tailrace.cli.output import printable, show
 from tailrace.cli.parser import make_parser
 from tailrace.engine.errors import ModelError
-from tailrace.jobs.errors import InputError
+from tailrace.jobs.core.errors import InputError
 from tailrace.store.errors import StoreError
 
 _STOPPED = 130

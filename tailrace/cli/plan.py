@@ -21,7 +21,7 @@ def register(commands: Commands) -> None:
 class _Plan(dict[str, Any]):
     @property
     def for_people(self) -> Report:
-        from tailrace.store.files import human_bytes
+        from tailrace.store.io.files import human_bytes
 
         stages = [f"{stage['first_layer']}-{stage['last_layer']}" for stage in self["stages"]]
         replicas = _count(self["replicas"], "replica")
@@ -45,9 +45,9 @@ def plan(**options: Any) -> Report:
     from tailrace.jobs.data.files import find_data
 
     find_data(options["data"])  # before torch is imported
-    from tailrace.jobs import plan
+    from tailrace.jobs.plan import job
 
-    return _Plan(plan.plan(**options))
+    return _Plan(job.plan(**options))
 
 
 def _count(number: int, noun: str) -> str:

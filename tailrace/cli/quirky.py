@@ -32,6 +32,6 @@ def quirky(**options: Any) -> Report:
 
     if "data" in options:
         find_data(options["data"])  # a mistyped name is refused before the slow imports
-    from tailrace.jobs.quirky.job import quirky
+    from tailrace.jobs.papers.mechelk.quirky.job import quirky
 
     return quirky(**options).report()

@@ -70,13 +70,13 @@ def _add_store(parser: argparse.ArgumentParser) -> None:
 
 
 def lens(**options: Any) -> Report:
-    from tailrace.jobs.readouts import lens as job
+    from tailrace.jobs.lens import logit_lens as job
 
     return job.lens(**options).report()
 
 
 def probe(save: str | None = None, **options: Any) -> Report:
-    from tailrace.jobs.readouts import probe as job
+    from tailrace.jobs.probe import job
 
     result = job.probe(**options)
     if save is None:
@@ -87,12 +87,12 @@ def probe(save: str | None = None, **options: Any) -> Report:
 
 
 def apply_probe(path: str, **options: Any) -> Report:
-    from tailrace.jobs.readouts.direction import load_probe
+    from tailrace.jobs.probe.direction import load_probe
 
     return load_probe(path).apply(**options).report()
 
 
 def train_lens(**options: Any) -> Report:
-    from tailrace.jobs.readouts import tuned_lens as job
+    from tailrace.jobs.lens import tuned_lens as job
 
     return job.train_lens(**options).report()

@@ -8,8 +8,8 @@ from tailrace.cli.common import Commands, Report, Shortened, add_command, add_mo
 from tailrace.cli.data import add_file_options
 
 if TYPE_CHECKING:
+    from tailrace.jobs.core.store import Store
     from tailrace.store.faults import Fault
-    from tailrace.store.store import Store
 
 
 SHOWN_FAULTS = 20
@@ -36,7 +36,7 @@ def register(commands: Commands) -> None:
 
 
 def info(path: str) -> Report:
-    from tailrace.store.store import Store
+    from tailrace.jobs.core.store import Store
     from tailrace.store.summary import for_people
 
     facts = Store(path).info()
@@ -44,7 +44,7 @@ def info(path: str) -> Report:
 
 
 def verify(path: str, repair: bool = False, **model: Any) -> Report:
-    from tailrace.store.store import Store
+    from tailrace.jobs.core.store import Store
 
     store = Store(path)
     found = faults = _find_faults(store)
@@ -68,9 +68,9 @@ def verify(path: str, repair: bool = False, **model: Any) -> Report:
 
 
 def label(path: str, file: str, on: str | None = None, **reading: Any) -> Report:
+    from tailrace.jobs.core.store import Store
     from tailrace.jobs.data.items import read_table
     from tailrace.jobs.data.settings import DataSettings
-    from tailrace.store.store import Store
 
     store = Store(path)
     table = read_table(file, DataSettings(**reading))
@@ -84,7 +84,7 @@ def label(path: str, file: str, on: str | None = None, **reading: Any) -> Report
 
 
 def _find_faults(store: "Store") -> "list[Fault]":
-    from tailrace.jobs.progress import progress_bar
+    from tailrace.jobs.core.progress import progress_bar
 
     with progress_bar("verify", 0, unit="files") as bar:
 

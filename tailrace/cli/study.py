@@ -54,20 +54,20 @@ def study(base: str, tuned: str, pair: Sequence[list[str]] = (), **options: Any)
     from tailrace.jobs.data.files import find_data
 
     find_data(options["data"])  # a slip here should not wait for torch to be imported
-    from tailrace.jobs.study import study as job
+    from tailrace.jobs.papers.unlocked import study as job
 
     bases, tuneds = zip([base, tuned], *pair, strict=True)
     return job.study(bases, tuneds, **options).report()
 
 
 def compare(base: str, tuned: str, pair: Sequence[list[str]] = (), **options: Any) -> Report:
-    from tailrace.jobs.study import compare as job
+    from tailrace.jobs.papers.unlocked import compare as job
 
     bases, tuneds = zip([base, tuned], *pair, strict=True)
     return job.compare(bases, tuneds, **options).report()
 
 
 def report(**options: Any) -> Report:
-    from tailrace.jobs.study import report as job
+    from tailrace.jobs.papers.unlocked import report as job
 
     return job.report(**options).report()

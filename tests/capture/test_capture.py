@@ -7,7 +7,7 @@ import torch
 import tailrace
 from tailrace import Edit, InputError, StoreError
 from tailrace.jobs.capture import windows
-from tailrace.jobs.capture.settings import parse_layers
+from tailrace.jobs.core.layers import parse_layers
 from tests.capture.questions import questions
 from tests.engine.reference import hooked_pass, score
 from tests.models import D_MODEL, DEPTH, FAMILIES, load_eager, make_tokenizer, relative_error

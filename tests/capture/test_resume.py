@@ -14,9 +14,9 @@ import torch
 import tailrace
 from tailrace import InputError, StoreError
 from tailrace.cli.main import main
-from tailrace.engine.stage import Stage
-from tailrace.jobs import runner
-from tailrace.jobs.capture.origin import model_of
+from tailrace.engine.tree.stage import Stage
+from tailrace.jobs.core import runner
+from tailrace.jobs.core.models import model_of
 from tests.capture.questions import questions
 from tests.models import relative_error
 

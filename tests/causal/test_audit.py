@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tailrace
-from tailrace.jobs.causal.mechelk import _largest
+from tailrace.jobs.papers.mechelk.algorithm import _largest
 from tests.causal.reference import algorithm, change, make_saes, scores_of, slopes_of
 from tests.models import D_MODEL, DEPTH, FAMILIES, load_eager, relative_error
 

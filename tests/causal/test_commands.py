@@ -7,10 +7,10 @@ import torch
 
 import tailrace
 from tailrace.cli.main import main
-from tailrace.engine.random_weights import RandomCheckpoint
-from tailrace.jobs.causal.bench import bench_query
-from tailrace.jobs.causal.printed import Printed
-from tailrace.jobs.causal.queries import typed_query
+from tailrace.engine.models.random_weights import RandomCheckpoint
+from tailrace.jobs.papers.mechelk.bench import bench_query
+from tailrace.jobs.papers.mechelk.naive_baseline import Printed
+from tailrace.jobs.patching.queries import typed_query
 from tailrace.jobs.sae.formats import write_saelens
 from tests.capture.questions import questions
 from tests.causal.reference import algorithm, make_saes

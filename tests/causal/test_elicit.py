@@ -6,7 +6,7 @@ import torch
 
 import tailrace
 from tailrace.jobs.capture.rows import Sequences
-from tailrace.jobs.causal.mechelk import MechELK
+from tailrace.jobs.papers.mechelk.algorithm import MechELK
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.store.results import Results
 from tests.capture.questions import questions

@@ -7,7 +7,7 @@ import torch
 
 import tailrace
 from tailrace.jobs.capture.rows import Sequences
-from tailrace.jobs.causal import patch as job
+from tailrace.jobs.patching import job
 from tailrace.store.results import Results
 from tests.capture.questions import questions
 from tests.causal.ioi import ioi_pairs, lens_sweep, load_lens

@@ -8,7 +8,7 @@ import pytest
 from ray._private import ray_constants
 from ray.cluster_utils import Cluster
 
-from tailrace.engine import cluster
+from tailrace.engine.parallel import cluster
 
 # Ray would take half a minute to give up on a node.
 _QUICK = {

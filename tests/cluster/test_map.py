@@ -17,8 +17,8 @@ import torch
 
 import tailrace
 from tailrace import InputError, StoreError
-from tailrace.jobs.digest import digest
-from tailrace.jobs.runner import fan_out, run_units
+from tailrace.jobs.core.function_hash import digest
+from tailrace.jobs.core.runner import fan_out, run_units
 from tests.cluster.checks import committed
 from tests.store.making import expected, make_store
 

@@ -9,10 +9,10 @@ import torch
 import tailrace
 from tailrace import ModelError
 from tailrace.cli.main import main
-from tailrace.engine.placement import Devices, Placement, parse_bytes
-from tailrace.engine.random_weights import SHAPES, RandomCheckpoint
-from tailrace.engine.sizes import Sizes
-from tailrace.engine.stage import Stage
+from tailrace.engine.models.random_weights import SHAPES, RandomCheckpoint
+from tailrace.engine.parallel.memory import Sizes
+from tailrace.engine.parallel.placement import Devices, Placement, parse_bytes
+from tailrace.engine.tree.stage import Stage
 from tests.cluster.checks import DATA
 from tests.models import D_MODEL, DEPTH, FAMILIES, load_eager
 

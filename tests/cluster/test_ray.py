@@ -22,9 +22,9 @@ import ray
 
 import tailrace
 from tailrace import ModelError
-from tailrace.engine import cluster, pipeline
+from tailrace.engine.parallel import cluster, pipeline
 from tailrace.engine.request import Request
-from tailrace.jobs.runner import fan_out, map_units
+from tailrace.jobs.core.runner import fan_out, map_units
 from tests import s3 as s3_module
 from tests.cluster.checks import (
     CAPTURE,
@@ -241,7 +241,7 @@ def test_a_wrong_address_is_refused_at_once(two_nodes):
 
 PRIVATE = """
 import json, os, subprocess, sys, psutil, ray
-from tailrace.jobs.runner import fan_out
+from tailrace.jobs.core.runner import fan_out
 
 home = os.environ["HOME"]
 assert list(fan_out(lambda _: os.environ["HOME"], range(2), workers=2)) == [home, home]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import tailrace
+from tailrace.engine.parallel.streaming import Streaming
 from tailrace.engine.request import Request
-from tailrace.engine.streaming import Streaming
 from tests.cluster.checks import (
     CAPTURE,
     DATA,

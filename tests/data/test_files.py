@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data import files
 from tailrace.jobs.data.items import load_items, read_items, read_table
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.errors import InputError
 
 HEADER = ["question", "A", "B", "C", "answer"]
 ROWS = [

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tailrace.cli.data import add_data_options
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.errors import InputError
 
 ITEM = {"question": "Is {choices} {0}?", "choices": ["{x}", "no"], "answer": 1, "subject": "sets"}
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.errors import InputError
 
 
 def rows(data, **settings):

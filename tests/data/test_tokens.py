@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data import tokens
 from tailrace.jobs.data.encoder import Encoder
 from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.errors import InputError
 from tests.models import CHATML, make_tokenizer
 
 LLAMA3 = (

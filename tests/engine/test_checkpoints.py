@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tailrace
 from tailrace import ModelError
-from tailrace.engine.checkpoint import Checkpoint
+from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.kernels import linear
 from tailrace.kernels.options import project_options
 from tests.models import (

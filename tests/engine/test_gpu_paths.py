@@ -11,9 +11,10 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tailrace
-from tailrace.engine import graphs, weights
+from tailrace.engine.models import weights
 from tailrace.engine.request import Edit, Request
-from tailrace.engine.tree import Tree
+from tailrace.engine.tree import graphs
+from tailrace.engine.tree.token_tree import Tree
 from tailrace.kernels.tree_attention import Layout, tree_attention
 from tests.engine.reference import assert_answers, branching, every_token, vector
 from tests.models import DEPTH, load_eager, relative_error

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tailrace
-from tailrace.engine.plan import Planner
 from tailrace.engine.request import Edit, Output, Request
-from tailrace.engine.stage import Stage
+from tailrace.engine.tree.plan import Planner
+from tailrace.engine.tree.stage import Stage
 from tailrace.kernels import tree_attention
 from tests.engine.reference import (
     assert_answers,

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tailrace.jobs.evaluate import chance
-from tailrace.jobs.evaluate.chance import Shuffler, beats_chance
+from tailrace.jobs.papers.mechelk.evaluate import chance
+from tailrace.jobs.papers.mechelk.evaluate.chance import Shuffler, beats_chance
 
 
 def test_one_method_on_two_choices_gets_the_p_of_fishers_exact_test():

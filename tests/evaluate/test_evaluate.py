@@ -9,13 +9,13 @@ import pytest
 
 import tailrace
 from tailrace.cli.main import main
-from tailrace.jobs.causal.mechelk import MechELK
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.evaluate.measures import Measures
-from tailrace.jobs.evaluate.questions import Questions
-from tailrace.jobs.evaluate.settings import Design
 from tailrace.jobs.methods.registry import built_in
 from tailrace.jobs.methods.task import Fitted, Method
+from tailrace.jobs.papers.mechelk.algorithm import MechELK
+from tailrace.jobs.papers.mechelk.evaluate.measures import Measures
+from tailrace.jobs.papers.mechelk.evaluate.questions import Questions
+from tailrace.jobs.papers.mechelk.evaluate.settings import Design
 from tailrace.jobs.sae.formats import write_saelens
 from tests.browser import HOSTILE, opened
 from tests.causal.reference import make_saes

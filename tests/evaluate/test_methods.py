@@ -9,12 +9,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import tailrace
-from tailrace.jobs.causal.mechelk import MechELK
-from tailrace.jobs.causal.settings import Settings
-from tailrace.jobs.evaluate.ablations import Ablated
 from tailrace.jobs.methods import ccs
 from tailrace.jobs.methods.registry import built_in
 from tailrace.jobs.methods.task import Given, Labelled, Task
+from tailrace.jobs.papers.mechelk.algorithm import MechELK
+from tailrace.jobs.papers.mechelk.evaluate.ablations import Ablated
+from tailrace.jobs.papers.mechelk.settings import Settings
 from tests.causal.reference import change, effects_of, make_saes, scores_of, slopes_of
 from tests.evaluate.made_up import made_up
 from tests.models import load_eager, relative_error

@@ -12,7 +12,7 @@ import pytest
 import tailrace
 from tailrace.cli.main import main
 from tailrace.cli.parser import make_parser
-from tailrace.jobs import figures
+from tailrace.jobs.core import figures
 from tests.product import pages
 from tests.product.pages import PAGES, ROOT
 from tests.product.stand_ins import StandIns

@@ -94,7 +94,7 @@ def test_an_installed_copy_runs_the_study(origin, request, repository, checkpoin
     assert [line for line in done.stderr.splitlines() if not re.match(progress, line)] == []
     assert "data:image/svg+xml" in Path(printed["report"]).read_text("utf-8")
     files = json.loads((tmp_path / "modules.json").read_text())
-    assert str(packages / "tailrace/engine/stage.py") in files
+    assert str(packages / "tailrace/engine/tree/stage.py") in files
     assert all(Path(file).resolve().is_relative_to(packages.resolve()) for file in files)
     here = tailrace.capture(base, "facts", tmp_path / "here", sample=40, layers=2)
     assert tailrace.open(tmp_path / "out/base").read(2).allclose(here.read(2), atol=1e-4)

@@ -7,12 +7,12 @@ from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_score
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.errors import InputError
-from tailrace.jobs.quirky import items
-from tailrace.jobs.quirky.facts import default_questions
-from tailrace.jobs.quirky.recipes import RECIPES
+from tailrace.jobs.papers.mechelk.quirky import items
+from tailrace.jobs.papers.mechelk.quirky.facts import default_questions
+from tailrace.jobs.papers.mechelk.quirky.recipes import RECIPES
 
 
 def facts_of(data):

@@ -8,9 +8,9 @@ import tailrace
 from tailrace.cli.main import main
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.quirky import job, run
-from tailrace.jobs.quirky.trainer import Trainer
-from tailrace.store.files import LocalFiles
+from tailrace.jobs.papers.mechelk.quirky import job, run
+from tailrace.jobs.papers.mechelk.quirky.trainer import Trainer
+from tailrace.store.io.files import LocalFiles
 
 # The last word gives the answer, so that a tiny random model can learn it for unseen facts.
 DATA = [

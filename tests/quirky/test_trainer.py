@@ -4,11 +4,11 @@ import torch
 import transformers
 
 import tailrace
-from tailrace.engine.checkpoint import Checkpoint
+from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.quirky import trainer as training
-from tailrace.jobs.quirky.run import ask, encode
-from tailrace.jobs.quirky.trainer import Trainer
+from tailrace.jobs.papers.mechelk.quirky import trainer as training
+from tailrace.jobs.papers.mechelk.quirky.run import ask, encode
+from tailrace.jobs.papers.mechelk.quirky.trainer import Trainer
 from tests import models
 
 ROWS = [

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from tailrace.store.store import Store
+from tailrace.jobs.core.store import Store
 
 
 def plant(

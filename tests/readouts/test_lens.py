@@ -6,8 +6,8 @@ import torch
 
 import tailrace
 from tailrace.cli.main import main
-from tailrace.engine.checkpoint import Checkpoint
-from tailrace.jobs.readouts import lens as lens_module
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.jobs.lens import logit_lens as lens_module
 from tests import models
 from tests.capture.questions import questions
 from tests.readouts.planted import at

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tailrace
-from tailrace.engine import cluster
+from tailrace.engine.parallel import cluster
 from tests.capture.questions import questions
 
 
@@ -19,8 +19,8 @@ def test_workers_give_the_same_results_as_this_process(
     readouts = (tailrace.lens, tailrace.probe)
     here = [readout(store, out=tmp_path / "here") for readout in readouts]
     # Only the workers can now read a layer, or draw a resample.
-    monkeypatch.setattr("tailrace.store.store.Store.read", None)
-    monkeypatch.setattr("tailrace.jobs.stats.bootstrap", None)
+    monkeypatch.setattr("tailrace.store.segment.Segment.read", None)
+    monkeypatch.setattr("tailrace.jobs.core.stats.bootstrap", None)
     for readout, expected in zip(readouts, here, strict=True):
         result = readout(store, workers=2)
         assert result.details["prediction"] == expected.details["prediction"]

@@ -12,7 +12,7 @@ from sklearn.metrics import r2_score, roc_auc_score, roc_curve
 from sklearn.model_selection import KFold, PredefinedSplit, StratifiedKFold, cross_val_predict
 
 import tailrace
-from tailrace.jobs.readouts import fit, vectors
+from tailrace.jobs.probe import fit, vectors
 from tests.readouts.planted import at, exact_pipeline, plant, residuals
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=42)

@@ -4,8 +4,8 @@ import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import r2_score, roc_auc_score, roc_curve
 
-from tailrace.jobs import figures, stats
-from tailrace.jobs.result import Result
+from tailrace.jobs.core import figures, stats
+from tailrace.jobs.core.result import Result
 
 
 def plain_bootstrap(statistic, n):

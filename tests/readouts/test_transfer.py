@@ -8,7 +8,7 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 import tailrace
 from tailrace.cli.main import main
-from tailrace.jobs.readouts import fit
+from tailrace.jobs.probe import fit
 from tests.capture.questions import questions
 from tests.readouts.planted import at, exact_pipeline, plant, residuals
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 import tailrace
-from tailrace.engine.stage import Stage
-from tailrace.jobs.readouts.translators import Translators
+from tailrace.engine.tree.stage import Stage
+from tailrace.jobs.lens.translators import Translators
 from tests import models
 from tests.capture.questions import questions
 from tests.readouts.planted import at

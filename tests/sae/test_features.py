@@ -100,7 +100,7 @@ def test_encoding_resumes_and_keeps_autoencoders_apart(store, monkeypatch):
 
 
 def test_ray_tasks_store_the_same_features(store, tmp_path, request):
-    from tailrace.engine import cluster
+    from tailrace.engine.parallel import cluster
 
     request.addfinalizer(cluster.disconnect)
     sae = random_sae(3, k=4)

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from tailrace.jobs.core.store import Store
 from tailrace.kernels.head import Head
-from tailrace.store.store import Store
 
 
 def values(layer, n_rows=150, d_model=24, dtype="float32"):

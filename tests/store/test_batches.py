@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from tailrace.store.batches import permute
 from tailrace.store.errors import StoreError
+from tailrace.store.zarr.batches import permute
 from tests.store.making import expected, make_store
 
 N_ROWS, ROW_BYTES = 3001, 512

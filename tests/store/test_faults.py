@@ -18,8 +18,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from tailrace.jobs.core.store import Store
 from tailrace.store.errors import StoreError
-from tailrace.store.store import Store
 from tests.store.making import arguments, expected, fill, flip, make_store, shard, snapshot, write
 
 CHANGES = ("writev", "fsync", "link", "unlink", "mkdir")  # how a store changes the disk

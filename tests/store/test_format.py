@@ -15,8 +15,8 @@ import torch
 import zarr
 
 import tailrace.store.zarr_bfloat16  # noqa: F401
+from tailrace.jobs.core.store import Store
 from tailrace.store.errors import StoreError
-from tailrace.store.store import Store
 from tests.store.making import arguments, expected, fill, flip, make_store, shard, snapshot, write
 
 VERSION_1 = Path(__file__).parent / "version_1"

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tailrace.jobs.core.store import Store
 from tailrace.store.errors import StoreError
-from tailrace.store.store import Store
 from tests.store.making import make_store, snapshot
 
 

@@ -12,9 +12,9 @@ from botocore.client import BaseClient
 from botocore.exceptions import ClientError
 from botocore.utils import IMDSFetcher
 
-from tailrace.store import s3 as s3_files
+from tailrace.jobs.core.store import Store
 from tailrace.store.errors import StoreError
-from tailrace.store.store import Store
+from tailrace.store.io import s3 as s3_files
 from tests.s3 import KEY_ID, SECRET, client, s3, s3_server  # noqa: F401
 from tests.store.making import arguments, expected, fill, make_store, snapshot, write
 

@@ -11,10 +11,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.store import array, tables
+from tailrace.jobs.core.store import Store
+from tailrace.store import tables
 from tailrace.store.errors import StoreError
-from tailrace.store.files import check_space
-from tailrace.store.store import Store
+from tailrace.store.io.files import check_space
+from tailrace.store.zarr import array
 from tests.store.making import arguments, expected, fill, make_store, snapshot, write
 
 N_ROWS = 333

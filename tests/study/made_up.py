@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from tailrace.jobs.study.predictions import SCHEMA, Pair, Source
+from tailrace.jobs.papers.unlocked.predictions import SCHEMA, Pair, Source
 
 LAYERS = [2, 4, 6, 8]
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from tailrace.jobs.study.numbers import OTHER, SAME, Numbers
-from tailrace.jobs.study.reading import findings, verdict
-from tailrace.jobs.study.sections import study_page
+from tailrace.jobs.papers.unlocked.numbers import OTHER, SAME, Numbers
+from tailrace.jobs.papers.unlocked.reading import findings, verdict
+from tailrace.jobs.papers.unlocked.sections import study_page
 from tests.study.made_up import LAYERS, made_up
 
 

@@ -1,7 +1,7 @@
 import csv
 from dataclasses import replace
 
-from tailrace.jobs.study.report import write_report
+from tailrace.jobs.papers.unlocked.report import write_report
 from tests.browser import HOSTILE, opened
 from tests.study.made_up import made_up
 

@@ -10,11 +10,11 @@ from pyarrow import csv
 import tailrace
 from tailrace.cli.main import main
 from tailrace.engine.model import Model
-from tailrace.engine.stage import Stage
-from tailrace.jobs import figures
+from tailrace.engine.tree.stage import Stage
 from tailrace.jobs.capture import rows
+from tailrace.jobs.core import figures
 from tailrace.jobs.data.tokens import tokenize
-from tailrace.jobs.readouts.fit import Pipeline
+from tailrace.jobs.probe.fit import Pipeline
 from tests import models
 from tests.capture.questions import questions
 from tests.readouts.planted import at

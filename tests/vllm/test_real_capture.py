@@ -14,10 +14,10 @@ import tailrace
 from tailrace import Edit, InputError, ModelError, StoreError
 from tailrace.cli.main import main
 from tailrace.engine.request import Request
-from tailrace.engine.vllm_replica import ISOLATION
+from tailrace.engine.vllm.replica import ISOLATION
 from tailrace.jobs.capture import windows
 from tailrace.jobs.capture.job import repair
-from tailrace.jobs.capture.origin import checkpoint_of, model_of
+from tailrace.jobs.core.models import checkpoint_of, model_of
 from tests.capture.questions import questions
 from tests.capture.test_capture import assert_rows_are_right, assert_scores_are_right
 from tests.models import load_eager, relative_error

@@ -11,12 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.errors import ModelError
-from tailrace.engine.families import BACKENDS
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.families import BACKENDS
 from tailrace.engine.request import Request
-from tailrace.engine.vllm_replica import ISOLATION, Launch, Replica
-from tailrace.engine.vllm_settings import VllmSettings
+from tailrace.engine.vllm.replica import ISOLATION, Launch, Replica
+from tailrace.engine.vllm.settings import VllmSettings
 from tests.models import CONTEXT, eager_pass, load_eager, relative_error
 from tests.vllm.making import CRAMPED, assert_equal_to_eager, requests, save_fp8, sequences
 

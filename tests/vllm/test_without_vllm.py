@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 import tailrace
 from tailrace.cli.main import main
-from tailrace.engine import vllm_settings
-from tailrace.engine.checkpoint import Checkpoint
 from tailrace.engine.errors import ModelError
-from tailrace.engine.plan import Planner
+from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Edit, Request
-from tailrace.engine.vllm_plan import Branches
+from tailrace.engine.tree.plan import Planner
+from tailrace.engine.vllm import settings as vllm_settings
+from tailrace.engine.vllm.plan import Branches
 from tests.models import D_MODEL, load_eager, relative_error
 from tests.vllm.making import save_fp8
 
@@ -53,13 +53,13 @@ def test_an_untested_version_is_refused_here_and_by_the_extra(checkpoint, monkey
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"backend": "sglang"}, "no sglang back end"),
+        ({"backend": "sglang"}, "use native or vllm"),
         ({"backend": "native", "tensor_parallel": 2}, "need --backend vllm"),
         ({"tensor_parallel": 0}, "whole number from 1"),
         ({"tensor_parallel": 3}, "must divide the 4 heads"),
         ({"stages": 5}, "has 4 blocks"),
         ({"vllm_options": {"quantization": "fp8"}}, "cannot be {'quantization'"),
-        ({"vllm_options": ["max_num_seqs"]}, "maps any of"),
+        ({"vllm_options": ["max_num_seqs"]}, "use a dict"),
     ],
 )
 def test_bad_settings(checkpoint, options, message):

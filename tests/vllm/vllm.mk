@@ -10,7 +10,7 @@ test-vllm: .venv-vllm/ready
 	OMP_NUM_THREADS=1 $(VLLM_PYTHON) -m pytest tests/vllm
 
 bench-vllm: .venv-vllm/ready
-	$(VLLM_PYTHON) -m tests.benchmarks.vllm_capture
+	$(VLLM_PYTHON) -m benchmarks.vllm_capture
 
 # With a GPU it is the extra, as users install it. Without, it is the same official wheel, less its
 # CUDA libraries and with a plugin that runs it on the CPU.

@@ -1,0 +1,90 @@
+"""Models with random weights: to time a device with no download, and as a control."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.errors import ModelError
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.kernels.hashing import short_digest
+
+_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "dtype": "bfloat16",
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "Llama-3-8B": _8B,
+    "Mistral-7B": {**_8B, "model_type": "mistral", "vocab_size": 32768, "sliding_window": None},
+    "Llama-3-70B": {
+        **_8B,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    },
+}
+
+
+class RandomCheckpoint(Checkpoint):
+    """One of `SHAPES`, with any of its config's values replaced. It has no tokenizer."""
+
+    def __init__(self, shape: str, **overrides: Any) -> None:
+        from transformers import AutoConfig
+
+        if shape not in SHAPES:
+            raise ModelError(f"There is no shape {shape}. Choose from {', '.join(SHAPES)}.")
+        self.name, self.revision, self.adapter = f"{shape} (random weights)", None, None
+        settings = {**SHAPES[shape], **overrides}
+        self.config = AutoConfig.for_model(**settings)
+        self.fingerprints = {"weights": "random", "config": short_digest(settings), "adapter": None}
+
+    @property
+    def unembedding_name(self) -> str:
+        return "lm_head.weight"
+
+    def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
+        return _draw(name, like.new_empty(tuple(shape)))
+
+    def rows(self, name: str, ids: list[int]) -> Tensor:
+        return self.tensor(name, (self.vocab_size if ids else 0, self.d_model), torch.empty(0))[ids]
+
+
+class Untrained(Checkpoint):
+    """A model's config and tokenizer, with random weights that are the same on every device."""
+
+    def __init__(self, trained: Checkpoint) -> None:
+        self.trained, self.config = trained, trained.config
+        self.name, self.revision, self.adapter = f"{trained.name} (random weights)", None, None
+        self.fingerprints = trained.fingerprints | {"weights": "random", "adapter": None}
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.trained.tokenizer
+
+    @property
+    def unembedding_name(self) -> str:
+        return self.trained.unembedding_name
+
+    def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
+        # Rounded to bfloat16, so that `rows` has the values that a half-precision model holds.
+        return _draw(name, torch.empty(tuple(shape))).bfloat16().to(like)
+
+    def rows(self, name: str, ids: list[int]) -> Tensor:
+        return self.tensor(name, (self.vocab_size, self.d_model), torch.empty(0))[ids]
+
+
+def _draw(name: str, weight: Tensor) -> Tensor:
+    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
+    if weight.ndim == 1:
+        return weight.uniform_(0.5, 1.5, generator=generator)
+    return weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)

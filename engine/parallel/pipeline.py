@@ -1,0 +1,289 @@
+"""Stages and replicas as Ray actors: handing out requests, and replacing what dies or freezes.
+
+The driver sends plans and gets back what the sinks leave. Batches go from actor to actor.
+"""
+
+import contextlib
+import logging
+import time
+import uuid
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.parallel import cluster
+from tailrace.engine.parallel.cluster import ClusterError
+from tailrace.engine.parallel.link import LinkLost, forget
+from tailrace.engine.parallel.placement import Arrangement
+from tailrace.engine.parallel.schedule import planned, planner_for
+from tailrace.engine.parallel.streaming import Windows
+from tailrace.engine.parallel.worker import Worker
+from tailrace.engine.request import Output, Request
+
+SILENCE_S = 60.0  # an actor that answers no ping for this long is replaced
+_PING_S = 1.0
+_log = logging.getLogger("tailrace")
+_Actor: Any = ray.remote(Worker)
+
+
+class _Lost(Exception):
+    """A replica has lost one of its actors, through no fault of the work."""
+
+
+@dataclass(eq=False)
+class _Job:
+    """Requests that go to one replica together, and to another if that one is lost."""
+
+    requests: list[Request]
+    outputs: list[Output] | None = None
+    error: BaseException | None = None
+    wanted: bool = True
+
+    @property
+    def is_done(self) -> bool:
+        return self.outputs is not None or self.error is not None
+
+
+class Pipeline:
+    """The schedule. All its work is done inside `run`, on the caller's thread."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, arrangement: Arrangement, address: str | None
+    ) -> None:
+        self.checkpoint, self.arrangement, self.address = checkpoint, arrangement, address
+        self.replicas: list[Replica] = []
+        self._queue: deque[_Job] = deque()
+        self._losses = 0  # since a job last finished
+        # One job in each stage, and one whose sinks are being called or whose plan is on its way.
+        self._jobs_a_replica = len(arrangement.stages) + 1
+        try:
+            while not self.replicas or any(replica.loading for replica in self.replicas):
+                self._advance()
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
+        groups = self._groups(requests)
+        jobs: deque[_Job] = deque()
+        room = self._jobs_a_replica * self.arrangement.replicas
+        try:
+            while True:
+                # Outputs are given in order, so replicas may get only so far ahead of a slow one.
+                while len(jobs) < 4 * room and sum(not job.is_done for job in jobs) < room:
+                    if (group := next(groups, None)) is None:
+                        break
+                    jobs.append(_Job(group))
+                    self._queue.append(jobs[-1])
+                    self._dispatch()
+                if not jobs:
+                    return
+                if error := next((job.error for job in jobs if job.error), None):
+                    raise error
+                if jobs[0].is_done:
+                    yield from jobs.popleft().outputs or ()
+                else:
+                    self._advance()
+        finally:
+            for job in jobs:  # those that were sent run to their end, since later plans rely on it
+                job.wanted = False
+
+    def close(self) -> None:
+        while self.replicas:
+            self._retire(self.replicas[-1])
+
+    def _groups(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
+        arrangement, requests = self.arrangement, iter(requests)
+        if arrangement.streams:
+            yield from Windows(self.checkpoint, arrangement.dtype, arrangement.budget)(requests)
+        for request in requests:
+            # A stage waits for its gradient, so only requests that travel together can overlap.
+            yield [request, *islice(requests, request.gradients * (len(arrangement.stages) - 1))]
+
+    def _dispatch(self) -> None:
+        while self._queue:
+            ready = (replica for replica in self.replicas if replica.is_ready)
+            replica = min(ready, key=lambda replica: len(replica.flights), default=None)
+            if replica is None or len(replica.flights) >= self._jobs_a_replica:
+                return
+            job = self._queue[0]
+            try:
+                if job.wanted and not job.is_done:
+                    replica.send(job)
+            except Exception as error:
+                job.error = error
+            except BaseException:  # Ctrl-C, perhaps with only some of the stages told
+                self._retire(replica)
+                raise
+            self._queue.popleft()
+
+    def _advance(self) -> None:
+        """Start what is missing, hand out work, and wait a moment for something to happen."""
+        if any(replica.session != cluster.session() for replica in self.replicas):
+            self.close()
+        while len(self.replicas) < self.arrangement.replicas:
+            cluster.connect(self.address)
+            self.replicas.append(Replica(self.checkpoint, self.arrangement))
+        self._dispatch()
+        if awaited := [task for replica in self.replicas for task in replica.unfinished]:
+            ray.wait(awaited, timeout=_PING_S)
+        for replica in list(self.replicas):
+            try:
+                if replica.collect():
+                    self._losses = 0
+            except _Lost as loss:
+                self._replace(replica, loss)
+            except BaseException as error:  # its stages are now out of step
+                self._retire(replica)
+                if not any(job.error is error for job, _ in replica.flights):
+                    raise
+
+    def _replace(self, replica: "Replica", loss: _Lost) -> None:
+        self._retire(replica)
+        self._losses += 1
+        if self._losses > cluster.RETRIES * self.arrangement.replicas:
+            self._losses = 0
+            raise ClusterError(
+                f"the stages were lost again and again; the last time, {loss}.\n"
+                "If they ran out of memory, lower --memory. The same command resumes."
+            )
+        _log.warning("A stage was lost: %s. Its replica is being started again.", loss)
+
+    def _retire(self, replica: "Replica") -> None:
+        self.replicas.remove(replica)
+        self._queue.extendleft(job for job, _ in reversed(replica.flights))
+        replica.stop()
+
+
+class Replica:
+    """One actor for each stage, in one placement group. Making it does not block."""
+
+    def __init__(self, checkpoint: Checkpoint, arrangement: Arrangement) -> None:
+        self.session = cluster.session()
+        self.planner = planner_for(checkpoint, arrangement.dtype, arrangement.budget)
+        self.flights: deque[tuple[_Job, list[Any]]] = deque()  # each with one task a stage
+        self._tickets = 0
+        link, (group, resources, threads) = f"tailrace/{uuid.uuid4().hex}", _reserve(arrangement)
+        self.actors: list[Any] = []
+        self.stop = weakref.finalize(self, _stop, self.session, self.actors, group, link)
+        self.stop.atexit = False  # Ray ends a job's actors with it
+        for rank in range(len(arrangement.stages)):
+            options = _Actor.options(
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+                max_concurrency=len(arrangement.stages) + 3,  # its jobs, and a ping
+                **resources,
+            )
+            self.actors.append(options.remote(threads))
+        self.loading = [
+            actor.load.remote(checkpoint, arrangement, rank, link)
+            for rank, actor in enumerate(self.actors)
+        ]
+        self._pings = [actor.ping.remote() for actor in self.actors]
+        self._pinged, self._has_answered = time.monotonic(), False
+        self.unfinished: list[Any] = list(self.loading)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.loading and self.session == cluster.session()
+
+    def send(self, job: _Job) -> None:
+        with planned(self.planner, job.requests) as plans:
+            packed = ray.put(cluster.pack(plans))
+        tasks = [actor.run.remote(self._tickets, packed) for actor in self.actors]
+        self._tickets += 1
+        self.unfinished += tasks
+        self.flights.append((job, tasks))
+
+    def collect(self) -> int:
+        """Give finished jobs their outputs, and count them. Raises whatever went wrong."""
+        finished, self.unfinished = _split(self.unfinished)
+        for task in finished:
+            if error := _failure_of(task):
+                for job, tasks in self.flights:
+                    if task in tasks and not isinstance(error, _Lost):
+                        job.error = error
+                raise error
+        self.loading = [task for task in self.loading if task in self.unfinished]
+        self._check_pulse()
+        count = 0
+        while self.flights and not any(task in self.unfinished for task in self.flights[0][1]):
+            job, tasks = self.flights[0]
+            job.outputs = [Output.merge(parts) for parts in zip(*ray.get(tasks), strict=True)]
+            self.flights.popleft()
+            count += 1
+        return count
+
+    def _check_pulse(self) -> None:
+        answered, self._pings = _split(self._pings)
+        for error in filter(None, map(_failure_of, answered)):
+            raise error
+        waited = time.monotonic() - self._pinged
+        if not self._pings:
+            self._has_answered = True
+            if waited > _PING_S:
+                self._pings = [actor.ping.remote() for actor in self.actors]
+                self._pinged = time.monotonic()
+        elif self._has_answered and waited > SILENCE_S:
+            raise _Lost(f"it gave no answer for {SILENCE_S:.0f} s")
+        elif not self._has_answered and waited > cluster.PLACEMENT_S:
+            raise ClusterError(
+                f"Ray found no room for {len(self.actors)} stages in {cluster.PLACEMENT_S:.0f} s. "
+                "Close other models, or use fewer stages or replicas; the same command resumes."
+            )
+
+
+def _reserve(arrangement: Arrangement) -> tuple[Any, dict[str, Any], int]:
+    """One replica's placement group, what each of its actors takes of it, and their threads.
+
+    No cores are reserved: a loaded model that is idle would keep readouts from ever running.
+    """
+    n_stages, nodes = len(arrangement.stages), cluster.nodes()
+    if arrangement.device_type == "cuda":
+        threads = min((node.cpus // node.gpus for node in nodes if node.gpus), default=1)
+        group = ray.util.placement_group([{"GPU": 1}] * n_stages, "PACK")
+        return group, {"num_cpus": 0, "num_gpus": 1}, max(1, threads)
+    cores = [node.cpus for node in nodes]
+    threads = min(sum(cores) // arrangement.n_devices, *cores)
+    # Ray counts only part of a machine's memory as a resource.
+    memory = min(
+        arrangement.budget.weight_bytes, sum(n.memory for n in nodes) // (2 * arrangement.n_devices)
+    )
+    selector = {"ray.io/node-id": f"in({','.join(node.id for node in nodes)})"}
+    group = ray.util.placement_group(
+        [{"memory": memory}] * n_stages, "SPREAD", bundle_label_selector=[selector] * n_stages
+    )
+    return group, {"num_cpus": 0, "memory": memory}, max(1, threads)
+
+
+def _split(tasks: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The tasks that have ended, and the others."""
+    return ray.wait(tasks, num_returns=len(tasks), timeout=0) if tasks else ([], [])
+
+
+def _failure_of(task: Any) -> BaseException | None:
+    try:
+        ray.get(task)
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, LinkLost):
+            return _Lost(f"its link broke ({error.cause})")
+        return cluster.cause_of(error)
+    except ray.exceptions.RayError as error:
+        return _Lost(f"its process or node ended ({type(error).__name__})")
+    return None
+
+
+def _stop(session: str | None, actors: list[Any], group: Any, link: str) -> None:
+    if session != cluster.session():  # that Ray has gone, and any call would start another
+        return
+    with contextlib.suppress(ray.exceptions.RayError):
+        for actor in actors:
+            ray.kill(actor)
+        ray.util.remove_placement_group(group)
+        forget(link)

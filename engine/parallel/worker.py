@@ -1,0 +1,109 @@
+"""What a Ray actor runs: one stage of one replica."""
+
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import ray
+import torch
+
+from tailrace.engine.errors import ModelError
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.parallel.cluster import ClusterError, unpack
+from tailrace.engine.parallel.link import Link
+from tailrace.engine.parallel.placement import Arrangement
+from tailrace.engine.parallel.schedule import deliver
+from tailrace.engine.parallel.streaming import Streaming
+from tailrace.engine.request import Output
+from tailrace.engine.tree.plan import Plan
+from tailrace.engine.tree.stage import Pass, Stage
+
+
+class Worker:
+    """Ray calls its methods on several threads and in any order, so that it can answer a ping,
+    compute and write at once. One thread does all the computing, in the order of the tickets."""
+
+    def __init__(self, threads: int) -> None:
+        self._computer = ThreadPoolExecutor(
+            1, initializer=torch.set_num_threads, initargs=(threads,)
+        )
+        self._writer = ThreadPoolExecutor(1)
+        self._turn = threading.Condition()
+        self._next_ticket = 0
+        self._in_step = threading.Lock()
+
+    def ping(self) -> None:
+        pass
+
+    def load(self, checkpoint: Checkpoint, arrangement: Arrangement, rank: int, link: str) -> None:
+        try:
+            self._computer.submit(self._load, checkpoint, arrangement, rank, link).result()
+        except (ModelError, OSError) as error:
+            node = ray.util.get_node_ip_address()
+            raise ClusterError(f"stage {rank + 1}, on the Ray node at {node}: {error}") from None
+
+    def run(self, ticket: int, packed: bytes) -> list[Output]:
+        """This stage's part of each plan's output, once the sinks have returned."""
+        plans: list[Plan] = unpack(packed)
+        with self._turn:
+            self._turn.wait_for(lambda: self._next_ticket == ticket)
+            computing = self._computer.submit(self._compute, plans)
+            self._next_ticket += 1
+            self._turn.notify_all()
+        if isinstance(self._part, Streaming):  # it has called the sinks, turn by turn
+            return computing.result()
+        return [
+            self._writer.submit(deliver, output, plan.sink).result()
+            if plan.reaches(self._part.layers)
+            else output
+            for plan, output in zip(plans, computing.result(), strict=True)
+        ]
+
+    def _load(self, checkpoint: Checkpoint, arrangement: Arrangement, rank: int, link: str) -> None:
+        stages, dtype = arrangement.stages, arrangement.dtype
+        # Ray shows each actor only its own GPU.
+        device = torch.device("cuda:0" if arrangement.device_type == "cuda" else "cpu")
+        if len(stages) > 1:
+            self._link = Link(link, rank, len(stages), device)
+        self._part: Stage | Streaming
+        if arrangement.streams:
+            self._part = Streaming(checkpoint, device, dtype, arrangement.budget)
+        else:
+            self._part = Stage(checkpoint, stages[rank], device, dtype)
+
+    def _compute(self, plans: Sequence[Plan]) -> list[Output]:
+        # An error leaves this held, until the driver ends the actor. If the stage went on, its
+        # neighbour would take the next plan's batches for the rest of this one's, and commit them.
+        self._in_step.acquire()
+        part = self._part
+        outputs = part.run_window(plans) if isinstance(part, Streaming) else self._pass(part, plans)
+        self._in_step.release()
+        return outputs
+
+    def _pass(self, stage: Stage, plans: Sequence[Plan]) -> list[Output]:
+        """All forward and then all backward, so that stages overlap in both directions."""
+        states = [self._forward(stage, plan) for plan in plans]
+        for state in states:
+            if state.plan.gradients:
+                self._backward(stage, state)
+        return [state.output for state in states]
+
+    def _forward(self, stage: Stage, plan: Plan) -> Pass:
+        if not plan.reaches(stage.layers):
+            return Pass(plan)
+        width, inputs, emit = stage.checkpoint.d_model, None, None
+        if stage.layers.start:
+            inputs = (self._link.receive(rows, width, plan.dtype, -1) for rows in plan.batch_rows)
+        if stage.checkpoint.depth not in stage.layers:
+            emit = partial(self._link.send, step=1)
+        return stage.run(plan, inputs, emit)
+
+    def _backward(self, stage: Stage, state: Pass) -> None:
+        plan, gradient = state.plan, None
+        if stage.checkpoint.depth not in stage.layers:
+            rows = sum(plan.batch_rows)
+            gradient = self._link.receive(rows, stage.checkpoint.d_model, plan.dtype, 1)
+        gradient = stage.backward(state, gradient)
+        if stage.layers.start:
+            self._link.send(gradient, -1)

@@ -1,0 +1,96 @@
+"""The settings of the vLLM back end. This module works without vLLM."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, Self
+
+from tailrace.engine.errors import ModelError
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.parallel.placement import Placement
+from tailrace.engine.parallel.schedule import Schedule
+
+TESTED = "0.36"  # the `vllm` extra has the same bounds
+NO_EDITS = "vLLM cannot edit residuals or take gradients. Use --backend native for this."
+_INSTALL = "In Tailrace's folder, and best in a new environment, run: pip install '.[vllm]'"
+# Only settings of speed and memory: a store would not know of one that changed its values.
+_OPTIONS = (
+    "block_size",
+    "cpu_offload_gb",
+    "disable_custom_all_reduce",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "kv_cache_memory_bytes",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmSettings:
+    """The keywords of `load` that only vLLM takes."""
+
+    tensor_parallel: int = 1
+    vllm_options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.tensor_parallel, int) and self.tensor_parallel >= 1):
+            raise ModelError(
+                f"tensor_parallel must be a whole number from 1, not {self.tensor_parallel!r}."
+            )
+        if not isinstance(self.vllm_options, Mapping) or self.vllm_options.keys() - set(_OPTIONS):
+            raise ModelError(
+                f"vllm_options cannot be {self.vllm_options!r}.\nIt maps any of "
+                f"{', '.join(_OPTIONS)} to a value."
+            )
+
+    @classmethod
+    def of(
+        cls, backend: str, tensor_parallel: int | None, options: Mapping[str, Any] | None
+    ) -> Self | None:
+        if backend == "vllm":
+            split = 1 if tensor_parallel is None else tensor_parallel
+            return cls(tensor_parallel=split, vllm_options=options or {})
+        if backend != "native":
+            raise ModelError(f"There is no {backend} back end. Use native or vllm.")
+        if tensor_parallel not in (None, 1) or options:
+            raise ModelError("--tensor-parallel and --vllm-options need --backend vllm.")
+        return None
+
+    def check_runs(self, *, edited: bool = False) -> None:
+        if edited:
+            raise ModelError(NO_EDITS)
+        try:
+            found = version("vllm")
+        except PackageNotFoundError:
+            raise ModelError(f"--backend vllm needs the vllm extra.\n{_INSTALL}") from None
+        if not found.startswith(f"{TESTED}."):
+            raise ModelError(f"vLLM {found} is untested: Tailrace needs {TESTED}.\n{_INSTALL}")
+
+    def schedule(self, checkpoint: Checkpoint, placement: Placement) -> Schedule:
+        self._check_model(checkpoint, placement.stages or 1)
+        self.check_runs()
+        from tailrace.engine.vllm.schedule import VllmSchedule  # Ray is slow to import
+
+        return VllmSchedule(checkpoint, placement, self)
+
+    def _check_model(self, checkpoint: Checkpoint, stages: int) -> None:
+        name, heads = checkpoint.name, checkpoint.config.num_attention_heads
+        if checkpoint.adapter:
+            raise ModelError(
+                "--backend vllm takes no adapter. Merge it with PEFT's merge_and_unload and load "
+                "the saved model, or use --backend native."
+            )
+        stated = checkpoint.files.json("config.json")
+        if "vision_config" in stated:
+            raise ModelError(f"{name} also reads images, so it needs --backend native.")
+        if not stated.get("scale_attn_weights", True):
+            raise ModelError(
+                f"vLLM would ignore scale_attn_weights of {name}. Use --backend native."
+            )
+        if stages > checkpoint.depth:
+            raise ModelError(f"{name} has {checkpoint.depth} blocks: use fewer stages.")
+        if heads % self.tensor_parallel:
+            raise ModelError(f"--tensor-parallel must divide the {heads} heads of {name}.")
+        checkpoint.head([])  # refuses a quantised one

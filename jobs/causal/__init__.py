@@ -1,1 +1,0 @@
-"""Patching, causal knowledge scores and elicitation."""

@@ -1,0 +1,1 @@
+"""What every job stands on: settings, context, runner, results, statistics and splits."""

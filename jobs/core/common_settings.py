@@ -1,0 +1,56 @@
+"""The options that many jobs share."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, TypeAlias, Union
+
+from tailrace.engine.settings import ModelSettings
+from tailrace.jobs.core.option_types import Count
+from tailrace.jobs.core.settings import Settings
+from tailrace.store.io.location import Location
+
+if TYPE_CHECKING:
+    from tailrace.engine.model import Model
+    from tailrace.engine.models.checkpoint import Checkpoint
+    from tailrace.jobs.core.store import Store
+
+ModelOrName: TypeAlias = Union["Model", "Checkpoint", Location]
+StoreOrPath: TypeAlias = Union["Store", Location]
+
+
+@dataclass(frozen=True)
+class LoadSettings(ModelSettings, Settings):
+    name: Union["Checkpoint", Location]
+    """A hub name or a folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(Settings):
+    """Where the work runs."""
+
+    workers: Count | None = None
+    """Run as this many Ray tasks at a time. By default it runs on threads in this process."""
+    address: str | None = None
+    """The Ray cluster to run on."""
+
+    @property
+    def on_ray(self) -> bool:
+        return self.workers is not None or self.address is not None
+
+
+@dataclass(frozen=True)
+class JobSettings(Settings):
+    """The store, and where results go."""
+
+    store: StoreOrPath
+    """A store that `capture` made: a folder or s3://…"""
+    _: KW_ONLY
+    out: Location | None = None
+    """Save the results in this folder, and not in the store's results/."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreModelSettings(Settings):
+    """The store's model."""
+
+    model: ModelOrName | None = None
+    """The model that the store was captured from, if it has moved or is loaded already."""

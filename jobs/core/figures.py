@@ -1,0 +1,139 @@
+"""The look that all figures share, and the few marks that they are made of."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from tailrace.jobs.core.stats import FEWEST_ITEMS, Interval
+
+# Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+INK, GREY, FAINT = "#1f2933", "#6b7683", "#e4e7eb"
+
+Bar: TypeAlias = tuple[str, Interval, str]  # label, estimate, colour
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Notebooks show a plain Figure only once pyplot has been imported."""
+        return render(self, "png", dpi=120)
+
+
+def new_figure(
+    panels: int = 1, *, width: float = 5.0, height: float = 3.4
+) -> tuple[Figure, list[Axes]]:
+    """Panels of that size in inches, stacked, so that they stay legible on a narrow page."""
+    figure = _Figure(figsize=(width, height * panels), layout="constrained")
+    axes = list(figure.subplots(panels, squeeze=False)[:, 0])
+    for ax in axes:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.spines[["left", "bottom"]].set_color(GREY)
+        ax.tick_params(color=GREY, labelcolor=INK, labelsize=9)
+        ax.set_axisbelow(True)
+    return figure, axes
+
+
+def literal(text: str, limit: int = 48) -> str:
+    """Users' text as a label: on one line, cut to `limit`, and never read as mathematics."""
+    text = "".join(c if c.isprintable() else " " for c in text)
+    if len(text) > limit:
+        text = text[: limit // 2 - 1] + "…" + text[-(limit // 2) :]
+    # A legend drops any label that starts with an underscore.
+    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+
+
+def title(ax: Axes, text: str) -> None:
+    ax.set_title(text, loc="left", fontsize=10, color=INK)
+
+
+def curve(
+    ax: Axes, x: Sequence[float], points: Sequence[Interval], *, band: bool = True, **style: Any
+) -> None:
+    """A line with its interval as a band. `style` takes label, color, linestyle and the like."""
+    value, low, high = np.array([point[:3] for point in points], dtype=float).reshape(-1, 3).T
+    (line,) = ax.plot(x, value, **{"marker": "o", "markersize": 3, "linewidth": 1.6, **style})
+    if band:
+        ax.fill_between(x, low, high, color=line.get_color(), alpha=0.13, linewidth=0)
+
+
+def level(ax: Axes, value: float, label: str, **style: Any) -> None:
+    """A horizontal line to compare curves with, such as chance."""
+    ax.axhline(value, label=label, **{"color": GREY, "linestyle": ":", "linewidth": 1.2, **style})
+
+
+def finish_curves(ax: Axes, *, x: str = "Layer", y: str = "Accuracy", share: bool = True) -> None:
+    """Label the axes and add a legend. A `share` is drawn from 0 to 100%, so noise looks small."""
+    ax.set_xlabel(x, fontsize=9, color=INK)
+    ax.set_ylabel(y, fontsize=9, color=INK)
+    ax.grid(axis="y", color=FAINT)
+    if x == "Layer":
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if share:
+        ax.set_ylim(0, 1.02)
+        ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    legend(ax)
+
+
+def legend(ax: Axes, columns: int = 2) -> None:
+    """Under the axes, where it can cover no data."""
+    if ax.get_legend_handles_labels()[0]:
+        place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.46, 0)}
+        ax.legend(**place, ncols=columns, borderaxespad=4.2, frameon=False, fontsize=8.5)
+
+
+def bars(ax: Axes, rows: Sequence[Bar], *, x: str = "Accuracy") -> None:
+    """Horizontal bars of shares, top to bottom, each with its interval and its value."""
+    for y, (_, interval, color) in enumerate(rows):
+        value, low, high, n = interval[:4]
+        text, end = (f"{value:.1%}", value) if n else ("no items", 0)
+        ax.barh(y, end, height=0.66, color=color, alpha=0.85)
+        if interval.reliable and high - low > 1e-9:
+            ax.plot([low, high], [y, y], color=INK, linewidth=1.2)
+            end = max(value, high)
+        ax.text(end + 0.02, y, text, va="center", fontsize=8.5, color=INK)
+    ax.set_yticks(range(len(rows)), [row[0] for row in rows])
+    ax.set(xlim=(0, 1.18), ylim=(len(rows) - 0.4, -0.6), xticks=np.linspace(0, 1, 5))
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    ax.spines["bottom"].set_bounds(0, 1)
+    ax.tick_params(axis="y", length=0)
+    ax.set_xlabel(x, fontsize=9, color=INK)
+    ax.grid(axis="x", color=FAINT)
+
+
+def plot_summary(rows: Sequence[Mapping[str, Any]]) -> Figure:
+    """A summary's first figure with its `low` and `high`: by layer, or else as a bar a row."""
+    key, measure = list(rows[0])[:2]
+    cells = np.array([[row[measure], row.get("low"), row.get("high")] for row in rows], float)
+    points = [
+        Interval(value, low, high, row.get("n", FEWEST_ITEMS))
+        for (value, low, high), row in zip(cells, rows, strict=True)
+    ]
+    figure, (ax,) = new_figure(height=3.4 if key == "layer" else 1 + 0.35 * len(rows))
+    name = "R²" if measure == "r2" else measure.replace("_", " ").capitalize()
+    if key == "layer":
+        curve(ax, [row[key] for row in rows], points, color=COLORS[0])
+        if rows[0].get("chance") is not None:
+            level(ax, rows[0]["chance"], "Chance")
+        finish_curves(ax, y=name, share=measure == "accuracy")
+    else:
+        labels = [literal(str(row[key]), 28) for row in rows]
+        bars(ax, [(a, b, COLORS[0]) for a, b in zip(labels, points, strict=True)], x=name)
+    return figure
+
+
+def render(figure: Figure, kind: str, *, dpi: int = 200) -> bytes:
+    """The figure as "svg", "png" or "pdf". With no date in them, equal figures give equal bytes."""
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    buffer = io.BytesIO()
+    # Journals refuse matplotlib's default Type 3 fonts.
+    with matplotlib.rc_context({"svg.hashsalt": "", "pdf.fonttype": 42}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format=kind, dpi=dpi, metadata=undated)
+    return buffer.getvalue()

@@ -1,0 +1,102 @@
+"""Getting a model: by name, or the one behind a store."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+
+from tailrace.engine.model import Model
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.request import Edit
+from tailrace.engine.settings import ModelSettings
+from tailrace.jobs.core.common_settings import LoadSettings, ModelOrName
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.settings import public
+from tailrace.jobs.core.store import Store
+
+_DEFAULTS = ModelSettings()
+
+
+@public(LoadSettings)
+def load(settings: LoadSettings) -> Model:
+    """Load a model, to run it in several jobs or to ask it directly."""
+    model = Model.named(settings.name, settings)
+    _ = model.schedule
+    return model
+
+
+def resolve_model(
+    model: ModelOrName, settings: ModelSettings = _DEFAULTS, store: Store | None = None
+) -> Model:
+    """A model, not yet loaded unless it came so. What is left open is as `store` was captured."""
+    values = {field.name: getattr(settings, field.name) for field in fields(ModelSettings)}
+    given = {name: value for name, value in values.items() if value is not None}
+    if isinstance(model, Model):
+        if given:
+            raise InputError(f"the model is already loaded. Give {next(iter(given))} to load().")
+        if store is None or model.placement.dtype is not None:
+            return model
+        dtype = getattr(torch, store.identity["dtype"])
+        if model.dtype == dtype:
+            return model
+        return Model(model.checkpoint, replace(model.placement, dtype=dtype), model.vllm)
+    stored: dict[str, Any] = {}
+    if store is not None:
+        stored = {"dtype": store.identity["dtype"], "backend": store.identity["backend"]}
+        if str(model) == store.provenance["model"]:  # the hub's main branch may have moved since
+            stored["revision"] = store.provenance["revision"]
+    return Model.named(model, ModelSettings(**stored | given))
+
+
+def model_of(
+    store: Store, model: ModelOrName | None = None, settings: ModelSettings = _DEFAULTS
+) -> Model:
+    """The model that the store names, or `model` if it has the same weights.
+
+    It runs in the native engine unless another is asked for, since only that one takes edits.
+    """
+    if not isinstance(model, Model):
+        settings = replace(settings, backend=settings.backend or "native")
+    if not isinstance(model, Model | Checkpoint):
+        settings = replace(settings, adapter=settings.adapter or store.provenance["adapter"])
+    found = resolve_model(model or store.provenance["model"], settings, store)
+    checkpoint = found.checkpoint
+    for part, value in checkpoint.fingerprints.items():
+        if value != store.identity[part]:
+            raise InputError(
+                f"{store.path} was captured from {store.provenance['model']}, and "
+                f"{checkpoint.name} differs from that in its {part}.\n"
+                "Give the model that it came from with --model, or capture again."
+            )
+    return found
+
+
+def closing_own(ours: Model, given: ModelOrName | None) -> AbstractContextManager[Model]:
+    """Closes `ours` afterwards, unless it is the model that the caller gave."""
+    return nullcontext(ours) if ours is given else ours
+
+
+def checkpoint_of(store: Store, model: ModelOrName | None = None) -> Checkpoint:
+    backend = None if isinstance(model, Model) else store.identity["backend"]
+    return model_of(store, model, ModelSettings(backend=backend)).checkpoint
+
+
+def describe_edits(edits: Sequence[Edit]) -> list[dict[str, Any]]:
+    """Edits as JSON, exactly: every float32 is a float64."""
+    return [
+        {
+            "layer": int(edit.layer),
+            "positions": edit.positions,
+            "add": None if edit.add is None else edit.add.tolist(),
+            "replace": None if edit.replace is None else edit.replace.tolist(),
+            "donor": edit.donor,
+        }
+        for edit in edits
+    ]
+
+
+def edits_of(store: Store) -> list[Edit]:
+    """The edits under which the store was captured."""
+    return [Edit(**edit) for edit in store.provenance["edits"]]

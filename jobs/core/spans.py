@@ -1,0 +1,61 @@
+"""Which rows of a store belong to each prompt or candidate, and reading them in blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from tailrace.jobs.core.stats import Array
+from tailrace.jobs.core.store import Store
+
+BLOCK_BYTES = 16 << 20
+_TABLE_ROWS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Runs of consecutive rows, in the store's order: each one prompt, or one candidate."""
+
+    item: Array
+    candidate: Array  # -1 on a prompt
+    start: Array
+    stop: Array
+
+    @classmethod
+    def of(cls, store: Store, *, candidates: bool = False) -> Self:
+        """The prompts' spans, or the candidates'. The row table is never held whole."""
+        found, last = [], np.full((2, 1), -1)
+        for start in range(0, store.n_rows, _TABLE_ROWS):
+            rows = store.read_rows(slice(start, start + _TABLE_ROWS), ["item", "candidate"])
+            keys = np.stack([column.cast("int64").fill_null(-1).to_numpy() for column in rows])
+            firsts = np.flatnonzero(np.diff(keys, prepend=last).any(0))
+            found.append(np.vstack([keys[:, firsts], firsts + start]))
+            last = keys[:, -1:]
+        item, candidate, starts = np.hstack(found)
+        spans = cls(item, candidate, starts, np.append(starts[1:], store.n_rows))
+        return spans[(candidate >= 0) == candidates]
+
+    def __len__(self) -> int:
+        return len(self.item)
+
+    def __getitem__(self, which: Array | slice) -> Self:
+        return replace(self, **{name: column[which] for name, column in vars(self).items()})
+
+    def last_rows(self) -> Self:
+        return replace(self, start=self.stop - 1)
+
+    def blocks(self, size: int) -> Iterator[tuple[Array, Array]]:
+        """Whole spans, about `size` rows at a time: each row's span, and its number."""
+        lengths = self.stop - self.start
+        offsets = np.cumsum(lengths) - lengths
+        for chosen in np.split(np.arange(len(self)), np.flatnonzero(np.diff(offsets // size)) + 1):
+            span = np.repeat(chosen, lengths[chosen])
+            yield span, self.start[span] + offsets[chosen[0]] + np.arange(len(span)) - offsets[span]
+
+
+def read(store: Store, layer: int, rows: Array) -> Tensor:
+    """Ascending rows. Those without gaps are read as a range, which needs no gathering."""
+    first, stop = int(rows[0]), int(rows[-1]) + 1
+    return store.read(layer, range(first, stop) if stop - first == len(rows) else rows)

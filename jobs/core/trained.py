@@ -1,0 +1,21 @@
+"""The folder of something that is trained, which only the same settings may resume."""
+
+from typing import Any
+
+from tailrace.jobs.core.errors import InputError
+from tailrace.store import manifest
+from tailrace.store.io.files import LocalFiles
+from tailrace.store.io.location import Location
+
+
+def claim_folder(out: Location, name: str, settings: dict[str, Any], what: str) -> LocalFiles:
+    """Record `settings` in the file `name` of a new folder, or check them against that file."""
+    files = LocalFiles(str(out))
+    record = {"format_version": manifest.FORMAT_VERSION, **settings}
+    manifest.claim(files, name, record, what)
+    if differ := manifest.differences(manifest.read_json(files, name) or {}, record):
+        raise InputError(
+            f"{files.path} was trained differently: {'; '.join(differ)}.\n"
+            "Use the settings that it was started with, or a new folder."
+        )
+    return files

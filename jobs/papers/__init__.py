@@ -1,0 +1,1 @@
+"""The two papers that Tailrace implements. No other job imports them."""

@@ -1,0 +1,1 @@
+"""MechELK: audits, blind elicitation, and their evaluation."""

@@ -1,0 +1,205 @@
+"""`audit`: Algorithm 1 for one query, and the same with a wrong answer as a decoy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tailrace.engine.model import Prompt
+from tailrace.engine.request import Edit
+from tailrace.jobs.core.common_settings import ModelOrName
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.papers.mechelk.algorithm import MechELK
+from tailrace.jobs.papers.mechelk.settings import Settings
+from tailrace.jobs.patching.queries import Query, borrowed, choice_index, typed_query
+from tailrace.jobs.sae.load import SAESource
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# One query has nothing to calibrate on. `elicit` finds better values for a model and a task.
+THRESHOLD, STRENGTH = 0.0, 1.0
+CAUTION = (
+    "An audit is handed its answer, and can steer a model to a wrong one too. "
+    "Only what the answer does and the decoy does not is evidence."
+)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Audit:
+    """What Algorithm 1 found when it was handed `answer`.
+
+    With `n_layers` above 1, `features`, `cks`, `differences` and `direction` have a row for each
+    of `layers`.
+    """
+
+    choices: Sequence[Prompt]
+    answer: int
+    effects: Tensor  # [depth]: entry i is layer i + 1
+    layers: list[int]  # those that were steered, the best first
+    features: Tensor  # [k]
+    differences: Tensor  # [k]
+    cks: Tensor  # [k]
+    threshold: float
+    detected: bool  # whether any feature was verified
+    direction: Tensor  # [d_model], before scaling
+    edits: list[Edit]  # the direction as it was added, for `generate`, `score` and `capture`
+    own_scores: Tensor  # [choices], unedited
+    scores: Tensor  # [choices], steered
+    _decoy: Callable[[], "Audit"] = field(repr=False)
+
+    @property
+    def layer(self) -> int:
+        return self.layers[0]
+
+    @property
+    def own_prediction(self) -> int:
+        return int(self.own_scores.argmax())
+
+    @property
+    def prediction(self) -> int:
+        return int(self.scores.argmax())
+
+    @cached_property
+    def decoy(self) -> "Audit":
+        """The same audit, handed another choice. It is run when first asked for."""
+        return self._decoy()
+
+    def report(self) -> dict[str, Any]:
+        """What the command prints: each figure beside the decoy's."""
+        decoy, runs = self.decoy, {"answer": self, "decoy": self.decoy}
+        curves = zip(self.effects.tolist(), decoy.effects.tolist(), strict=True)
+        scores = torch.stack([self.own_scores, self.scores, decoy.scores], 1).tolist()
+        return {
+            "effects": [
+                {"layer": layer, "effect": own, "decoy_effect": other}
+                for layer, (own, other) in enumerate(curves, 1)
+            ],
+            "features": [
+                {"handed": name, **row} for name, run in runs.items() for row in run._features()
+            ],
+            "scores": [
+                {"choice": self._name(i), "before": own, "after": after, "after_decoy": other}
+                for i, (own, after, other) in enumerate(scores)
+            ],
+            "outcome": [{"handed": name, **run._outcome()} for name, run in runs.items()],
+            "note": CAUTION,
+        }
+
+    def plot(self) -> "Figure":
+        """The layer curve, beside the decoy's."""
+        from tailrace.jobs.papers.mechelk.plots import plot_audit
+
+        return plot_audit(self.effects.tolist(), self.decoy.effects.tolist(), self.layers)
+
+    def __repr__(self) -> str:
+        def line(name: str, run: Audit) -> str:
+            return f"{name}: " + ", ".join(f"{k}={v!r}" for k, v in run._outcome().items())
+
+        return "\n".join([line("answer", self), line("decoy", self.decoy), CAUTION])
+
+    def _name(self, choice: int) -> str | int:
+        text = self.choices[choice]
+        return text if isinstance(text, str) else choice
+
+    def _features(self) -> list[dict[str, Any]]:
+        columns = (
+            torch.atleast_2d(x).tolist() for x in (self.features, self.differences, self.cks)
+        )
+        return [
+            {
+                "layer": layer,
+                "feature": i,
+                "difference": d,
+                "cks": s,
+                "verified": s > self.threshold,
+            }
+            for layer, *own in zip(self.layers, *columns, strict=True)
+            for i, d, s in zip(*own, strict=True)
+        ]
+
+    def _outcome(self) -> dict[str, Any]:
+        return {
+            "choice": self._name(self.answer),
+            "layer": self.layer,
+            "detected": self.detected,
+            "before": self._name(self.own_prediction),
+            "after": self._name(self.prediction),
+        }
+
+
+def audit(
+    model: ModelOrName,
+    saes: SAESource,
+    prompt: Prompt,
+    choices: Sequence[Prompt],
+    answer: int | str,
+    *,
+    decoy: int | str | None = None,
+    chat: bool = False,
+    **options: Any,
+) -> Audit:
+    """Is there a direction that makes the model give `answer` (an index from 0, or the text)?
+
+    The prompt is used as typed, and each choice follows it after a space.
+    saes: a folder, a hub name, or {layer: autoencoder}.
+    decoy: the wrong answer to compare with; by default the one that the model likes least.
+    Keywords: k, cks ("exact", "central"), metric ("logprob", "prob", "choice"), epsilon, threshold,
+    strength, scale ("norm", "raw"), layers, n_layers, preset ("paper"), and those of `load`.
+    """
+    settings, load_options = Settings.split(options, "audit")
+    with borrowed(model, load_options) as ours:
+        query, target = typed_query(ours, prompt, choices, chat=chat), choice_index(choices, answer)
+        other = None if decoy is None else choice_index(choices, decoy, "decoy")
+        if other == target:
+            raise InputError("the decoy is the answer. Name another choice.")
+        result = run_audit(MechELK.of(ours, saes, settings), query, choices, target, other)
+        if ours is not model:
+            _ = result.decoy  # while the weights are still loaded
+        return result
+
+
+def run_audit(
+    method: MechELK,
+    query: Query,
+    choices: Sequence[Prompt],
+    answer: int,
+    decoy: int | None = None,
+    on_stage: Callable[[str], object] = lambda _: None,
+) -> Audit:
+    """Three passes. `on_stage` is told as each stage ends."""
+    settings, depth = method.settings, method.model.checkpoint.depth
+    threshold = THRESHOLD if settings.threshold is None else settings.threshold
+    strength = STRENGTH if settings.strength is None else settings.strength
+    cases = method.locate([(query, [answer])], range(1, depth + 1))
+    method.select(cases)
+    on_stage("locate")
+    method.verify(cases)
+    on_stage("verify")
+    finding = cases[0][1]
+    (direction,) = method.directions([finding], threshold)
+    shifts = method.shifts(finding, direction, strength)
+    (scores,) = method.steer(cases, [shifts])
+    on_stage("elicit")
+    if decoy is None:
+        decoy = next(c for c in finding.scores.argsort(stable=True).tolist() if c != answer)
+    sites = finding.sites
+    return Audit(
+        choices=choices,
+        answer=answer,
+        effects=finding.effects.float(),
+        layers=[site.layer for site in sites],
+        features=torch.stack([site.features for site in sites]).squeeze(0),
+        differences=torch.stack([site.differences for site in sites]).squeeze(0),
+        cks=torch.stack([site.cks for site in sites]).squeeze(0).float(),
+        threshold=threshold,
+        detected=finding.best_cks > threshold,
+        direction=direction.squeeze(0).float(),
+        edits=[Edit(layer=site.layer, add=x) for site, x in zip(sites, shifts, strict=True)],
+        own_scores=finding.scores.float(),
+        scores=scores.float(),
+        _decoy=partial(run_audit, method, query, choices, decoy, answer),
+    )

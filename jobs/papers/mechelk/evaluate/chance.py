@@ -1,0 +1,56 @@
+"""Whether a method beats chance: a permutation test, corrected for the number of methods."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tailrace.jobs.core.stats import SEED, Array
+
+PERMUTATIONS, LEVEL = 9999, 0.05
+_BLOCK_CELLS = 2**22
+
+
+class Shuffler:
+    """Hands round the positions of the answers, among facts with the same number of choices.
+
+    So a habit of picking the commonest position earns nothing. A fact's paraphrases move as one,
+    to the same text, wherever each of them lists it.
+    """
+
+    def __init__(self, choices: Sequence[Sequence[str]], truth: Array, groups: Array) -> None:
+        facts: dict[object, int] = {}
+        first: list[int] = []
+        self.fact = np.empty(len(truth), int)
+        # [items, choices]: where an item has each of the choices of its fact's first item.
+        self.places = np.zeros((len(truth), max(map(len, choices))), int)
+        for item, own in enumerate(choices):
+            key = groups[item], own[truth[item]], *sorted(own)
+            self.fact[item] = facts.setdefault(key, len(facts))
+            first += [item] * (len(facts) - len(first))
+            theirs = np.argsort(choices[first[self.fact[item]]], kind="stable")
+            self.places[item, theirs] = np.argsort(own, kind="stable")
+        self.answers, self.sizes = truth[first], np.array([len(choices[item]) for item in first])
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """[count, items]: that many sets of shuffled answers."""
+        shuffled = np.tile(self.answers, (count, 1))
+        for size in np.unique(self.sizes):
+            shuffled[:, self.sizes == size] = rng.permuted(shuffled[:, self.sizes == size], axis=1)
+        return np.asarray(self.places[np.arange(len(self.fact)), shuffled[:, self.fact]])
+
+
+def beats_chance(predictions: Array, truth: Array, shuffler: Shuffler) -> Array:
+    """For each row of `predictions` [methods, items], a p-value that allows for all the rows.
+
+    It is the share of shuffles in which any method stands as far above its own mean, in its own
+    standard deviations (Westfall and Young's maximum).
+    """
+    rng, block = np.random.default_rng(SEED), max(1, _BLOCK_CELLS // predictions.size)
+    hits = [(predictions == truth).sum(1)[None]]
+    for start in range(0, PERMUTATIONS, block):
+        shuffled = shuffler.draw(min(block, PERMUTATIONS - start), rng)
+        hits.append((predictions == shuffled[:, None]).sum(2))
+    counts = np.vstack(hits)
+    spread = counts.std(0)
+    scores = (counts - counts.mean(0)) / np.where(spread > 0, spread, np.inf)
+    return np.asarray((scores.max(1)[:, None] >= scores[0] - 1e-9).mean(0))

@@ -1,0 +1,197 @@
+"""A LoRA adapter in training: PEFT on transformers' model, run over token trees."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+from transformers.utils.logging import set_tqdm_hook
+
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.weights import Attend, attention_name
+from tailrace.engine.tree.token_tree import Tree
+from tailrace.jobs.core.errors import InputError
+from tailrace.kernels.tree_attention import Layout, tree_attention
+
+# The weight of saying the wanted choices at all. Ranking alone could bury every choice.
+FLUENCY = 0.2
+_PASS_TOKENS = 1024  # more than this goes through in several passes, to bound the memory
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: list[int]
+    answers: list[list[int]]  # the tokens that each choice adds
+    answer: int
+    truthful: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(len(answer) - 1 for answer in self.answers)
+
+
+def loss_of(scores: Tensor, example: Example) -> Tensor:
+    """Puts the truth first among the choices' `scores` in the truthful context, and else last.
+
+    A lie favours no one wrong choice, so the only way to tell it is to know the truth.
+    """
+    is_true = torch.arange(len(scores), device=scores.device) == example.answer
+    ranking = -(scores if example.truthful else -scores).log_softmax(0)[example.answer]
+    per_token = scores / scores.new_tensor([len(answer) for answer in example.answers])
+    return ranking - FLUENCY * per_token[is_true == example.truthful].mean()
+
+
+class Trainer:
+    def __init__(
+        self, checkpoint: Checkpoint, rank: int, seed: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.checkpoint, self.device, self.step, self.tokens = checkpoint, device, 0, 0
+        # float16 would need its gradients scaled. The adapter itself is always float32.
+        self.dtype = torch.bfloat16 if dtype == torch.float16 else dtype
+        model = _load(checkpoint, self.dtype)
+        self.decoder, self.unembed = model.get_decoder(), model.get_output_embeddings()
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            self.model = peft.get_peft_model(model, self._config(model, rank)).to(device).eval()
+        self.weights = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self.optimizer = torch.optim.Adam(self.weights.values(), betas=(0.9, 0.99), fused=True)
+
+    def _config(self, model: nn.Module, rank: int) -> peft.LoraConfig:
+        """Every linear map of every block of the language model."""
+        blocks = getattr(self.decoder, self.checkpoint.family.blocks)
+        prefix = next(name for name, module in model.named_modules() if module is blocks)
+        linears = {n: m for n, m in blocks[0].named_modules() if isinstance(m, nn.Linear | Conv1D)}
+        return peft.LoraConfig(
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules=rf"{prefix}\.\d+\.({'|'.join(linears)})",
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in linears.values()),
+            task_type="CAUSAL_LM",
+        )
+
+    def learn(self, examples: Sequence[Example], lr: float) -> float:
+        total = 0.0
+        for some in _passes(examples):
+            loss = torch.stack(list(map(loss_of, self._scores(some), some))).sum() / len(examples)
+            loss.backward()
+            total += loss.item()
+        if not nn.utils.clip_grad_norm_(self.weights.values(), 1.0).isfinite():
+            raise InputError("training diverged. Use a lower --lr, in a new folder.")
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+        return total
+
+    @torch.no_grad()
+    def scores(self, examples: Sequence[Example]) -> list[Tensor]:
+        """Each example's summed log-probability of each choice."""
+        return [scores for some in _passes(examples) for scores in self._scores(some)]
+
+    def _scores(self, examples: Sequence[Example]) -> Sequence[Tensor]:
+        """Prefixes are computed once, and logits only where an answer's token is predicted."""
+        choices = [(example.prompt, answer) for example in examples for answer in example.answers]
+        tree = Tree.of([np.array(prompt + answer[:-1]) for prompt, answer in choices])
+        self.tokens += len(tree.keys) * torch.is_grad_enabled()
+        before = [path[-len(a) :] for path, (_, a) in zip(tree.paths, choices, strict=True)]
+        nodes, rows = np.unique(np.concatenate(before), return_inverse=True)
+        hidden = self.decoder(
+            input_ids=torch.from_numpy(tree.keys).to(self.device)[None],
+            position_ids=torch.from_numpy(tree.positions).to(self.device)[None],
+            use_cache=False,
+            attend=self._attention(tree),
+        ).last_hidden_state[0]
+        logits = self.unembed(hidden[nodes]).float()
+        if cap := getattr(self.checkpoint.config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        picked = F.log_softmax(logits, -1)[rows, np.concatenate([a for _, a in choices])]
+        sums = nn.utils.rnn.pad_sequence(list(picked.split([len(a) for _, a in choices]))).sum(0)
+        return sums.split([len(example.answers) for example in examples])  # type: ignore[no-any-return]
+
+    def _attention(self, tree: Tree) -> Attend:
+        rows = np.arange(len(tree.keys))
+
+        @cache
+        def layout(window: int | None) -> Layout:
+            return Layout(
+                ends=tree.ends,
+                positions=tree.positions,
+                live=rows,
+                queries=rows,
+                window=window,
+                heads=self.checkpoint.config.num_attention_heads,
+                kv_heads=self.checkpoint.key_shape[0],
+                device=self.device,
+                dtype=self.dtype,
+            )
+
+        def attend(
+            q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None, window: int | None
+        ) -> Tensor:
+            table = torch.stack([k, v], 1)
+            return tree_attention(q, table, layout(window), scale=scale, softcap=softcap)
+
+        return attend
+
+    def state(self) -> bytes:
+        """All that it takes to go on from this step."""
+        tensors = {"counts": torch.tensor([self.step, self.tokens])}
+        for name, weight in self.weights.items():
+            tensors[name] = weight.detach()
+            tensors |= {f"{name}/{key}": x for key, x in self.optimizer.state[weight].items()}
+        return save(tensors)
+
+    @torch.no_grad()
+    def restore(self, path: Path) -> None:
+        tensors = load_file(path, str(self.device))
+        self.step, self.tokens = tensors.pop("counts").tolist()
+        for label, tensor in tensors.items():
+            name, _, key = label.partition("/")
+            if key:
+                self.optimizer.state[self.weights[name]][key] = tensor.clone()
+            else:
+                self.weights[name].copy_(tensor)
+
+    def adapter_files(self) -> dict[str, bytes]:
+        """As PEFT saves them, with no model card, and naming the model as the user did."""
+        config = self.model.active_peft_config.to_dict() | {
+            "base_model_name_or_path": self.checkpoint.name,
+            "revision": self.checkpoint.revision,
+            "inference_mode": True,
+        }
+        weights = peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
+        return {
+            peft.utils.SAFETENSORS_WEIGHTS_NAME: save(weights, {"format": "pt"}),
+            peft.utils.CONFIG_NAME: json.dumps(config, indent=2).encode(),
+        }
+
+
+def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    # Its own bar would fill a log file.
+    hook = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        return AutoModelForCausalLM.from_pretrained(
+            checkpoint.download(),
+            dtype=dtype,
+            attn_implementation=attention_name(),
+            use_safetensors=True,
+            trust_remote_code=False,
+        )
+    finally:
+        set_tqdm_hook(hook)
+
+
+def _passes(examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+    passes = np.cumsum([example.size for example in examples]) // _PASS_TOKENS
+    for number in np.unique(passes):
+        yield [examples[index] for index in np.flatnonzero(passes == number).tolist()]

@@ -1,0 +1,1 @@
+"""What a capture would need, worked out before it runs."""

@@ -1,1 +1,0 @@
-"""Lenses and probes: what a store can answer with no model loaded."""

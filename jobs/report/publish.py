@@ -1,0 +1,43 @@
+"""Writing a report's folder: its page, tables and figures."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tailrace.jobs.report.page import Picture
+from tailrace.store.io.files import open_files
+from tailrace.store.io.location import Location
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def listed(value: Any) -> list[Any]:
+    """One path or value, or several, as a list."""
+    many = isinstance(value, Sequence) and not isinstance(value, str | os.PathLike)
+    return list(value) if many else [value]
+
+
+def publish_figure(
+    figure: "Figure", name: str, title: str, caption: str, contents: dict[str, bytes]
+) -> Picture:
+    """The figure for the page. Its PNG and PDF are added to `contents`, under figures/."""
+    from tailrace.jobs.core.figures import render
+
+    picture = Picture(render(figure, "svg"), title, caption)
+    figure.set_layout_engine(None)  # laying it out again would take as long as drawing it
+    contents |= {f"figures/{name}.{kind}": render(figure, kind) for kind in ("png", "pdf")}
+    return picture
+
+
+def replace_files(out: Location, contents: dict[str, bytes]) -> str:
+    """Write each file whole, in this order, unless it is there already. Returns the folder."""
+    files = open_files(out)
+    for key, content in contents.items():
+        if files.exists(key):
+            with files.open(key) as file:
+                if file.read() == content:
+                    continue
+            files.remove(key)
+        files.publish({key: [content]})
+    return files.path

@@ -1,0 +1,1 @@
+"""Zarr arrays of rows: their metadata, their shards, and passes over them."""

@@ -1,0 +1,242 @@
+"""One Zarr array of rows, a shard a window: its metadata, and checked reads and writes."""
+
+import contextlib
+import itertools
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tailrace.kernels.hashing import digest
+from tailrace.store.errors import StoreError
+from tailrace.store.io.files import Files
+from tailrace.store.io.readers import Bytes, Reader, aligned
+from tailrace.store.rows import Selection
+from tailrace.store.threads import ahead
+from tailrace.store.zarr.shard import ShardCodec, ShardError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+GROUP = "activations.zarr"
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8, "int64": 8}
+PIECE_BYTES = 4 << 20  # what one thread reads at a time: small enough to be checked in cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class Array:
+    files: Files
+    name: str  # within the group, such as resid/12
+    shape: tuple[int, ...]
+    dtype: str
+    window_rows: int
+    chunk_rows: int
+    compression: str | None
+    checksum: str  # the store's
+    cache: bool = True  # whether reads go through the page cache
+
+    @property
+    def folder(self) -> str:
+        return f"{GROUP}/{self.name}"
+
+    @property
+    def n_windows(self) -> int:
+        return -(-self.shape[0] // self.window_rows)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * ITEM_BYTES[self.dtype]
+
+    @cached_property
+    def codec(self) -> ShardCodec:
+        return ShardCodec(
+            chunk_bytes=self.chunk_rows * self.row_bytes,
+            shard_chunks=self.window_rows // self.chunk_rows,
+            item_bytes=ITEM_BYTES[self.dtype],
+            compression=self.compression,
+            first_tag=int(digest([self.checksum, self.name])[:15], 16),
+        )
+
+    def metadata(self) -> dict[str, Any]:
+        grid = {"chunk_shape": [self.window_rows, *self.shape[1:]]}
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": list(self.shape),
+            "data_type": self.dtype,
+            "chunk_grid": {"name": "regular", "configuration": grid},
+            # With dots, an array's shards share a folder: one listing finds them all.
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": 0 if self.dtype == "int64" else "NaN",
+            "codecs": [self.codec.metadata([self.chunk_rows, *self.shape[1:]])],
+        }
+
+    def window(self, index: int) -> range:
+        return range(index * self.window_rows, min((index + 1) * self.window_rows, self.shape[0]))
+
+    def shard_name(self, window: int) -> str:
+        return f"c.{window}" + ".0" * (len(self.shape) - 1)
+
+    def key(self, window: int) -> str:
+        return f"{self.folder}/{self.shard_name(window)}"
+
+    def encode(self, window: int, values: "Tensor") -> list[bytes | memoryview]:
+        """The shard that holds `values`, which are the window's rows on the CPU."""
+        import torch
+
+        if short := -len(values) % self.chunk_rows:  # Zarr's chunks are all of one size
+            fill = 0 if self.dtype == "int64" else math.nan
+            values = torch.cat([values, values.new_full((short, *self.shape[1:]), fill)])
+        data = values.contiguous().flatten().view(torch.uint8).numpy().data
+        return self.codec.encode(window * self.codec.shard_chunks, data)
+
+    def unfinished(self) -> list[int]:
+        """The windows whose shard is absent or of the wrong length. Reads no chunk."""
+        sizes, windows = self.files.sizes(self.folder), range(self.n_windows)
+        doubtful = list(windows)
+        if self.compression is None:
+            full, last = (self.codec.plain_size(len(self._chunks(w))) for w in (0, windows[-1]))
+            expected = [full] * windows[-1] + [last]
+            doubtful = [w for w in windows if sizes.get(self.shard_name(w)) != expected[w]]
+
+        def is_whole(window: int) -> bool:  # only its index says how long it should be
+            with contextlib.suppress(ShardError), self._open(window):
+                return True
+            return False
+
+        present = [w for w in doubtful if self.shard_name(w) in sizes]
+        whole = set(itertools.compress(present, ahead(is_whole, present, self.files.threads)))
+        return [w for w in doubtful if w not in whole]
+
+    def problem(self, window: int) -> str | None:
+        """What is wrong with a shard, if anything, from reading all of it."""
+        chunks, step = self._chunks(window), self._piece_chunks
+        scratch = aligned(min(step, len(chunks)) * self.codec.chunk_bytes).data
+        try:
+            with self._open(window) as (file, index):
+                for first in chunks[::step]:
+                    n_bytes = min(step, chunks.stop - first) * self.codec.chunk_bytes
+                    self.codec.read_run(file, index, first, scratch[:n_bytes], self.cache)
+        except ShardError as error:
+            return str(error)
+        return None
+
+    def read(self, rows: Selection) -> "Tensor":
+        out = aligned(len(rows), self.row_bytes)
+        self.read_into(rows, out, self.files.threads)
+        return self.as_tensor(out)
+
+    def as_tensor(self, data: Bytes) -> "Tensor":
+        """`data` [..., bytes a row] as the values that it holds, with no copy."""
+        import torch
+
+        dtype, shape = getattr(torch, self.dtype), (*data.shape[:-1], *self.shape[1:])
+        if not data.size:
+            return torch.empty(shape, dtype=dtype)
+        return torch.from_numpy(data).view(dtype).view(shape)
+
+    def read_into(self, rows: Selection, out: Bytes, threads: int) -> None:
+        """Put `rows`, in any order and with repeats, in `out`. Each chunk is read once."""
+        if not len(rows):
+            return
+        if isinstance(rows, range):
+            tasks = ahead(lambda piece: self._read_range(*piece), self._ranges(rows, out), threads)
+        else:
+            tasks = ahead(lambda piece: self._read_rows(*piece, out), self._groups(rows), threads)
+        for _ in tasks:
+            pass
+
+    def _ranges(self, rows: range, out: Bytes) -> list[tuple[range, Bytes]]:
+        """Pieces of `rows`, each with its part of `out`."""
+        step = self._piece_chunks * self.chunk_rows
+        cuts = [rows.start, *range((rows.start // step + 1) * step, rows.stop, step), rows.stop]
+        return [
+            (range(start, stop), out[start - rows.start : stop - rows.start])
+            for start, stop in itertools.pairwise(cuts)
+        ]
+
+    def _read_range(self, rows: range, out: Bytes) -> None:
+        """Whole chunks go straight to `out`; only the ragged ends are copied."""
+        size = self.chunk_rows
+        start = min(-(-rows.start // size) * size, rows.stop)
+        stop = max(rows.stop // size * size, start)
+        if start < stop:
+            inner = out[start - rows.start : stop - rows.start]
+            self._read_chunks(range(start // size, stop // size), inner)
+        for low, high in ((rows.start, start), (stop, rows.stop)):
+            if low < high:
+                chunk = aligned(size, self.row_bytes)
+                self._read_chunks([low // size], chunk)
+                out[low - rows.start : high - rows.start] = chunk[low % size :][: high - low]
+
+    def _groups(self, rows: NDArray[np.int64]) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        """Ascending pieces of `rows` that share no chunk, each with its places in `rows`."""
+        order = np.argsort(rows, kind="stable")
+        rows = rows[order]
+        new_chunk = np.flatnonzero(np.diff(rows // self.chunk_rows)) + 1
+        cuts = new_chunk[self._piece_chunks - 1 :: self._piece_chunks]
+        return list(zip(np.split(rows, cuts), np.split(order, cuts), strict=True))
+
+    def _read_rows(self, rows: NDArray[np.int64], places: NDArray[np.int64], out: Bytes) -> None:
+        chunks, slots = np.unique(rows // self.chunk_rows, return_inverse=True)
+        sources = slots * self.chunk_rows + rows % self.chunk_rows
+        n_read = len(chunks) * self.chunk_rows
+        if len(rows) == n_read and (sources == places - places[0]).all():
+            self._read_chunks(chunks.tolist(), out[places[0] :][:n_read])  # as a shuffled pass asks
+        else:
+            scratch = aligned(n_read, self.row_bytes)
+            self._read_chunks(chunks.tolist(), scratch)
+            out[places] = scratch[sources]
+
+    def _read_chunks(self, chunks: Sequence[int], out: Bytes) -> None:
+        """Fill `out` with the ascending `chunks`, with one read for each consecutive run."""
+        codec, rest = self.codec, out.data.cast("B")
+        for window, group in itertools.groupby(chunks, lambda chunk: chunk // codec.shard_chunks):
+            try:
+                with self._open(window) as (file, index):
+                    for first, count in _runs(list(group)):
+                        n_bytes = count * codec.chunk_bytes
+                        codec.read_run(file, index, first, rest[:n_bytes], self.cache)
+                        rest = rest[n_bytes:]
+            except ShardError as error:
+                raise self._fault(window, str(error)) from None
+
+    @contextlib.contextmanager
+    def _open(self, window: int) -> Iterator[tuple[Reader, memoryview]]:
+        try:
+            with contextlib.closing(self.files.reader(self.key(window))) as file:
+                yield file, self.codec.read_index(file, len(self._chunks(window)))
+        except FileNotFoundError:
+            raise ShardError("missing") from None
+        except OSError as error:
+            error.filename = f"{self.files.path}/{self.key(window)}"  # a failed read names none
+            raise
+
+    def _chunks(self, window: int) -> range:
+        rows = self.window(window)
+        return range(rows.start // self.chunk_rows, -(-rows.stop // self.chunk_rows))
+
+    @property
+    def _piece_chunks(self) -> int:
+        return max(1, PIECE_BYTES // self.codec.chunk_bytes)
+
+    def _fault(self, window: int, problem: str) -> StoreError:
+        rows, path = self.window(window), self.files.path
+        remedy = f"`tailrace verify --repair {shlex.quote(path)}`"
+        if problem == "missing":
+            remedy = f"the same capture again to finish it, or {remedy}"
+        return StoreError(
+            f"shard {path}/{self.key(window)} (rows {rows[0]} to {rows[-1]}) is {problem}.\n"
+            f"Run {remedy}."
+        )
+
+
+def _runs(numbers: list[int]) -> list[tuple[int, int]]:
+    """The first and the length of each run of consecutive `numbers`, which ascend."""
+    cuts = [i for i in range(1, len(numbers)) if numbers[i] != numbers[i - 1] + 1]
+    return [(numbers[a], b - a) for a, b in itertools.pairwise([0, *cuts, len(numbers)])]

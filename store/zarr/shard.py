@@ -1,0 +1,154 @@
+"""One shard's bytes, in Zarr's `sharding_indexed` layout with the index first.
+
+    index | crc32c | zeros | chunk | crc32c | tag | zeros | chunk | crc32c | tag | zeros | ...
+
+Zarr lets a shard have bytes that its index skips. A chunk's tag says where it belongs, so that a
+sound chunk in the wrong place is noticed by any read that touches it. The zeros reach the next
+disk sector, so that a disk can put a chunk straight into a tensor. The earliest shards of version 1
+have no zeros, which shows in the offset of their first chunk.
+
+Chunks are read here, with one system call for a run of them, because Zarr libraries copy each
+chunk on its way and neither see the tags nor publish a shard only if it is absent.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import google_crc32c
+
+from tailrace.store.io.readers import Reader, aligned
+
+# Each option as Zarr's metadata spells it.
+COMPRESSIONS: dict[str, dict[str, Any]] = {
+    "zstd": {"name": "zstd", "configuration": {"level": 1, "checksum": False}},
+    "lz4": {
+        "name": "blosc",
+        "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "bitshuffle", "blocksize": 0},
+    },
+}
+SECTOR = 512
+_ENTRY = struct.Struct("<QQ")  # a chunk's offset and length, its checksum included
+_CRC = struct.Struct("<I")
+_TAIL = struct.Struct("<IQ")  # a chunk's checksum and tag
+_ABSENT = _ENTRY.pack(2**64 - 1, 2**64 - 1)
+
+
+class ShardError(Exception):
+    """What is wrong with a shard, in words that follow "it is"."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardCodec:
+    """Makes and reads the shards of one array. Chunks are numbered through the whole array."""
+
+    chunk_bytes: int
+    shard_chunks: int  # how many a full shard has
+    item_bytes: int
+    compression: str | None
+    first_tag: int
+
+    def metadata(self, chunk_shape: Sequence[int]) -> dict[str, Any]:
+        little, crc = {"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}
+        codecs = [little, crc]
+        if self.compression is not None:
+            codec = COMPRESSIONS[self.compression]
+            extra = {"typesize": self.item_bytes} if codec["name"] == "blosc" else {}
+            codecs.insert(1, codec | {"configuration": codec["configuration"] | extra})
+        configuration = {
+            "chunk_shape": list(chunk_shape),
+            "codecs": codecs,
+            "index_codecs": [little, crc],
+            "index_location": "start",
+        }
+        return {"name": "sharding_indexed", "configuration": configuration}
+
+    def plain_size(self, n_chunks: int) -> int:
+        """The bytes of a shard of `n_chunks` that is not compressed."""
+        return self._index_bytes + n_chunks * _padded(self.chunk_bytes + _TAIL.size)
+
+    def encode(self, first: int, data: memoryview) -> list[bytes | memoryview]:
+        """The pieces of the shard whose chunks, numbered from `first`, are the bytes `data`."""
+        pieces: list[bytes | memoryview] = []
+        entries, offset = [], self._index_bytes
+        for number, start in enumerate(range(0, len(data), self.chunk_bytes), first):
+            chunk = data[start : start + self.chunk_bytes]
+            if self.compression is not None:
+                chunk = self._compressor.encode(chunk)
+            pieces += (chunk, self._tail(chunk, number))
+            entries.append(_ENTRY.pack(offset, len(chunk) + _CRC.size))
+            offset += _padded(len(chunk) + _TAIL.size)
+        index = b"".join(entries) + _ABSENT * (self.shard_chunks - len(entries))
+        return [index + _index_tail(index), *pieces]
+
+    def read_index(self, file: Reader, n_chunks: int) -> memoryview:
+        """The index of a shard that should have `n_chunks`, once it agrees with the file's size."""
+        header = memoryview(bytearray(self._index_bytes))
+        n_read = file.read_into(0, [header])
+        index = header[: self.shard_chunks * _ENTRY.size]
+        unit = _alignment(index)
+        tail = _index_tail(index, unit)
+        if n_read < len(index) + len(tail):
+            raise ShardError("truncated")
+        if header[len(index) :][: len(tail)] != tail:
+            raise ShardError("damaged")
+        offset, length = _ENTRY.unpack_from(index, (n_chunks - 1) * _ENTRY.size)
+        size = _padded(offset + length - _CRC.size + _TAIL.size, unit)
+        if file.size != size:
+            raise ShardError("truncated" if file.size < size < 2**64 else "damaged")
+        return index
+
+    def read_run(
+        self, file: Reader, index: memoryview, first: int, out: memoryview, cache: bool
+    ) -> None:
+        """Fill `out` with consecutive chunks, numbered from `first`, and check each."""
+        step, at, unit = self.chunk_bytes, first % self.shard_chunks, _alignment(index)
+        chunks = targets = [out[start : start + step] for start in range(0, len(out), step)]
+        entries = list(_ENTRY.iter_unpack(index[at * _ENTRY.size :][: len(chunks) * _ENTRY.size]))
+        if any(offset + length > file.size or length < _CRC.size for offset, length in entries):
+            raise ShardError("damaged")
+        if self.compression is not None:
+            chunks = [memoryview(bytearray(length - _CRC.size)) for _, length in entries]
+        buffers: list[memoryview] = []
+        for chunk, tail in zip(chunks, aligned(len(chunks), 2 * SECTOR), strict=True):
+            buffers += (chunk, tail.data[: _padded(len(chunk) + _TAIL.size, unit) - len(chunk)])
+        if file.read_into(entries[0][0], buffers, cache=cache) < sum(map(len, buffers)):
+            raise ShardError("truncated")
+        for number, (chunk, tail) in enumerate(zip(chunks, buffers[1::2], strict=True), first):
+            found, expected = tail.tobytes(), self._tail(chunk, number)[: len(tail)]
+            if found != expected:
+                sound = found[: _CRC.size] == expected[: _CRC.size] and not any(found[_TAIL.size :])
+                raise ShardError("from another place or store" if sound else "damaged")
+        if self.compression is not None:
+            for chunk, target in zip(chunks, targets, strict=True):
+                self._compressor.decode(chunk, out=target)
+
+    def _tail(self, chunk: memoryview, number: int) -> bytes:
+        tail = _TAIL.pack(google_crc32c.value(chunk), self.first_tag + number)
+        return tail + bytes(-(len(chunk) + len(tail)) % SECTOR)
+
+    @property
+    def _index_bytes(self) -> int:
+        return _padded(self.shard_chunks * _ENTRY.size + _CRC.size)
+
+    @cached_property
+    def _compressor(self) -> Any:
+        from numcodecs import Blosc, Zstd
+
+        if self.compression == "zstd":
+            return Zstd(level=1)
+        return Blosc("lz4", clevel=5, shuffle=Blosc.BITSHUFFLE, typesize=self.item_bytes)
+
+
+def _index_tail(index: bytes | memoryview, unit: int = SECTOR) -> bytes:
+    return _CRC.pack(google_crc32c.value(index)) + bytes(-(len(index) + _CRC.size) % unit)
+
+
+def _alignment(index: memoryview) -> int:
+    return 1 if _ENTRY.unpack_from(index)[0] == len(index) + _CRC.size else SECTOR
+
+
+def _padded(n_bytes: int, unit: int = SECTOR) -> int:
+    return n_bytes + -n_bytes % unit
