@@ -2,23 +2,16 @@
 
 import argparse
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tailrace.cli.command import Report as Report
+from tailrace.cli.command import Shortened as Shortened
 
 if TYPE_CHECKING:
     Commands: TypeAlias = argparse._SubParsersAction[Any]
 else:
     Commands = Any
-
-Report: TypeAlias = Mapping[str, Any]
-
-
-class Shortened(dict[str, Any]):
-    """A report that goes whole into JSON, while people are shown less."""
-
-    def __init__(self, facts: Report, for_people: Report) -> None:
-        super().__init__(facts)
-        self.for_people = for_people
 
 
 def add_command(
@@ -36,7 +29,7 @@ def add_command(
         allow_abbrev=False,
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=lambda typed: run(**typed))
     return parser
 
 

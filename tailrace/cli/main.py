@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from tailrace.cli.output import printable, show
-from tailrace.cli.parser import make_parser
+from tailrace.cli.parser import parse
 from tailrace.engine.errors import ModelError
 from tailrace.jobs.core.errors import InputError
 from tailrace.store.errors import StoreError
@@ -43,12 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
-    options = vars(make_parser().parse_args(argv))
-    run, as_json = options.pop("run"), options.pop("json", False)
+    run, typed, as_json = parse(argv)
     try:
         # Standard output is for the report alone, whatever a library prints.
         with _starting(), contextlib.redirect_stdout(sys.stderr):
-            report = run(**options)
+            report = run(typed)
     except (InputError, ModelError, StoreError) as error:
         _say(str(error))
         return 1

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tailrace.cli.common import Report
+from tailrace.cli.command import Report
 
 _GAP = 2  # spaces between columns
 _WRAPPED = 16  # text may be wrapped down to this width; a number never is

@@ -1,27 +1,57 @@
 """The command line's grammar, its help, and what it says to a slip of the keys."""
 
 import argparse
-import difflib
 import importlib
+import importlib.util
 import sys
 import textwrap
-from collections.abc import Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import simple_parsing
+from simple_parsing.wrappers import DataclassWrapper
 
 from tailrace import __version__
+from tailrace.cli.command import Command, Report, Typed
+from tailrace.cli.flags import NEGATED, sections
 from tailrace.cli.output import printable
+from tailrace.jobs.core.settings import nearest
 
-# The sections of the help. Each module declares its commands in `register(commands)`.
-SECTIONS = {
+# The headings of the help, each with the modules whose `COMMANDS` stand under it.
+HEADINGS = {
     "stores": ("capture", "plan", "stores"),
     "readouts": ("readouts",),
     "base against tuned": ("study",),
     "autoencoders and elicitation": ("sae", "causal", "evaluate", "quirky"),
+    "this machine": ("doctor", "bench"),
+}
+# The first words of the commands that have two.
+_FAMILIES = {
+    "sae": "train sparse autoencoders, and store and inspect their features",
+    "bench": "time Tailrace on this machine",
 }
 _START = """\
 `tailrace COMMAND --help` gives a command's options. To begin:
   tailrace capture HuggingFaceTB/SmolLM2-135M facts runs/base --layers even:10
   tailrace lens runs/base"""
+
+
+class Call(NamedTuple):
+    run: Callable[[Typed], Report]
+    typed: Typed
+    as_json: bool
+
+
+def parse(argv: Sequence[str]) -> Call:
+    """What a command line asks for. Help, or a slip, ends in `SystemExit`."""
+    parsed = vars(make_parser().parse_args(argv))
+    run, as_json = parsed.pop("run"), parsed.pop("json", False)
+    typed = {name: value for name, value in parsed.items() if not name.startswith("section")}
+    for section in parsed.keys() - typed.keys():
+        for name, value in parsed[section].items():
+            negated = name.startswith(NEGATED)
+            typed[name.removeprefix(NEGATED)] = False if negated else value
+    return Call(run, typed, as_json)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -32,15 +62,27 @@ def make_parser() -> argparse.ArgumentParser:
         epilog=_START,
     )
     parser.add_argument("--version", action="version", version=f"tailrace {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", help=argparse.SUPPRESS)
+    levels = {"": parser.add_subparsers(required=True, metavar="COMMAND", help=argparse.SUPPRESS)}
     lines = ["Capture a language model's residuals once, then study them from the store."]
-    for section, modules in SECTIONS.items():
-        known = len(commands.choices)
-        for module in modules:
-            importlib.import_module(f"tailrace.cli.{module}").register(commands)
-        lines.append(f"\n{section}:")
-        for command in commands._get_subactions()[known:]:
-            text = f"  {command.dest:<13}{command.help}"
+    for heading, modules in HEADINGS.items():
+        known = len(levels[""].choices)
+        for name in modules:
+            if not importlib.util.find_spec(f"tailrace.cli.{name}"):
+                continue
+            module = importlib.import_module(f"tailrace.cli.{name}")
+            if hasattr(module, "register"):
+                module.register(levels[""])
+            for command in getattr(module, "COMMANDS", ()):
+                family, _, word = command.name.rpartition(" ")
+                if family not in levels:
+                    text = _FAMILIES[family]
+                    levels[""].choices.pop(family, None)
+                    above = levels[""].add_parser(family, help=text, description=text)
+                    levels[family] = above.add_subparsers(required=True, metavar="COMMAND")
+                levels[family].add_parser(word, help=command.summary, command=command)
+        lines.append(f"\n{heading}:")
+        for entry in levels[""]._get_subactions()[known:]:
+            text = f"  {entry.dest:<13}{entry.help}"
             lines.append(textwrap.fill(text, 79, subsequent_indent=" " * 15))
     parser.description = "\n".join(lines)
     return parser
@@ -59,34 +101,61 @@ class _Formatter(argparse.HelpFormatter):
         super().add_usage(usage, [*needed, rest], (), prefix)
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**{"formatter_class": _Formatter, "allow_abbrev": False, **options})
+class _Titled(DataclassWrapper[Any]):
+    """A section under our own heading, not its dataclass's name."""
+
+    title: str = ""
+    description: Any = None
+
+
+class _Parser(simple_parsing.ArgumentParser):
+    def __init__(self, command: Command | None = None, **options: Any) -> None:
+        usual = {"formatter_class": _Formatter, "allow_abbrev": False}
+        dashes = simple_parsing.DashVariant.DASH
+        super().__init__(add_option_string_dash_variants=dashes, **usual | options)
+        self.command = command
+        if command:
+            self.description, self.epilog = command.summary, command.epilog
+            self.add_argument("--json", action="store_true", help="Print one JSON object.")
+            self.set_defaults(run=command.run)
+
+    def _add_sections(self, command: Command) -> None:
+        for index, section in enumerate(sections(command)):
+            added: Any = self.add_arguments(
+                section.dataclass,
+                dest=f"section{index}",
+                default=argparse.SUPPRESS,  # which gives a dict of what was typed
+                dataclass_wrapper_class=_Titled,
+            )
+            added.title = section.title
 
     def add_subparsers(self, **options: Any) -> Any:
         return super().add_subparsers(prog=self.prog, **options)  # or it is the whole usage line
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+    def parse_known_args(self, args: Any = None, namespace: Any = None, *_: Any) -> Any:
         """What is left over is refused by the command itself, which knows its options."""
-        if not args and self.get_default("run") is None:
+        known = self._option_string_actions
+        if self.command:  # only the command that is run has its options read
+            self._add_sections(self.command)
+        elif self.get_default("run"):
+            pass
+        elif not args:
             self.print_help(sys.stderr)
             self.exit(2)
-        known = self._option_string_actions
-        first = args[0].partition("=")[0] if args else ""
-        if self.get_default("run") is None and first.startswith("-") and first not in known:
+        elif (first := args[0].partition("=")[0]).startswith("-") and first not in known:
             self.error(f"there is no option {first} here. A command's options come after it.")
         parsed, extra = super().parse_known_args(args, namespace)
         for word in extra:
             if word.startswith("-"):
                 option = word.partition("=")[0]
-                self.error(f"there is no option {option}.{_nearest(option, known)}")
+                self.error(f"there is no option {option}.{_suggestion(option, known)}")
         if extra:
             self.error(f"too many arguments: {' '.join(extra)}. Quote one that has spaces in it.")
         return parsed, extra
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         if action.nargs == argparse.PARSER and action.choices and value not in action.choices:
-            self.error(f"there is no command {value!r}.{_nearest(value, action.choices)}")
+            self.error(f"there is no command {value!r}.{_suggestion(value, action.choices)}")
         if value == "" and action.nargs is None:  # `--adapter "$UNSET"` must not mean no adapter
             raise argparse.ArgumentError(action, "it is empty. Is a shell variable unset?")
         super()._check_value(action, value)
@@ -95,7 +164,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)}\nSee `{self.prog} --help`.\n")
 
 
-def _nearest(word: str, known: Iterable[str]) -> str:
+def _suggestion(word: str, known: Iterable[str]) -> str:
     bare = {name.lstrip("-"): name for name in known}  # the dashes would make all options alike
-    found = difflib.get_close_matches(word.lstrip("-").lower(), bare, n=1)
-    return f" Did you mean {bare[found[0]]}?" if found else ""
+    found = nearest(word.lstrip("-").lower(), bare)
+    return f" Did you mean {bare[found]}?" if found else ""

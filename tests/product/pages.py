@@ -14,7 +14,7 @@ NOT_CODE = {"csv", "json", "text", "yaml"}
 NOT_RUN = {
     r"^make ": "it installs, or runs the tests themselves",
     r"^(\S*pip |python3? -m (pip|venv) )": "it installs; see test_install.py",
-    r"^python3? -m tests\.benchmarks|^tailrace bench ": "it is a benchmark",
+    r"^python3? -m benchmarks|^tailrace bench ": "it is a benchmark",
     r"s3://|--address|address=": "it needs a bucket or a cluster",
     r"backend[ =]\W?vllm": "it needs vLLM",
 }

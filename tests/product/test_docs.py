@@ -11,7 +11,7 @@ import pytest
 
 import tailrace
 from tailrace.cli.main import main
-from tailrace.cli.parser import make_parser
+from tailrace.cli.parser import parse
 from tailrace.jobs.core import figures
 from tests.product import pages
 from tests.product.pages import PAGES, ROOT
@@ -94,11 +94,11 @@ def test_an_example_that_cannot_run_here_is_well_formed(example):
     program, *arguments = example.words
     match [program.rpartition("/")[2], *arguments]:
         case ["tailrace", *_]:
-            assert callable(make_parser().parse_args(arguments).run)
+            assert callable(parse(arguments).run)
         case ["make", target]:
             rules = (ROOT / "Makefile").read_text() + (ROOT / "tests/vllm/vllm.mk").read_text()
             assert f"\n{target}:" in rules
-        case ["python" | "python3", "-m", module, *_] if module.startswith("tests."):
+        case ["python" | "python3", "-m", module, *_] if module.startswith("benchmarks."):
             source = (ROOT / f"{module.replace('.', '/')}.py").read_text("utf-8")
             assert all(option in source for option in re.findall(r"--[\w-]+", example.text))
         case ["pip", "install", target]:

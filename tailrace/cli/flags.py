@@ -1,0 +1,122 @@
+"""A command's options as dataclasses of types that can be typed, which simple-parsing reads."""
+
+import argparse
+import inspect
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import make_dataclass
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+
+import simple_parsing
+
+from tailrace.cli.command import Command, Flag
+from tailrace.jobs.core.option_types import alternatives
+from tailrace.jobs.core.settings import Option
+
+NEGATED = "no_"  # a switch that is on by default is typed as --no-name
+
+
+class Section(NamedTuple):
+    """Arguments that stand under one heading in the help."""
+
+    title: str
+    dataclass: type
+
+
+def sections(command: Command) -> Iterator[Section]:
+    """The positional arguments, and then the flags of each group of settings."""
+    options, positional = command.options, command.positional_names
+    grouped = {"arguments": [options[name] for name in positional]}
+    for option in options.values():
+        if option.name not in positional:
+            grouped.setdefault(_title(option.group), []).append(option)
+    for title, members in grouped.items():
+        fields = []
+        for option in members:
+            flag = command.flags.get(option.name) or _USUAL.get(option.name) or Flag()
+            if kind := flag.type or _typable(option.type):
+                fields.append(_field(option, flag, kind, positional=option.name in positional))
+        if fields:
+            yield Section(title, make_dataclass("Arguments", fields, kw_only=True))
+
+
+def _title(group: type) -> str:
+    """The first line of the group's own docstring. A dataclass without one is given its fields."""
+    text = inspect.getdoc(group) or ""
+    if text.startswith(f"{group.__name__}("):
+        return "its own options"
+    return text[0].lower() + text.splitlines()[0][1:].rstrip(".")
+
+
+def _typable(kind: Any) -> Any:
+    """The alternative of a type that a command line can give, or None if there is none."""
+    bare = [get_args(x)[0] if get_origin(x) is Annotated else x for x in alternatives(kind)]
+    by_origin = {get_origin(each) or each: each for each in bare}
+    if by_origin.keys() & {str, os.PathLike}:
+        return str
+    for origin in (float, int, Literal, bool, tuple, Mapping):
+        if origin in by_origin:
+            return by_origin[origin]
+    for origin in by_origin.keys() & {list, Sequence, Iterable}:
+        if element := _typable(get_args(by_origin[origin])[0]):
+            return list[element]  # type: ignore[valid-type]
+    return None
+
+
+def _field(option: Option, flag: Flag, kind: Any, *, positional: bool) -> tuple[str, Any, Any]:
+    name, meaning = option.name, option.meaning
+    # The library would read this from the defaults, which it is not given.
+    settings: dict[str, Any] = {"required": option.required}
+    if positional:
+        settings = {"nargs": None if option.required else "?"}
+    if kind is bool:
+        settings["action"] = "store_true"  # the library's own switch would take the next word
+        if option.default is True:
+            name, meaning = NEGATED + name, f"Do not {meaning[0].lower()}{meaning[1:]}"
+    else:
+        if isinstance(option.default, str | int | float) and "default" not in meaning:
+            meaning += f" Default: {option.default}."
+        if get_origin(kind) is not Literal:
+            settings["metavar"] = flag.metavar or _metavar(name, kind, positional=positional)
+        if get_origin(kind) is list:
+            settings["nargs"] = "+"
+        if get_origin(kind) is Mapping:
+            kind, settings["type"] = str, _json
+        if flag.parse:
+            settings["type"] = flag.parse
+        if flag.repeat:
+            settings["action"] = "append"
+    text = meaning.replace("%", "%%")  # argparse formats help with %
+    return name, kind, simple_parsing.field(help=text, positional=positional, **settings)
+
+
+def _metavar(name: str, kind: Any, *, positional: bool) -> str:
+    if positional:
+        return name.upper()
+    known = {int: "N", float: "X", Mapping: "JSON"}
+    return known.get(get_origin(kind) or kind) or name.rpartition("_")[2].upper()
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("write it as JSON, such as '{\"name\": 1}'.") from None
+
+
+def _unescape(text: str) -> str:
+    r"""A shell passes \n and \t on as two characters. \\ is a backslash."""
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
+
+
+_USUAL = {
+    "address": Flag(metavar="RAY"),
+    "delimiter": Flag(metavar="CHAR", parse=_unescape),
+    "group": Flag(metavar="COLUMN"),
+    "label": Flag(metavar="COLUMN"),
+    "memory": Flag(metavar="SIZE"),
+    "shots_from": Flag(metavar="DATA"),
+    "template": Flag(metavar="PATTERN", parse=_unescape),
+}
