@@ -1,76 +1,79 @@
-"""The settings of a MechELK query."""
+"""The options of MechELK's jobs."""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any, Self
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from tailrace.engine.model import LOAD_KEYWORDS
+from tailrace.engine.settings import ModelSettings
+from tailrace.jobs.core import settings as core
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.keywords import check_keywords, field_names, whole_number
-from tailrace.jobs.core.option_types import Layers
+from tailrace.jobs.core.keywords import check_keywords, field_names
+from tailrace.jobs.core.option_types import Count, Layers, Positive, Within
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {
-        "k": 20,
-        "cks": "central",
-        "metric": "prob",
-        "epsilon": 0.1,
-        "threshold": 0.15,
-        "strength": 1.2,
-        "scale": "raw",
-    }
-}
-_ALLOWED = {
-    "cks": ("exact", "central"),
-    "metric": ("logprob", "prob", "choice"),
-    "scale": ("norm", "raw"),
-}
+CksMethod: TypeAlias = Literal["exact", "central"]
+Metric: TypeAlias = Literal["logprob", "prob", "choice"]
+Finite: TypeAlias = Annotated[float, Within(above=-math.inf, below=math.inf)]
+
+EPSILON = 0.1
+_DEFAULTS = {"cks": "exact", "metric": "logprob", "scale": "norm"}
+_PAPER = {"cks": "central", "metric": "prob", "scale": "raw", "threshold": 0.15, "strength": 1.2}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The keywords that `audit` and `elicit` share. See docs/mechelk.md."""
+class MechELKSettings(core.Settings):
+    """How MechELK locates, verifies and steers."""
 
-    layers: Layers | None = None  # where ℓ* may be: by default, wherever there is an autoencoder
-    n_layers: int = 1  # how many of the best layers are steered at once
-    k: int = 20
-    cks: str = "exact"
-    metric: str = "logprob"
-    epsilon: float = 0.1
-    threshold: float | None = None  # None: calibrated by `elicit`, and the default in `audit`
-    strength: float | None = None
-    scale: str = "norm"
+    layers: Layers | None = None
+    """The layers that may be steered. By default, those that have an autoencoder."""
+    n_layers: Count = 1
+    """Steer this many of the best layers at once, each with its own features."""
+    k: Count = 20
+    """How many candidate features are verified at a layer."""
+    cks: CksMethod | None = None
+    """How a feature's causal knowledge score is found: by the exact gradient (the default), or by
+    a central difference."""
+    metric: Metric | None = None
+    """What is differentiated: the answer's logprob (the default), its prob, or choice, its
+    log-softmax over the choices."""
+    epsilon: Positive = EPSILON
+    """The step of the central difference."""
+    threshold: float | None = None
+    """A feature is verified if its score is above this. By default it is calibrated, or 0 for a
+    single query."""
+    strength: Finite | None = None
+    """How far to steer. By default it is calibrated, or 1 for a single query."""
+    scale: Literal["norm", "raw"] | None = None
+    """With norm (the default), the edit's norm is the strength times the residual's. With raw, the
+    edit is the strength times the direction."""
+    preset: Literal["paper"] | None = None
+    """Use the paper's constants for the options that are not given: central, prob, raw, a
+    threshold of 0.15 and a strength of 1.2."""
 
     def __post_init__(self) -> None:
-        for name, allowed in _ALLOWED.items():
-            require_one_of(name, getattr(self, name), allowed)
-        for name in ("k", "n_layers"):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
-        for name in ("epsilon", "threshold", "strength"):
-            if (value := getattr(self, name)) is None and name != "epsilon":
-                continue
-            if not isinstance(value, Real) or math.isnan(value):
-                raise InputError(f"{name} is {value!r}; use a number.")
-            object.__setattr__(self, name, float(value))
-        if not 0 < self.epsilon < math.inf or math.isinf(self.strength or 0):
-            raise InputError("epsilon must be above 0, and it and strength must be finite.")
+        super().__post_init__()
+        for name, value in (_PAPER if self.preset else _DEFAULTS).items():
+            if getattr(self, name) is None:
+                self.settle(name, value)
+        if self.cks == "exact" and self.epsilon != EPSILON:
+            raise InputError(
+                "epsilon is the step of the central difference, and the exact gradient has none. "
+                "Leave it out, or ask for central."
+            )
 
     @classmethod
     def split(cls, options: Mapping[str, Any], job: str) -> tuple[Self, dict[str, Any]]:
-        """A job's keywords, as these settings and those of `load`. They override a `preset`."""
-        check_keywords(job, options, [*field_names(cls), "preset", *LOAD_KEYWORDS])
+        check_keywords(job, options, field_names(cls, ModelSettings))
         given = {name: value for name, value in options.items() if value is not None}
-        preset = given.pop("preset", None)
-        if preset is not None:
-            require_one_of("preset", preset, tuple(PRESETS))
         own = {name: given.pop(name) for name in field_names(cls) if name in given}
-        return cls(**PRESETS.get(preset, {}) | own), given
+        return cls(**own), given
+
+
+Settings = MechELKSettings
 
 
 def load_keywords(options: Mapping[str, Any], job: str) -> dict[str, Any]:
-    check_keywords(job, options, LOAD_KEYWORDS)
+    check_keywords(job, options, [field.name for field in fields(ModelSettings)])
     return dict(options)
 
 
