@@ -70,6 +70,7 @@ class MechELKSettings(core.Settings):
 
 
 Settings = MechELKSettings
+PRESETS: dict[str, dict[str, Any]] = {"paper": {"k": 20, "epsilon": EPSILON, **_PAPER}}
 
 
 def load_keywords(options: Mapping[str, Any], job: str) -> dict[str, Any]:
