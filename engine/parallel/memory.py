@@ -9,6 +9,7 @@ import torch
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.families import FAMILIES
 from tailrace.engine.models.weights import skeleton
+from tailrace.engine.parallel.devices import free_bytes as free_bytes
 
 # Past these, a batch is no faster: a CPU's falls out of cache, and a GPU is already full.
 _MAX_BATCH_ROWS = {"cpu": 2048, "cuda": 16384}
@@ -116,12 +117,3 @@ class Budget:
             cache_rows=quarter // (sizes.keys_and_values * blocks),
             peak_bytes=weights + rows * sizes.activations * dtype.itemsize,
         )
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cpu":
-        import psutil  # here, so that `make gpu-check` runs without it
-
-        return int(psutil.virtual_memory().available)
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle

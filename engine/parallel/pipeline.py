@@ -15,6 +15,7 @@ from itertools import islice
 from typing import Any
 
 import ray
+import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tailrace.engine.models.checkpoint import Checkpoint
@@ -58,6 +59,7 @@ class Pipeline:
         self, checkpoint: Checkpoint, arrangement: Arrangement, address: str | None
     ) -> None:
         self.checkpoint, self.arrangement, self.address = checkpoint, arrangement, address
+        self.device, self.n_replicas = torch.device("cpu"), arrangement.replicas
         self.replicas: list[Replica] = []
         self._queue: deque[_Job] = deque()
         self._losses = 0  # since a job last finished

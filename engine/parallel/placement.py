@@ -9,8 +9,8 @@ import torch
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.devices import check_device_name, count_gpus
-from tailrace.engine.parallel.memory import Budget, Sizes, free_bytes
+from tailrace.engine.parallel.devices import check_device_name, count_gpus, free_bytes
+from tailrace.engine.parallel.memory import Budget, Sizes
 from tailrace.engine.parallel.schedule import OneDevice, Schedule
 from tailrace.engine.parallel.streaming import Streaming
 from tailrace.engine.settings import PlacementSettings

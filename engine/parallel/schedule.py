@@ -18,6 +18,9 @@ _LAST_WRITE_S = 2.0  # after Ctrl-C: time for a finished window to be committed
 
 
 class Schedule(Protocol):
+    device: torch.device  # of this process, for work beside the model: the CPU if it is elsewhere
+    n_replicas: int  # how many copies of the model share a long run of requests
+
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         """Each request's output, in order and on the CPU, once its sink has returned."""
 
@@ -68,6 +71,7 @@ class OneDevice:
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: Budget
     ) -> None:
+        self.device, self.n_replicas = device, 1
         self.stage = Stage(checkpoint, range(checkpoint.depth + 1), device, dtype)
         if device.type == "cuda":
             self.stage.graphs = Graphs(self.stage.weights, cuda_recorder(device))

@@ -27,6 +27,7 @@ class Streaming:
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: Budget
     ) -> None:
+        self.device, self.n_replicas = device, 1
         self.planner = planner_for(checkpoint, dtype, budget)
         self.windows = Windows(checkpoint, dtype, budget)
         self.prefetch = budget.prefetch
