@@ -47,6 +47,7 @@ class Segment:
         self.dtype, self.compression = layout.dtype, layout.compression
         self.window_rows, self.identity = layout.window_rows, layout.identity
         self.n_windows = -(-self.n_rows // self.window_rows)
+        self.shard_rows, self.n_shards = self.window_rows, self.n_windows
         self.fingerprint = digest([layout.identity, layout.columns])
         self._arrays: dict[int, Array] = {}
 
@@ -68,7 +69,8 @@ class Segment:
         n_rows: int,
         d_model: int,
         dtype: str,
-        window_rows: int,
+        shard_rows: int = 0,
+        window_rows: int = 0,
         head: Head | None,
         provenance: Mapping[str, Any],
         identity: Mapping[str, Any],
@@ -87,7 +89,7 @@ class Segment:
             n_items=len(items),
             d_model=int(d_model),
             dtype=dtype,
-            window_rows=int(window_rows),
+            window_rows=int(shard_rows or window_rows),
             chunk_rows=chunk_rows(int(d_model), dtype),
             compression=compression,
             identity=manifest.as_stored(identity),
@@ -201,6 +203,8 @@ class Segment:
         if not 0 <= index < self.n_windows:
             raise StoreError(f"there is no window {index}: they are 0 to {self.n_windows - 1}.")
         return range(self.n_rows)[index * self.window_rows : (index + 1) * self.window_rows]
+
+    shard_range = window
 
     def pending(self, layers: Iterable[int] | None = None) -> dict[int, list[int]]:
         """For each window, the layers whose shard is absent or is not of its full length."""

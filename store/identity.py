@@ -1,0 +1,56 @@
+"""What a store records of how it was made. docs/store.md describes the stored form."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired, TypedDict
+
+
+class Fingerprints(TypedDict):
+    """Hashes of a model's contents, so that a copy in another place has the same ones."""
+
+    weights: str
+    config: str
+    adapter: str | None
+
+
+class Identity(Fingerprints):
+    """Everything that decides the stored values. It is covered by the store's checksum."""
+
+    token_ids: str  # a hash of every item's token ids
+    format: str  # how items became prompts: text, letters or cloze
+    tokens: Literal["last", "all", "assistant"]
+    pool: Literal["mean"] | None
+    edits: str | None  # a hash of the provenance's edits
+    dtype: str  # the model's precision
+    upcast: bool  # whether it ran in float32 all the same
+    backend: Literal["native", "vllm"]
+    rules: NotRequired[int]  # the version of the rules that make ids and means of the input
+
+
+class StoredEdit(TypedDict):
+    """An edit as JSON, exactly: every float32 is a float64."""
+
+    layer: int
+    positions: int | Sequence[int] | Literal["all"]
+    add: list[Any] | None
+    replace: list[Any] | None
+    donor: int | None
+
+
+class Provenance(TypedDict):
+    """Where the model and the data came from. A user may edit it, as when the model has moved."""
+
+    model: str
+    revision: str | None  # the commit, for a model from the hub
+    adapter: str | None
+    family: str
+    depth: int
+    data: str | None
+    seed: int
+    sample: int | None
+    shots: int
+    template: str | None
+    chat: bool
+    date: str | None  # the day that a chat template was told it is
+    edits: list[StoredEdit]
+    versions: dict[str, str]  # of the packages
+    template_options: NotRequired[dict[str, Any]]  # the chat template's keywords
