@@ -80,7 +80,8 @@ def facts(items: pa.Table) -> Array | None:
 
 def interval_notes(n: int, clusters: Array | None) -> list[str]:
     """A warning if the intervals of `n` scored items rest on too few draws to be relied on."""
-    draws, what = (n, "items") if clusters is None else (len(np.unique(clusters)), "values of fact")
+    draws = n if clusters is None else len(np.unique(clusters))
+    what = "items" if draws == n else "groups of related items"
     few = f"The intervals rest on only {draws} {what}, so they are too narrow to rely on."
     return [few] if 0 < draws < FEWEST_ITEMS else []
 

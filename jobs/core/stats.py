@@ -1,23 +1,35 @@
-"""Intervals and tests. Every interval in Tailrace is the percentile bootstrap defined here."""
+"""Intervals and tests. Every interval in Tailrace is the cluster bootstrap defined here.
+
+A percentile interval has no width when the resamples agree, as they do if every item is right. That
+shows only that other outcomes are rare, so there the exact binomial (Clopper-Pearson) bound takes
+its place. A metric with no known range then has no interval.
+"""
 
 import bisect
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from tailrace.jobs.core.errors import InputError
+
 Array: TypeAlias = NDArray[Any]
+Bounds: TypeAlias = tuple[float, float]  # the least and the most that a metric can be
 
 RESAMPLES, SEED, LEVEL = 2000, 42, 0.95
-# Below this a percentile interval is too narrow to carry a claim: three hits of three give 1 to 1.
-FEWEST_ITEMS = 30
+SHARE: Bounds = (0.0, 1.0)
+DIFFERENCE: Bounds = (-1.0, 1.0)  # of two shares
+FEWEST_ITEMS = 30  # with fewer, a percentile interval is too narrow to carry a claim
+_TAIL = (1 - LEVEL) / 2
 _BLOCK_CELLS = 2**19
 _FEWEST_RESAMPLES = 32  # in a block: each block is another pass over the items' values
 
 
 class Interval(NamedTuple):
-    """An estimate from `n` items. With no items, the three figures are NaN."""
+    """An estimate from `n` items. `low` is below `high`, or both are NaN: there is no interval."""
 
     value: float
     low: float
@@ -27,71 +39,131 @@ class Interval(NamedTuple):
 
     @property
     def reliable(self) -> bool:
-        return (self.n_clusters or self.n) >= FEWEST_ITEMS
+        """Whether there is an interval, and it rests on enough independent items."""
+        return (self.n_clusters or self.n) >= FEWEST_ITEMS and not math.isnan(self.low)
 
     def exceeds(self, bound: float = 0.0) -> bool:
-        """Whether there are items enough, and the whole interval lies above `bound`."""
+        """Whether the interval is reliable, and lies wholly above `bound`."""
         return self.reliable and self.low > bound
 
     def falls_short(self, bound: float = 0.0) -> bool:
+        """Whether the interval is reliable, and lies wholly below `bound`."""
         return self.reliable and self.high < bound
+
+    def ends(self, spec: str = ".1%", scale: float = 1.0) -> tuple[str, str]:
+        """`low` and `high`, times `scale`, with more decimals than `spec` if they need them."""
+        sign, decimals, kind = re.split(r"\.(\d+)", spec)
+        for places in range(int(decimals), 16):
+            low, high = (f"{x * scale:{sign}.{places}{kind}}" for x in (self.low, self.high))
+            if float(low.rstrip("%")) != float(high.rstrip("%")):
+                break
+        return low, high
 
     def text(self, spec: str = ".1%") -> str:
         if self.n == 0:
             return "no items"
-        bounds = (
-            f"{self.low:{spec}} to {self.high:{spec}}" if self.reliable else f"of only {self.n}"
-        )
-        return f"{self.value:{spec}} ({bounds})".replace("-", "−")
+        if self.reliable:
+            spread = " to ".join(self.ends(spec))
+        else:
+            few = (self.n_clusters or self.n) < FEWEST_ITEMS
+            spread = f"of only {self.n}" if few else "no interval"
+        return f"{self.value:{spec}} ({spread})".replace("-", "−")
 
 
 def bootstrap(
-    statistic: Callable[[Array], Array], n: int, *, clusters: Array | None = None
+    statistic: Callable[[Array], Array],
+    n: int,
+    *,
+    clusters: Array | None = None,
+    bounds: Bounds | None = None,
 ) -> list[Interval]:
-    """Intervals for the m figures of `statistic`, all from the same resamples of `n` > 0 items.
+    """Intervals for the m metrics of `statistic`, all from the same resamples of `n` > 0 items.
 
     `statistic` maps how often each item was drawn, [resamples, n], to [resamples, m]. It gives NaN
-    where a figure is undefined. Items with one value of `clusters` are drawn together.
+    where a metric is undefined. Items with one value of `clusters` are drawn together.
     """
-    members = None if clusters is None else np.unique(clusters, return_inverse=True)[1]
-    n_units = n if members is None else int(members.max()) + 1
+    return [_with_width(interval, bounds) for interval in _percentile(statistic, n, clusters)]
+
+
+def _percentile(
+    statistic: Callable[[Array], Array], n: int, clusters: Array | None
+) -> list[Interval]:
+    members = np.arange(n) if clusters is None else np.unique(clusters, return_inverse=True)[1]
+    n_units, alone = int(members.max()) + 1, np.array_equal(members, np.arange(n))
     rng, block = np.random.default_rng(SEED), max(_FEWEST_RESAMPLES, _BLOCK_CELLS // n)
-    figures = []
+    resampled = []
     with np.errstate(divide="ignore", invalid="ignore"):
         for start in range(0, RESAMPLES, block):
             counts = np.empty((min(block, RESAMPLES - start), n_units))
             for row in counts:
                 row[:] = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)
-            figures.append(statistic(counts if members is None else counts.take(members, 1)))
+            resampled.append(statistic(counts if alone else counts.take(members, 1)))
         values = statistic(np.ones((1, n)))[0]
-    columns = zip(values, np.concatenate(figures).T, strict=True)
-    sizes = n, None if members is None else n_units
-    return [Interval(float(value), *_percentiles(column), *sizes) for value, column in columns]
+    n_clusters = None if clusters is None else n_units
+    return [
+        Interval(float(value), *_quantiles(column), n, n_clusters)
+        for value, column in zip(values, np.concatenate(resampled).T, strict=True)
+    ]
 
 
-def _percentiles(figures: Array) -> tuple[float, float]:
-    defined = figures[np.isfinite(figures)]
+def _quantiles(resampled: Array) -> tuple[float, float]:
+    defined = resampled[np.isfinite(resampled)]
     if len(defined) == 0:
         return np.nan, np.nan
-    low, high = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2])
+    low, high = np.quantile(defined, [_TAIL, 1 - _TAIL])
     return float(low), float(high)
 
 
-def mean_intervals(values: ArrayLike, *, clusters: Array | None = None) -> list[Interval]:
-    """The mean of each row of `values` [m, items]. A row of differences gives a paired interval."""
-    rows = np.asarray(values, dtype=np.float64)
-    if rows.shape[1] == 0:
+def _with_width(interval: Interval, bounds: Bounds | None, n_units: int | None = None) -> Interval:
+    """The interval itself, unless it has no width. `n_units` independent draws are behind it."""
+    value = interval.value
+    if not math.isclose(interval.low, interval.high, rel_tol=1e-9, abs_tol=1e-14):
+        return interval
+    if bounds is None:
+        return interval._replace(low=np.nan, high=np.nan)
+    # Up to this share of the population may be unlike every draw, and lie at either extreme.
+    unseen = 1 - _TAIL ** (1 / (n_units or interval.n_clusters or interval.n))
+    low, high = (value + unseen * (extreme - value) for extreme in bounds)
+    return interval._replace(low=low, high=high)
+
+
+def mean_intervals(
+    values: Iterable[ArrayLike], *, clusters: Array | None = None, bounds: Bounds | None = None
+) -> list[Interval]:
+    """The mean of each row of `values` [m, items]. A row of differences gives a paired interval.
+
+    Without `bounds`, a row of booleans is a SHARE, and one of integers within ±1 a DIFFERENCE.
+    """
+    given = [np.asarray(row) for row in values]
+    rows = _finite(np.array(given, dtype=np.float64))
+    if rows.size == 0:
         return [Interval(np.nan, np.nan, np.nan, 0)] * len(rows)
-    return bootstrap(
-        lambda counts: counts @ rows.T / counts.sum(1, keepdims=True),
-        rows.shape[1],
-        clusters=clusters,
+    found = _percentile(
+        lambda counts: counts @ rows.T / counts.sum(1, keepdims=True), rows.shape[1], clusters
     )
+    return [_with_width(x, bounds or _bounds_of(row)) for x, row in zip(found, given, strict=True)]
 
 
-def mean_interval(values: ArrayLike, *, clusters: Array | None = None) -> Interval:
+def mean_interval(
+    values: ArrayLike, *, clusters: Array | None = None, bounds: Bounds | None = None
+) -> Interval:
     """The mean of `values` [items]; of booleans, an accuracy."""
-    return mean_intervals(np.asarray(values)[None], clusters=clusters)[0]
+    return mean_intervals([values], clusters=clusters, bounds=bounds)[0]
+
+
+def _bounds_of(row: Array) -> Bounds | None:
+    if row.dtype == bool:
+        return SHARE
+    return DIFFERENCE if row.dtype.kind == "i" and np.abs(row).max() <= 1 else None
+
+
+def _finite(values: Array) -> Array:
+    if not np.isfinite(values).all():
+        raise InputError(
+            "a score is not finite, so no metric can be made of it. If the model ran in float16, "
+            "use bfloat16 or float32."
+        )
+    return values
 
 
 def detection_intervals(
@@ -99,16 +171,25 @@ def detection_intervals(
 ) -> list[Interval]:
     """AUROC, and the best recall of any threshold that lets in at most `false_positives`.
 
-    `scores` are [items], or [m, items] for those two figures of each row in turn.
+    `scores` are [items], or [m, items] for those two metrics of each row in turn.
     """
-    each = [_Ranking(row, positive.astype(bool)) for row in np.atleast_2d(scores)]
+    positive = positive.astype(bool)
+    rankings = [_Ranking(row, positive) for row in np.atleast_2d(_finite(scores))]
 
     def statistic(counts: Array) -> Array:
         # A resample at a time, and in small integers, its counts stay in the processor's cache.
-        drawn = counts.astype(np.int16)
-        return np.array([[x for r in each for x in r.rates(own, false_positives)] for own in drawn])
+        return np.array(
+            [
+                [rate for ranking in rankings for rate in ranking.rates(drawn, false_positives)]
+                for drawn in counts.astype(np.int16)
+            ]
+        )
 
-    return bootstrap(statistic, len(positive), clusters=clusters)
+    # Both compare positives with negatives, and the rarer class limits the independent pairs.
+    units = np.arange(len(positive)) if clusters is None else clusters
+    n_pairs = min(len(np.unique(units[side])) for side in (positive, ~positive))
+    found = _percentile(statistic, len(positive), clusters)
+    return [_with_width(interval, SHARE, n_pairs) for interval in found]
 
 
 class _Ranking:
@@ -144,7 +225,7 @@ def regression_intervals(
 ) -> list[Interval]:
     """R² and the root mean squared error: of `predictions` [items], or of each row in turn."""
     centred = truth - truth.mean()
-    terms = np.vstack([centred, centred**2, (predictions - truth) ** 2])
+    terms = np.vstack([centred, centred**2, (_finite(predictions) - truth) ** 2])
 
     def statistic(counts: Array) -> Array:
         means = counts @ terms.T / counts.sum(1, keepdims=True)

@@ -25,9 +25,13 @@ def details_table(items: Array, layer: int, prediction: Any, scores: Array, n: A
 
 
 def columns(name: str, interval: Interval, *, main: bool = False) -> Row:
-    """A figure as three columns of a summary. The main one's bounds are plain `low` and `high`."""
+    """A metric as three columns of a summary. The main one's bounds are plain `low` and `high`.
+
+    What is undefined is null, such as the bounds of one item's effect.
+    """
     names = (name, "low", "high") if main else (name, f"{name}_low", f"{name}_high")
-    return dict(zip(names, interval[:3], strict=True))
+    numbers = (interval.value, interval.low, interval.high)
+    return {key: None if np.isnan(x) else x for key, x in zip(names, numbers, strict=True)}
 
 
 def left_out(count: int, total: int, reason: str) -> list[str]:

@@ -5,7 +5,9 @@ from scipy.stats import binomtest
 from sklearn.metrics import r2_score, roc_auc_score, roc_curve
 
 from tailrace.jobs.core import figures, stats
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.result import Result
+from tailrace.jobs.core.summary import columns
 
 
 def plain_bootstrap(statistic, n):
@@ -13,7 +15,7 @@ def plain_bootstrap(statistic, n):
     return [statistic(np.arange(n)), *np.percentile([statistic(d) for d in draws], [2.5, 97.5])]
 
 
-@pytest.mark.parametrize("n", [1, 17, 1501])  # the last is drawn in two blocks
+@pytest.mark.parametrize("n", [2, 17, 1501])  # the last is drawn in two blocks
 def test_a_mean_equals_the_plain_bootstrap(n):
     values = np.random.default_rng(0).random(n)
     expected = plain_bootstrap(lambda drawn: values[drawn].mean(), n)
@@ -31,6 +33,43 @@ def test_few_items_support_no_claim():
     assert not stats.mean_interval([True] * 3).exceeds(0.25)
     assert stats.mean_interval([True] * 3).text() == "100.0% (of only 3)"
     assert stats.mean_interval([]).text() == "no items"
+
+
+@pytest.mark.parametrize("n", [1, 3, 100, 5000])
+def test_items_that_all_agree_get_the_exact_binomial_interval(n):
+    exact = binomtest(n, n).proportion_ci()
+    assert stats.mean_interval([True] * n)[:3] == pytest.approx((1, exact.low, 1))
+    assert stats.mean_interval([False] * n)[:3] == pytest.approx((0, 0, 1 - exact.low))
+    no_gain = stats.mean_interval(np.zeros(n, int))
+    assert no_gain[:3] == pytest.approx((0, exact.low - 1, 1 - exact.low))
+    copies = stats.mean_interval([True] * 2 * n, clusters=np.arange(2 * n) // 2)
+    assert copies.low == pytest.approx(exact.low)
+    assert len(set(stats.mean_interval([True] * n).ends(".0f", 100))) == 2
+
+
+def test_a_perfect_ranking_is_as_certain_as_its_rarer_class_allows():
+    for interval in stats.detection_intervals(np.arange(100.0), np.arange(100) >= 90):
+        assert interval[:3] == pytest.approx((1, binomtest(10, 10).proportion_ci().low, 1))
+
+
+def test_an_effect_with_no_spread_has_no_interval():
+    for interval in (
+        stats.mean_interval([0.3]),
+        stats.mean_interval([0.1, 0.7], clusters=np.zeros(2)),
+        stats.mean_interval([0.1] * 50),
+    ):
+        assert columns("effect", interval, main=True)["low"] is None
+        assert np.isnan(interval.high) and not interval.exceeds(0)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_score_that_is_not_finite_is_an_error(bad):
+    scores = np.array([0.0, 1.0, bad])
+    for measure in (stats.detection_intervals, stats.regression_intervals):
+        with pytest.raises(InputError, match="not finite"):
+            measure(scores, np.array([0, 1, 1]))
+    with pytest.raises(InputError, match="not finite"):
+        stats.mean_interval(scores)
 
 
 def test_detection_and_regression_equal_scikit_learn(monkeypatch):
