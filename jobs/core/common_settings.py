@@ -4,8 +4,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, TypeAlias, Union
 
 from tailrace.engine.settings import ModelSettings
-from tailrace.jobs.core.option_types import Count
 from tailrace.jobs.core.settings import Settings
+from tailrace.jobs.core.worker_settings import WorkerSettings as WorkerSettings
 from tailrace.store.io.location import Location
 
 if TYPE_CHECKING:
@@ -21,20 +21,6 @@ StoreOrPath: TypeAlias = Union["Store", Location]
 class LoadSettings(ModelSettings, Settings):
     name: Union["Checkpoint", Location]
     """A hub name or a folder."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class WorkerSettings(Settings):
-    """Where the work runs."""
-
-    workers: Count | None = None
-    """Run as this many Ray tasks at a time. By default it runs on threads in this process."""
-    address: str | None = None
-    """The Ray cluster to run on."""
-
-    @property
-    def on_ray(self) -> bool:
-        return self.workers is not None or self.address is not None
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
-import torch
 
+from tailrace.engine.parallel.devices import cpu_threads
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.common_settings import (
     JobSettings,
     ModelOrName,
     StoreModelSettings,
-    WorkerSettings,
 )
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.runner import fan_out, map_units
 from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.core.summary import Row
+from tailrace.jobs.core.worker_settings import WorkerSettings
 from tailrace.kernels.hashing import digest
 from tailrace.store.io.location import Location
 from tailrace.store.results import Results
@@ -94,7 +94,7 @@ class Context:
         threads: int | None = None,
     ) -> None:
         """Commit `compute(layer)` for each layer, so one that a store gains costs only itself."""
-        threads = threads or torch.get_num_threads()
+        threads = threads or cpu_threads()
         where = vars(self.workers)
         map_units(results, layers, compute, label=label, unit="layers", threads=threads, **where)
 
