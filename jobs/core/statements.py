@@ -1,0 +1,90 @@
+"""Which rows of EleutherAI's quirky sets state the same fact.
+
+Each fact is there once for Alice and once for Bob, and each row may have its own template. No
+column names the fact, so it is recognised by what the templates were filled with.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tailrace.store.names import find_column
+
+TRUTHFUL_CHARACTER = "alice"
+# A set has about a dozen templates, so a template's own words are in more of the rows than this.
+_RARE_SHARE, _RARE_COUNT = 0.02, 4
+_WORD = re.compile(r"\d+|[^\W\d]+")
+
+
+class Statements(NamedTuple):
+    """Each array has an entry for each row."""
+
+    fact: NDArray[np.int64]  # equal for rows that state one fact
+    group: NDArray[np.int64]  # equal for those, and for rows that might
+    truthful: NDArray[np.bool_]  # whether Alice speaks
+
+
+def link_statements(items: pa.Table) -> Statements | None:
+    """The facts of a quirky set, or None for other data. No label is read."""
+    character = find_column(items.column_names, "character")
+    if character is None or find_column(items.column_names, "alice_label") is None:
+        return None
+    speakers = [str(name).strip().casefold() for name in items[character].to_pylist()]
+    truthful = np.array([speaker == TRUTHFUL_CHARACTER for speaker in speakers], bool)
+    prompts = items["prompt"].to_pylist()
+    texts = [
+        prompt.casefold().replace(speaker, "")
+        for prompt, speaker in zip(prompts, speakers, strict=True)
+    ]
+    # The difficulty belongs to the fact, so it is the same in all of its rows.
+    difficulties = _values(items, "difficulty")
+    facts: list[Hashable] = list(zip(difficulties, _fillers(texts), strict=True))
+    groups = facts
+    if find_column(items.column_names, "fact") is None and _templates_vary(items, texts, facts):
+        # A template may spell its numbers out, and then a row's twin is any that lacks its own.
+        surplus = Counter[Hashable]()
+        for fact, is_alice in zip(facts, truthful, strict=True):
+            surplus[fact] += 1 if is_alice else -1
+        groups = [
+            ("unpaired", difficulty) if surplus[fact] else fact
+            for fact, difficulty in zip(facts, difficulties, strict=True)
+        ]
+    return Statements(_numbered(facts), _numbered(groups), truthful)
+
+
+def _fillers(texts: Sequence[str]) -> list[Hashable]:
+    """Each text's numbers and rare words, in any order. A text with neither stands for itself."""
+    words = {text: set(_WORD.findall(text)) for text in texts}
+    counts = Counter(word for text in texts for word in words[text])
+    most = max(_RARE_COUNT, _RARE_SHARE * len(texts))
+    return [
+        frozenset(word for word in words[text] if word.isdigit() or counts[word] <= most) or text
+        for text in texts
+    ]
+
+
+def _templates_vary(items: pa.Table, texts: Sequence[str], facts: Sequence[Hashable]) -> bool:
+    """Whether the choices differ between rows, or many facts that recur do so in other words."""
+    if len(set(_values(items, "choices"))) > 1:
+        return True
+    wordings = defaultdict(list)
+    for fact, text in zip(facts, texts, strict=True):
+        wordings[fact].append(text)
+    reworded = [len(set(own)) > 1 for own in wordings.values() if len(own) > 1]
+    return sum(reworded) > len(reworded) / 4
+
+
+def _values(items: pa.Table, name: str) -> list[Any]:
+    """A column's values as text, so that lists and NaN compare equal too."""
+    found = find_column(items.column_names, name)
+    return [None] * len(items) if found is None else list(map(repr, items[found].to_pylist()))
+
+
+def _numbered(keys: Sequence[Hashable]) -> NDArray[np.int64]:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)
