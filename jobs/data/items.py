@@ -16,8 +16,8 @@ from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.data.columns import TYPES, listing, standardise
 from tailrace.jobs.data.files import read_sheets
 from tailrace.jobs.data.prompts import with_examples, write_prompts
-from tailrace.jobs.data.settings import Data, DataSettings
-from tailrace.jobs.data.sheet import Sheet, as_text, collector_paused, log
+from tailrace.jobs.data.settings import Data, DataSettings, FileSettings
+from tailrace.jobs.data.sheet import Sheet, as_text, collector_paused, is_missing
 from tailrace.jobs.data.table import to_table
 
 _FIRST = ("prompt", "choices", "answer")
@@ -51,25 +51,46 @@ def read_items(data: Data, settings: DataSettings) -> Items:
             raise InputError("--shots needs answered examples: use the letters or cloze format.")
         examples = _load(settings.shots_from, settings.part(DataSettings, format=format)).table
         items = with_examples(items, examples, format, settings.shots)
-    if (
-        format != "text"
-        and not settings.chat
-        and pc.any(pc.ends_with(items["prompt"], " ")).as_py()
-    ):
-        log.warning("prompts end in a space, and each answer begins with one: the model sees two.")
     return Items(items, format, locate)
 
 
 @_reading()
-def read_table(data: Data, settings: DataSettings | None = None) -> pa.Table:
-    """Any supported data with its columns as they are, for label files and corpora."""
-    return to_table(read_sheets(data, settings or DataSettings()))
+def read_table(
+    data: Data, settings: FileSettings | None = None, *, text: Sequence[str] = ()
+) -> pa.Table:
+    """Read any data with its columns as they are. Those in `text` stay text, as they were typed."""
+    sheets = read_sheets(data, (settings or FileSettings()).part(DataSettings))
+    names = [found for name in text if (found := sheets[0].find(name))]
+    for sheet in sheets:
+        for name in names:
+            sheet.columns[name] = [
+                None if is_missing(value) else str(value) for value in sheet.values(name)
+            ]
+    return to_table(sheets, dict.fromkeys(names, pa.string()))
 
 
 @_reading()
-def read_texts(data: Data, names: Sequence[str], settings: DataSettings) -> pa.ChunkedArray:
+def read_typed(
+    data: Data,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    settings: FileSettings | None = None,
+) -> dict[str, list[str]]:
+    """Read some columns as the text that was typed. An empty cell is refused, with its place."""
+    sheets = read_sheets(data, (settings or FileSettings()).part(DataSettings))
+    names = [*required, *(name for name in optional if any(s.find(name) for s in sheets))]
+    columns: dict[str, list[str]] = {name: [] for name in names}
+    for sheet, name in itertools.product(sheets, names):
+        if not sheet.find(name):
+            raise InputError(f"{sheet.name} has no column {name!r}. {listing(sheet)}")
+        columns[name] += sheet.each(partial(as_text, what=repr(name)), sheet.take(name))
+    return columns
+
+
+@_reading()
+def read_texts(data: Data, names: Sequence[str], settings: FileSettings) -> pa.ChunkedArray:
     """From each file, the first of the columns `names` that it has, less its empty cells."""
-    sheets = read_sheets(data, settings)
+    sheets = read_sheets(data, settings.part(DataSettings, prompt_column=names[0]))
     for sheet in sheets:
         if (found := sheet.find(*names)) is None:
             raise InputError(

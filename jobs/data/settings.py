@@ -52,6 +52,8 @@ class DataSettings(FileSettings):
     """A pattern for the prompt, with {question}, {choices} or any column in braces."""
     chat: bool = False
     """Put each prompt in the model's chat template."""
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    """Keywords for the chat template, such as {"enable_thinking": false}."""
     date: str | datetime.date | None = None
     """The date for a chat template that prints one, such as 2025-01-31. By default today's."""
     sample: Count | None = None
