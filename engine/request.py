@@ -2,7 +2,7 @@
 
 import copy
 import operator
-import uuid
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias
@@ -16,6 +16,9 @@ from tailrace.engine.errors import ModelError
 
 Ints: TypeAlias = NDArray[Any]  # of any integer type
 
+# A copy that does not wait lands in pinned memory, which torch never gives back.
+_MOST_PINNED_BYTES = 64 << 20
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Edit:
@@ -23,7 +26,8 @@ class Edit:
 
     The vector is [d_model], or [len(positions), d_model]. Negative positions count from the end
     of the prompt. "all" is every token, answers and generated ones too. With `donor`, the
-    replacement is the unedited residual at that position of the same sequence.
+    replacement is the unedited residual at that position of the same sequence. A token that
+    `positions` names twice is edited once.
     """
 
     layer: int
@@ -32,7 +36,7 @@ class Edit:
     replace: Tensor | None = None
     donor: int | None = None
     # Sequences share their edited rows where they share this, so vectors are never compared.
-    uid: str = field(default_factory=lambda: uuid.uuid4().hex, init=False, repr=False)
+    uid: str = field(default_factory=secrets.token_hex, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if sum(change is not None for change in (self.add, self.replace, self.donor)) != 1:
@@ -41,14 +45,12 @@ class Edit:
             if (number := getattr(self, name)) is not None:  # such as an argmax, which is a tensor
                 object.__setattr__(self, name, operator.index(number))
         if not (isinstance(self.positions, str) and self.positions == "all"):
-            positions = np.atleast_1d(self.positions)
-            if positions.ndim != 1 or positions.dtype.kind not in "iu":
-                raise ModelError("An edit's positions are a number, a list of them, or 'all'.")
-            object.__setattr__(self, "positions", tuple(positions.tolist()))
+            object.__setattr__(self, "positions", _as_positions(self.positions))
         if self.donor is None:
             vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32, copy=True)
             rows = [(), (len(self.positions),)] if isinstance(self.positions, tuple) else [()]
-            if vector.ndim == 0 or vector.shape[:-1] not in rows or not vector.isfinite().all():
+            finite = np.isfinite(vector.numpy()).all()
+            if vector.ndim == 0 or vector.shape[:-1] not in rows or not finite:
                 raise ModelError("An edit takes one finite vector, or one for each position.")
             object.__setattr__(self, "replace" if self.add is None else "add", vector)
 
@@ -57,12 +59,27 @@ class Edit:
         return self.replace if self.add is None else self.add
 
     def resolve(self, length: int) -> Sequence[int]:
-        """Its positions, from 0, in a sequence of `length` tokens."""
+        """Its positions, from 0, in a sequence of `length` tokens. One may come twice."""
         if not isinstance(self.positions, tuple):
             return range(length)
-        if not all(-length <= position < length for position in self.positions):
+        if not -length <= min(self.positions, default=0) <= max(self.positions, default=0) < length:
             raise ModelError(f"Positions {self.positions} do not fit in {length} tokens.")
         return [position % length for position in self.positions]
+
+    def rows_by_position(self, length: int) -> dict[int, int]:
+        """Each token that it edits, once, with the row of its vector that goes there."""
+        positions, vector = self.resolve(length), self.vector
+        if vector is None or vector.ndim == 1:
+            return dict.fromkeys(positions, 0)
+        rows: dict[int, int] = {}
+        for row, position in enumerate(positions):
+            first = rows.setdefault(position, row)
+            if first != row and not torch.equal(vector[first], vector[row]):
+                raise ModelError(
+                    f"An edit names token {position} twice, with two different vectors. "
+                    "Name it once, or give two edits."
+                )
+        return rows
 
     def on_prompt(self, length: int) -> Self:
         """The same edit, tied to a prompt of `length` tokens so that more tokens may follow."""
@@ -70,6 +87,15 @@ class Edit:
         if isinstance(self.positions, tuple):
             object.__setattr__(tied, "positions", tuple(self.resolve(length)))
         return tied
+
+
+def _as_positions(given: Any) -> tuple[int, ...]:
+    if type(given) is int:  # a sweep makes thousands of these
+        return (given,)
+    positions = np.atleast_1d(given)
+    if positions.ndim != 1 or positions.dtype.kind not in "iu":
+        raise ModelError("An edit's positions are a number, a list of them, or 'all'.")
+    return tuple(positions.tolist())
 
 
 @dataclass(kw_only=True)
@@ -82,12 +108,25 @@ class Output:
     logits: Tensor | None = None  # [taps, vocab_size]
 
     def cpu(self) -> "Output":
-        return Output(
-            residuals=_on_host(self.residuals),
-            gradients=_on_host(self.gradients),
-            scores=None if self.scores is None else self.scores.cpu(),
-            logits=None if self.logits is None else self.logits.cpu(),
+        """The same on the host. A small output costs one wait for the device, and no more."""
+        tensors = [*self.residuals.values(), *self.gradients.values(), self.scores, self.logits]
+        on_gpu = [x for x in tensors if x is not None and x.is_cuda]
+        if not on_gpu:
+            return self
+        small = sum(x.nbytes for x in on_gpu) <= _MOST_PINNED_BYTES
+
+        def to_host(x: Tensor | None) -> Tensor | None:
+            return None if x is None else x.to("cpu", non_blocking=small)
+
+        output = Output(
+            residuals=_on_host(self.residuals, small),
+            gradients=_on_host(self.gradients, small),
+            scores=to_host(self.scores),
+            logits=to_host(self.logits),
         )
+        if small:
+            torch.cuda.current_stream(on_gpu[0].device).synchronize()
+        return output
 
     @staticmethod
     def merge(parts: Iterable["Output"]) -> "Output":
@@ -100,11 +139,15 @@ class Output:
         return whole
 
 
-def _on_host(layers: dict[int, Tensor]) -> dict[int, Tensor]:
-    """Each copy waits for the device, so small layers go as one."""
-    if layers and all(x.is_cuda and x.nbytes < 2**20 for x in layers.values()):
-        return dict(zip(layers, torch.stack(list(layers.values())).cpu(), strict=True))
-    return {layer: x.cpu() for layer, x in layers.items()}
+def _on_host(layers: dict[int, Tensor], small: bool) -> dict[int, Tensor]:
+    """Each layer on the host. Small ones go in one copy, which the caller must wait for."""
+    if not small or len(layers) < 2 or not all(x.is_cuda and x.numel() for x in layers.values()):
+        return {layer: x.to("cpu", non_blocking=small) for layer, x in layers.items()}
+    stacked = torch.stack(list(layers.values())).to("cpu", non_blocking=True)
+    # Pickle writes a view's whole storage. By way of NumPy each layer gets a storage of its own
+    # size, and nothing is copied.
+    parts = (torch.from_numpy(x).view(stacked.dtype) for x in stacked.view(torch.uint8).numpy())
+    return dict(zip(layers, parts, strict=True))
 
 
 Sink: TypeAlias = Callable[[Output], None]

@@ -1,5 +1,6 @@
 """Tree attention on a GPU: one program a tile and head, with an online softmax over its keys."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,13 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.tree_attention import GPU_TILE
 
-
-@triton.jit
+# These differ from call to call, and the kernel that was checked must be the one that runs.
+@triton.jit(do_not_specialize=["n_queries", "window"])
 def attend_tile(
     query_ptr,
-    table_ptr,
+    kv_ptr,
     out_ptr,
     query_rows_ptr,
     key_rows_ptr,
@@ -49,7 +49,7 @@ def attend_tile(
     peak = tl.full([BLOCK_Q], -1e30, tl.float32)
     total = tl.zeros([BLOCK_Q], tl.float32)
     out = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-    head_ptr = table_ptr + head // (HEADS // KV_HEADS) * D_HEAD
+    head_ptr = kv_ptr + head // (HEADS // KV_HEADS) * D_HEAD
     stop = tl.load(offsets_ptr + tile + 1)
     for start in range(tl.load(offsets_ptr + tile), stop, BLOCK_K):
         slots = start + tl.arange(0, BLOCK_K)
@@ -78,15 +78,17 @@ def attend_tile(
     tl.store(out_ptr + out_at, out.to(out_ptr.dtype.element_ty), mask=wanted)
 
 
-def settings(heads: int, kv_heads: int, d_head: int, dtype: torch.dtype) -> dict[str, Any]:
+def settings(
+    heads: int, kv_heads: int, d_head: int, dtype: torch.dtype, tile: int
+) -> dict[str, Any]:
     """Block sizes that fit in registers. Float32 products do not run on the matrix units."""
     wide, single = d_head > 128, dtype == torch.float32
     return {
         "HEADS": heads,
         "KV_HEADS": kv_heads,
         "D_HEAD": d_head,
-        "TILE": GPU_TILE,
-        "BLOCK_Q": 16 if single else 32 if wide else GPU_TILE,
+        "TILE": tile,
+        "BLOCK_Q": 16 if single else 32 if wide else tile,
         "BLOCK_K": 16 if single else 32,
         "BLOCK_D": max(16, triton.next_power_of_2(d_head)),
         "num_warps": 8 if wide or single else 4,
@@ -96,21 +98,23 @@ def settings(heads: int, kv_heads: int, d_head: int, dtype: torch.dtype) -> dict
 
 def launch(
     query: Tensor,
-    table: Tensor,
-    packed: tuple[Tensor, ...],
+    kv: Tensor,
+    packed: Sequence[Tensor],
+    tile: int,
     window: int,
     scale: float,
     softcap: float | None,
 ) -> Tensor:
+    """Attention for `query` [queries, heads, d_head], from a layout packed in tiles of `tile`."""
     if query.stride(2) != 1:
         query = query.contiguous()
     count, heads, d_head = query.shape
     out = query.new_empty(query.shape)
-    options = settings(heads, table.shape[2], d_head, query.dtype)
+    options = settings(heads, kv.shape[2], d_head, query.dtype, tile)
     with torch.cuda.device_of(query):
         attend_tile[triton.cdiv(count, options["BLOCK_Q"]), heads](
             query,
-            table.contiguous(),
+            kv.contiguous(),
             out,
             *packed,
             count,

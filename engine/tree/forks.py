@@ -108,10 +108,9 @@ def _places(edits: Sequence[Edit], whole: int, wanted: int) -> dict[int, list[tu
     """For each edited position before `wanted`: its edits, each with the row of its vector."""
     places = defaultdict(list)
     for edit in edits:
-        one_each = edit.vector is not None and edit.vector.ndim == 2
-        for row, position in enumerate(edit.resolve(whole)):
+        for position, row in edit.rows_by_position(whole).items():
             if position < wanted:
-                places[position].append((edit, row if one_each else 0))
+                places[position].append((edit, row))
     return places
 
 

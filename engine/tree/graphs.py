@@ -102,7 +102,9 @@ class Frame:
             visible = (key <= query) & (query < ends)
             if window:
                 visible &= positions[query] - positions < window
-            return dense_attention(q, torch.where(live, table, 0), visible, scale, softcap)
+            bias = torch.where(visible, 0, -torch.inf).to(q.dtype)
+            kv = torch.where(live, table, 0)
+            return dense_attention(q, kv, bias, scale=scale, softcap=softcap)
 
         with torch.set_grad_enabled(self.backward):
             x = self.x.detach().requires_grad_(self.backward)

@@ -61,7 +61,14 @@ class Planner:
     """Makes plans, which must be run in the order made. If one is not, call `cache.clear()`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, dtype: torch.dtype, *, batch_rows: int, cache_rows: int
+        self,
+        checkpoint: Checkpoint,
+        dtype: torch.dtype,
+        *,
+        batch_rows: int,
+        cache_rows: int,
+        output_bytes: int | None = None,
+        backward_bytes: int | None = None,
     ) -> None:
         self.checkpoint, self.dtype, self.batch_rows = checkpoint, dtype, batch_rows
         self.cache = PrefixCache(cache_rows)

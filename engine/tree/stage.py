@@ -13,7 +13,7 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.weights import Weights
 from tailrace.engine.request import Output
 from tailrace.engine.tree.batch import Batch
-from tailrace.engine.tree.graphs import Graphs
+from tailrace.engine.tree.graphs import Graphs, cuda_recorder
 from tailrace.engine.tree.kv_cache import Tables
 from tailrace.engine.tree.plan import Plan, split
 from tailrace.kernels.log_probs import log_probs, vocabulary_logits
@@ -47,12 +47,20 @@ class Stage:
     """Makes `layers`: `range(0, depth + 1)` is the whole model, with its embedding and head."""
 
     def __init__(
-        self, checkpoint: Checkpoint, layers: range, device: torch.device, dtype: torch.dtype
+        self,
+        checkpoint: Checkpoint,
+        layers: range,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        streamed: Weights | None = None,
     ) -> None:
         self.checkpoint, self.layers, self.device = checkpoint, layers, device
-        self.weights = Weights(checkpoint, layers, device, dtype)
+        self.weights = streamed or Weights(checkpoint, layers, device, dtype)
         self.cache: dict[int, Tensor] = {}  # layer -> [slots, 2, kv_heads, d_head]
         self.graphs: Graphs | None = None  # for a schedule whose weights stay in place
+        if device.type == "cuda" and len(layers):
+            self.graphs = Graphs(self.weights, cuda_recorder(device))
         self.max_rows: int | None = None  # set once a batch has run out of memory
 
     @torch.no_grad()

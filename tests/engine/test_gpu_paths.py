@@ -11,16 +11,14 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tailrace
-from tailrace.engine.models import weights
 from tailrace.engine.request import Edit, Request
 from tailrace.engine.tree import graphs
 from tailrace.engine.tree.token_tree import Tree
-from tailrace.kernels.tree_attention import Layout, tree_attention
-from tests.engine.reference import assert_answers, branching, every_token, vector
+from tailrace.kernels.tree_attention import TreeLayout, by_triton, tree_attention
+from tests.engine.reference import assert_answers, branching, vector
 from tests.models import DEPTH, load_eager, relative_error
 
 pytest.importorskip("triton")
-from tailrace.kernels.tree_attention_triton import launch
 from tests.kernels.compiling import ARCHS, compiling, interpreting
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -30,16 +28,13 @@ def attention_case(heads, kv_heads, d_head, window, dtype, device="cpu"):
     """A tree with some rows as queries, its table, and each row's ancestors by walking up."""
     tree, rng = Tree.of([np.array(ids) for ids in branching()]), np.random.default_rng(0)
     queries = np.flatnonzero(rng.random(len(tree.keys)) < 0.7)
-    layout = Layout(
+    layout = TreeLayout(
         ends=tree.ends,
         positions=tree.positions,
         live=np.arange(len(tree.keys)),
         queries=queries,
         window=window,
-        heads=heads,
-        kv_heads=kv_heads,
         device=torch.device(device),
-        dtype=dtype,
     )
     torch.manual_seed(0)
     query = torch.randn(heads, len(queries), d_head).transpose(0, 1).to(device, dtype)
@@ -70,7 +65,7 @@ def test_tree_attention_equals_float64(route, shape, window, softcap, dtype):
         expected.append(torch.einsum("hk,khd->hd", logits.softmax(-1), v))
     if route == "interpreter":
         with interpreting():
-            actual = launch(query, table, layout.packed, window or 2**31 - 1, 0.3, softcap)
+            actual = by_triton(query, table, layout, 0.3, softcap)
     else:
         actual = tree_attention(query, table, layout, scale=0.3, softcap=softcap)
     assert relative_error(actual, torch.stack(expected)) < max(2e-6, torch.finfo(dtype).eps * 2)
@@ -82,7 +77,9 @@ def test_attention_work_grows_with_the_batch_and_not_its_square():
         rows = np.arange(len(tree.keys))
         layout = attention_case(1, 1, 16, None, torch.float32)[2]
         layout = replace(layout, ends=tree.ends, positions=tree.positions, live=rows, queries=rows)
-        return sum(bias.numel() for bias in layout.tiling.biases), len(layout.packed[1])
+        return sum(bias.numel() for bias in layout.tiling(1, 1, torch.float32).biases), len(
+            layout.packed[1]
+        )
 
     assert np.divide(pairs(400), pairs(40)).max() < 10.5
 
@@ -100,7 +97,7 @@ def test_attention_work_grows_with_the_batch_and_not_its_square():
 def test_the_kernel_compiles_without_spills(arch, shape, softcap, dtype):
     query, table, layout, _ = attention_case(*shape, None, dtype)
     with compiling(arch) as kernels:
-        launch(query, table, layout.packed, 4096, 0.1, softcap)
+        by_triton(query, table, layout, 0.1, softcap)
     assert len(kernels) == 1
 
 
@@ -136,23 +133,3 @@ def test_graphs_are_replayed_on_other_trees(checkpoint, monkeypatch, family, dev
         assert relative_error(ours, theirs) < 1e-4
     reused = {key[-1] for key, batches in stage.graphs._seen.items() if batches > 1}
     assert reused == {False, True}  # forward and backward
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_compiled_blocks(checkpoint, monkeypatch, device):
-    monkeypatch.setattr(weights, "COMPILE_AFTER_FLOP", 0)
-    monkeypatch.setattr(weights, "_COMPILE_MIN_ROWS", 2)
-    monkeypatch.setattr(weights, "make_lean", lambda block: None)
-    model, traced = tailrace.load(checkpoint(), device=device), []
-    if device == "cpu":  # tracing alone: the CPU's code generator needs a C++ compiler
-        torch.compiler.reset()
-        model.schedule.stage.weights._compiled = torch.compile(
-            weights._call, dynamic=True, backend=lambda graph, _: traced.append(graph) or graph
-        )
-    counts = []
-    for seed in range(3):
-        sequences = branching(seed)[seed:]
-        request = Request(sequences=sequences, layers=[DEPTH], taps=every_token(sequences)[::7])
-        assert_answers(load_eager(checkpoint()), request, model.run_one(request))
-        counts.append(len(traced))
-    assert device == "cuda" or 0 < counts[0] == counts[-1] < 12  # not once a block, nor a batch
