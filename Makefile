@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 SMOL := HuggingFaceTB/SmolLM2-135M
 BENCHMARKS := $(basename $(notdir $(shell grep -l __main__ benchmarks/*.py)))
 
-.PHONY: demo test bench gpu-check
+.PHONY: demo test test-pretend-gpu bench gpu-check
 
 demo: .venv/product
 	$(BIN)/tailrace study $(SMOL) $(SMOL)-Instruct facts runs/demo
@@ -13,7 +14,10 @@ test: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
+
+test-pretend-gpu: .venv/dev
+	$(PYTEST) -p tests.pretend_gpu.plugin -m gpu $$(grep -rlE 'mark\.gpu|GPUS' tests --include='test_*.py')
 
 bench: .venv/dev
 	set -e; for name in $(filter-out gpu_% vllm_%,$(BENCHMARKS)); do \

@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from tests import models
+from tests.gpus import gpus_needed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -16,8 +17,13 @@ torch.set_num_threads(1)  # test models are tiny, and test processes run side by
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and torch.cuda.device_count() < gpus_needed(item):
+        pytest.skip(f"needs {gpus_needed(item)} CUDA device(s)")
+    pretended = item.config.pluginmanager.has_plugin("tests.pretend_gpu.plugin")
+    if item.get_closest_marker("pretend") and not pretended:
+        pytest.skip("needs the pretend CUDA device")
+    if (real := item.get_closest_marker("real_gpu")) and pretended:
+        pytest.skip(f"needs a real GPU, for {real.args[0]}")
 
 
 @pytest.fixture(scope="session")
