@@ -1,8 +1,8 @@
 """Writing and reading a store, against zarr-python, TensorStore and raw safetensors.
 
-    python -m benchmarks.store [--window-rows 128] [--gib 1] [--only NAME ...]
+    python -m benchmarks.store [--shard-rows 128] [--gib 1] [--only NAME ...]
 
-Each side gets one window of every layer at a time, as a capture hands them over.
+Each side gets one shard of every layer at a time, as a capture hands them over.
 """
 
 import argparse
@@ -40,16 +40,16 @@ def to_torch(x):
 class Side:
     """Writes `data` [layers, rows, d_model] in `write`, and gives a layer back in `read`."""
 
-    def __init__(self, folder, data, window_rows):
-        self.folder, self.data, self.window_rows = folder, data, window_rows
+    def __init__(self, folder, data, shard_rows):
+        self.folder, self.data, self.shard_rows = folder, data, shard_rows
         self.n_rows = data.shape[1]
-        self.windows = [
-            slice(i, min(i + window_rows, self.n_rows)) for i in range(0, self.n_rows, window_rows)
+        self.shards = [
+            slice(i, min(i + shard_rows, self.n_rows)) for i in range(0, self.n_rows, shard_rows)
         ]
 
     def create_store(self):
         store = Store.create(
-            self.folder, **arguments(self.n_rows, D_MODEL, "bfloat16", window_rows=self.window_rows)
+            self.folder, **arguments(self.n_rows, D_MODEL, "bfloat16", window_rows=self.shard_rows)
         )
         store.add_layers(range(LAYERS))
         return store
@@ -60,8 +60,8 @@ class Tailrace(Side):
         self.store = self.create_store()
 
     def write(self):
-        for window, rows in enumerate(self.windows):
-            self.store.write(window, dict(enumerate(self.data[:, rows])))
+        for shard, rows in enumerate(self.shards):
+            self.store.write(shard, dict(enumerate(self.data[:, rows])))
 
     def read(self, layer):
         return self.store.read(layer)
@@ -77,7 +77,7 @@ class ZarrSame(Side):
         ]
 
     def write(self):
-        for rows in self.windows:
+        for rows in self.shards:
             for array, x in zip(self.arrays, self.data, strict=True):
                 array[rows] = to_numpy(x[rows])
 
@@ -86,7 +86,7 @@ class ZarrSame(Side):
 
 
 class ZarrDefault(ZarrSame):
-    """What `create_array` gives with a chunk for each window: zstd, and no checksum."""
+    """What `create_array` gives with a chunk for each shard: zstd, and no checksum."""
 
     options = ()
 
@@ -94,7 +94,7 @@ class ZarrDefault(ZarrSame):
         create = partial(
             zarr.create_array,
             shape=(self.n_rows, D_MODEL),
-            chunks=(self.window_rows, D_MODEL),
+            chunks=(self.shard_rows, D_MODEL),
             dtype="bfloat16",
             **dict(self.options),
         )
@@ -111,7 +111,7 @@ class TensorStore(Side):
     """Tuned: one checksummed chunk a file, no locks, and reads by mapping."""
 
     def prepare(self):
-        grid = {"chunk_shape": [self.window_rows, D_MODEL]}
+        grid = {"chunk_shape": [self.shard_rows, D_MODEL]}
         metadata = {
             "shape": [self.n_rows, D_MODEL],
             "data_type": "bfloat16",
@@ -125,7 +125,7 @@ class TensorStore(Side):
         self.arrays = [tensorstore.open(spec).result() for spec in specs]
 
     def write(self):
-        for rows in self.windows:
+        for rows in self.shards:
             writes = [
                 array[rows].write(to_numpy(x[rows]), can_reference_source_data_indefinitely=True)
                 for array, x in zip(self.arrays, self.data, strict=True)
@@ -181,7 +181,7 @@ def measure(side, check):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--window-rows", type=int, default=128)
+    parser.add_argument("--shard-rows", type=int, default=128)
     parser.add_argument("--gib", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=SIDES, default=list(SIDES))
@@ -194,10 +194,10 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for turn in range(options.rounds):
             for name, times in runs.items():
-                side = SIDES[name][0](f"{folder}/{name}", data, options.window_rows)
+                side = SIDES[name][0](f"{folder}/{name}", data, options.shard_rows)
                 times.append(measure(side, check=turn == 0))
     medians = {name: list(map(statistics.median, zip(*t, strict=True))) for name, t in runs.items()}
-    print(f"{data.nbytes / 1e9:.2f} GB of bfloat16, {options.window_rows} rows a shard")
+    print(f"{data.nbytes / 1e9:.2f} GB of bfloat16, {options.shard_rows} rows a shard")
     print("MB/s, and how many times faster Tailrace is")
     print(f"{'':<20}{'syncs':>6}" + "".join(f"{step:>18}" for step in STEPS))
     for name, times in medians.items():

@@ -27,7 +27,7 @@ import torch
 
 from benchmarks.timing import seconds
 from tailrace.jobs.core.store import Store
-from tailrace.store.io.readers import aligned
+from tailrace.kernels.buffers import aligned
 from tailrace.store.threads import prefetch
 from tailrace.store.zarr.batches import BLOCK_CHUNKS
 from tests.store.making import arguments
@@ -42,17 +42,17 @@ TENSORSTORE = {
 
 def build(folder, gb, d_model):
     """One bfloat16 layer whose rows begin with their own number."""
-    window_rows = SHARD_BYTES // (2 * d_model) // 64 * 64
+    shard_rows = SHARD_BYTES // (2 * d_model) // 64 * 64
     n_rows = int(gb * 1e9 / (2 * d_model))
-    keywords = arguments(1, d_model, "bfloat16", window_rows=window_rows)
+    keywords = arguments(1, d_model, "bfloat16", window_rows=shard_rows)
     rows = keywords["rows"].take(np.zeros(n_rows, int))
     store = Store.create(folder, **keywords | {"n_rows": n_rows, "rows": rows})
     store.add_layers([0])
-    x = torch.randn(window_rows, d_model).bfloat16()
-    for window in store.pending():
-        rows = store.window(window)
+    x = torch.randn(shard_rows, d_model).bfloat16()
+    for shard in store.pending():
+        rows = store.shard_range(shard)
         x[: len(rows), :4] = digits(torch.arange(rows.start, rows.stop))
-        store.write(window, {0: x[: len(rows)]})
+        store.write(shard, {0: x[: len(rows)]})
     return store
 
 
@@ -95,9 +95,9 @@ def tensorstore_copy(store, folder, chunk_rows):
     metadata = replace(store.array(0), chunk_rows=chunk_rows).metadata()
     spec = {"driver": "zarr3", "kvstore": f"file://{folder}/", "metadata": metadata}
     array = tensorstore.open(spec, create=True, open=True).result()
-    for window in range(store.n_windows):
-        rows = store.window(window)
-        if not Path(folder, f"c.{window}.0").exists():
+    for shard in range(store.n_shards):
+        rows = store.shard_range(shard)
+        if not Path(folder, f"c.{shard}.0").exists():
             x = store.read(0, rows).view(torch.int16).numpy().view(ml_dtypes.bfloat16)
             array[rows.start : rows.stop] = x
 
@@ -181,7 +181,7 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.folder or temporary
         store = build(f"{folder}/store", options.gb, options.d_model)
-        paths = [Path(store.path, store.array(0).key(window)) for window in range(store.n_windows)]
+        paths = [Path(store.path, store.array(0).key(shard)) for shard in range(store.n_shards)]
         n_bytes = sum(path.stat().st_size for path in paths)
         in_order, shuffled = [], []
         passes = {

@@ -1,55 +1,40 @@
-"""Where a store's bytes live: the operations that it needs, and a local folder that has them."""
+"""Opening the place where a store's bytes live, and writing local files durably."""
 
 import contextlib
 import errno
-import io
+import fcntl
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, Protocol, TypeAlias
+from typing import BinaryIO, TypeVar
 from urllib.parse import quote, unquote
 
+from tailrace.kernels import allowance
 from tailrace.store.errors import StoreError
+from tailrace.store.io.interface import Content, Files, read_only
 from tailrace.store.io.location import Location
-from tailrace.store.io.readers import IOV_MAX, LocalReader, Reader
+from tailrace.store.io.readers import DIRECT, IOV_MAX, LocalReader, Reader
 from tailrace.store.threads import ahead
 
-Content: TypeAlias = Sequence[bytes | memoryview] | BinaryIO  # pieces to join, or a file to copy
+__all__ = [
+    "PARTIAL",
+    "Content",
+    "Files",
+    "LocalFiles",
+    "check_space",
+    "human_bytes",
+    "open_files",
+    "write_whole",
+]
+
+A = TypeVar("A")
 
 PARTIAL = ".partial"  # the folder of files that are still being written
-SYNC_THREADS = 8
+_WRITE_THREADS = 8  # a disk serves the syncs of several files with one flush
+_MIN_DIRECT_BYTES = 1 << 20  # a smaller file gains nothing by going past the page cache
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
-
-
-class Files(Protocol):
-    """Files under one root, named by keys with slashes. They appear whole and never change."""
-
-    path: str
-    threads: int  # how many reads at a time keep the medium busy
-
-    def names(self, folder: str) -> list[str]:
-        """The files and folders directly in `folder`; none if it is absent."""
-
-    def folders(self, folder: str) -> list[str]: ...
-
-    def exists(self, key: str) -> bool: ...
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        """The bytes of each file directly in `folder`."""
-
-    def reader(self, key: str) -> Reader: ...
-
-    def open(self, key: str) -> BinaryIO: ...
-
-    def publish(self, contents: Mapping[str, Content]) -> list[str]:
-        """Durably create each file unless it exists. Returns the keys that did exist."""
-
-    def remove(self, key: str) -> None: ...
-
-    def sweep(self) -> None:
-        """Delete what killed writers left of files that have been published since."""
 
 
 def open_files(location: Location) -> Files:
@@ -57,7 +42,7 @@ def open_files(location: Location) -> Files:
         raise StoreError(f"give a store or its path, not a {type(location).__name__}.")
     path = os.fspath(location)
     if path.startswith("s3://"):
-        from tailrace.store.io.s3 import S3Files
+        from tailrace.store.io.s3 import S3Files  # botocore is slow to import
 
         return S3Files(path)
     if "://" in path or path.startswith("s3:/"):  # pathlib drops the second slash
@@ -87,7 +72,9 @@ def human_bytes(n_bytes: float) -> str:
 
 
 class LocalFiles:
-    threads = min(2 * (os.cpu_count() or 1), 8)
+    """Files in a folder. Each is written as a draft, synced, and then linked to its name."""
+
+    threads = min(2 * allowance.cores(), 8)
 
     def __init__(self, path: str) -> None:
         self._root = Path(path).expanduser().absolute()  # workers have other working folders
@@ -116,7 +103,6 @@ class LocalFiles:
             (self._root / key).unlink(missing_ok=True)
 
     def publish(self, contents: Mapping[str, Content]) -> list[str]:
-        """Each step is done for all files before the next, so that their syncs overlap."""
         drafts = {
             key: self._root / PARTIAL / f"{quote(key, safe='')}.{uuid.uuid4().hex}"
             for key in contents
@@ -125,14 +111,11 @@ class LocalFiles:
         with self._writing():
             _make_folder(self._root / PARTIAL)
             try:
-                for key, content in contents.items():
-                    _write(drafts[key], content)
-                # Released, so that a long capture reuses a few pages and evicts nothing.
-                _sync_all(list(drafts.values()), release=True)
+                _side_by_side(lambda key: _write(drafts[key], contents[key]), list(contents))
                 for folder in folders:
                     _make_folder(folder)
                 taken = [key for key in contents if not _link(drafts[key], self._root / key)]
-                _sync_all(list(folders))
+                _side_by_side(_sync, list(folders))
             finally:
                 for draft in drafts.values():
                     draft.unlink(missing_ok=True)
@@ -168,54 +151,54 @@ class LocalFiles:
             raise
 
 
-def read_only(path: str) -> StoreError:
-    return StoreError(
-        f"cannot write in {path}: it is read-only.\n"
-        "Choose another path; a job that reads a store saves elsewhere with out= (--out)."
-    )
+def _side_by_side(fn: Callable[[A], None], arguments: Sequence[A]) -> None:
+    list(ahead(fn, arguments, _WRITE_THREADS))
 
 
 def _write(path: Path, content: Content) -> None:
+    """Make a file and sync it. It leaves no cached pages, so a long capture evicts nothing."""
     with path.open("xb") as file:
-        if isinstance(content, Sequence):
-            _write_pieces(file, content)
-        else:
+        if not isinstance(content, Sequence):
             shutil.copyfileobj(content, file)
+        elif not _write_direct(file.fileno(), content):
+            _write_pieces(file.fileno(), content)
         file.flush()
-        _release_pages(file.fileno())  # so the disk works while the next file is made
+        os.fsync(file.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _release_pages(fd: int) -> None:
-    """Start writing back a file's cached pages, and free those that are on the disk."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+def _write_direct(fd: int, pieces: Sequence[bytes | memoryview]) -> bool:
+    """Try to have the disk take `pieces` straight from memory, which spares the CPU a copy.
+
+    That needs addresses and lengths on the disk's block boundaries. If it fails, the file is left
+    ready for a plain write, which does the work or says why it cannot.
+    """
+    # A network file system has no device number, and would send each piece by itself.
+    if sum(map(len, pieces)) < _MIN_DIRECT_BYTES or not os.major(os.fstat(fd).st_dev):
+        return False
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETFL, DIRECT)
+        _write_pieces(fd, pieces)
+    except OSError:
+        fcntl.fcntl(fd, fcntl.F_SETFL, 0)
+        os.lseek(fd, 0, os.SEEK_SET)
+        return False
+    return True
 
 
-def _write_pieces(file: io.BufferedWriter, pieces: Sequence[bytes | memoryview]) -> None:
+def _write_pieces(fd: int, pieces: Sequence[bytes | memoryview]) -> None:
     for start in range(0, len(pieces), IOV_MAX):
         group = pieces[start : start + IOV_MAX]
-        written = os.writev(file.fileno(), group)
-        if written < sum(map(len, group)):  # a plain write finishes it, or says why it cannot
-            file.write(b"".join(group)[written:])
-            file.flush()
+        written, n_bytes = os.writev(fd, group), sum(map(len, group))
+        while written < n_bytes:  # a plain write finishes it, or says why it cannot
+            written += os.write(fd, b"".join(group)[written:])
 
 
-def _sync_all(paths: list[Path], *, release: bool = False) -> None:
-    """Side by side, as the disk then serves many with one flush."""
-
-    def sync(path: Path) -> None:
-        with contextlib.suppress(FileNotFoundError):  # a draft swept by a writer that won
-            _sync(path, release=release)
-
-    list(ahead(sync, paths, SYNC_THREADS))
-
-
-def _sync(path: Path, *, release: bool = False) -> None:
+def _sync(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
-        if release:
-            _release_pages(fd)
     finally:
         os.close(fd)
 

@@ -2,21 +2,12 @@
 
 import contextlib
 import fcntl
-import math
 import os
-import weakref
-from collections import deque
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
-
-Bytes: TypeAlias = NDArray[np.uint8]
+from typing import Protocol
 
 IOV_MAX = 1024  # the most buffers that one system call takes
-_PAGE = 4096
-_DIRECT: int = getattr(os, "O_DIRECT", 0)
+DIRECT: int = getattr(os, "O_DIRECT", 0)  # the flag that bypasses the page cache; macOS has none
 
 
 class Reader(Protocol):
@@ -41,7 +32,7 @@ class LocalReader:
             # The disk fills the buffers itself, which for scattered reads is three times as fast.
             # It needs offsets and addresses on its block boundaries, and a file system that can.
             with contextlib.suppress(OSError):
-                if (total := self._read(offset, buffers, _DIRECT)) == sum(map(len, buffers)):
+                if (total := self._read(offset, buffers, DIRECT)) == sum(map(len, buffers)):
                     return total
         return self._read(offset, buffers, 0)
 
@@ -56,30 +47,3 @@ class LocalReader:
         for start in range(0, len(buffers), IOV_MAX):
             total += os.preadv(self._fd, buffers[start : start + IOV_MAX], offset + total)
         return total
-
-
-def aligned(*shape: int) -> Bytes:
-    """Uninitialised bytes that begin on a page."""
-    n_bytes = math.prod(shape)
-    memory = np.empty(n_bytes + _PAGE, np.uint8)
-    return memory[-memory.ctypes.data % _PAGE :][:n_bytes].reshape(shape)
-
-
-class Recycler:
-    """Memory that is used again once nothing refers to it. New pages take five times as long."""
-
-    def __init__(self, keep: int) -> None:
-        self._free: deque[Bytes] = deque(maxlen=keep)
-
-    def empty(self, *shape: int) -> Bytes:
-        n_bytes = math.prod(shape)
-        try:
-            memory = self._free.pop()
-        except IndexError:
-            memory = aligned(n_bytes)
-        if len(memory) < n_bytes:
-            memory = aligned(n_bytes)
-        # Made from a memoryview, `lease` is the base of every array and tensor that views it.
-        lease = np.frombuffer(memory.data, np.uint8, n_bytes)
-        weakref.finalize(lease, self._free.append, memory)
-        return lease.reshape(shape)

@@ -15,7 +15,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from tailrace.store.errors import StoreError
-from tailrace.store.io.files import Content, read_only
+from tailrace.store.io.interface import Content, read_only
 from tailrace.store.io.readers import Reader
 from tailrace.store.threads import ahead
 
@@ -52,10 +52,10 @@ class S3Files:
         return False
 
     def reader(self, key: str) -> Reader:
-        return _Reader(self, key)
+        return _S3Reader(self, key)
 
     def open(self, key: str) -> BinaryIO:
-        return cast(BinaryIO, _File(self, key))
+        return cast(BinaryIO, _S3File(self, key))
 
     def fetch(self, key: str, offset: int, n_bytes: int) -> tuple[bytes, int]:
         """Up to `n_bytes` of an object, and its size."""
@@ -160,7 +160,7 @@ def _code(error: Exception) -> str:
     return type(error).__name__
 
 
-class _Reader:
+class _S3Reader:
     def __init__(self, files: S3Files, key: str) -> None:
         self._files, self._key = files, key
         self.size = 0  # known from the first read
@@ -174,7 +174,7 @@ class _Reader:
         pass
 
 
-class _File(io.RawIOBase):
+class _S3File(io.RawIOBase):
     """An object as a file that can seek, so that Parquet fetches only the row groups it needs."""
 
     def __init__(self, files: S3Files, key: str) -> None:

@@ -1,4 +1,4 @@
-"""One Zarr array of rows, a shard a window: its metadata, and checked reads and writes."""
+"""One Zarr array of rows, in shards: its metadata, and checked reads and writes."""
 
 import contextlib
 import itertools
@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tailrace.kernels.buffers import Bytes, aligned
 from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
-from tailrace.store.io.files import Files
-from tailrace.store.io.readers import Bytes, Reader, aligned
+from tailrace.store.io.interface import Files
+from tailrace.store.io.readers import Reader
 from tailrace.store.rows import Selection
 from tailrace.store.threads import ahead
 from tailrace.store.zarr.shard import ShardCodec, ShardError
@@ -30,23 +31,36 @@ PIECE_BYTES = 4 << 20  # what one thread reads at a time: small enough to be che
 
 @dataclass(frozen=True, kw_only=True)
 class Array:
+    """Rows [n_rows, ...] in shards of `shard_rows`, each a file of chunks of `chunk_rows`."""
+
     files: Files
     name: str  # within the group, such as resid/12
     shape: tuple[int, ...]
     dtype: str
-    window_rows: int
+    shard_rows: int = 0
+    window_rows: int = 0
     chunk_rows: int
     compression: str | None
     checksum: str  # the store's
     cache: bool = True  # whether reads go through the page cache
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shard_rows", self.shard_rows or self.window_rows)
+
+    @property
+    def n_windows(self) -> int:
+        return self.n_shards
+
+    def window(self, index: int) -> range:
+        return self.shard_range(index)
 
     @property
     def folder(self) -> str:
         return f"{GROUP}/{self.name}"
 
     @property
-    def n_windows(self) -> int:
-        return -(-self.shape[0] // self.window_rows)
+    def n_shards(self) -> int:
+        return -(-self.shape[0] // self.shard_rows)
 
     @cached_property
     def row_bytes(self) -> int:
@@ -56,14 +70,14 @@ class Array:
     def codec(self) -> ShardCodec:
         return ShardCodec(
             chunk_bytes=self.chunk_rows * self.row_bytes,
-            shard_chunks=self.window_rows // self.chunk_rows,
+            shard_chunks=self.shard_rows // self.chunk_rows,
             item_bytes=ITEM_BYTES[self.dtype],
             compression=self.compression,
             first_tag=int(digest([self.checksum, self.name])[:15], 16),
         )
 
     def metadata(self) -> dict[str, Any]:
-        grid = {"chunk_shape": [self.window_rows, *self.shape[1:]]}
+        grid = {"chunk_shape": [self.shard_rows, *self.shape[1:]]}
         return {
             "zarr_format": 3,
             "node_type": "array",
@@ -76,49 +90,49 @@ class Array:
             "codecs": [self.codec.metadata([self.chunk_rows, *self.shape[1:]])],
         }
 
-    def window(self, index: int) -> range:
-        return range(index * self.window_rows, min((index + 1) * self.window_rows, self.shape[0]))
+    def shard_range(self, index: int) -> range:
+        return range(index * self.shard_rows, min((index + 1) * self.shard_rows, self.shape[0]))
 
-    def shard_name(self, window: int) -> str:
-        return f"c.{window}" + ".0" * (len(self.shape) - 1)
+    def shard_name(self, shard: int) -> str:
+        return f"c.{shard}" + ".0" * (len(self.shape) - 1)
 
-    def key(self, window: int) -> str:
-        return f"{self.folder}/{self.shard_name(window)}"
+    def key(self, shard: int) -> str:
+        return f"{self.folder}/{self.shard_name(shard)}"
 
-    def encode(self, window: int, values: "Tensor") -> list[bytes | memoryview]:
-        """The shard that holds `values`, which are the window's rows on the CPU."""
+    def encode(self, shard: int, values: "Tensor") -> list[bytes | memoryview]:
+        """The bytes of the shard that holds `values`, which are its rows on the CPU."""
         import torch
 
         if short := -len(values) % self.chunk_rows:  # Zarr's chunks are all of one size
             fill = 0 if self.dtype == "int64" else math.nan
             values = torch.cat([values, values.new_full((short, *self.shape[1:]), fill)])
         data = values.contiguous().flatten().view(torch.uint8).numpy().data
-        return self.codec.encode(window * self.codec.shard_chunks, data)
+        return self.codec.encode(shard * self.codec.shard_chunks, data)
 
     def unfinished(self) -> list[int]:
-        """The windows whose shard is absent or of the wrong length. Reads no chunk."""
-        sizes, windows = self.files.sizes(self.folder), range(self.n_windows)
-        doubtful = list(windows)
+        """The shards that are absent or of the wrong length. Reads no chunk."""
+        sizes, shards = self.files.sizes(self.folder), range(self.n_shards)
+        doubtful = list(shards)
         if self.compression is None:
-            full, last = (self.codec.plain_size(len(self._chunks(w))) for w in (0, windows[-1]))
-            expected = [full] * windows[-1] + [last]
-            doubtful = [w for w in windows if sizes.get(self.shard_name(w)) != expected[w]]
+            full, last = (self.codec.plain_size(len(self._chunks(i))) for i in (0, shards[-1]))
+            expected = [full] * (len(shards) - 1) + [last]
+            doubtful = [i for i in shards if sizes.get(self.shard_name(i)) != expected[i]]
 
-        def is_whole(window: int) -> bool:  # only its index says how long it should be
-            with contextlib.suppress(ShardError), self._open(window):
+        def is_whole(shard: int) -> bool:  # only its index says how long it should be
+            with contextlib.suppress(ShardError), self._open(shard):
                 return True
             return False
 
-        present = [w for w in doubtful if self.shard_name(w) in sizes]
+        present = [i for i in doubtful if self.shard_name(i) in sizes]
         whole = set(itertools.compress(present, ahead(is_whole, present, self.files.threads)))
-        return [w for w in doubtful if w not in whole]
+        return [i for i in doubtful if i not in whole]
 
-    def problem(self, window: int) -> str | None:
+    def problem(self, shard: int) -> str | None:
         """What is wrong with a shard, if anything, from reading all of it."""
-        chunks, step = self._chunks(window), self._piece_chunks
+        chunks, step = self._chunks(shard), self._piece_chunks
         scratch = aligned(min(step, len(chunks)) * self.codec.chunk_bytes).data
         try:
-            with self._open(window) as (file, index):
+            with self._open(shard) as (file, index):
                 for first in chunks[::step]:
                     n_bytes = min(step, chunks.stop - first) * self.codec.chunk_bytes
                     self.codec.read_run(file, index, first, scratch[:n_bytes], self.cache)
@@ -127,6 +141,7 @@ class Array:
         return None
 
     def read(self, rows: Selection) -> "Tensor":
+        """The values of `rows`, [len(rows), ...], as they are stored."""
         out = aligned(len(rows), self.row_bytes)
         self.read_into(rows, out, self.files.threads)
         return self.as_tensor(out)
@@ -196,42 +211,42 @@ class Array:
     def _read_chunks(self, chunks: Sequence[int], out: Bytes) -> None:
         """Fill `out` with the ascending `chunks`, with one read for each consecutive run."""
         codec, rest = self.codec, out.data.cast("B")
-        for window, group in itertools.groupby(chunks, lambda chunk: chunk // codec.shard_chunks):
+        for shard, group in itertools.groupby(chunks, lambda chunk: chunk // codec.shard_chunks):
             try:
-                with self._open(window) as (file, index):
+                with self._open(shard) as (file, index):
                     for first, count in _runs(list(group)):
                         n_bytes = count * codec.chunk_bytes
                         codec.read_run(file, index, first, rest[:n_bytes], self.cache)
                         rest = rest[n_bytes:]
             except ShardError as error:
-                raise self._fault(window, str(error)) from None
+                raise self._fault(shard, str(error)) from None
 
     @contextlib.contextmanager
-    def _open(self, window: int) -> Iterator[tuple[Reader, memoryview]]:
+    def _open(self, shard: int) -> Iterator[tuple[Reader, memoryview]]:
         try:
-            with contextlib.closing(self.files.reader(self.key(window))) as file:
-                yield file, self.codec.read_index(file, len(self._chunks(window)))
+            with contextlib.closing(self.files.reader(self.key(shard))) as file:
+                yield file, self.codec.read_index(file, len(self._chunks(shard)))
         except FileNotFoundError:
             raise ShardError("missing") from None
         except OSError as error:
-            error.filename = f"{self.files.path}/{self.key(window)}"  # a failed read names none
+            error.filename = f"{self.files.path}/{self.key(shard)}"  # a failed read names none
             raise
 
-    def _chunks(self, window: int) -> range:
-        rows = self.window(window)
+    def _chunks(self, shard: int) -> range:
+        rows = self.shard_range(shard)
         return range(rows.start // self.chunk_rows, -(-rows.stop // self.chunk_rows))
 
     @property
     def _piece_chunks(self) -> int:
         return max(1, PIECE_BYTES // self.codec.chunk_bytes)
 
-    def _fault(self, window: int, problem: str) -> StoreError:
-        rows, path = self.window(window), self.files.path
+    def _fault(self, shard: int, problem: str) -> StoreError:
+        rows, path = self.shard_range(shard), self.files.path
         remedy = f"`tailrace verify --repair {shlex.quote(path)}`"
         if problem == "missing":
             remedy = f"the same capture again to finish it, or {remedy}"
         return StoreError(
-            f"shard {path}/{self.key(window)} (rows {rows[0]} to {rows[-1]}) is {problem}.\n"
+            f"shard {path}/{self.key(shard)} (rows {rows[0]} to {rows[-1]}) is {problem}.\n"
             f"Run {remedy}."
         )
 

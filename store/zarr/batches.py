@@ -1,19 +1,19 @@
 """Passes over a store in batches, in order or shuffled, in memory that does not grow with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
+from tailrace.kernels import allowance
+from tailrace.kernels.buffers import Bytes, Recycler
 from tailrace.store.errors import StoreError
-from tailrace.store.io.readers import Bytes, Recycler
 from tailrace.store.rows import Selection, as_array
 from tailrace.store.threads import prefetch
 from tailrace.store.zarr.array import PIECE_BYTES, Array
@@ -48,7 +48,7 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
             raise StoreError(f"seed must be None or a whole number from 0, not {seed!r}.")
         row_bytes = arrays[0].row_bytes
         if cache is None:
-            cache = len(arrays) * len(rows) * row_bytes < psutil.virtual_memory().total // 4
+            cache = _fits_page_cache(len(arrays) * len(rows) * row_bytes)
         self._arrays = [replace(array, cache=cache) for array in arrays]
         self._size, self._stacked, self._seed = int(size), stacked, seed
         # Ascending, so that a run of chosen rows lies in few chunks.
@@ -110,6 +110,33 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
                 pool.take(chosen, axis=1, out=data, mode="clip")
             x = self._arrays[0].as_tensor(data)
             yield torch.from_numpy(rows[chosen]), x if self._stacked else x[0]
+
+
+def read_ahead(
+    array: Array, parts: Iterable[Selection], *, pinned: bool = False, depth: int = 2
+) -> Iterator[Tensor]:
+    """The rows [len(part), d_model] of each of `parts`, with `depth` more read in the background.
+
+    With `pinned`, the disk fills memory that a GPU can copy from while it computes. A tensor may be
+    dropped while that copy is under way: torch reuses its memory only afterwards.
+    """
+    array = replace(array, cache=_fits_page_cache(array.shape[0] * array.row_bytes))
+    memory, dtype = Recycler(keep=depth + 2), getattr(torch, array.dtype)
+
+    def read(rows: Selection) -> Tensor:
+        if pinned:
+            x = torch.empty(len(rows), *array.shape[1:], dtype=dtype, pin_memory=True)
+        else:
+            x = array.as_tensor(memory.empty(len(rows), array.row_bytes))
+        array.read_into(rows, x.view(torch.uint8).numpy(), max(1, array.files.threads // depth))
+        return x
+
+    return prefetch(read, parts, threads=depth, depth=depth)
+
+
+def _fits_page_cache(n_bytes: int) -> bool:
+    """A larger pass would only evict its own beginning, so it goes past the cache."""
+    return n_bytes < allowance.total_memory() // 4
 
 
 def permute(numbers: NDArray[np.int64], n: int, rng: np.random.Generator) -> NDArray[np.int64]:

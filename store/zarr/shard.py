@@ -3,23 +3,21 @@
     index | crc32c | zeros | chunk | crc32c | tag | zeros | chunk | crc32c | tag | zeros | ...
 
 Zarr lets a shard have bytes that its index skips. A chunk's tag says where it belongs, so that a
-sound chunk in the wrong place is noticed by any read that touches it. The zeros reach the next
-disk sector, so that a disk can put a chunk straight into a tensor. The earliest shards of version 1
-have no zeros, which shows in the offset of their first chunk.
+valid chunk in the wrong place is noticed by any read that touches it. The zeros reach the next
+disk sector, so that a disk can move a chunk straight to or from a tensor.
 
 Chunks are read here, with one system call for a run of them, because Zarr libraries copy each
 chunk on its way and neither see the tags nor publish a shard only if it is absent.
 """
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import google_crc32c
-
-from tailrace.store.io.readers import Reader, aligned
+from tailrace.kernels.buffers import aligned
+from tailrace.store.io.readers import Reader
 
 # Each option as Zarr's metadata spells it.
 COMPRESSIONS: dict[str, dict[str, Any]] = {
@@ -70,32 +68,36 @@ class ShardCodec:
         return self._index_bytes + n_chunks * _padded(self.chunk_bytes + _TAIL.size)
 
     def encode(self, first: int, data: memoryview) -> list[bytes | memoryview]:
-        """The pieces of the shard whose chunks, numbered from `first`, are the bytes `data`."""
+        """The pieces of the shard whose chunks, numbered from `first`, are the bytes `data`.
+
+        Chunks that are not compressed are views of `data`. The other pieces begin on a sector, so
+        that if `data` does too, a disk can take them all without a copy.
+        """
+        chunks = self._split(data)
+        if self.compression is not None:
+            chunks = [memoryview(self._compressor.encode(chunk)) for chunk in chunks]
         pieces: list[bytes | memoryview] = []
         entries, offset = [], self._index_bytes
-        for number, start in enumerate(range(0, len(data), self.chunk_bytes), first):
-            chunk = data[start : start + self.chunk_bytes]
-            if self.compression is not None:
-                chunk = self._compressor.encode(chunk)
-            pieces += (chunk, self._tail(chunk, number))
+        for number, (chunk, tail) in enumerate(zip(chunks, _tails(chunks), strict=True), first):
+            tail[:] = self._tail(chunk, number)
+            pieces += (chunk, tail)
             entries.append(_ENTRY.pack(offset, len(chunk) + _CRC.size))
-            offset += _padded(len(chunk) + _TAIL.size)
+            offset += len(chunk) + len(tail)
         index = b"".join(entries) + _ABSENT * (self.shard_chunks - len(entries))
-        return [index + _index_tail(index), *pieces]
+        header = aligned(self._index_bytes).data
+        header[:] = index + self._index_tail(index)
+        return [header, *pieces]
 
     def read_index(self, file: Reader, n_chunks: int) -> memoryview:
         """The index of a shard that should have `n_chunks`, once it agrees with the file's size."""
         header = memoryview(bytearray(self._index_bytes))
-        n_read = file.read_into(0, [header])
-        index = header[: self.shard_chunks * _ENTRY.size]
-        unit = _alignment(index)
-        tail = _index_tail(index, unit)
-        if n_read < len(index) + len(tail):
+        if file.read_into(0, [header]) < len(header):
             raise ShardError("truncated")
-        if header[len(index) :][: len(tail)] != tail:
+        index = header[: self.shard_chunks * _ENTRY.size]
+        if header[len(index) :] != self._index_tail(index):
             raise ShardError("damaged")
         offset, length = _ENTRY.unpack_from(index, (n_chunks - 1) * _ENTRY.size)
-        size = _padded(offset + length - _CRC.size + _TAIL.size, unit)
+        size = _padded(offset + length - _CRC.size + _TAIL.size)
         if file.size != size:
             raise ShardError("truncated" if file.size < size < 2**64 else "damaged")
         return index
@@ -104,51 +106,65 @@ class ShardCodec:
         self, file: Reader, index: memoryview, first: int, out: memoryview, cache: bool
     ) -> None:
         """Fill `out` with consecutive chunks, numbered from `first`, and check each."""
-        step, at, unit = self.chunk_bytes, first % self.shard_chunks, _alignment(index)
-        chunks = targets = [out[start : start + step] for start in range(0, len(out), step)]
-        entries = list(_ENTRY.iter_unpack(index[at * _ENTRY.size :][: len(chunks) * _ENTRY.size]))
+        chunks = targets = self._split(out)
+        from_first = index[first % self.shard_chunks * _ENTRY.size :]
+        entries = list(_ENTRY.iter_unpack(from_first[: len(chunks) * _ENTRY.size]))
         if any(offset + length > file.size or length < _CRC.size for offset, length in entries):
             raise ShardError("damaged")
         if self.compression is not None:
             chunks = [memoryview(bytearray(length - _CRC.size)) for _, length in entries]
-        buffers: list[memoryview] = []
-        for chunk, tail in zip(chunks, aligned(len(chunks), 2 * SECTOR), strict=True):
-            buffers += (chunk, tail.data[: _padded(len(chunk) + _TAIL.size, unit) - len(chunk)])
-        if file.read_into(entries[0][0], buffers, cache=cache) < sum(map(len, buffers)):
+        pairs = list(zip(chunks, _tails(chunks), strict=True))
+        buffers = [buffer for pair in pairs for buffer in pair]
+        start, _ = entries[0]
+        if file.read_into(start, buffers, cache=cache) < sum(map(len, buffers)):
             raise ShardError("truncated")
-        for number, (chunk, tail) in enumerate(zip(chunks, buffers[1::2], strict=True), first):
-            found, expected = tail.tobytes(), self._tail(chunk, number)[: len(tail)]
+        for number, (chunk, tail) in enumerate(pairs, first):
+            found, expected = tail.tobytes(), self._tail(chunk, number)
             if found != expected:
-                sound = found[: _CRC.size] == expected[: _CRC.size] and not any(found[_TAIL.size :])
-                raise ShardError("from another place or store" if sound else "damaged")
+                valid = found[: _CRC.size] == expected[: _CRC.size] and not any(found[_TAIL.size :])
+                raise ShardError("from another place or store" if valid else "damaged")
         if self.compression is not None:
             for chunk, target in zip(chunks, targets, strict=True):
                 self._compressor.decode(chunk, out=target)
 
+    def _split(self, data: memoryview) -> list[memoryview]:
+        step = self.chunk_bytes
+        return [data[start : start + step] for start in range(0, len(data), step)]
+
     def _tail(self, chunk: memoryview, number: int) -> bytes:
-        tail = _TAIL.pack(google_crc32c.value(chunk), self.first_tag + number)
+        tail = _TAIL.pack(self._crc32c(chunk), self.first_tag + number)
         return tail + bytes(-(len(chunk) + len(tail)) % SECTOR)
+
+    def _index_tail(self, index: bytes | memoryview) -> bytes:
+        return _CRC.pack(self._crc32c(index)) + bytes(-(len(index) + _CRC.size) % SECTOR)
 
     @property
     def _index_bytes(self) -> int:
         return _padded(self.shard_chunks * _ENTRY.size + _CRC.size)
 
     @cached_property
+    def _crc32c(self) -> Callable[[bytes | memoryview], int]:
+        import google_crc32c  # here, so that only reading or writing a shard needs it
+
+        return google_crc32c.value  # type: ignore[no-any-return]
+
+    @cached_property
     def _compressor(self) -> Any:
-        from numcodecs import Blosc, Zstd
+        from numcodecs import Blosc, Zstd  # here, so that only a compressed store needs it
 
         if self.compression == "zstd":
             return Zstd(level=1)
         return Blosc("lz4", clevel=5, shuffle=Blosc.BITSHUFFLE, typesize=self.item_bytes)
 
 
-def _index_tail(index: bytes | memoryview, unit: int = SECTOR) -> bytes:
-    return _CRC.pack(google_crc32c.value(index)) + bytes(-(len(index) + _CRC.size) % unit)
+def _tails(chunks: Sequence[memoryview]) -> list[memoryview]:
+    """Room for what follows each of `chunks`, up to the next sector."""
+    room = aligned(len(chunks) * 2 * SECTOR).data
+    return [
+        room[number * 2 * SECTOR :][: _padded(len(chunk) + _TAIL.size) - len(chunk)]
+        for number, chunk in enumerate(chunks)
+    ]
 
 
-def _alignment(index: memoryview) -> int:
-    return 1 if _ENTRY.unpack_from(index)[0] == len(index) + _CRC.size else SECTOR
-
-
-def _padded(n_bytes: int, unit: int = SECTOR) -> int:
-    return n_bytes + -n_bytes % unit
+def _padded(n_bytes: int) -> int:
+    return n_bytes + -n_bytes % SECTOR

@@ -71,13 +71,13 @@ def test_a_woken_writer_changes_no_committed_byte(bucket, tmp_path):
 
 def test_harmed_shards_are_named_and_written_again(bucket):
     store, server = make_store(f"s3://{bucket}", [1], head=None), client()
-    where = [{"Bucket": bucket, "Key": store.array(1).key(window)} for window in range(3)]
+    where = [{"Bucket": bucket, "Key": store.array(1).key(shard)} for shard in range(3)]
     server.put_object(**where[0], Body=server.get_object(**where[0])["Body"].read()[:-1])
     server.put_object(**where[1], Body=b"")
     server.delete_object(**where[2])
-    for window, problem in enumerate(["truncated", "truncated", "missing"]):
-        with pytest.raises(StoreError, match=rf"c\.{window}\.0 .* is {problem}"):
-            store.read(1, [64 * window])
+    for shard, problem in enumerate(["truncated", "truncated", "missing"]):
+        with pytest.raises(StoreError, match=rf"c\.{shard}\.0 .* is {problem}"):
+            store.read(1, [64 * shard])
     assert store.pending() == {0: [1], 1: [1], 2: [1]}
     assert torch.equal(fill(store).read(1), expected(store, 1))
 
