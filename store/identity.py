@@ -23,7 +23,7 @@ class Identity(Fingerprints):
     dtype: str  # the model's precision
     upcast: bool  # whether it ran in float32 all the same
     backend: Literal["native", "vllm"]
-    rules: NotRequired[int]  # the version of the rules that make ids and means of the input
+    mean_from: NotRequired[int]  # the first position in a mean of all tokens; 0 if it is absent
 
 
 class StoredEdit(TypedDict):
@@ -53,4 +53,4 @@ class Provenance(TypedDict):
     date: str | None  # the day that a chat template was told it is
     edits: list[StoredEdit]
     versions: dict[str, str]  # of the packages
-    template_options: NotRequired[dict[str, Any]]  # the chat template's keywords
+    chat_template_kwargs: NotRequired[dict[str, Any] | None]

@@ -92,6 +92,19 @@ def load_eager(folder, dtype=torch.float32):
     ).requires_grad_(False)
 
 
+def save_adapter(folder, destination, **settings):
+    """Save a random LoRA adapter, and return the model with that adapter as PEFT applies it."""
+    import peft  # the machines that run only the GPU tests lack it
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        **{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **settings}
+    )
+    adapted = peft.get_peft_model(load_eager(folder), config)
+    adapted.save_pretrained(destination)
+    return adapted.get_base_model().eval().requires_grad_(False)
+
+
 def blocks_of(model):
     base = model.base_model
     return base.h if hasattr(base, "h") else base.layers

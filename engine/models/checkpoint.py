@@ -1,13 +1,11 @@
 """A model's config, tokenizer and weights, each read only when it is asked for."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+import copy
+from collections.abc import Iterable, Sequence, Sized
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,23 +13,25 @@ from torch import Tensor
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.families import BACKENDS, Family, check_family, check_supported
-from tailrace.engine.models.hub import Files, open_tensors
-from tailrace.engine.models.lora import Adapter
+from tailrace.engine.models.hub import ModelFiles
+from tailrace.engine.models.lora import ADAPTER_CONFIG, Adapter
+from tailrace.engine.models.weight_files import WeightFiles
 from tailrace.engine.request import Edit
 from tailrace.kernels.hashing import short_digest
 from tailrace.kernels.head import Head
 
-R = TypeVar("R")
-
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_GENERATION = "generation_config.json"
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
+_CONFIG, _GENERATION = "config.json", "generation_config.json"
 _UNEMBEDDINGS = ("lm_head", "embed_out")
 _NO_EFFECT_ON_VALUES = {"_name_or_path", "transformers_version", "use_cache"}
+# With these, transformers takes some settings from another file, or others for some blocks.
+_INDIRECT_SETTINGS = ("configuration_files", "per_layer_config")
 
 
 class Checkpoint:
-    """A hub name or a folder. Cheap to make and to pickle. One that `backend` lacks is refused."""
+    """A hub name or a folder. One that `backend` cannot run is refused.
+
+    A pickle of it holds no weights, only their hashes: a worker reads the same files or refuses.
+    """
 
     def __init__(
         self,
@@ -40,25 +40,56 @@ class Checkpoint:
         adapter: str | Path | None = None,
         backend: str = "native",
     ) -> None:
-        self.files = Files(name, revision, marker="config.json")
+        self.files = ModelFiles(name, revision, marker=_CONFIG)
         self.name, self.revision = self.files.name, self.files.revision
-        self.adapter = Adapter(adapter, rename=_bare) if adapter else None
-        self.config = self._read_config(backend)
+        self.weights = WeightFiles(self.files)
+        whole = self._read_config(backend)
+        self._model_type = whole.model_type
+        self.config = _text_config(whole)
+        check_supported(self.name, self.config, backend)
+        self.adapter = self._find_adapter(adapter)
+        if self.adapter:
+            self.adapter.attach(self.name, whole)
 
     def _read_config(self, backend: str) -> Any:
-        from transformers import CONFIG_MAPPING
+        """transformers' own reading of the config, which may differ from what the file says."""
+        from transformers import AutoConfig
 
-        settings = self.files.json("config.json")
-        kind = settings.get("model_type", "nameless")
+        stated = self.files.json(_CONFIG)
+        kind = str(stated.get("model_type", "nameless"))
         check_family(self.name, "gemma3_text" if kind == "gemma3" else kind, backend)
-        whole = CONFIG_MAPPING[kind].from_dict(settings)
-        config = whole.text_config if kind == "gemma3" else whole
-        config.dtype = config.dtype or whole.dtype
-        config.quantization_config = settings.get("quantization_config")
-        check_supported(self.name, config, backend)
-        return config
+        for setting in _INDIRECT_SETTINGS:
+            if stated.get(setting) or (stated.get("text_config") or {}).get(setting):
+                raise ModelError(f"{self.name} sets {setting}, which is not supported.")
+        with self.files.unchanged(_CONFIG) as path:
+            try:
+                return AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+            except Exception as error:  # its validators' errors share no other class
+                reason = " ".join(str(error).split())
+                message = f"transformers cannot read {_CONFIG} of {self.name}: {reason}"
+                raise ModelError(message) from error
+
+    def _find_adapter(self, given: str | Path | None) -> Adapter | None:
+        """The one that is given, or that lies beside the weights, where transformers applies it."""
+        adapter = Adapter(given) if given else None
+        if not self.files.optional(ADAPTER_CONFIG):
+            return adapter
+        if not self.files.local:
+            base = self.files.json(ADAPTER_CONFIG).get("base_model_name_or_path")
+            raise ModelError(
+                f"{self.name} has both weights and an adapter. transformers would load {base} with "
+                f"that adapter: to do so, load {base} with adapter={self.name!r} (--adapter).\n"
+                "To use its own weights, download them to a folder without the adapter's files."
+            )
+        if adapter and adapter.name != self.name:
+            raise ModelError(
+                f"{self.name} has an adapter beside its weights, which transformers applies, and "
+                f"{adapter.name} would be a second.\nMerge the first, or move its {ADAPTER_CONFIG}."
+            )
+        return adapter or Adapter(self.name)
 
     def __getstate__(self) -> dict[str, Any]:
+        _ = self.fingerprints  # now, so that the copy is held to the files that are here
         return {key: value for key, value in vars(self).items() if key != "tokenizer"}
 
     @property
@@ -120,18 +151,26 @@ class Checkpoint:
     @cached_property
     def fingerprints(self) -> dict[str, str | None]:
         """Hashes of the contents, so a copy in another place has the same ones."""
-        hashes = self._each_weight_file(self.files.sha256)
-        config = self.files.json("config.json")
+        stated = self.files.json(_CONFIG) | {"model_type": self._model_type}
         return {
-            "weights": short_digest(hashes),
-            "config": short_digest({k: config[k] for k in config.keys() - _NO_EFFECT_ON_VALUES}),
+            "weights": self.weights.fingerprint,
+            "config": short_digest({k: stated[k] for k in stated.keys() - _NO_EFFECT_ON_VALUES}),
             "adapter": self.adapter.fingerprint if self.adapter else None,
         }
 
     def download(self) -> Path:
-        """The folder that holds the config and every weight, for a loader that is not ours."""
-        self._each_weight_file(self.files.path)
-        return self.files.path("config.json").parent
+        """The folder that holds the config and every weight, for a loader that is not ours.
+
+        Call `require_unchanged` once that loader has read them.
+        """
+        self.weights.download()
+        self.require_unchanged()
+        return self.files.path(_CONFIG).parent
+
+    def require_unchanged(self) -> None:
+        """Refuse a folder whose config or weights have changed since this was made."""
+        self.files.require_unchanged(_CONFIG)
+        self.weights.require_unchanged()
 
     def check_length(self, prompt: int, tokens: int) -> None:
         if not 0 < tokens <= self.context:
@@ -159,15 +198,8 @@ class Checkpoint:
 
     def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
         """A weight, by its name inside the base model, with the device and type of `like`."""
-        with self._open(name) as (file, key):
-            weight: Tensor = file.get_tensor(key)
-            if weight.itemsize < 2 or not weight.is_floating_point():  # its scales lie elsewhere
-                raise ModelError(f"{self.name} is quantised ({weight.dtype}). Use --backend vllm.")
-            if weight.shape != tuple(shape):
-                raise ModelError(
-                    f"{key} of {self.name} has shape {tuple(weight.shape)}, "
-                    f"but its config.json gives {tuple(shape)}."
-                )
+        with self.weights.open(self._stored_name(name)) as (file, key):
+            weight = self._checked(key, file.get_tensor(key), shape)
             return weight.to(like, copy=True)  # a copy, so that the file's pages are let go
 
     def head(self, tokens: Iterable[int] | None = None) -> Head:
@@ -187,14 +219,15 @@ class Checkpoint:
             norm_bias=norm("bias") if family.norm == "layer" else None,
             tokens=torch.tensor(ids, dtype=torch.int64),
             unembed=self.rows(self.unembedding_name, ids),
-            softcap=getattr(self.config, "final_logit_softcapping", None),
+            softcap=self.config.final_logit_softcapping if family.caps_logits else None,
         )
 
     @property
     def unembedding_name(self) -> str:
+        """As in transformers, an unembedding that is stored is used even if the config ties it."""
         tied = (self.family.embedding,) if self.config.tie_word_embeddings else ()
         for module in (*_UNEMBEDDINGS, *tied):
-            stored = {name for name in self._locations if name.startswith(f"{module}.")}
+            stored = {name for name in self.weights.places if name.startswith(f"{module}.")}
             if others := sorted(stored - {f"{module}.weight"}):
                 raise ModelError(
                     f"{self.name} has {others[0]}, so its logits cannot be read from plain rows. "
@@ -205,40 +238,37 @@ class Checkpoint:
         return f"{_UNEMBEDDINGS[0]}.weight"
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
-        with self._open(name) as (file, key):
-            rows: Tensor = file.get_tensor(key)[ids]  # mapped, so only these rows are read
-            return rows
+        """Some tokens' rows [len(ids), d_model] of the embedding or the unembedding, as stored."""
+        with self.weights.open(self._stored_name(name)) as (file, key):
+            table = self._checked(key, file.get_tensor(key), (self.vocab_size, self.d_model))
+            return table[ids]  # it is mapped, so only these rows are read
 
-    @cached_property
-    def _weight_files(self) -> list[str]:
-        return sorted({filename for filename, _ in self._locations.values()})
+    def _stored_name(self, name: str) -> str:
+        """Tied weights are stored once, under the name of either."""
+        is_embedding = name == f"{self.family.embedding}.weight"
+        if is_embedding and name not in self.weights.places and self.config.tie_word_embeddings:
+            return self.unembedding_name
+        return name
 
-    @cached_property
-    def _locations(self) -> dict[str, tuple[str, str]]:
-        """Each weight's file, and its key in that file."""
-        if self.files.first(_WEIGHTS, _INDEX) == _INDEX:
-            files = self.files.json(_INDEX)["weight_map"]
-        else:
-            with open_tensors(self.files, _WEIGHTS) as file:
-                files = dict.fromkeys(file.keys(), _WEIGHTS)
-        return {_bare(key): (filename, key) for key, filename in files.items()}
-
-    @contextmanager
-    def _open(self, name: str) -> Iterator[tuple[Any, str]]:
-        if name not in self._locations:
-            raise ModelError(f"{self.name} has no weight {name}. Is it a whole language model?")
-        filename, key = self._locations[name]
-        with open_tensors(self.files, filename) as file:
-            yield file, key
-
-    def _each_weight_file(self, function: Callable[[str], R]) -> list[R]:
-        pool = ThreadPoolExecutor(8)
-        try:
-            return list(pool.map(function, self._weight_files))
-        finally:  # a file can take minutes, which Ctrl-C must not wait for
-            pool.shutdown(wait=False, cancel_futures=True)
+    def _checked(self, key: str, weight: Tensor, shape: Iterable[int]) -> Tensor:
+        if weight.itemsize < 2 or not weight.is_floating_point():  # its scales lie elsewhere
+            raise ModelError(f"{self.name} is quantised ({weight.dtype}). Use --backend vllm.")
+        if weight.shape != tuple(shape):
+            raise ModelError(
+                f"{key} of {self.name} has shape {tuple(weight.shape)}, "
+                f"but its config.json gives {tuple(shape)}."
+            )
+        return weight
 
 
-def _bare(key: str) -> str:
-    """A weight's name without the wrappers, which depend on the class that saved it."""
-    return _WRAPPERS.sub("", key)
+def _text_config(whole: Any) -> Any:
+    """The language model's config, with what a multimodal model decides for it."""
+    is_multimodal = whole.model_type == "gemma3"
+    config = copy.deepcopy(whole.text_config if is_multimodal else whole)
+    if is_multimodal:
+        config.dtype = config.dtype or whole.dtype
+        config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", True)
+        config.final_logit_softcapping = None  # Gemma 3 applies it only when it reads text alone
+    quantization = (getattr(part, "quantization_config", None) for part in (whole, config))
+    config.quantization_config = next(filter(None, quantization), None)
+    return config

@@ -17,13 +17,15 @@ class Family:
     final_norm: str = "norm"
     norm: Literal["rms", "layer"] = "rms"
     norm_offset: float = 0.0  # added to the norm's stored weight
-    eps: str = "rms_norm_eps"
+    eps: str = "rms_norm_eps"  # the config's name for the norm's epsilon
+    caps_logits: bool = False  # whether transformers reads the config's final_logit_softcapping
 
 
-_GEMMA = Family(scales_embedding=True, norm_offset=1.0)
+_GEMMA = Family(scales_embedding=True, norm_offset=1.0, caps_logits=True)
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(),
+    "ministral": Family(),  # what transformers makes of a Mistral whose config has layer_types
     "qwen2": Family(),
     "qwen3": Family(),
     "gemma2": _GEMMA,
@@ -46,9 +48,11 @@ BACKENDS = {"native": FAMILIES, "vllm": FAMILIES | VLLM_FAMILIES}
 # The others ("dynamic", "longrope") change with the longest prompt that happens to be in a batch.
 _ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
 _REFUSED_SETTINGS = ("use_bidirectional_attention", "add_cross_attention")
+_ATTENTION_KINDS = ("full_attention", "sliding_attention")
 
 
 def check_family(name: str, kind: str | None, backend: str) -> None:
+    """Refuse a `model_type` that the back end does not run."""
     if kind in VLLM_FAMILIES and backend == "native":
         raise _needs_vllm(f"{name} is a {kind} model")
     if kind not in BACKENDS[backend]:
@@ -73,6 +77,11 @@ def check_supported(name: str, config: Any, backend: str) -> None:
     for setting in _REFUSED_SETTINGS:
         if getattr(config, setting, None):
             raise ModelError(f"{name} sets {setting}, which is not supported.")
+    if not getattr(config, "is_causal", True):
+        raise ModelError(f"{name} sets is_causal to false. Only causal models are supported.")
+    for kind in getattr(config, "layer_types", None) or ():
+        if kind not in _ATTENTION_KINDS:
+            raise ModelError(f"{name} has layer_types of {kind}, which is not supported.")
     rotary = getattr(config, "rope_parameters", None) or {}
     for parameters in (rotary, *rotary.values()):
         kind = parameters.get("rope_type") if isinstance(parameters, dict) else None

@@ -1,25 +1,38 @@
 """The files of a model or an adapter, in a folder or on the hub."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 
 from tailrace.engine.errors import ModelError
+from tailrace.kernels.hashing import file_sha256
 
-_SHA256 = re.compile(r"[0-9a-f]{64}")
+_HASH = re.compile(r"[0-9a-f]{64}")
 
 
-class Files:
-    """A folder, or one commit of a hub repository whose files are downloaded when first needed."""
+class _Stamp(NamedTuple):
+    """What changes when a file is written or replaced. Unlike the others, ctime cannot be set."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+class ModelFiles:
+    """A folder as it is now, or one commit of a hub repository that is downloaded as needed.
+
+    Weights are read late: a stage's on its worker, the head's by a capture, and a streamed block's
+    at every turn. So a folder's file that has changed since this object was made is refused.
+    """
 
     def __init__(self, name: str | Path, revision: str | None, *, marker: str) -> None:
         """`marker` is the file that makes it the kind of repository that is wanted."""
@@ -27,70 +40,70 @@ class Files:
         self.local = folder.is_dir()
         self.name = str(folder.resolve() if self.local else name)
         self.revision = revision
+        self._marker = marker
+        present = folder.iterdir() if self.local else ()
+        self._stamps = {file.name: self._stamp(file.name) for file in present}
+        self._sha256: dict[str, str] = {}
+        self._json: dict[str, dict[str, Any]] = {}
         if self.local and revision:
             raise ModelError(f"{name} is a folder, so it has no revision {revision}.")
-        self._marker = marker
-        try:
-            path = self.optional(marker)
-            if path is None and not (self.local or self.is_online):
-                raise FileNotFoundError(marker)
-        except (OSError, HFValidationError) as error:
-            advice = "Check the name, or run `hf auth login` if it is gated or private."
-            if not self.is_online:
-                advice = "Check the name, the network and HF_HUB_OFFLINE."
+        path = self.optional(marker)
+        if path is None and not (self.local or self.is_online):
             raise ModelError(
-                f"{name} is not a folder, and the hub did not give it.\n{advice}"
-            ) from error
+                f"{name} is not a folder, and the hub did not give it.\n{_advice(self._hub_error)}"
+            ) from self._hub_error
         if path is None:
-            raise ModelError(f"{name} has no {marker}. Name the folder that holds that file.")
+            advice = "Name the folder that holds that file."
+            if self.optional("adapter_config.json"):
+                advice = (
+                    "It is an adapter: load its base model, and give this as adapter= (--adapter)."
+                )
+            raise ModelError(f"{name} has no {marker}. {advice}")
         if not self.local:
             self.revision = path.parent.name  # the commit, so that every later file matches
 
-    @cached_property
+    def __getstate__(self) -> dict[str, Any]:
+        """Another machine has its own network, and may have its own copy of a folder.
+
+        A copy's stamps differ, so it is held to the hashes instead.
+        """
+        state = {name: value for name, value in vars(self).items() if name != "_hub_error"}
+        hashed = {file: stamp for file, stamp in self._stamps.items() if file in self._sha256}
+        return state | {"_stamps": hashed}
+
+    @property
     def is_online(self) -> bool:
-        """Whether the hub answers. Asked once, since its client retries each call for minutes."""
-        try:
-            self._metadata(self._marker)
-        except (HfHubHTTPError, HFValidationError):  # a refusal, or a name that no hub has
-            return True
-        except Exception:  # the kinds of network error depend on the client's version
-            return False
-        return True
+        """Whether the hub gives this repository's files."""
+        return self._hub_error is None
 
     def optional(self, filename: str) -> Path | None:
-        """As `find`, but with no network only what is downloaded counts."""
-        if self.local or self.is_online:
-            return self.find(filename)
-        cached = self._cached(filename)
-        return Path(cached) if isinstance(cached, str) else None
-
-    def find(self, filename: str) -> Path | None:
+        """The file, downloaded if need be. With no network only what is downloaded counts."""
         if self.local:
             path = Path(self.name, filename)
-            return path if path.is_file() else None
+            if path.is_file():
+                return path
+            self.require_unchanged(filename)  # one that was deleted is not one that never was
+            return None
+        if not self.is_online:
+            return self._downloaded(filename)
         if self._cached(filename) is hub._CACHED_NO_EXIST:
             return None
         try:
             return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
         except RemoteEntryNotFoundError:
             return None
+        except Exception as error:  # the kinds of network error depend on the client's version
+            raise self._not_given(filename, error) from error
 
     def first(self, *filenames: str) -> str | None:
-        """The first that is downloaded, so that no network is needed, or else that exists."""
-
-        def here(filename: str) -> bool:
-            return not self.local and isinstance(self._cached(filename), str)
-
-        return next(filter(here, filenames), None) or next(filter(self.find, filenames), None)
-
-    def _metadata(self, filename: str) -> hub.HfFileMetadata:
-        return hub.get_hf_file_metadata(hub.hf_hub_url(self.name, filename, revision=self.revision))
-
-    def _cached(self, filename: str) -> object:
-        return hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+        """The first of these files that there is."""
+        return next(filter(self.optional, filenames), None)
 
     def path(self, filename: str) -> Path:
-        path = self.find(filename)
+        """A file that must be there."""
+        path = self.optional(filename)
+        if path is None and not (self.local or self.is_online):
+            raise self._not_given(filename, self._hub_error) from self._hub_error
         if path is None:
             raise ModelError(
                 f"{self.name} has no {filename}. Weights are read from safetensors files only, "
@@ -99,28 +112,155 @@ class Files:
         return path
 
     def json(self, filename: str) -> dict[str, Any]:
+        """The object in a JSON file, which is read once."""
+        if filename not in self._json:
+            with self.unchanged(filename) as path:
+                try:
+                    value = json.loads(path.read_bytes())
+                except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+                    message = f"{filename} of {self.name} is not valid JSON: {error}"
+                    raise ModelError(message) from error
+            if not isinstance(value, dict):
+                raise ModelError(f"{filename} of {self.name} is not a JSON object.")
+            self.sha256(filename)  # so that the same settings, saved again, are not a change
+            self._json[filename] = value
+        return self._json[filename]
+
+    @contextmanager
+    def tensors(self, filename: str) -> Iterator[Any]:
+        """An open safetensors file. Copy what is kept: its tensors are mapped from the file."""
+        with self.unchanged(filename) as path:
+            try:
+                with safe_open(path, "pt") as file:
+                    yield file
+            except SafetensorError as error:
+                raise ModelError(f"{filename} of {self.name} is damaged: {error}") from error
+
+    @contextmanager
+    def unchanged(self, filename: str) -> Iterator[Path]:
+        """A file's path, which is refused if it changes before or while it is read."""
+        self.require_unchanged(filename)
         try:
-            return dict(json.loads(self.path(filename).read_bytes()))
-        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise ModelError(f"{filename} of {self.name} is not valid JSON: {error}") from error
+            yield self.path(filename)
+        finally:
+            self.require_unchanged(filename)
+
+    def require_unchanged(self, filename: str) -> None:
+        """A file with a new stamp is still accepted if it has the hash that it had."""
+        if not self.local:  # a commit's files never change
+            return
+        now = self._stamp(filename)
+        if self._stamps.get(filename) is None:  # it is new, or this is another machine
+            self._stamps[filename] = now
+        if self._stamps[filename] == now:
+            return
+        known = self._sha256.get(filename)
+        if now is None or known is None or file_sha256(Path(self.name, filename)) != known:
+            raise ModelError(
+                f"{filename} of {self.name} has changed since the model was loaded, or differs "
+                "between machines.\nLoad it again, from a copy that nothing is writing to."
+            )
+        self._stamps[filename] = now
 
     def sha256(self, filename: str) -> str:
-        """The hub names a large file by its hash, so it need not be read, or even downloaded."""
-        if not self.local:
-            if isinstance(cached := self._cached(filename), str):
-                tag = Path(cached).resolve().name
-            else:
-                tag = (self.is_online and self._metadata(filename).etag) or ""
-            if _SHA256.fullmatch(tag):
-                return tag
-        with self.path(filename).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        """The hub names a large file by this hash, so it need not be read, or even downloaded."""
+        if filename not in self._sha256:
+            hashed = self._hub_sha256(filename)
+            if hashed is None:
+                with self.unchanged(filename) as path:
+                    hashed = file_sha256(path)
+            self._sha256[filename] = hashed
+        return self._sha256[filename]
+
+    def xet_hash(self, filename: str) -> str | None:
+        """The file's name in the hub's Xet storage, which some stores recorded as its hash."""
+        path = self.path(filename) if self.local else self._downloaded(filename)
+        if path is not None:
+            blob = path.resolve().name  # the cache links to a shared blob, where it has one
+            if _HASH.fullmatch(blob) and blob != self.sha256(filename):
+                return blob
+        if not self.local and self.is_online:
+            xet = self._metadata(filename).xet_file_data
+            return xet.file_hash if xet else None
+        import hf_xet
+
+        with self.unchanged(filename) as path:
+            (hashed,) = hf_xet.hash_files([str(path)])
+        return str(hashed.hash)
+
+    def _stamp(self, filename: str) -> _Stamp | None:
+        try:
+            status = Path(self.name, filename).stat()
+        except FileNotFoundError:
+            return None
+        return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def _hub_sha256(self, filename: str) -> str | None:
+        if self.local:
+            return None
+        if path := self._downloaded(filename):
+            # One link only: that blob may itself be a link to one that is named by its Xet hash.
+            tag = path.readlink().name if path.is_symlink() else None
+        else:
+            tag = self._metadata(filename).etag if self.is_online else None
+        return tag if tag and _HASH.fullmatch(tag) else None
+
+    @cached_property
+    def _hub_error(self) -> Exception | None:
+        """Why the hub does not give this repository, if it does not.
+
+        The hub's client retries every failure for half a minute. That is right for a hub that is
+        busy and wrong when there is no network, so one question with no retry tells them apart.
+        """
+        try:
+            url = hub.hf_hub_url(self.name, self._marker, revision=self.revision)
+            try:
+                hub.get_hf_file_metadata(url)
+            except HfHubHTTPError as error:
+                if not _is_busy(error):
+                    raise
+                hub.get_hf_file_metadata(url, retry_on_errors=True)
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the kinds of network error depend on the client's version
+            return error.with_traceback(None)  # its frames would keep the caller's tensors alive
+        return None
+
+    def _metadata(self, filename: str) -> hub.HfFileMetadata:
+        url = hub.hf_hub_url(self.name, filename, revision=self.revision)
+        try:
+            return hub.get_hf_file_metadata(url, retry_on_errors=True)
+        except Exception as error:
+            raise self._not_given(filename, error) from error
+
+    def _cached(self, filename: str) -> object:
+        try:
+            return hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+        except HFValidationError:  # a name that no hub has, such as that of a missing folder
+            return None
+
+    def _downloaded(self, filename: str) -> Path | None:
+        cached = self._cached(filename)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def _not_given(self, filename: str, error: Exception | None) -> ModelError:
+        return ModelError(f"{filename} of {self.name} could not be downloaded.\n{_advice(error)}")
 
 
-@contextmanager
-def open_tensors(files: Files, filename: str) -> Iterator[Any]:
-    try:
-        with safe_open(files.path(filename), "pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise ModelError(f"{filename} of {files.name} is damaged: {error}") from error
+Files = ModelFiles
+
+
+def _is_busy(error: HfHubHTTPError) -> bool:
+    return bool(error.response.status_code == 429 or error.response.status_code >= 500)
+
+
+def _advice(error: BaseException | None) -> str:
+    """What to do about an error of the hub's client, which wraps the cause in one of its own."""
+    for cause in (error, error and error.__cause__):
+        if isinstance(cause, HfHubHTTPError) and _is_busy(cause):
+            return f"The hub is busy (HTTP {cause.response.status_code}). Try again later."
+        if isinstance(cause, HfHubHTTPError | HFValidationError):
+            return "Check the name and revision, or run `hf auth login` if it is gated or private."
+    if isinstance(error, OSError) and error.strerror:  # such as a full disk
+        return f"{error.strerror}."
+    return "Check the name, the network and HF_HUB_OFFLINE."

@@ -1,59 +1,180 @@
-"""LoRA adapters, as PEFT saves them."""
+"""LoRA adapters. PEFT says which modules one adapts, at which rank and at which scale."""
 
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tailrace.engine.errors import ModelError
-from tailrace.engine.models.hub import Files, open_tensors
+from tailrace.engine.models.hub import ModelFiles
+from tailrace.engine.models.skeleton import skeleton
+from tailrace.engine.models.weight_files import bare_name
 from tailrace.kernels.hashing import short_digest
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_BLOCK_FACTOR = re.compile(r"((?:layers|h)\.\d+\..+)\.lora_[AB]\.weight")
-_VARIANTS = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication")
+ADAPTER_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_BLOCK_FACTOR = re.compile(r"(?:layers|h)\.\d+\..+\.lora_[AB]\.weight")
+# Any other setting must be at PEFT's default, so a variant that PEFT gains later is refused too.
+_PLAIN_SETTINGS = {
+    # These choose modules, ranks and scales, which are read back from the model that PEFT builds.
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("bias", "modules_to_save", "ensure_weight_tying", "init_lora_weights", "task_type"),
+    # These do not change what a trained adapter computes.
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"),
+    *("lora_dropout", "eva_config", "megatron_core", "qalora_group_size"),
+}
 # PEFT's other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the base weights.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Update(NamedTuple):
+    """What an adapter adds to one linear map: `scale * lora_B @ lora_A`."""
+
+    key: str  # the module's name in the adapter's file
+    scale: float
 
 
 class Adapter:
     """Low-rank updates to the linear maps inside blocks. Any other kind of update is refused."""
 
-    def __init__(self, name: str | Path, rename: Callable[[str], str]) -> None:
-        self.files = Files(name, None, marker=_CONFIG)
+    def __init__(self, name: str | Path) -> None:
+        self.files = ModelFiles(name, None, marker=ADAPTER_CONFIG)
         self.name = self.files.name
-        self.config = self.files.json(_CONFIG)
-        unsupported = [setting for setting in _VARIANTS if self.config.get(setting)]
-        if self.config.get("peft_type") != "LORA":
-            unsupported.append(f"peft_type {self.config.get('peft_type')}")
-        if self.config.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
-            unsupported.append(f"init_lora_weights {self.config['init_lora_weights']}")
-        self.modules: dict[str, str] = {}  # a module's name in the base model -> in the file
-        with open_tensors(self.files, _WEIGHTS) as file:
-            for key in file.keys():  # noqa: SIM118 (the file is not iterable)
-                if match := _BLOCK_FACTOR.fullmatch(rename(key)):
-                    self.modules[match[1]] = key.rsplit(".", 2)[0]
-                elif "vision_tower" not in key:
-                    unsupported.append(key)
-        if unsupported:
-            raise ModelError(
-                f"The adapter {name} has {unsupported[0]}, but only plain LoRA on the blocks is "
-                "supported. Merge it with PEFT's merge_and_unload, and load the saved model."
-            )
+        self.config = self.files.json(ADAPTER_CONFIG)
+        self.modules: dict[str, Update] = {}  # by the module's bare name, once it is attached
 
-    @cached_property
-    def fingerprint(self) -> str:
-        scaling = [self.config.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
-        return short_digest([self.files.sha256(_WEIGHTS), scaling])
+    def attach(self, model_name: str, config: Any) -> None:
+        """Find what it does to a model, and refuse it unless its file is what PEFT would load."""
+        import peft
+
+        settings = self._peft_config()
+        with self.files.tensors(_WEIGHTS) as file:
+            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
+        # An adapter that was trained with no head has shorter names, which its patterns match.
+        headless = all(key == f"base_model.model.{bare_name(key)}" for key in shapes)
+        model = skeleton(config, causal_lm=not headless)
+        try:
+            with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+                adapted = peft.get_peft_model(model, settings, low_cpu_mem_usage=True)
+                expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        except (ArithmeticError, AttributeError, TypeError, ValueError, re.error) as error:
+            raise ModelError(
+                f"{self.name} adapts modules that {model_name} does not have, or PEFT cannot read "
+                f"its config: {_first_line(error)}\nLoad it on the model that it was trained on."
+            ) from error
+        self._check_file(shapes, {key: tuple(x.shape) for key, x in expected.items()}, model_name)
+        keys = {bare_name(key): key for key in shapes}
+        for name, module in adapted.named_modules():
+            key = keys.get(f"{bare_name(name)}.lora_A.weight")
+            if key and _is_text(key):
+                scale = module.scaling[adapted.active_adapter]
+                self.modules[bare_name(name)] = Update(key.removesuffix(".lora_A.weight"), scale)
 
     def factors(self, module: str) -> tuple[Tensor, Tensor]:
         """`down` [rank, d_in] and `up` [d_out, rank], with the scale folded into `up`."""
-        key = self.modules[module]
-        with open_tensors(self.files, _WEIGHTS) as file:
-            down, up = (file.get_tensor(f"{key}.lora_{side}.weight").float() for side in "AB")
-        patterns = self.config.get("alpha_pattern") or {}
-        matches = (a for p, a in patterns.items() if re.match(rf"(.*\.)?({p})$", key))
-        alpha = next(matches, self.config["lora_alpha"])
-        return down, up * alpha / len(down) ** (0.5 if self.config.get("use_rslora") else 1)
+        key, scale = self.modules[module]
+        with self.files.tensors(_WEIGHTS) as file:
+            stored = [file.get_tensor(f"{key}.lora_{side}.weight") for side in "AB"]
+            down, up = (x.to(torch.float32, copy=True) for x in stored)
+        up *= scale
+        if not all(x.is_floating_point() for x in stored):
+            raise self._unsupported(f"factors of type {stored[0].dtype}")
+        if not (down.isfinite().all() and up.isfinite().all()):
+            raise ModelError(f"The adapter {self.name} is damaged: {key} is not finite.")
+        return down, up
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._fingerprint(self.files.sha256(_WEIGHTS))
+
+    def xet_fingerprints(self) -> Iterator[str]:
+        """The fingerprint that Tailrace 0.2 gave this adapter if it came from the hub."""
+        if hashed := self.files.xet_hash(_WEIGHTS):
+            yield self._fingerprint(hashed)
+
+    def _fingerprint(self, file_hash: str) -> str:
+        """The file fixes the modules and ranks, so only the scales are added."""
+        scaling = [self.config.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        # Tailrace 0.2 never matched such a pattern, so its stores hold another model's values.
+        if any("^" in pattern for pattern in self.config.get("alpha_pattern") or ()):
+            scaling.append("anchored")
+        return short_digest([file_hash, scaling])
+
+    def _peft_config(self) -> Any:
+        import peft
+
+        stated = dict(self.config)
+        if (kind := stated.pop("peft_type", None)) != "LORA":
+            raise self._unsupported(f"peft_type {kind}")
+        if stated.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
+            raise self._unsupported(f"init_lora_weights {stated['init_lora_weights']}")
+        defaults = peft.LoraConfig().to_dict()
+        for name in sorted(stated.keys() - _PLAIN_SETTINGS):
+            if name in defaults:
+                is_set = (stated[name] or None) != (defaults[name] or None)
+            else:  # from a newer PEFT: a number or a name may be its default, but a switch is on
+                is_set = bool(stated[name]) and isinstance(stated[name], bool | dict | list)
+            if is_set:
+                raise self._unsupported(name)
+        chosen = {name: stated[name] for name in stated.keys() & defaults.keys() & _PLAIN_SETTINGS}
+        # Nothing is drawn or trained here, and a task's own head is found among the file's keys.
+        chosen |= {"init_lora_weights": False, "eva_config": None, "task_type": None}
+        try:
+            return peft.LoraConfig(**chosen)
+        except (TypeError, ValueError) as error:
+            message = f"PEFT cannot read {ADAPTER_CONFIG} of {self.name}: {_first_line(error)}"
+            raise ModelError(message) from error
+
+    def _check_file(
+        self, stored: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]], model: str
+    ) -> None:
+        """Both give each tensor's shape. PEFT itself only warns of a missing or a stray one."""
+        ours, theirs = (
+            {bare_name(key): shape for key, shape in shapes.items() if _is_text(key)}
+            for shapes in (stored, expected)
+        )
+        for name in (*ours, *theirs):
+            if not _BLOCK_FACTOR.fullmatch(name):
+                raise self._unsupported(name)
+        if not ours:
+            raise ModelError(
+                f"The adapter {self.name} is empty: {_WEIGHTS} has no weight of the language "
+                "model. Save it again; a sharded trainer must first gather its weights."
+            )
+        if stray := sorted(ours.keys() - theirs.keys()):
+            raise ModelError(
+                f"{self.name} adapts {stray[0]}, which {model} does not have, or which its "
+                f"{ADAPTER_CONFIG} does not target.\nLoad it on the model that it was trained on, "
+                "with the config that it was saved with."
+            )
+        if missing := sorted(theirs.keys() - ours.keys()):
+            raise ModelError(
+                f"The adapter {self.name} lacks {missing[0]}, which its {ADAPTER_CONFIG} targets "
+                f"in {model}.\nIt is damaged, or was trained on another model."
+            )
+        for name, shape in ours.items():
+            if shape != theirs[name]:
+                raise ModelError(
+                    f"{name} of {self.name} has shape {shape}, but its config gives {theirs[name]}"
+                    f" on {model}.\nIt is damaged, or is an adapter for another size of model."
+                )
+
+    def _unsupported(self, what: str) -> ModelError:
+        return ModelError(
+            f"The adapter {self.name} has {what}, but only plain LoRA on the blocks is "
+            "supported. Merge it with PEFT's merge_and_unload, and load the saved model."
+        )
+
+
+def _is_text(key: str) -> bool:
+    """Text never passes through a multimodal model's other parts."""
+    return "vision_tower" not in key and "multi_modal_projector" not in key
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

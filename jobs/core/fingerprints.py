@@ -1,8 +1,16 @@
-"""Whether stores, checkpoints and saved readouts name the same model."""
+"""Whether stores, checkpoints and saved readouts name the same model.
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+A file's fingerprint comes from its SHA-256. Tailrace 0.2 took the Xet hash of a file that it had
+downloaded from the hub, so recorded fingerprints that differ may still name one model. Only the
+model's own files can tell, and they are asked only when the fingerprints are not equal.
+"""
 
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union, cast
+
+from tailrace.engine.errors import ModelError
 from tailrace.store.errors import StoreError
 from tailrace.store.identity import Fingerprints
 from tailrace.store.segment import Segment
@@ -12,22 +20,26 @@ if TYPE_CHECKING:
 
 # A mapping is anything that holds recorded fingerprints, such as a saved probe's origin.
 NamesModel: TypeAlias = Union[Segment, "Checkpoint", Mapping[str, Any]]
+_PARTS = ("weights", "config", "adapter")
+
+
+class _Hashed(Protocol):
+    """A model's weight files, or an adapter's."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def xet_fingerprints(self) -> Iterator[str]: ...
 
 
 def fingerprints_of(source: NamesModel) -> Fingerprints:
     """The three fingerprints alone, to record in something that is saved."""
-    if isinstance(source, Segment):
-        source = source.identity
-    elif not isinstance(source, Mapping):
-        source = source.fingerprints
-    return {part: source.get(part) for part in Fingerprints.__annotations__}  # type: ignore[return-value]
+    return cast(Fingerprints, {part: _recorded(source, part) for part in _PARTS})
 
 
 def model_differences(one: NamesModel, other: NamesModel) -> list[str]:
     """The parts in which two models differ, of weights, config and adapter."""
-    ours: Mapping[str, Any] = fingerprints_of(one)
-    theirs: Mapping[str, Any] = fingerprints_of(other)
-    return [part for part in ours if ours[part] != theirs[part]]
+    return [part for part in _PARTS if not _same_part(one, other, part)]
 
 
 def require_same_model(fitted_on: NamesModel, other: NamesModel, what: str, remedy: str) -> None:
@@ -46,6 +58,62 @@ def fingerprints_as_recorded(current: NamesModel, recorded: NamesModel | None) -
     """
     if recorded is None:
         return fingerprints_of(current)
-    ours: Mapping[str, Any] = fingerprints_of(current)
-    differ = {part: ours[part] for part in model_differences(current, recorded)}
+    differ = {part: _recorded(current, part) for part in model_differences(current, recorded)}
     return fingerprints_of({**fingerprints_of(recorded), **differ})
+
+
+def _recorded(source: NamesModel, part: str) -> str | None:
+    if isinstance(source, Segment):
+        source = source.identity
+    elif not isinstance(source, Mapping):
+        source = source.fingerprints
+    return source.get(part)
+
+
+def _same_part(one: NamesModel, other: NamesModel, part: str) -> bool:
+    fingerprints = {_recorded(one, part), _recorded(other, part)}
+    if len(fingerprints) == 1:
+        return True
+    if part == "config" or fingerprints & {None, "random"}:
+        return False
+    may_be_xet = {
+        _recorded(source, part)
+        for source in (one, other)
+        if isinstance(source, Mapping) or _is_from_hub(source, part)
+    }
+    # The hub is asked first: it states both hashes of a file, while a folder's must be read.
+    for source in sorted((one, other), key=lambda source: not _is_from_hub(source, part)):
+        with suppress(ModelError):  # its files are gone, or out of reach
+            if may_be_xet and (files := _files_of(source, part)):
+                others = fingerprints - {files.fingerprint}
+                if others <= may_be_xet and others <= set(files.xet_fingerprints()):
+                    return True
+    return False
+
+
+def _is_from_hub(source: NamesModel, part: str) -> bool:
+    """Whether this is a store whose weights or adapter had a hub name. A folder's is absolute."""
+    name = _name_in(source, part) if isinstance(source, Segment) else None
+    return name is not None and not Path(name).is_absolute()
+
+
+def _name_in(store: Segment, part: str) -> str | None:
+    return store.provenance.get("model") if part == "weights" else store.provenance.get("adapter")
+
+
+def _files_of(source: NamesModel, part: str) -> _Hashed | None:
+    # Readouts do without these imports, unless they meet fingerprints that differ.
+    from tailrace.engine.models.hub import ModelFiles
+    from tailrace.engine.models.lora import Adapter
+    from tailrace.engine.models.weight_files import WeightFiles
+
+    if isinstance(source, Mapping):
+        return None
+    if not isinstance(source, Segment):
+        return source.weights if part == "weights" else source.adapter
+    if (name := _name_in(source, part)) is None:
+        return None
+    if part == "adapter":
+        return Adapter(name)
+    revision = source.provenance.get("revision") if _is_from_hub(source, part) else None
+    return WeightFiles(ModelFiles(name, revision, marker="config.json"))

@@ -13,6 +13,7 @@ from tailrace.engine.request import Edit
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.common_settings import LoadSettings, ModelOrName
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.fingerprints import model_differences
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
 
@@ -59,17 +60,17 @@ def model_of(
     """
     if not isinstance(model, Model):
         settings = replace(settings, backend=settings.backend or "native")
-    if not isinstance(model, Model | Checkpoint):
-        settings = replace(settings, adapter=settings.adapter or store.provenance["adapter"])
-    found = resolve_model(model or store.provenance["model"], settings, store)
-    checkpoint = found.checkpoint
-    for part, value in checkpoint.fingerprints.items():
-        if value != store.identity[part]:
-            raise InputError(
-                f"{store.path} was captured from {store.provenance['model']}, and "
-                f"{checkpoint.name} differs from that in its {part}.\n"
-                "Give the model that it came from with --model, or capture again."
-            )
+    name, adapter = store.provenance["model"], store.provenance["adapter"]
+    # An adapter that lay beside the weights has moved with them.
+    if not isinstance(model, Model | Checkpoint) and adapter != name:
+        settings = replace(settings, adapter=settings.adapter or adapter)
+    found = resolve_model(model or name, settings, store)
+    if differ := model_differences(store, found.checkpoint):
+        raise InputError(
+            f"{store.path} was captured from {name}, and {found.checkpoint.name} differs from "
+            f"that in its {' and '.join(differ)}.\n"
+            "Give the model that it came from with --model, or capture again."
+        )
     return found
 
 

@@ -3,15 +3,27 @@
 from typing import Any
 
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.fingerprints import NamesModel, fingerprints_as_recorded
 from tailrace.store import manifest
 from tailrace.store.io.files import LocalFiles
 from tailrace.store.io.location import Location
 
 
-def claim_folder(out: Location, name: str, settings: dict[str, Any], what: str) -> LocalFiles:
-    """Record `settings` in the file `name` of a new folder, or check them against that file."""
+def claim_folder(
+    out: Location,
+    name: str,
+    settings: dict[str, Any],
+    what: str,
+    model: NamesModel | None = None,
+) -> LocalFiles:
+    """Record `settings` in the file `name` of a new folder, or check them against that file.
+
+    The fingerprints of `model`, which is a store or a checkpoint, are recorded with them.
+    """
     files = LocalFiles(str(out))
     record = {"format_version": manifest.FORMAT_VERSION, **settings}
+    if model is not None:
+        record |= fingerprints_as_recorded(model, manifest.read_json(files, name))
     manifest.claim(files, name, record, what)
     if differ := manifest.differences(manifest.read_json(files, name) or {}, record):
         raise InputError(

@@ -5,7 +5,6 @@ import json
 import shutil
 import weakref
 
-import peft
 import pytest
 import torch
 import transformers
@@ -23,6 +22,7 @@ from tests.models import (
     load_eager,
     make_tokenizer,
     relative_error,
+    save_adapter,  # noqa: F401
     save_model,
 )
 
@@ -83,55 +83,64 @@ def test_a_downloaded_model_in_several_files_loads_offline(checkpoint, tmp_path,
     assert model.checkpoint.revision == "a" * 40 and model.checkpoint.fingerprints["weights"]
 
 
-def test_the_text_half_of_a_multimodal_gemma(checkpoint, tmp_path):
-    text = load_eager(checkpoint("gemma3_text"))
+def multimodal_gemma(folder, destination):
+    text = load_eager(folder)
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
     config = transformers.Gemma3Config(
         text_config=text.config.to_dict(), vision_config=vision | {"num_attention_heads": 1}
     )
     whole = transformers.Gemma3ForConditionalGeneration(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained(tmp_path)
-    assert_same_model(tailrace.load(tmp_path), text)
+    whole.save_pretrained(destination)
+    return destination
 
 
-def test_the_onednn_route_gives_the_same_numbers(checkpoint, monkeypatch):
-    monkeypatch.setattr(linear, "_onednn_is_faster", torch.backends.mkldnn.is_available)
-    assert_same_model(tailrace.load(checkpoint("gpt2")), load_eager(checkpoint("gpt2")))
+def test_the_text_half_of_a_multimodal_gemma(checkpoint, tmp_path):
+    text = checkpoint("gemma3_text")
+    model = tailrace.load(multimodal_gemma(text, tmp_path / "whole"))
+    assert_same_model(model, load_eager(text))
 
-
-def save_adapter(folder, destination, **settings):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(
-        **{"r": 4, "target_modules": "all-linear", "init_lora_weights": False, **settings}
-    )
-    adapted = peft.get_peft_model(load_eager(folder), config)
-    adapted.save_pretrained(destination)
-    return adapted.get_base_model().eval().requires_grad_(False)
+    capped = edited_copy(text, tmp_path / "capped", final_logit_softcapping=0.5)
+    model = tailrace.load(multimodal_gemma(capped, tmp_path / "whole-capped"))
+    logits = load_eager(tmp_path / "whole-capped")(torch.tensor([IDS])).logits[0, -1:]
+    lens = project_options(model.residuals([IDS], DEPTH)[0], model.checkpoint.head())
+    assert relative_error(lens, logits) < 1e-4
 
 
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"1.mlp.up_proj": 3}}),
-        ("gpt2", {"use_rslora": True, "fan_in_fan_out": True}),
-        ("gpt_neox", {}),
+        ("mistral", {"layer_types": ["sliding_attention", "full_attention"] * 2}),
+        ("llama", {"final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.5}),
+        ("llama", {"sliding_window": 4, "tie_word_embeddings": True}),
+        ("llama", {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("qwen2", {"layer_types": None, "max_window_layers": 1}),
+        ("qwen3", {"attn_implementation": "flash_attention_2", "attention_dropout": 0.5}),
+        ("gpt_neox", {"rope_parameters": None, "rotary_pct": 0.5, "rotary_emb_base": 50}),
     ],
 )
-def test_lora_equals_peft(checkpoint, tmp_path, family, settings):
-    adapted = save_adapter(checkpoint(family), tmp_path, **settings)
-    model = tailrace.load(checkpoint(family), adapter=tmp_path)
-    assert_same_model(model, adapted)
-    assert model.checkpoint.fingerprints["adapter"]
+def test_a_config_means_what_it_means_to_transformers(checkpoint, tmp_path, family, settings):
+    folder = edited_copy(checkpoint(family), tmp_path / "model", **settings)
+    assert_same_model(tailrace.load(folder), load_eager(folder))
 
 
-def test_adapters_that_would_be_applied_in_part_are_refused(checkpoint, tmp_path):
-    save_adapter(checkpoint(), tmp_path / "dora", use_dora=True)
-    save_adapter(checkpoint(), tmp_path / "head", modules_to_save=["lm_head"])
-    save_adapter(checkpoint("gpt_neox"), tmp_path / "other")
-    for name, cause in [("dora", "use_dora"), ("head", "lm_head"), ("other", "does not have")]:
-        with pytest.raises(ModelError, match=cause):
-            tailrace.load(checkpoint(), adapter=tmp_path / name)
+def test_the_weights_that_a_config_names_are_the_ones_read(checkpoint, tmp_path):
+    folder = edited_copy(checkpoint(), tmp_path / "model", transformers_weights="ema.safetensors")
+    shutil.copy(checkpoint(seed=1) / "model.safetensors", folder / "ema.safetensors")
+    assert_same_model(tailrace.load(folder), load_eager(folder))
+
+
+def test_tied_weights_that_are_stored_as_the_unembedding(checkpoint, tmp_path):
+    file = edited_copy(checkpoint("qwen2"), tmp_path / "model") / "model.safetensors"
+    weights = load_file(checkpoint("qwen2") / file.name)
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, file, {"format": "pt"})
+    assert_same_model(tailrace.load(file.parent), load_eager(file.parent))
+
+
+def test_the_onednn_route_gives_the_same_numbers(checkpoint, monkeypatch):
+    monkeypatch.setattr(linear, "_onednn_is_faster", torch.backends.mkldnn.is_available)
+    assert_same_model(tailrace.load(checkpoint("gpt2")), load_eager(checkpoint("gpt2")))
 
 
 @pytest.mark.parametrize(
@@ -141,6 +150,11 @@ def test_adapters_that_would_be_applied_in_part_are_refused(checkpoint, tmp_path
         ({"model_type": "made-up"}, "made-up"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantiz|quantis"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ({"transformers_weights": "../model.safetensors"}, "transformers_weights"),
+        ({"hidden_size": "wide"}, "cannot read config.json"),
         ({"intermediate_size": 81}, "shape"),
         ({"num_hidden_layers": DEPTH + 1}, "no weight"),
     ],
