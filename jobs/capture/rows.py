@@ -4,23 +4,22 @@ import hashlib
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.prompts import MEAN_FROM, ONE_TOKEN_MEAN
 from tailrace.engine.request import Ints
+from tailrace.jobs.capture.settings import KeepSettings
+from tailrace.jobs.core.store import Store
+from tailrace.jobs.data.items import Items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.tokens import tokenize
+from tailrace.jobs.data.tokens import item_error, tokenize_items
 
-if TYPE_CHECKING:
-    from tailrace.engine.models.checkpoint import Checkpoint
-    from tailrace.jobs.capture.settings import KeepSettings
-    from tailrace.jobs.core.store import Store
-    from tailrace.jobs.data.items import Items
-
-_ROWS_A_BATCH = 1 << 16
+_ROWS_PER_BATCH = 1 << 16
 
 
 class _Lists:
@@ -37,6 +36,7 @@ class _Lists:
         return values
 
     def span(self, index: int) -> range:
+        """Where one list lies in `values`."""
         return range(self.offsets[index], self.offsets[index + 1])
 
     def __getitem__(self, index: int) -> np.ndarray:
@@ -62,11 +62,12 @@ class Sequences:
 
     @cached_property
     def first_tokens(self) -> Ints:
-        """Of every item's every answer."""
+        """The first token of every answer of every item."""
         firsts: Ints = self.answers.values[self.answers.offsets[:-1]]
         return firsts
 
     def fingerprint(self) -> str:
+        """A hash of every id and mask, which a store records."""
         digest = hashlib.sha256()
         ids = self.prompts.values, self.answers.values
         for array in (*ids, self.prompts.sizes, self.choices.sizes, self.answers.sizes):
@@ -86,37 +87,58 @@ class Kept(NamedTuple):
 
 
 class RowMap(Sequences):
-    """An item's rows are its prompt's kept tokens, and then in `cloze` those of each answer."""
+    """An item's rows are its prompt's kept tokens, and then in `cloze` those of each answer.
 
-    def __init__(self, table: pa.Table, *, format: str, tokens: str, pool: str | None) -> None:
+    `mean_from` is the first position of a prompt that goes into a mean of all its tokens.
+    """
+
+    def __init__(
+        self, table: pa.Table, *, format: str, tokens: str, pool: str | None, mean_from: int = 0
+    ) -> None:
         super().__init__(table)
         self.cloze, self.last, self.pooled = format == "cloze", tokens == "last", pool is not None
+        self.mean_from = mean_from
         self._mask = _Lists(table["mask"]) if tokens == "assistant" else None
         if self.last or self.pooled:
-            counts = 1 + self.choices.sizes * self.cloze
+            counts = self._sequence_counts(range(len(self)))
         else:
-            counts = np.diff(self.answers.offsets[self.choices.offsets]) * self.cloze
             if self._mask is None:
-                counts += self.prompts.sizes
+                counts = self.prompts.sizes
             else:
-                counts += np.add.reduceat(self._mask.values, self._mask.offsets[:-1], dtype=int)
+                counts = np.add.reduceat(self._mask.values, self._mask.offsets[:-1], dtype=int)
+            if self.cloze:
+                counts = counts + np.diff(self.answers.offsets[self.choices.offsets])
         self.offsets = np.concatenate([[0], np.cumsum(counts)])  # each item's first row
         self.n_rows = int(self.offsets[-1])
 
     @classmethod
-    def of(cls, store: "Store") -> Self:
-        return cls(store.tokens, **{k: store.identity[k] for k in ("format", "tokens", "pool")})
+    def of(cls, store: Store) -> Self:
+        """A store's rows, by the ids and the rules that made it."""
+        identity = store.identity
+        return cls(
+            store.tokens,
+            format=identity["format"],
+            tokens=identity["tokens"],
+            pool=identity["pool"],
+            mean_from=identity.get("mean_from", 0),
+        )
+
+    def _sequence_counts(self, items: range) -> Ints:
+        """How many of each item's sequences have rows: its prompt, and in `cloze` its answers."""
+        n_choices = self.choices.sizes[items.start : items.stop]
+        return 1 + n_choices if self.cloze else np.ones_like(n_choices)
 
     def items_in(self, rows: range) -> range:
+        """The items that have any of these rows."""
         first, last = np.searchsorted(self.offsets, [rows[0], rows[-1]], side="right") - 1
         return range(first, last + 1)
 
     def kept(self, items: range, *, ends_only: bool = False) -> Kept:
-        """With `ends_only`, just the last token of each sequence."""
-        item, place = _expand(1 + self.choices.sizes[items.start : items.stop] * self.cloze)
+        """The tokens behind these items' rows, or with `ends_only` each sequence's last."""
+        item, place = _expand(self._sequence_counts(items))
         item, candidate = item + items.start, place - 1
         stop, answered = self.prompts.sizes[item], candidate >= 0
-        start = stop * answered
+        start = np.where(answered, stop, self.mean_from)
         stop[answered] += self.answers.sizes[(self.choices.offsets[item] + candidate)[answered]]
         if self.last or ends_only:
             start = stop - 1
@@ -141,7 +163,7 @@ class RowMap(Sequences):
     def record_batches(self) -> Iterator[pa.RecordBatch]:
         """The store's `rows` table."""
         turns = _Lists(self.table["turn"]) if "turn" in self.table.column_names else None
-        starts = np.searchsorted(self.offsets, range(0, self.n_rows, _ROWS_A_BATCH))
+        starts = np.searchsorted(self.offsets, range(0, self.n_rows, _ROWS_PER_BATCH))
         for start, stop in pairwise(np.unique([*starts, len(self)]).tolist()):
             item, candidate, position, _ = self.kept(range(start, stop), ends_only=self.pooled)
             pooled, answered = np.full(len(item), self.pooled), candidate >= 0
@@ -160,7 +182,9 @@ class RowMap(Sequences):
 
     def _ids(self, item: Ints, candidate: Ints, position: Ints) -> Ints:
         answered = candidate >= 0
-        ids: Ints = self.prompts.values[self.prompts.offsets[item] + position * ~answered]
+        ids: Ints = self.prompts.values[
+            self.prompts.offsets[item] + np.where(answered, 0, position)
+        ]
         answer = (self.choices.offsets[item] + candidate)[answered]
         within = (position - self.prompts.sizes[item])[answered]
         ids[answered] = self.answers.values[self.answers.offsets[answer] + within]
@@ -174,17 +198,14 @@ def _expand(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def map_rows(
-    items: "Items", checkpoint: "Checkpoint", kept: "KeepSettings", data: DataSettings
+    items: Items, checkpoint: Checkpoint, kept: KeepSettings, data: DataSettings
 ) -> RowMap:
     """Tokenise the items, and refuse any that the model cannot take."""
-    tokens = tokenize(
-        items.table,
-        items.format,
-        data,
-        checkpoint.tokenizer,
-        context=checkpoint.context,
-        vocab_size=checkpoint.vocab_size,
-        assistant=kept.tokens == "assistant",
-        locate=items.locate,
+    tokens = tokenize_items(items, checkpoint, data, assistant=kept.tokens == "assistant")
+    mean_from = MEAN_FROM if kept.pool and kept.tokens == "all" else 0
+    rows = RowMap(
+        tokens, format=items.format, tokens=str(kept.tokens), pool=kept.pool, mean_from=mean_from
     )
-    return RowMap(tokens, format=items.format, tokens=str(kept.tokens), pool=kept.pool)
+    if len(too_short := np.flatnonzero(rows.prompts.sizes <= mean_from)):
+        raise item_error(items, int(too_short[0]), ONE_TOKEN_MEAN)
+    return rows

@@ -25,11 +25,14 @@ class KeepSettings(Settings):
     tokens: Literal["last", "all", "assistant"] | None = None
     """The tokens of each prompt to store. By default the last, or all when pooling."""
     pool: Literal["mean"] | None = None
-    """Store one vector for all of those tokens."""
+    """Store the mean of those tokens. A mean of all leaves out the first, which would swamp it."""
     compression: Literal["zstd", "lz4"] | None = None
     """Compress the stored vectors. It gains about a fifth, and slows reading."""
     edits: Sequence["Edit"] = ()
     """Changes that are applied to every item before its residuals are read."""
+    upcast: bool = False
+    """Compute and store in float32, whatever the weights' precision. A small edit needs it, and
+    so does the capture without that edit."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,6 +45,8 @@ class KeepSettings(Settings):
 
 @dataclass(frozen=True)
 class CaptureSettings(KeepSettings, DataSettings, ModelSettings):
+    """What to capture, and where."""
+
     model: ModelOrName
     """A hub name, a folder, or a loaded model."""
     data: Data

@@ -1,24 +1,23 @@
-"""The token ids of every item: its prompt, what each choice adds, and a transcript's turns."""
+"""A table of the items' token ids: each prompt, what its choices add, and a transcript's turns."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.prompts import BATCH_CHARACTERS, Encoded, Prompt, PromptEncoder, PromptError
 from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.core.progress import progress_bar
-from tailrace.jobs.data import chat
-from tailrace.jobs.data.encoder import Added, Encoder, Ids
+from tailrace.jobs.data.items import Items
 from tailrace.jobs.data.prompts import answer_texts
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import RowError, collector_paused
+from tailrace.store.names import column_key, find_column
 
-BATCH_BYTES = 1 << 19  # the tokenizer holds about a hundred bytes a token while it works
-TEMPLATE_ROLE = "template"
 _TYPES = {
     "prompt": pa.list_(pa.int32()),
     "answers": pa.list_(pa.list_(pa.int32())),
@@ -26,21 +25,121 @@ _TYPES = {
     "turn": pa.list_(pa.int32()),
     "mask": pa.list_(pa.bool_()),
 }
+_BESIDE_MESSAGES = ("system", "tools", "chat_template_kwargs")
 
 
-@dataclass(slots=True)
-class _Item:
-    """An item on its way to tokens. The fields named in _TYPES become its row."""
+def encoder_of(options: Mapping[str, Any], checkpoint: Checkpoint) -> PromptEncoder:
+    """The encoder for a store's provenance, or for the fields of some data settings."""
+    return PromptEncoder(
+        checkpoint,
+        chat=bool(options.get("chat")),
+        date=options.get("date"),
+        chat_template_kwargs=options.get("chat_template_kwargs"),
+    )
 
-    index: int
-    text: str
-    choices: list[str] | None
-    messages: list[chat.Message] | None
-    prompt: Ids | None
-    mask: list[bool] | None
-    answers: Added | None = None
-    role: list[str] | None = None
-    turn: list[int] | None = None
+
+def tokenize_items(
+    items: Items, checkpoint: Checkpoint, settings: DataSettings, *, assistant: bool = False
+) -> pa.Table:
+    """One row for each item: `prompt`, and in `answers` the tokens that each choice adds to it.
+
+    Conversations also get a `role` and a `turn` for each token. With `assistant`, `mask` marks the
+    tokens to keep: the assistant's, or those that an item's own mask marks.
+    """
+    _refuse_ignored_masks(items, assistant)
+    encoder = encoder_of(vars(settings), checkpoint)
+    has_turns = settings.chat or "messages" in items.table.column_names
+    sources = items.table.select(_source_columns(items.table, settings, has_turns))
+    tables = []
+    with progress_bar("tokenising", len(sources), unit="items") as bar:
+        for part in batch_ranges(pc.binary_length(sources["prompt"]).to_numpy()):
+            rows = sources[part].to_pylist()
+            try:
+                encoded = _encode(encoder, rows, items.format)
+                columns: dict[str, list[Any]] = {
+                    "prompt": [each.ids for each in encoded],
+                    "answers": [each.answers or None for each in encoded],
+                }
+                if has_turns:
+                    columns["role"] = [each.roles for each in encoded]
+                    columns["turn"] = [each.turns for each in encoded]
+                if assistant:
+                    columns["mask"] = list(map(_mask, range(len(rows)), rows, encoded))
+            except PromptError as error:
+                raise item_error(items, part.start + error.index, error.cause) from None
+            tables.append(pa.table({k: pa.array(v, _TYPES[k]) for k, v in columns.items()}))
+            bar.update(len(rows))
+    return pa.concat_tables(tables)
+
+
+def item_error(items: Items, item: int, cause: str) -> InputError:
+    """An error that names the item by its file, its line and its first words."""
+    [row] = items.table.slice(item, 1).to_pylist()
+    prompt = excerpt(row.get("question") or row["prompt"])
+    return InputError(f"{items.locate(item)} ({prompt}): {cause}")
+
+
+def batch_ranges(lengths: np.ndarray) -> Iterator[slice]:
+    """Runs of texts, of these lengths, few enough to hold as Python's lists of ids."""
+    ends = np.cumsum(lengths.astype(np.int64) + 128)
+    starts = np.unique(ends // BATCH_CHARACTERS, return_index=True)[1].tolist()
+    return (slice(start, stop) for start, stop in pairwise([*starts, len(lengths)]))
+
+
+def _source_columns(table: pa.Table, settings: DataSettings, has_turns: bool) -> list[str]:
+    names = ["prompt", "choices", "messages"]
+    if "input_ids" in table.column_names:
+        names += ["input_ids", "mask"]
+    if has_turns:  # but a column that the prompt's pattern names is in the prompt already
+        pattern = (settings.template or "").lower()
+        names += [name for name in _BESIDE_MESSAGES if f"{{{name}" not in pattern]
+    return [name for name in names if name in table.column_names]
+
+
+def _encode(encoder: PromptEncoder, rows: list[dict[str, Any]], format: str) -> list[Encoded]:
+    prompts = [_prompt(row, encoder.chat) for row in rows]
+    if format == "text":
+        return encoder.encode(prompts)
+    return encoder.encode_choices(prompts, [answer_texts(row["choices"], format) for row in rows])
+
+
+def _prompt(row: dict[str, Any], chat: bool) -> Prompt:
+    prompt: Prompt = row.get("input_ids") or row["prompt"]
+    beside = {name: row[name] for name in _BESIDE_MESSAGES if row.get(name)}
+    if isinstance(prompt, str) and (row.get("messages") or (chat and beside)):
+        return {"messages": row.get("messages") or [{"role": "user", "content": prompt}], **beside}
+    return prompt
+
+
+def _mask(index: int, row: dict[str, Any], encoded: Encoded) -> list[bool]:
+    mask = row.get("mask") or [role == "assistant" for role in encoded.roles or ()]
+    if not any(mask):
+        raise PromptError(
+            index,
+            "--tokens assistant finds nothing to keep. Give messages with an assistant's turn, "
+            "or input_ids with a mask.",
+        )
+    return mask
+
+
+def _refuse_ignored_masks(items: Items, assistant: bool) -> None:
+    """A list of 0s and 1s under a mask's name chooses tokens. Anything else is a label."""
+    table = items.table
+    for name in table.column_names:
+        if column_key(name) not in ("mask", "assistant_mask", "assistant_masks"):
+            continue
+        if not (pa.types.is_list(kind := table[name].type) or pa.types.is_large_list(kind)):
+            continue
+        if set(pc.list_flatten(table[name]).unique().to_pylist()) not in ({0, 1}, {0}):
+            continue
+        first = pc.index(pc.is_valid(table[name]), True).as_py()
+        if not find_column(table.column_names, "input_ids"):
+            cause = "it goes with input_ids. Give those, or rename the column."
+        elif not assistant:
+            cause = "only --tokens assistant reads it. Pass that, or remove the column."
+        else:
+            continue
+        raise item_error(items, first, f"its {name} would be ignored, since {cause}")
 
 
 def tokenize(
@@ -54,115 +153,6 @@ def tokenize(
     assistant: bool = False,
     locate: Callable[[int], str] = "item {}".format,
 ) -> pa.Table:
-    """One row an item: `prompt`, and in `answers` the tokens that each choice adds to it.
-
-    Conversations also get a `role` and a `turn` for each token: those of the message whose content
-    it is, or "template" and -1. With `assistant`, `mask` marks the tokens to keep.
-    `locate` says where an item came from, should it be refused.
-    """
-    talk = settings.chat or "messages" in items.column_names
-    template = chat.dated_template(tokenizer, str(settings.dated().date)) if talk else ""
-    names = ["prompt", "answers", *["role", "turn"] * talk, *["mask"] * assistant]
-    encoder, answered, tables = Encoder(tokenizer), settings.chat or format != "text", []
-
-    @collector_paused()
-    def table_of(part: slice) -> pa.Table:
-        batch = _batch(items, part)
-        try:
-            for item in batch:
-                if item.prompt is None and (settings.chat or item.messages):
-                    _converse(item, encoder, template, answered=answered)
-            _encode(batch, encoder, format)
-            for item in batch:
-                _check(item, context, vocab_size, assistant)
-        except RowError as error:
-            [row] = items.slice(item.index, 1).to_pylist()
-            prompt = excerpt(row.get("question") or row["prompt"])
-            raise InputError(f"{locate(item.index)} ({prompt}): {error}") from None
-        return pa.table({n: pa.array([getattr(i, n) for i in batch], _TYPES[n]) for n in names})
-
-    with progress_bar("tokenising", items.num_rows, unit="items") as bar:
-        for part in batch_ranges(pc.binary_length(items["prompt"]).to_numpy()):
-            tables.append(table_of(part))
-            bar.update(len(tables[-1]))
-    return pa.concat_tables(tables)
-
-
-def batch_ranges(lengths: NDArray[np.integer[Any]]) -> Iterator[slice]:
-    """Runs of texts, of these lengths in bytes, that the tokenizer can take at once."""
-    ends = np.cumsum(lengths.astype(np.int64) + 128)
-    starts = np.unique(ends // BATCH_BYTES, return_index=True)[1].tolist()
-    return map(slice, starts, [*starts[1:], len(lengths)])
-
-
-def _batch(items: pa.Table, part: slice) -> list[_Item]:
-    names = ["prompt", "choices", "messages", "input_ids", "mask"]
-    present = set(items.column_names) - (set() if "input_ids" in items.column_names else {"mask"})
-    rows = range(part.start, part.stop)
-    columns: list[Any] = [
-        items[name][part].to_pylist() if name in present else [None] * len(rows) for name in names
-    ]
-    return list(map(_Item, rows, *columns))
-
-
-def _converse(item: _Item, encoder: Encoder, template: str, *, answered: bool) -> None:
-    messages = chat.conversation(item.messages, item.text)
-    # A finished transcript is left closed unless there are choices to go on with.
-    answered &= bool(item.choices) or messages[-1]["role"] != "assistant"
-    item.text, spans = chat.render(encoder.tokenizer, template, messages, answered=answered)
-    if encoder.backend is None:
-        raise RowError("finding the turns needs a tokenizer with a tokenizer.json.")
-    encoding = encoder.backend.encode(item.text, add_special_tokens=False)
-    turns = chat.token_turns(encoding.offsets, spans, len(item.text)).tolist()
-    roles = [message["role"] for message in messages] + [TEMPLATE_ROLE]
-    item.prompt, item.turn, item.role = encoding.ids, turns, [roles[turn] for turn in turns]
-    item.mask = [role == "assistant" for role in item.role]
-
-
-def _encode(batch: list[_Item], encoder: Encoder, format: str) -> None:
-    plain = [item for item in batch if item.prompt is None]
-    for item, ids in zip(plain, encoder.encode([item.text for item in plain], True), strict=True):
-        item.prompt = ids
-    if format == "text":
-        return
-    # A chat template writes the special tokens itself.
-    for group, special in ((plain, True), ([item for item in batch if item.role], False)):
-        texts, prompts = [item.text for item in group], [item.prompt or [] for item in group]
-        answers = [_answers(item, format, encoder.tokenizer) for item in group]
-        for item, added in zip(group, encoder.added(texts, prompts, answers, special), strict=True):
-            item.answers = added
-
-
-def _answers(item: _Item, format: str, tokenizer: Any) -> Sequence[str]:
-    texts = answer_texts(item.choices or [], format)
-    if item.role and item.text[-1].isspace():
-        # An assistant opens its turn with no space, and says nothing by ending it.
-        return [text or tokenizer.eos_token or "" for text in texts]
-    return [" " + text for text in texts]
-
-
-def _check(item: _Item, context: int, vocab_size: int, assistant: bool) -> None:
-    if not item.prompt:
-        raise RowError("the prompt has no tokens.")
-    longest, highest = 0, max(item.prompt)
-    for index, ids in enumerate(item.answers or ()):
-        if not ids:
-            cause = "changes the prompt's own tokens" if ids is None else "adds no token"
-            raise RowError(
-                f"the answer for {excerpt((item.choices or [])[index])} {cause}, so it cannot be "
-                "scored. End the prompt without white space, and use a tokenizer that adds no "
-                "end token."
-            )
-        longest, highest = max(longest, len(ids)), max(highest, *ids)
-    if len(item.prompt) + longest > context:
-        raise RowError(
-            f"it has {len(item.prompt) + longest:,} tokens{' with its answer' * bool(longest)}, "
-            f"and the model's context is {context:,}. Shorten it or leave it out."
-        )
-    if highest >= vocab_size:
-        raise RowError(f"token id {highest} is outside the model's vocabulary of {vocab_size:,}.")
-    if assistant and not any(item.mask or ()):
-        raise RowError(
-            "--tokens assistant finds nothing to keep. Give messages with an assistant's turn, "
-            "or input_ids with a mask."
-        )
+    """The earlier form of `tokenize_items`, until its last callers have moved."""
+    limits: Any = SimpleNamespace(tokenizer=tokenizer, context=context, vocab_size=vocab_size)
+    return tokenize_items(Items(items, format, locate), limits, settings, assistant=assistant)

@@ -36,7 +36,7 @@ def assert_rows_are_right(store, eager, edits=()):
             tied = [edit.on_prompt(prompt) for edit in edits]
             passes[key] = torch.stack(hooked_pass(eager, ids, tied)[0])
         if row["position"] is None:
-            expected.append(passes[key][:, 0 if row["candidate"] is None else prompt :].mean(1))
+            expected.append(passes[key][:, 1 if row["candidate"] is None else prompt :].mean(1))
         else:
             assert row["token"] == ids[row["position"]]
             expected.append(passes[key][:, row["position"]])

@@ -1,0 +1,79 @@
+"""Loading a checkpoint's tokenizer, so that its ids are those of its tokenizer.json."""
+
+from typing import Any
+
+from tailrace.engine.errors import ModelError
+from tailrace.engine.models.hub import Files
+
+_TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+
+
+def read_tokenizer(files: Files, adapter_files: Files | None = None) -> Any:
+    """A transformers tokenizer. What an adapter was saved with comes before its base model's."""
+    if adapter_files is None:
+        return _load(files, model_files=files)
+    owner = adapter_files if adapter_files.optional(_TOKENIZER) else files
+    tokenizer = _load(owner, model_files=files)
+    if owner is files:
+        config = _config(adapter_files)
+        for name in ("bos_token", "eos_token"):
+            if token := config.get(name):
+                setattr(tokenizer, name, token["content"] if isinstance(token, dict) else token)
+    template = _chat_template(adapter_files) or _chat_template(files)
+    if owner is files or not tokenizer.chat_template:
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def _load(files: Files, model_files: Files) -> Any:
+    import transformers
+
+    # Without its files, transformers may build an empty tokenizer and say nothing.
+    if not files.first(_TOKENIZER, "tokenizer.model", "vocab.json"):
+        raise ModelError(f"{files.name} has no tokenizer. Save one there with save_pretrained.")
+    config = _config(files)
+    if config.get("auto_map") and not hasattr(transformers, str(config.get("tokenizer_class"))):
+        raise ModelError(
+            f"The tokenizer of {files.name} needs its own code, and a model's own code is never "
+            "run. Use a copy whose tokenizer_class is one that transformers has."
+        )
+    # AutoTokenizer keeps only the vocabulary of tokenizer.json, and splits text by the rules of
+    # the class that the config names. Those differ for SmolLM2 and DeepSeek, among others.
+    has_json = files.optional(_TOKENIZER) is not None
+    loader: Any = transformers.PreTrainedTokenizerFast if has_json else transformers.AutoTokenizer
+    # Never offline for half of a tokenizer, which would load and give other ids.
+    offline = files.local or (bool(config) and not files.is_online)
+    try:
+        tokenizer = loader.from_pretrained(
+            files.name, revision=files.revision, trust_remote_code=False, local_files_only=offline
+        )
+    except Exception as error:  # the tokenizers library raises a bare Exception for a damaged file
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"The tokenizer of {files.name} cannot be read: {reason}") from error
+    _name_special_tokens(tokenizer, config, model_files.json("config.json"))
+    return tokenizer
+
+
+def _name_special_tokens(tokenizer: Any, config: dict[str, Any], model: dict[str, Any]) -> None:
+    """Older checkpoints, such as GPT-2, leave the names of these two to their tokenizer's class."""
+    for name in ("bos_token", "eos_token"):
+        token = tokenizer.added_tokens_decoder.get(_first(model.get(f"{name}_id")))
+        if token and name not in config and getattr(tokenizer, name) is None:
+            setattr(tokenizer, name, token.content)
+
+
+def _first(ids: int | list[int] | None) -> int | None:
+    return next(iter(ids), None) if isinstance(ids, list) else ids
+
+
+def _config(files: Files) -> dict[str, Any]:
+    return files.json(_CONFIG) if files.optional(_CONFIG) else {}
+
+
+def _chat_template(files: Files) -> str | dict[str, str] | None:
+    if path := files.optional(_TEMPLATE):
+        return path.read_text("utf-8")
+    templates: str | list[dict[str, str]] | None = _config(files).get("chat_template")
+    if isinstance(templates, list):
+        return {named["name"]: named["template"] for named in templates}
+    return templates
