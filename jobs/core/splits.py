@@ -8,63 +8,52 @@ them, whatever their case and spacing:
 - They ask the same question, under any template or few-shot examples, and share a choice or have
   none. A question that is only an instruction, such as "Is this true?", links nothing.
 - They have the same `fact`, or the same value in the column that `group` names.
+- They state one fact of EleutherAI's quirky sets.
 
 Answers are never looked at, so changing one moves no item.
 """
 
-import re
 import warnings
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import FACT, codes, column, column_name, is_text
+from tailrace.jobs.core.items import FACT, codes, column, column_name
+from tailrace.jobs.core.statements import link_statements
 from tailrace.jobs.core.stats import Array
+from tailrace.jobs.core.wording import wording_keys
+from tailrace.kernels.hashing import digest, sha256
 from tailrace.store.names import column_key, find_column
-
-Key: TypeAlias = tuple[str, ...]  # items that have one in common are related
+from tailrace.store.segment import Segment
 
 # Balancing groups takes scikit-learn a moment for each. Past this many, they balance by chance.
 _MOST_BALANCED = 5000
-_LETTER = re.compile(r" ?\(?[A-Z]\)?")
-_LETTERED_LINE = re.compile(r"\n *\(?[A-Z][.)] +(.+)")
-_TEXT_FIELD = re.compile(r"\{(?:question|prompt|text|statement)\}", re.IGNORECASE)
 
 
 def related_groups(items: pa.Table, group: str | None = None) -> Array:
     """A number for each item, equal for related ones. They count up in order of appearance."""
-    return link(relation_keys(items, group))
+    return Relations.of(items, group).groups
 
 
 def related_to(items: pa.Table, others: pa.Table, group: str | None = None) -> Array:
     """Whether each of `items` is related to any of `others`. Both have the column `group`."""
-    ours = relation_keys(items, group)
-    theirs = {key for keys in relation_keys(others, group) for key in keys}
-    return with_relatives(np.array([not theirs.isdisjoint(keys) for keys in ours]), link(ours))
+    return Relations.of(items, group).among(Relations.of(others, group).record())
 
 
 def with_relatives(chosen: Array, groups: Array) -> Array:
-    """The mask `chosen` [items], widened to whole groups."""
-    return np.isin(groups, groups[chosen.astype(bool)])
+    """A mask of the items that `chosen` selects, by a mask or by number, and of their groups."""
+    return np.isin(groups, groups[chosen])
 
 
-def relation_keys(
-    items: pa.Table, group: str | None = None, template: str | None = None
-) -> list[list[Key]]:
-    """Each item's keys. They also match those of another table's items.
-
-    `template` is the one that made the prompts, which shows the text of items with no `question`.
-    """
-    keys = _text_keys(items, template)
-    for name in grouping_columns(items, group):
-        values, kind = column(items, name, "group").cast(pa.large_string()), column_key(name)
-        for own, value in zip(keys, values.to_pylist(), strict=True):
-            if value is not None:
-                own.append(("column", kind, value.strip()))
+def relation_keys(items: pa.Table, group: str | None = None) -> list[list[str]]:
+    """Each item's keys. Items with a key in common are related, also in different tables."""
+    relations = Relations.of(items, group)
+    keys: list[list[str]] = [[] for _ in range(len(items))]
+    for item, key in zip(relations.owners.tolist(), relations.keys, strict=True):
+        keys[item].append(key)
     return keys
 
 
@@ -75,101 +64,80 @@ def grouping_columns(items: pa.Table, group: str | None = None) -> list[str]:
     return list(dict.fromkeys(paraphrases + named))
 
 
-def link(keys: Sequence[Iterable[Key]]) -> Array:
-    """A number for each item, equal for those that a chain of shared keys links (union-find)."""
-    parents, first_with = list(range(len(keys))), dict[Key, int]()
+class Relations(NamedTuple):
+    """The keys of a table's items, and the groups that shared keys make of them."""
 
-    def root(item: int) -> int:
-        while parents[item] != item:
-            parents[item] = parents[parents[item]]
-            item = parents[item]
-        return item
+    keys: list[str]
+    owners: Array  # each key's item
+    groups: Array  # each item's group
 
-    for item, own in enumerate(keys):
-        for key in own:
-            if (other := first_with.setdefault(key, item)) != item:
-                earlier, later = sorted((root(other), root(item)))
-                parents[later] = earlier
-    roots = np.array([root(item) for item in range(len(keys))], np.int64)
-    return np.unique(roots, return_inverse=True)[1]
+    @classmethod
+    def of(
+        cls, items: pa.Table, group: str | None = None, template: str | None = None
+    ) -> "Relations":
+        """`template` made the prompts. It shows the own text of items that have no `question`."""
+        owners, keys = wording_keys(items, template)
+        for name in grouping_columns(items, group):
+            values = column(items, name, "group").cast(pa.large_string())
+            present, prefix = np.flatnonzero(values.is_valid()), f"\0{column_key(name)}\0"
+            owners += present.tolist()
+            keys += [prefix + value.strip() for value in values.drop_null().to_pylist()]
+        for each in _statement_keys(items):
+            owners += range(len(items))
+            keys += each
+        numbers = np.array(owners, np.int64)
+        return cls(keys, numbers, _link(len(items), numbers, keys))
+
+    @classmethod
+    def of_store(cls, store: Segment, group: str | None = None) -> "Relations":
+        return cls.of(store.items, group, store.provenance.get("template"))
+
+    def record(self, chosen: Array | None = None) -> Array:
+        """Hashes of the keys of the items numbered `chosen`, or of all, and of their relatives.
+
+        Saved with what was fitted on those items, they tell `among` which others it has seen.
+        """
+        kept = self.groups if chosen is None else self.groups[chosen]
+        return np.unique(self._hashes()[np.isin(self.groups[self.owners], kept)])
+
+    def among(self, record: Array) -> Array:
+        """Whether each item is related to any item in a `record`."""
+        return with_relatives(self.owners[np.isin(self._hashes(), record)], self.groups)
+
+    def _hashes(self) -> Array:
+        digests = "".join([sha256(key.encode())[:16] for key in self.keys])
+        return np.frombuffer(bytes.fromhex(digests), "<i8")
 
 
-class _Wording(NamedTuple):
-    """An item's text, in lower case and with single spaces."""
-
-    frame: str  # the prompt, less the choices that it lists
-    question: str
-    choices: tuple[str, ...]  # sorted
-
-
-def _text_keys(items: pa.Table, template: str | None) -> list[list[Key]]:
-    prompts, absent = items["prompt"].to_pylist(), [None] * len(items)
-    name = find_column(items.column_names, "question")
-    questions = items[name].to_pylist() if name and is_text(items[name]) else absent
-    choices = items["choices"].to_pylist() if "choices" in items.column_names else absent
-    around = _TEXT_FIELD.split((template or "").replace("{{", "{").replace("}}", "}"))
-    wordings = [
-        _wording(prompt or "", question, listed or [], around)
-        for prompt, question, listed in zip(prompts, questions, choices, strict=True)
+def _statement_keys(items: pa.Table) -> list[list[str]]:
+    """Lists of a key for each row of a quirky set; for other data, no list."""
+    if (statements := link_statements(items)) is None:
+        return []
+    prompts = items["prompt"].to_pylist()
+    speakers = items[find_column(items.column_names, "character")].to_pylist()
+    table = digest(prompts)  # a group's number means nothing in another table
+    return [
+        [f"\0statement\0{table}\0{number}" for number in statements.group],
+        [
+            f"\0statement\0{prompt.replace(str(speaker), '')}"
+            for prompt, speaker in zip(prompts, speakers, strict=True)
+        ],
     ]
-    # Data has more questions than ways to put one. So a question with more variants than there
-    # are questions is an instruction, and what its items ask is in their passages or choices.
-    n_variants = Counter(wording.question for wording in set(wordings))
-    keys = []
-    for prompt, (frame, question, listed) in zip(prompts, wordings, strict=True):
-        own: list[Key] = [("prompt", prompt or ""), ("reordered", frame, *listed)]
-        if n_variants[question] <= len(n_variants):
-            own += [("question", question, choice) for choice in listed or [""]]
-        keys.append(own)
-    return keys
 
 
-def _wording(prompt: str, question: str | None, choices: list[str], around: list[str]) -> _Wording:
-    """`around` is the template, split at the item's text."""
-    if all(_LETTER.fullmatch(choice) for choice in choices):
-        # With no choices, or only their letters, the prompt may list them itself.
-        lettered = _LETTERED_LINE.findall(prompt.rpartition("\n\n")[2]) if "\n" in prompt else []
-        choices = lettered if len(lettered) > 1 else choices
-    frame = _without(prompt, choices)
-    if not question:
-        question = _without_examples(frame, answered=bool(choices))
-        question = question.removeprefix(around[0]).removesuffix(around[-1])
-    plain = _plain(frame)
-    question = plain if question == frame else _plain(question)
-    return _Wording(plain, question, tuple(sorted(map(_plain, choices))))
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
-
-
-def _without(prompt: str, choices: list[str]) -> str:
-    """The prompt with its choices cut out, if it lists them all in order as whole words."""
-    pieces, rest = [], prompt
-    for choice in reversed(choices):
-        start = rest.rfind(choice)
-        while start > 0 and choice and _inside_a_word(rest, start, start + len(choice)):
-            start = rest.rfind(choice, 0, start + len(choice) - 1)
-        if start < 0:
-            return prompt
-        pieces.append(rest[start + len(choice) :])
-        rest = rest[:start]
-    return rest + "".join(reversed(pieces))
-
-
-def _inside_a_word(text: str, start: int, stop: int) -> bool:
-    return text[start - 1].isalnum() or text[stop : stop + 1].isalnum()
-
-
-def _without_examples(prompt: str, *, answered: bool) -> str:
-    """The last paragraph, if few-shot examples may come before it.
-
-    They may if the item has choices, or if the paragraph before answers the same cue ("Label:").
-    """
-    before, _, last = prompt.rpartition("\n\n")
-    cue = last.rpartition("\n")[2].strip()
-    follows_example = cue.endswith(":") and before.rpartition("\n")[2].startswith(cue)
-    return last if last.strip() and (answered or follows_example) else prompt
+def _link(n_items: int, owners: Array, keys: list[str]) -> Array:
+    """A number for each item, equal for those that a chain of shared keys links."""
+    numbers = np.asarray(pc.dictionary_encode(pa.array(keys, pa.large_string())).indices)
+    firsts = owners[np.unique(numbers, return_index=True)[1]][numbers]
+    ends = np.stack([owners, firsts])[:, owners != firsts]
+    # Connected components, without the time that SciPy takes to import: of two linked roots the
+    # later one joins the earlier, until no link is left between roots.
+    roots = np.arange(n_items)
+    while (roots[ends[0]] != roots[ends[1]]).any():
+        np.minimum.at(roots, roots[ends].max(0), roots[ends].min(0))
+        while (roots[roots] != roots).any():
+            roots = roots[roots]
+    return np.unique(roots, return_inverse=True)[1]
 
 
 def group_columns(items: pa.Table, group: str | None) -> list[str]:
@@ -203,7 +171,7 @@ def assign_folds(groups: Array, classes: Array | None, n_folds: int, seed: int) 
     _, first, members = np.unique(groups, return_index=True, return_inverse=True)
     if len(first) < n_folds:
         raise InputError(
-            f"{n_folds} folds need {n_folds} labelled items that are not copies or in one group, "
+            f"{n_folds} folds need {n_folds} labelled items that are not related to each other, "
             f"and there are {len(first)}. Use more items, another --group or fewer --folds."
         )
     options = {"n_splits": n_folds, "shuffle": True, "random_state": seed}

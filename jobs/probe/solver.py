@@ -1,11 +1,10 @@
 """L2-penalised logistic and ridge regression over blocks of vectors, for several folds at once.
 
 The objectives are those of scikit-learn's LogisticRegression and Ridge. Those need the vectors in
-memory, and cannot use what PCA has found: its components are uncorrelated, so dividing each by its
-length makes the problem nearly round, and L-BFGS ends in tens of passes instead of hundreds.
+memory, and cannot use what PCA has found: its components are uncorrelated, so scaling each by its
+eigenvalue makes the problem nearly round, and L-BFGS ends in tens of passes instead of hundreds.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,13 +13,19 @@ import numpy as np
 from scipy.optimize import minimize
 from scipy.special import expit
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.probe.vectors import Block
 
 Blocks: TypeAlias = Callable[[], Iterable[Block]]  # each call is one pass over the vectors
 
-TOLERANCE = 1e-6  # on the gradient, in units in which it is about the error of a logit
-_MOST_PASSES = 5000
+TOLERANCE = 2e-5  # on the estimated error of a typical logit
+MOST_PASSES = 10_000
+_STALLED_TOLERANCE = 1e-3  # the same, where float64 can tell no better weights apart
+_RESCALE = 3  # the search is scaled afresh once the curvature has changed by this factor
+_MOST_CURVATURE = 0.25  # of one vector's logistic loss
+_WORST_CASE_SLACK = 100  # the worst case overstates the error by more than this
+_NOT_CONVERGED = "the probe did not converge. Use a smaller C, or fewer components (--pca)."
 
 
 @dataclass(frozen=True)
@@ -32,16 +37,17 @@ class Target:
 
     @property
     def width(self) -> int:
+        """The number of outputs."""
         return 1 if self.n_classes is None or self.n_classes == 2 else self.n_classes
 
 
 @dataclass(frozen=True)
 class Basis:
-    """The features whose weights are penalised, (x - mean) @ axes, and their squared lengths."""
+    """The features whose weights are penalised: (x - mean) @ axes."""
 
-    mean: Array
+    mean: Array  # [width]
     axes: Any  # [width, k], dense or sparse
-    energy: Array
+    eigenvalues: Array  # [k]: each feature's sum of squares
     n: int  # how many vectors it was fitted on
 
 
@@ -58,62 +64,137 @@ def solve(
     The last row is the bias. The folds' problems are independent, and are solved as one so that a
     pass over a store serves them all.
     """
-    regress, width = target.n_classes is None, target.width
-    shift, unit = (target.values.mean(), target.values.std() or 1.0) if regress else (0, 1)
-    y = (target.values - shift) / unit if regress else target.values
-    curvature = 0.5 / target.n_classes if target.n_classes else 1.0
-    n = max(basis.n for basis in bases.values())
-    steps = [
-        np.append(curvature * basis.energy + 1 / C, curvature * n)[:, None] ** -0.5
-        for basis in bases.values()
-    ]
-    cuts = np.cumsum([len(step) for step in steps])[:-1]
-    step, held_out = np.vstack(steps), np.array(list(bases))
-
-    def unpack(flat: Array) -> tuple[list[Array], Array]:
-        parts = np.split(flat.reshape(-1, width) * step, cuts)
-        return parts, np.hstack(list(map(_lift, bases.values(), parts)))
-
-    def objective(flat: Array) -> tuple[float, Array]:
-        parts, weights = unpack(flat)
-        loss, slopes = sum((w[:-1] ** 2).sum() for w in parts) / (2 * C), np.zeros_like(weights)
-        for span, x in blocks():
-            logits = np.ascontiguousarray((x @ weights[:-1] + weights[-1]).T)
-            losses, errors = _loss(logits.reshape(len(bases), width, -1), y[span], regress)
-            training = folds[span] != held_out[:, None]
-            errors = (errors * training[:, None]).reshape(len(logits), -1)
-            loss += losses[training].sum()
-            slopes[:-1] += (errors @ x).T
-            slopes[-1] += errors.sum(1)
-        each = zip(bases.values(), parts, np.hsplit(slopes, len(bases)), strict=True)
-        gradient = np.vstack([_lower(basis, slope, w[:-1] / C) for basis, w, slope in each])
-        return loss, (gradient * step).ravel()
-
-    options = {"gtol": tolerance * n**0.5, "ftol": 1e-15, "maxfun": _MOST_PASSES, "maxcor": 20}
-    start = np.zeros(len(step) * width)
-    found = minimize(objective, start, jac=True, method="L-BFGS-B", options=options)
-    if found.status == 1:
-        warnings.warn("a probe did not converge; a smaller C makes it easier", stacklevel=1)
-    weights = unpack(found.x)[1] * unit
+    shift, unit = 0.0, 1.0
+    if target.n_classes is None:
+        shift, unit = target.values.mean(), target.values.std() or 1.0
+        target = Target((target.values - shift) / unit, None)
+    problem = _Problem(blocks, bases, folds, target, C)
+    point = problem.at(np.zeros((len(problem.eigenvalues), target.width)))
+    while problem.error(point) > tolerance:
+        start, point = point, _descend(problem, point, tolerance)
+        if point.loss >= start.loss * (1 - 1e-13):
+            if problem.error(point) > max(tolerance, _STALLED_TOLERANCE):
+                raise InputError(_NOT_CONVERGED)
+            break
+    weights = problem.lift(point.weights) * unit
     weights[-1] += shift
     return dict(zip(bases, np.hsplit(weights, len(bases)), strict=True))
 
 
-def _lift(basis: Basis, w: Array) -> Array:
-    """Weights on the features, as weights on the vectors themselves."""
-    weight = basis.axes @ w[:-1]
-    return np.vstack([weight, w[-1] - basis.mean @ weight])
+@dataclass(frozen=True)
+class _Point:
+    """The objective at some weights. A fold has a row for each feature, then one for its bias."""
+
+    weights: Array  # [rows, outputs]
+    loss: float
+    gradient: Array  # [rows, outputs]
+    curvature: Array  # [folds, outputs]: the loss's second derivative, summed over the vectors
 
 
-def _lower(basis: Basis, slope: Array, penalty: Array) -> Array:
-    """The chain rule through `_lift`."""
-    centred = slope[:-1] - np.outer(basis.mean, slope[-1])
-    return np.vstack([basis.axes.T @ centred + penalty, slope[-1]])
+class _Problem:
+    """The sum of all the folds' objectives."""
+
+    def __init__(
+        self, blocks: Blocks, bases: Mapping[int, Basis], folds: Array, target: Target, C: float
+    ) -> None:
+        self.blocks, self.folds, self.target, self.passes = blocks, folds, target, 0
+        self.held_out, self.bases = np.array(list(bases)), list(bases.values())
+        self.sizes = np.array([len(basis.eigenvalues) + 1 for basis in self.bases])
+        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.eigenvalues = np.concatenate([np.append(b.eigenvalues, b.n) for b in self.bases])
+        n_vectors = np.repeat([basis.n for basis in self.bases], self.sizes)
+        self.variances = (self.eigenvalues / n_vectors)[:, None]
+        biases = self.starts + self.sizes - 1
+        self.penalty = np.full((len(n_vectors), 1), 1 / C)
+        # A bias has no penalty, and that of a class that is absent from a fold has no optimum.
+        self.least_curvature = self.penalty.copy()
+        self.penalty[biases], self.least_curvature[biases] = 0, min(1 / C, 1)
+
+    def lift(self, weights: Array) -> Array:
+        """Weights on the features, as weights [width + 1, folds × outputs] on the vectors."""
+        lifted = []
+        for basis, own in zip(self.bases, np.split(weights, self.starts[1:]), strict=True):
+            weight = basis.axes @ own[:-1]
+            lifted.append(np.vstack([weight, own[-1] - basis.mean @ weight]))
+        return np.hstack(lifted)
+
+    def _lower(self, gradient: Array) -> Array:
+        """The chain rule through `lift`."""
+        rows = []
+        for basis, own in zip(self.bases, np.hsplit(gradient, len(self.bases)), strict=True):
+            rows += [basis.axes.T @ (own[:-1] - np.outer(basis.mean, own[-1])), own[-1]]
+        return np.vstack(rows)
+
+    def at(self, weights: Array) -> _Point:
+        """One pass over the vectors."""
+        self.passes += 1
+        if self.passes > MOST_PASSES:
+            raise InputError(_NOT_CONVERGED)
+        lifted, shape = self.lift(weights), (len(self.bases), self.target.width)
+        loss = float((self.penalty * weights**2).sum()) / 2
+        gradient, curvature = np.zeros_like(lifted), np.zeros(shape)
+        for span, x in self.blocks():
+            logits = np.ascontiguousarray((x @ lifted[:-1] + lifted[-1]).T).reshape(*shape, -1)
+            losses, errors = _loss(logits, self.target.values[span], self.target.n_classes)
+            training = self.folds[span] != self.held_out[:, None]
+            errors *= training[:, None]
+            loss += losses[training].sum()
+            gradient[:-1] += (errors.reshape(-1, len(span)) @ x).T
+            gradient[-1] += errors.sum(2).ravel()
+            if self.target.n_classes is None:
+                curvature += training.sum(1, keepdims=True)
+            else:  # p(1 - p), since an error is p or p - 1
+                curvature += np.abs(errors).sum(2) - np.einsum("fon,fon->fo", errors, errors)
+        if not np.isfinite(loss):
+            raise InputError("the probe's loss is not finite. Check its vectors, and its C.")
+        return _Point(weights, loss, self._lower(gradient) + self.penalty * weights, curvature)
+
+    def hessian(self, curvature: Array) -> Array:
+        """About the Hessian's diagonal [rows, outputs], if all vectors had the mean curvature."""
+        by_row = np.repeat(curvature, self.sizes, axis=0)
+        return np.asarray(by_row * self.variances + self.least_curvature)
+
+    def error(self, point: _Point) -> float:
+        """About how far a typical logit is from the optimum's, in the worst fold.
+
+        A small gradient does not show that. When the classes are nearly separable, fewer vectors
+        than features have any curvature, and some directions are held by the penalty alone.
+        """
+
+        def newton_step(curvature: Array) -> float:
+            squares = (point.gradient / self.hessian(curvature)) ** 2 * self.variances
+            return float(np.sqrt(np.add.reduceat(squares, self.starts).max()))
+
+        worst_case = np.maximum(point.curvature - _MOST_CURVATURE * self.sizes[:, None], 0)
+        return max(newton_step(point.curvature), newton_step(worst_case) / _WORST_CASE_SLACK)
 
 
-def _loss(logits: Array, y: Array, regress: bool) -> tuple[Array, Array]:
-    """For `logits` [folds, outputs, rows]: the losses [folds, rows], and their slopes."""
-    if regress:
+def _descend(problem: _Problem, start: _Point, tolerance: float) -> _Point:
+    """L-BFGS from `start`, until it has converged or the curvature that scales it is outdated."""
+    hessian = problem.hessian(start.curvature)
+    scale, best = hessian**-0.5, start
+
+    def objective(flat: Array) -> tuple[float, Array]:
+        nonlocal best
+        move = flat.reshape(scale.shape) * scale
+        point = problem.at(start.weights + move) if flat.any() else start
+        best = point if point.loss <= best.loss else best
+        return point.loss, (point.gradient * scale).ravel()
+
+    def stop_early(intermediate_result: object) -> None:
+        change = np.log(problem.hessian(best.curvature) / hessian)
+        if problem.error(best) <= tolerance or np.abs(change).max() > np.log(_RESCALE):
+            raise StopIteration
+
+    limits = {"maxfun": MOST_PASSES, "maxiter": MOST_PASSES, "maxcor": 20, "gtol": 0, "ftol": 0}
+    flat = np.zeros(scale.size)
+    minimize(objective, flat, jac=True, method="L-BFGS-B", callback=stop_early, options=limits)
+    return best
+
+
+def _loss(logits: Array, y: Array, n_classes: int | None) -> tuple[Array, Array]:
+    """For `logits` [folds, outputs, rows]: the losses [folds, rows], and their gradients."""
+    if n_classes is None:
         return (logits[:, 0] - y) ** 2 / 2, logits - y
     if logits.shape[1] == 1:
         return np.logaddexp(0, logits[:, 0] * (1 - 2 * y)), expit(logits) - y

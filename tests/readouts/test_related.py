@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 import pyarrow as pa
 import pytest
+from scipy.sparse.csgraph import connected_components
 
-from tailrace.jobs.core.splits import related_groups, related_to
+from tailrace.jobs.core.splits import Relations, related_groups, related_to
 
 N = 12
 CHOICES = [[f"{i}", f"{i}1", f"a {i}"] for i in range(100, 100 + N)]
@@ -100,3 +101,33 @@ def test_links_form_chains():
     assert related_groups(items, "town").tolist() == [0] * 5
     assert related_to(items, pa.table({"prompt": ["a"]})).tolist() == [True] * 4 + [False]
     assert related_to(items, pa.table({"prompt": ["z"], "FACT": ["3"]})).tolist()[3:] == [0, 1]
+
+
+def test_groups_are_the_connected_components():
+    rng = np.random.default_rng(0)
+    for n in (1, 17, 400):
+        first, second = rng.integers(n, size=(2, n))
+        items = pa.table({"prompt": first.astype(str), "fact": second})
+        linked = (first == first[:, None]) | (second == second[:, None])
+        assert related_groups(items).tolist() == connected_components(linked)[1].tolist()
+
+
+def test_a_template_does_not_hide_a_text():
+    texts = pa.table({"prompt": ["Snow is white.", "Coal is white."]})
+    wrapped = pa.table({"prompt": ["{Is it so?} Snow is white. Say:", "{Is it so?} Ice. Say:"]})
+    relations = Relations.of(wrapped, template="{{Is it so?}} {text} Say:")
+    assert relations.among(Relations.of(texts).record()).tolist() == [True, False]
+
+
+def test_a_quirky_fact_is_one_whoever_states_it():
+    def sums(numbers, speakers):
+        return pa.Table.from_pylist(
+            [
+                {"prompt": f"{i} + 1 = 2. {who}:", "character": who, "alice_label": i == 1}
+                for i in numbers
+                for who in speakers
+            ]
+        )
+
+    assert related_groups(sums([5, 6], ["Alice", "Bob"])).tolist() == [0, 0, 1, 1]
+    assert related_to(sums([7, 6], ["Bob"]), sums([5, 6], ["Alice"])).tolist() == [False, True]
