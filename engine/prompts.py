@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tailrace.engine.chat import ChatTemplate, Follows, Rendered
+from tailrace.engine.chat.render import ChatTemplate, Follows, Rendered
 from tailrace.engine.errors import ModelError
 from tailrace.engine.messages import Conversation, is_message, spaced
 from tailrace.engine.models.checkpoint import Checkpoint
