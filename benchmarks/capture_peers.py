@@ -91,7 +91,7 @@ PEERS = {
     "nnsight": with_nnsight,
     "TransformerLens": with_transformer_lens,
 }
-if linear._onednn_is_faster():  # a library setting that any of them could use
+if linear.uses_onednn():  # a library setting that any of them could use
     PEERS["hand-tuned transformers, with oneDNN"] = partial(hand_tuned, our_linear=True)
 # As their tutorials have it, which also runs the vocabulary's head. Batched as well as the others.
 USUAL = {

@@ -81,7 +81,31 @@ def forget() -> None:
 def noise(*shape: int, like: Tensor, seed: int = 0) -> Tensor:
     """Normal values for a trial, the same on every device. The user's random state is untouched."""
     generator = torch.Generator().manual_seed(seed)
-    return torch.randn(shape, generator=generator, device="cpu").to(like.device, like.dtype)
+    values = torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+    return values.to(like.device, like.dtype)
+
+
+def against_float64(
+    kernel: Callable[..., Tensor],
+    reference: Callable[..., Tensor],
+    x: Tensor,
+    *others: Tensor,
+    backward: bool = False,
+) -> Comparison:
+    """The trial of two functions of tensors. With `backward`, also of their gradients at `x`."""
+
+    def run(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> list[Tensor]:
+        with torch.set_grad_enabled(backward):
+            x = x.detach().requires_grad_(backward)
+            y = function(x, *others)
+            if not backward:
+                return [y]
+            # Eighths, which every precision holds, so that both sides get the very same values.
+            upstream = noise(*y.shape, like=torch.empty(0), seed=1).mul(8).round().div(8).to(y)
+            return [y, *torch.autograd.grad(y, x, upstream)]
+
+    expected = run(reference, *(tensor.cpu().double() for tensor in (x, *others)))
+    return Comparison(run(kernel, x, *others), expected)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -115,6 +139,8 @@ def _judge(
             raise  # no fault of the kernel's: the caller may free memory and come again
         first_line = str(raised).strip().partition("\n")[0]
         error, fault = None, f"it raised {type(raised).__name__}: {first_line}"
+        if isinstance(raised, ModuleNotFoundError):
+            fault = f"{raised.name} is missing (pip install 'tailrace[gpu]')"
     seconds = time.perf_counter() - start
     return Verdict(
         name=name, device=device, variant=variant, error=error, fault=fault, seconds=seconds
@@ -140,7 +166,7 @@ def _record(verdict: Verdict) -> None:
     _verdicts[name, device, verdict.variant] = verdict
     if verdict.fault and not said:
         logging.getLogger("tailrace").warning(
-            f"Tailrace's {name} is not used on {device}: {verdict.fault.rstrip('.')}. "
+            f"The {name} is not used on {device}: {verdict.fault.rstrip('.')}. "
             "Plain PyTorch runs in its place, with the same results but more slowly. "
             "`tailrace doctor` prints a report."
         )

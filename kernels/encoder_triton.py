@@ -6,91 +6,123 @@ group's third value beats one of them, and `_mend` recomputes those groups. For 
 `_above` appends every active latent to one list.
 """
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from tailrace.kernels.encoder import Encoder
+from tailrace.kernels.encoder_reference import Active, Encoder
+from tailrace.kernels.readback import read_later
 
 GROUP = tl.constexpr(32)
 NONE = tl.constexpr(float("-inf"))
-# Rows are taken in turns, so that a turn's shortlist (14 bytes a group) stays near 100 MiB.
-TURN_ELEMENTS = 1 << 28
-EXPECTED_ACTIVE = 256  # a row; only the first size of the list, which grows when it is too small
+# Rows are taken in chunks, so that a chunk's shortlist (14 bytes a group) stays near 100 MiB.
+CHUNK_ELEMENTS = 1 << 28
+FIRST_ROOM_PER_ROW = 256  # in the list of active latents; an encoder that needs more then keeps it
+_room_per_row: WeakKeyDictionary[Encoder, int] = WeakKeyDictionary()
 
 
-def tiles(rows: int, x: Tensor, weight: Tensor) -> dict[str, Any]:
-    """Tile sizes. Few rows are bound by reading the weights, many by the tensor cores."""
+class Tile(NamedTuple):
+    """The part of the product that one program computes, and how Triton compiles it."""
+
+    BLOCK_ROWS: int
+    BLOCK_LATENTS: int
+    BLOCK_D: int
+    num_warps: int
+    num_stages: int
+
+    def count(self, rows: int, n_latents: int) -> int:
+        """How many tiles cover the product."""
+        return int(triton.cdiv(rows, self.BLOCK_ROWS) * triton.cdiv(n_latents, self.BLOCK_LATENTS))
+
+
+def choose_tile(x: Tensor, weight: Tensor) -> Tile:
+    """Few rows are bound by reading the weights, and many by the tensor cores."""
     # A width that is no multiple of 16 is loaded an element at a time, and large tiles then spill.
     narrow = x.dtype == weight.dtype and x.dtype.itemsize == 2 and x.shape[1] % 16 == 0
-    if rows <= 32:
-        shape = 16, 64, 128 if narrow else 32, 4, 4
-    elif narrow:
-        shape = 128, 256, 64, 8, 3
-    else:
-        shape = 128, 64, 32, 8, 3
-    names = "BLOCK_ROWS", "BLOCK_LATENTS", "BLOCK_D", "num_warps", "num_stages"
-    return dict(zip(names, shape, strict=True))
+    if len(x) <= 32:
+        return Tile(16, 64, 128 if narrow else 32, 4, 4)
+    return Tile(128, 256, 64, 8, 3) if narrow else Tile(128, 64, 32, 8, 3)
 
 
-def top_k(x: Tensor, encoder: "Encoder", values: Tensor, latents: Tensor) -> None:
+def top_k(
+    x: Tensor, encoder: Encoder, values: Tensor, latents: Tensor, tile: Tile | None = None
+) -> None:
     """Fill `values` and `latents` [rows, k]."""
     (n_latents, d_model), k = encoder.weight.shape, values.shape[1]
     operands = encoder.weight, encoder.gain, encoder.bias
-    for start, part in _turns(x, n_latents):
-        rows, sizes = len(part), tiles(len(part), part, encoder.weight)
-        n_tiles = triton.cdiv(n_latents, sizes["BLOCK_LATENTS"])
-        n_groups = n_tiles * sizes["BLOCK_LATENTS"] // GROUP.value
+    tile = tile or choose_tile(x, encoder.weight)
+    n_groups = triton.cdiv(n_latents, tile.BLOCK_LATENTS) * tile.BLOCK_LATENTS // GROUP.value
+    for start, chunk in _chunks(x, n_latents):
+        rows = len(chunk)
         listed = values.new_empty(rows, 2 * n_groups)
         members = torch.empty_like(listed, dtype=torch.int8)
         thirds = values.new_empty(rows, n_groups)
-        shortlist = (listed, members, thirds, n_groups, n_latents, d_model)
-        grid = (triton.cdiv(rows, sizes["BLOCK_ROWS"]) * n_tiles,)
+        groups = members, thirds, n_groups, n_latents, d_model
         with torch.cuda.device_of(x):
-            _shortlist[grid](part, *operands, *shortlist, rows, **sizes)
+            _shortlist[(tile.count(rows, n_latents),)](
+                chunk, *operands, listed, *groups, rows, **tile._asdict()
+            )
             best, slots = listed.topk(min(k, 2 * n_groups), sorted=False)
             _mend[(rows,)](
-                *(part, *operands, *shortlist[1:]),
+                *(chunk, *operands, *groups),
                 *(best, slots, best.shape[1], values[start:], latents[start:], k),
-                BLOCK_LATENTS=sizes["BLOCK_LATENTS"],
+                BLOCK_LATENTS=tile.BLOCK_LATENTS,
                 BLOCK_K=max(256, triton.next_power_of_2(k)),
             )
 
 
-def above(x: Tensor, encoder: "Encoder") -> Iterator[tuple[Tensor, Tensor]]:
-    """For each turn: row × n_latents + latent, ascending, and the values, of its active latents."""
-    (n_latents, d_model), active = encoder.weight.shape, EXPECTED_ACTIVE
+class _List(NamedTuple):
+    """A chunk's active latents, in no order. It is whole only if `count` is within its length."""
+
+    places: Tensor  # int32: row × n_latents + latent, with rows counted from the chunk's first
+    values: Tensor
+    count: Tensor  # int32 [1]
+
+
+def above_threshold(x: Tensor, encoder: Encoder) -> Callable[[], Active]:
+    """Queue the kernels. The function waits for their counts, and reruns any that lacked room."""
+    n_latents, tile = len(encoder.weight), choose_tile(x, encoder.weight)
+    room, chunks = _room_per_row.get(encoder, FIRST_ROOM_PER_ROW), list(_chunks(x, n_latents))
+    lists = [_list_active(chunk, encoder, tile, len(chunk) * room) for _, chunk in chunks]
+    read_counts = read_later(torch.cat([found.count for found in lists])) if lists else list
+
+    def finish() -> Active:
+        parts = []
+        for (start, chunk), found, count in zip(chunks, lists, read_counts(), strict=True):
+            if count > len(found.places):
+                _room_per_row[encoder] = triton.cdiv(5 * count, 4 * len(chunk))
+                found = _list_active(chunk, encoder, tile, count)
+            places, order = found.places[:count].sort()
+            parts.append(Active(places.long() + start * n_latents, found.values[order]))
+        return Active.join(parts, like=x)
+
+    return finish
+
+
+def _list_active(x: Tensor, encoder: Encoder, tile: Tile, room: int) -> _List:
+    n_latents, d_model = encoder.weight.shape
     operands = encoder.weight, encoder.gain, encoder.bias, encoder.threshold
-    for start, part in _turns(x, n_latents):
-        rows, sizes = len(part), tiles(len(part), part, encoder.weight)
-        n_tiles = triton.cdiv(n_latents, sizes["BLOCK_LATENTS"])
-        grid = triton.cdiv(rows, sizes["BLOCK_ROWS"]) * n_tiles
-        room, found = 0, rows * active
-        while found > room:
-            room, count = found, x.new_zeros(1, dtype=torch.int32)
-            keys, values = count.new_empty(room), count.new_empty(room, dtype=torch.float32)
-            with torch.cuda.device_of(x):
-                _above[(grid,)](
-                    part, *operands, keys, values, count, room, n_latents, d_model, rows, **sizes
-                )
-            found = int(count)
-        active = max(active, triton.cdiv(found * 5, rows * 4))
-        keys, order = keys[:found].sort()
-        yield keys.long() + start * n_latents, values[order]
+    count = x.new_zeros(1, dtype=torch.int32)
+    found = _List(count.new_empty(room), count.new_empty(room, dtype=torch.float32), count)
+    with torch.cuda.device_of(x):
+        _above[(tile.count(len(x), n_latents),)](
+            x, *operands, *found, room, n_latents, d_model, len(x), **tile._asdict()
+        )
+    return found
 
 
-def _turns(x: Tensor, n_latents: int) -> Iterator[tuple[int, Tensor]]:
-    """Runs of rows within which every offset but a weight's fits 32 bits."""
-    rows = max(1, TURN_ELEMENTS // max(n_latents, x.shape[1], 4096))
+def _chunks(x: Tensor, n_latents: int) -> Iterator[tuple[int, Tensor]]:
+    """The first row and the rows of runs within which every offset but a weight's fits 32 bits."""
+    rows = max(1, CHUNK_ELEMENTS // max(n_latents, x.shape[1], 4096))
     rows = rows // 128 * 128 or rows
     for start in range(0, len(x), rows):
-        part = x[start : start + rows].contiguous()
-        yield start, part.clone() if part.data_ptr() % 16 else part
+        chunk = x[start : start + rows].contiguous()
+        yield start, chunk.clone() if chunk.data_ptr() % 16 else chunk
 
 
 @triton.jit
@@ -151,6 +183,7 @@ def _pop(groups):
 
 @triton.jit
 def _latent(group, member, BLOCK_LATENTS: tl.constexpr):
+    """The latent that is this member of this group, as `_in_groups` arranges them."""
     across: tl.constexpr = BLOCK_LATENTS // GROUP
     return group // across * BLOCK_LATENTS + member * across + group % across
 
@@ -160,6 +193,7 @@ def _shortlist(
     x, weight, gain, bias, listed, members, thirds, n_groups, n_latents, D: tl.constexpr, n_rows,
     BLOCK_ROWS: tl.constexpr, BLOCK_LATENTS: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
+    """Each group's two largest values and which members those are, and its third value."""
     rows, tile = _place(n_rows, n_latents, BLOCK_ROWS, BLOCK_LATENTS)
     latents = tile * BLOCK_LATENTS + tl.arange(0, BLOCK_LATENTS)
     # Past the edge a tile wraps round, so that the inner loop needs no mask.
@@ -189,11 +223,11 @@ def _mend(
     winners = _latent(slots % n_groups, tl.load(members + slots).to(tl.int32), BLOCK_LATENTS)
     # An empty place holds 0, which any active latent beats; a place past k holds what none does.
     values = tl.where(ranks < k, tl.maximum(values, 0.0), -NONE)
-    bar = tl.min(values)
+    bound = tl.min(values)
     for first in range(0, n_groups, 1024):
         groups = first + tl.arange(0, 1024)
         hidden = tl.load(thirds + row * n_groups + groups, mask=groups < n_groups, other=0)
-        group = tl.min(tl.where(hidden > bar, groups, n_groups))
+        group = tl.min(tl.where(hidden > bound, groups, n_groups))
         while group < n_groups:
             member = tl.arange(0, GROUP)
             latents = _latent(group, member, BLOCK_LATENTS)
@@ -203,14 +237,14 @@ def _mend(
             listed |= member == tl.load(members + n_groups + group)
             rest = tl.where(listed, NONE, rest)
             challenger = tl.max(rest)
-            while challenger > bar:
+            while challenger > bound:
                 latent = tl.min(tl.where(rest == challenger, latents, n_latents))
-                loser = ranks == tl.min(tl.where(values == bar, ranks, BLOCK_K))
+                loser = ranks == tl.min(tl.where(values == bound, ranks, BLOCK_K))
                 values = tl.where(loser, challenger, values)
                 winners = tl.where(loser, latent, winners)
                 rest = tl.where(latents == latent, NONE, rest)
-                bar, challenger = tl.min(values), tl.max(rest)
-            group = tl.min(tl.where((hidden > bar) & (groups > group), groups, n_groups))
+                bound, challenger = tl.min(values), tl.max(rest)
+            group = tl.min(tl.where((hidden > bound) & (groups > group), groups, n_groups))
     places = row.to(tl.int64) * k + ranks
     tl.store(out_values + places, values, mask=ranks < k)
     tl.store(out_latents + places, tl.where(values > 0, winners, 0), mask=ranks < k)
@@ -218,6 +252,7 @@ def _mend(
 
 @triton.jit
 def _row_sums(x, weight, latents, D: tl.constexpr):
+    """The float32 sums of one row with one group's latents, [GROUP]."""
     sums = tl.zeros((GROUP, 128), tl.float32)
     for first in range(0, D, 128):
         dims = first + tl.arange(0, 128)[None, :]
@@ -229,16 +264,16 @@ def _row_sums(x, weight, latents, D: tl.constexpr):
 
 @triton.jit(do_not_specialize=["room", "n_rows"])
 def _above(
-    x, weight, gain, bias, threshold, keys, kept, count, room, n_latents, D: tl.constexpr, n_rows,
-    BLOCK_ROWS: tl.constexpr, BLOCK_LATENTS: tl.constexpr, BLOCK_D: tl.constexpr,
+    x, weight, gain, bias, threshold, places, kept, count, room, n_latents, D: tl.constexpr,
+    n_rows, BLOCK_ROWS: tl.constexpr, BLOCK_LATENTS: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """Append the active latents to `keys` and `kept` while there is room; `count` counts all."""
+    """Append the active latents to `places` and `kept` while there is room. `count` counts all."""
     rows, tile = _place(n_rows, n_latents, BLOCK_ROWS, BLOCK_LATENTS)
     latents = tile * BLOCK_LATENTS + tl.arange(0, BLOCK_LATENTS)
     sums = _multiply(x, weight, rows % n_rows, latents % n_latents, D, BLOCK_D)
     values = _affine(sums, gain, bias, latents, n_latents)
-    bar = tl.load(threshold + latents, mask=latents < n_latents, other=0)
-    groups = _in_groups(tl.where(values > bar[None, :], values, NONE))
+    bound = tl.load(threshold + latents, mask=latents < n_latents, other=0)
+    groups = _in_groups(tl.where(values > bound[None, :], values, NONE))
     group = (tile * groups.shape[2] + tl.arange(0, groups.shape[2]))[None, :]
     rows = rows[:, None]
     sizes = tl.where(rows < n_rows, tl.sum((groups > 0).to(tl.int32), 1), 0)
@@ -249,5 +284,6 @@ def _above(
         best, member, groups = _pop(groups)
         slots = starts + rank
         fits = (rank < sizes) & (slots < room)
-        tl.store(keys + slots, rows * n_latents + _latent(group, member, BLOCK_LATENTS), mask=fits)
+        place = rows * n_latents + _latent(group, member, BLOCK_LATENTS)
+        tl.store(places + slots, place, mask=fits)
         tl.store(kept + slots, best, mask=fits)

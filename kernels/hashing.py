@@ -7,7 +7,7 @@ from typing import Any
 
 
 def sha256(*buffers: Any) -> str:
-    """Of these bytes or contiguous arrays, one after another."""
+    """The SHA-256 of these bytes or contiguous arrays, one after another."""
     hashed = hashlib.sha256()
     for buffer in buffers:
         hashed.update(buffer)
@@ -15,12 +15,13 @@ def sha256(*buffers: Any) -> str:
 
 
 def file_sha256(path: Path) -> str:
+    """The SHA-256 of a file's contents."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digest(value: Any) -> str:
-    """Of anything that JSON can hold: the checksums and cache keys of docs/store.md."""
+    """A hash of anything that JSON can hold, for the checksums and cache keys of docs/store.md."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), default=str)
     return sha256(text.encode())[:32]
 
@@ -31,7 +32,7 @@ def short_digest(value: Any) -> str:
 
 
 def array_digest(*arrays: Any) -> str:
-    """Of arrays' values, whatever their type. It stands for labels or folds in a cache key."""
+    """A hash of arrays' values, whatever their type, for labels or folds in a cache key."""
     import numpy as np  # `tailrace --help` does without it
 
     return sha256(*(np.asarray(array, dtype="<f8").tobytes() for array in arrays))[:32]

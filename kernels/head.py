@@ -21,6 +21,7 @@ class Head:
     softcap: float | None
 
     def to(self, device: torch.device | str) -> Self:
+        """The same head on another device."""
         moved: dict[str, Any] = {
             name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)
         }
@@ -34,6 +35,7 @@ class Head:
         return normed if self.norm_bias is None else normed + self.norm_bias
 
     def cap(self, logits: Tensor) -> Tensor:
+        """Apply the logit soft cap, if the model has one."""
         if self.softcap is None:
             return logits
         return torch.tanh(logits / self.softcap) * self.softcap

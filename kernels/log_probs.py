@@ -1,34 +1,58 @@
 """Log-probabilities of chosen tokens, without holding the whole vocabulary's logits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tailrace.kernels.head import Head
 from tailrace.kernels.linear import linear
+from tailrace.kernels.precision import full_float32
 
-_CHUNK_LOGITS = {"cpu": 2**20, "cuda": 2**27}  # on a CPU, what stays in cache
+_LOGITS_PER_CHUNK = {"cpu": 2**20, "cuda": 2**27}  # on a CPU, what stays in cache
 
 
+@full_float32()
 def vocabulary_logits(x: Tensor, head: Head, tokens: slice = slice(None)) -> Tensor:
     """Float32 [rows, tokens] from `x` [rows, d_model], already normed and in its own precision."""
-    weight = head.unembed[tokens].to(x.dtype)
-    if x.is_cuda and x.dtype != torch.float32 and not x.requires_grad:
-        return head.cap(torch.mm(x, weight.T, out_dtype=torch.float32))
+    weight = head.unembed[tokens]
+    if x.is_cuda and x.dtype.itemsize == 2:
+        return head.cap(_UnroundedProduct.apply(x, weight.to(x.dtype)))
     return head.cap(linear(x, weight).float())
 
 
+class _UnroundedProduct(torch.autograd.Function):
+    """Half-precision inputs and float32 sums: in bfloat16, logits past 16 would be 0.125 apart."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (weight,) = context.saved_tensors
+        return gradient.to(weight.dtype) @ weight, None
+
+
+@full_float32()
 def log_probs(x: Tensor, head: Head, rows: Tensor, tokens: Tensor) -> Tensor:
     """For each i, the log-probability of `tokens[i]` after the last-layer residual `x[rows[i]]`."""
     normed = head.normalize(x).to(x.dtype)
-    width = max(1024, _CHUNK_LOGITS[x.device.type] // max(x.shape) // 64 * 64)
+    # Rows of the unembedding that have to be widened, or read from disk, fill a chunk too.
+    in_place = x.is_cuda and isinstance(head.unembed, Tensor) and head.unembed.dtype == x.dtype
+    height = max(1, len(x)) if in_place else max(x.shape)
+    width = max(1024, _LOGITS_PER_CHUNK[x.device.type] // height // 64 * 64)
+    if width >= len(head.unembed):
+        return vocabulary_logits(normed, head).log_softmax(-1)[rows, tokens]
     starts = range(0, len(head.unembed), width)
     picked = torch.zeros(len(tokens), device=x.device)
     # Made first: small tensors left between the chunks would stop glibc from reusing their memory.
-    totals = picked.new_empty(len(starts), len(x))
+    log_sums = picked.new_empty(len(starts), len(x))
     for chunk, start in enumerate(starts):
         logits = vocabulary_logits(normed, head, slice(start, start + width))
-        totals[chunk] = logits.logsumexp(-1)
+        log_sums[chunk] = logits.logsumexp(-1)
         # Chunks ascend, so the last one to pass this test is the token's own.
         columns = (tokens - start).clamp(0, logits.shape[1] - 1)
         picked = torch.where(tokens >= start, logits[rows, columns], picked)
-    return picked - totals.logsumexp(0)[rows]
+    return picked - log_sums.logsumexp(0)[rows]

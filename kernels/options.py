@@ -4,21 +4,26 @@ The norm's weight is folded into those rows, so a logit is a dot product with th
 times one scale a row, and the normed vector is never written.
 """
 
-import importlib.util
-import warnings
-from functools import cache
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from tailrace.kernels import checks, options_cuda
 from tailrace.kernels.head import Head
 from tailrace.kernels.linear import linear
+from tailrace.kernels.precision import full_float32
 
-MAX_FUSED = 26  # options; more are a matrix multiply
+# Fills its last argument, the logits before the soft cap, from the three of `project_options`.
+OptionsRoute: TypeAlias = Callable[[Tensor, Head, Tensor | None, Tensor], None]
+
+MAX_FUSED_OPTIONS = 26  # more are a matrix multiply
 BLOCK_ELEMENTS = 1 << 20  # of residuals: read twice, the second time from the cache
 _SMALL_TABLE = 32  # up to this, multiplying by every row is quicker than gathering some
 
 
+@full_float32()
 def reference(x: Tensor, head: Head, options: Tensor | None = None) -> Tensor:
     """`project_options` as the model computes it, in float32 or wider. It is differentiable."""
     normed = head.normalize(x)
@@ -28,11 +33,15 @@ def reference(x: Tensor, head: Head, options: Tensor | None = None) -> Tensor:
     return logits if options is None else logits.masked_fill(options < 0, -torch.inf)
 
 
-def project_options(x: Tensor, head: Head, options: Tensor | None = None) -> Tensor:
+@full_float32()
+def project_options(
+    x: Tensor, head: Head, options: Tensor | None = None, route: OptionsRoute | None = None
+) -> Tensor:
     """Float32 logits [rows, n_options] of residuals `x` [rows, d_model].
 
     `options` indexes rows of `head.unembed`: [n_options] when shared, [rows, n_options] when not,
-    None for all of them. An entry of -1 is padding, and its logit is -inf.
+    None for all of them. An entry of -1 is padding, and its logit is -inf. A `route` that is
+    given, `fused` or `blocked`, runs unchecked. That is for tests and benchmarks.
     """
     table = head.unembed
     if x.ndim != 2 or x.shape[1] != table.shape[1] or x.device != table.device:
@@ -48,47 +57,41 @@ def project_options(x: Tensor, head: Head, options: Tensor | None = None) -> Ten
     logits = x.new_empty(len(x), n_options, dtype=torch.float32)
     if not logits.numel():
         return logits
-    fused = x.is_cuda and n_options <= MAX_FUSED and _has_cupy()
-    (_fused if fused else _blocked)(x, head, options, logits)
+    route = route or _checked_route(x, head, options, n_options)
+    if route is None:
+        return reference(x, head, options)
+    route(x, head, options, logits)
     logits = head.cap(logits)
     return logits if options is None else logits.masked_fill_(options < 0, -torch.inf)
 
 
-def fold(head: Head, rows: Tensor | slice) -> tuple[Tensor, Tensor | None]:
-    """Float32 weights and offsets such that a logit is (x · weights) × scale + offset.
-
-    Under layer norm each row of weights sums to 0, so that any constant may be taken from x.
-    """
-    table = head.unembed[rows].float()
-    weights = table * head.norm_weight
-    if head.norm == "layer":
-        weights -= weights.mean(-1, keepdim=True)
-    return weights, None if head.norm_bias is None else (table * head.norm_bias).sum(-1)
-
-
-def _fused(x: Tensor, head: Head, options: Tensor | None, logits: Tensor) -> None:
-    from tailrace.kernels.options_cuda import launch
-
+def fused(x: Tensor, head: Head, options: Tensor | None, logits: Tensor) -> None:
+    """The route of a GPU: one kernel, which reads each residual once."""
     rows: Tensor | slice = slice(None)
     if options is not None and options.ndim == 1:
         rows, options = options, None
     elif options is not None and options.numel() < len(head.unembed):
         rows = options.flatten()
         options = torch.arange(len(rows), device=x.device).view(options.shape)
-    launch(x, *fold(head, rows), options, logits, layer_norm=head.norm == "layer", eps=head.eps)
+    weights, offsets = _fold_norm(head, rows)
+    layer_norm = head.norm == "layer"
+    options_cuda.launch(x, weights, offsets, options, logits, layer_norm=layer_norm, eps=head.eps)
 
 
-def _blocked(x: Tensor, head: Head, options: Tensor | None, logits: Tensor) -> None:
+def blocked(x: Tensor, head: Head, options: Tensor | None, logits: Tensor) -> None:
+    """The route of any device: a matrix multiply for each block of rows."""
     size = max(1, BLOCK_ELEMENTS * (64 if x.is_cuda else 1) // x.shape[1])
-    if options is not None and options.ndim == 2 and len(head.unembed) > _SMALL_TABLE:
+    shared: Tensor | slice = slice(None)
+    if options is not None and options.ndim == 1:
+        shared, options = options, None
+    if options is not None and len(head.unembed) > _SMALL_TABLE:
         size = max(1, size // options.shape[1])
         for part, chosen, out in zip(*(t.split(size) for t in (x, options, logits)), strict=True):
             # Gathering costs most here, and folding would be another pass over what is gathered.
             table = head.unembed.index_select(0, chosen.flatten().relu()).float()
             out[:] = (head.normalize(part)[:, None] @ table.unflatten(0, chosen.shape).mT)[:, 0]
         return
-    shared = options is not None and options.ndim == 1
-    weights, offsets = fold(head, options if shared else slice(None))  # type: ignore[arg-type]
+    weights, offsets = _fold_norm(head, shared)
     # One buffer for all blocks: a fresh one each time costs more in page faults than the work.
     scratch = logits.new_empty(min(size, len(x)), x.shape[1])
     for start in range(0, len(x), size):
@@ -101,12 +104,66 @@ def _blocked(x: Tensor, head: Head, options: Tensor | None, logits: Tensor) -> N
         squares = torch.linalg.vector_norm(part, dim=1, keepdim=True).square_()
         found = linear(part, weights).mul_(squares.div_(x.shape[1]).add_(head.eps).rsqrt_())
         found = found if offsets is None else found.add_(offsets)
-        logits[rows] = found if options is None or shared else found.gather(1, options[rows].relu())
+        logits[rows] = found if options is None else found.gather(1, options[rows].relu())
 
 
-@cache
-def _has_cupy() -> bool:
-    if importlib.util.find_spec("cupy") is None:
-        warnings.warn("The lens is slower without CuPy: pip install cupy-cuda13x", stacklevel=3)
-        return False
-    return True
+class _FoldedHead(NamedTuple):
+    """A logit is (x · weights) × scale + offset, where the scale is the norm's for that x."""
+
+    weights: Tensor  # float32 [n, d_model]
+    offsets: Tensor | None  # float32 [n]
+
+
+def _fold_norm(head: Head, rows: Tensor | slice) -> _FoldedHead:
+    """Under layer norm each row of weights sums to 0, so that any constant may be taken from x."""
+    table = head.unembed[rows].float()
+    weights = table * head.norm_weight
+    if head.norm == "layer":
+        weights -= weights.mean(-1, keepdim=True)
+    offsets = None if head.norm_bias is None else (table * head.norm_bias).sum(-1)
+    return _FoldedHead(weights, offsets)
+
+
+def _checked_route(
+    x: Tensor, head: Head, options: Tensor | None, n_options: int
+) -> OptionsRoute | None:
+    """The fastest route that equals the reference on this device, if any does."""
+    per_row = options is not None and options.ndim == 2
+    kind = x.dtype, x.shape[1], head.norm, per_row
+
+    def passes(name: str, route: OptionsRoute, count: int) -> bool:
+        def trial() -> checks.Comparison:
+            return _trial(route, x, head, count, per_row)
+
+        return checks.passes(name, x.device, trial, variant=(*kind, count))
+
+    fits = x.is_cuda and n_options <= MAX_FUSED_OPTIONS
+    if fits and passes("fused option projection", fused, n_options):
+        return fused
+    return blocked if passes("blocked option projection", blocked, 5) else None
+
+
+def _trial(
+    route: OptionsRoute, x: Tensor, like: Head, n_options: int, per_row: bool
+) -> checks.Comparison:
+    """Nineteen rows, which fill no last warp, with an outlier and a large mean among them."""
+    d_model, host = x.shape[1], torch.empty(0, dtype=torch.float32, device="cpu")
+    norm_weight, norm_bias = checks.noise(2, d_model, like=host, seed=1)
+    head = Head(
+        norm=like.norm,
+        eps=1e-2,
+        norm_weight=norm_weight,
+        norm_bias=norm_bias if like.norm == "layer" else None,
+        tokens=torch.arange(29),
+        unembed=checks.noise(29, d_model, like=host, seed=2) / d_model**0.5,
+        softcap=None,
+    )
+    rows = checks.noise(19, d_model, like=host) * torch.logspace(-1, 2, 19)[:, None]
+    rows[0, 0] = 19_000
+    rows[9] += 100
+    rows = rows.to(x.dtype)
+    options = (torch.arange(19 * n_options) * 7 % 29).view(19, n_options)
+    options = options if per_row else options[0]
+    actual = project_options(rows.to(x.device), head.to(x.device), options, route)
+    # As one row, since a row of one small logit would make its rounding look large.
+    return checks.Comparison(actual.flatten(), reference(rows.double(), head, options).flatten())

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-WARPS = 4  # a block
+WARPS = 4  # per thread block
 
-# Compiled with D (d_model), K (options), ROWS (a warp), WIDE (16-byte loads), OWN (options differ
-# by row), LAYER_NORM, and one of FLOAT32, FLOAT16 and BFLOAT16. It needs no header.
+# Compiled with D (d_model), K (options), ROWS (per warp), WIDE (16-byte loads), PER_ROW (options
+# differ by row), LAYER_NORM, and one of FLOAT32, FLOAT16 and BFLOAT16. It needs no header.
 SOURCE = r"""
 #if FLOAT32
 typedef float Element;
@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) project_options(
     const Element* __restrict__ x,          // [n_rows, D], rows `stride` apart
     const float* __restrict__ weights,      // [n_weights, D]
     const float* __restrict__ offsets,      // [n_weights], or null
-    const long long* __restrict__ options,  // [n_rows, K] if OWN
+    const long long* __restrict__ options,  // [n_rows, K] if PER_ROW
     float* __restrict__ logits,             // [n_rows, K]
     long long n_rows, long long stride, long long n_weights, float eps
 ) {
@@ -59,12 +59,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) project_options(
     }
     // Lane k finishes option k. Padding reads row 0, and the caller masks it.
     long long mine = lane < K ? lane : 0;
-    if (OWN) mine = options[first * K + mine];
+    if (PER_ROW) mine = options[first * K + mine];
     const bool known = mine < n_weights;
     if (mine < 0 || !known) mine = 0;
     int chosen[K];
 #pragma unroll
-    for (int k = 0; k < K; k++) chosen[k] = OWN ? __shfl_sync(0xffffffffu, (int)mine, k) : k;
+    for (int k = 0; k < K; k++) chosen[k] = PER_ROW ? __shfl_sync(0xffffffffu, (int)mine, k) : k;
 
     // Variance as E[x²] - E[x]² cancels when the mean is large. Taking a pivot near the mean from
     // x prevents that, and changes no logit, since rows of weights sum to 0.
@@ -137,10 +137,13 @@ def launch(
     eps: float,
 ) -> None:
     """Fill `logits` [rows, K] from every row of `weights`, or from each row's own `options`."""
-    x = x if x.stride(1) == 1 else x.contiguous()
+    (n_rows, d_model), n_options, size = x.shape, logits.shape[1], x.element_size()
+    wide_loads = d_model * size % 16 == 0
+    # An odd view is copied, so that it runs the kernel that was checked and not one of its own.
+    if x.stride(1) != 1 or (wide_loads and (x.data_ptr() % 16 or x.stride(0) * size % 16)):
+        x = x.clone(memory_format=torch.contiguous_format)
     options = None if options is None else options.contiguous()
     weights = weights.contiguous()
-    (n_rows, d_model), n_options, size = x.shape, logits.shape[1], x.element_size()
     # Each row of a warp takes one register a lane for each option.
     rows = 1 if options is not None else 4 if n_options <= 8 else 2
     constants = {
@@ -148,8 +151,8 @@ def launch(
         "K": n_options,
         "ROWS": rows,
         "WARPS": WARPS,
-        "WIDE": all(n % 16 == 0 for n in (x.data_ptr(), x.stride(0) * size, d_model * size)),
-        "OWN": options is not None,
+        "WIDE": wide_loads,
+        "PER_ROW": options is not None,
         "LAYER_NORM": layer_norm,
         str(x.dtype).removeprefix("torch.").upper(): True,
     }
@@ -168,7 +171,11 @@ def run(source: str, blocks: int, arguments: Sequence[Any], device: torch.device
     import cupy
 
     with cupy.cuda.Device(device.index):
-        stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream(device))
+        ours = torch.cuda.current_stream(device)
+        if hasattr(cupy.cuda.Stream, "from_external"):  # from CuPy 14, which deprecates the other
+            stream = cupy.cuda.Stream.from_external(ours)
+        else:
+            stream = cupy.cuda.ExternalStream(ours.cuda_stream, device.index)
         with stream:
             _kernel(source)((blocks,), (32 * WARPS,), tuple(arguments))
 

@@ -1,37 +1,158 @@
-"""Fewer passes over a CPU's memory for a block's norms and gate. A GPU gets that by compiling."""
+"""Fused norms, rotary embeddings and gates inside transformers' own blocks.
 
-import weakref
+Nothing is swapped for its name or its attributes, which can mislead: Cohere's norm has an RMS
+norm's, but subtracts the mean. The original runs on random input and weights, and is swapped only
+if it gives what our reference gives. The block's own code still calls each module, by its old path.
+"""
+
+import inspect
 from collections.abc import Callable
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
+
+from tailrace.kernels import checks, gate, rms_norm, rotary
+
+_ROTARY_FUNCTION = "apply_rotary_pos_emb"  # a global of each of transformers' modelling files
+_MLP_MAPS = ("gate_proj", "up_proj", "down_proj")
 
 
-def make_lean(block: nn.Module) -> None:
-    """For float32 only, where these differ from transformers' own by rounding alone."""
-    from transformers.activations import SiLUActivation
+class FusedRMSNorm(nn.Module):
+    def __init__(self, weight: nn.Parameter, eps: float, plus_one: bool) -> None:
+        super().__init__()
+        self.weight, self.eps, self.plus_one = weight, eps, plus_one
 
-    for module in block.modules():
-        if hasattr(module, "variance_epsilon"):
-            _replace_forward(module, _rms_norm)
-        elif hasattr(module, "gate_proj") and isinstance(module.act_fn, nn.SiLU | SiLUActivation):
-            _replace_forward(module, _gated_mlp)
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm.rms_norm(x, self.weight, eps=self.eps, plus_one=self.plus_one)
 
 
-def _replace_forward(module: nn.Module, lean: Callable[[Any, Tensor], Tensor]) -> None:
-    # Weak, or a cycle would keep the weights in memory after the model is closed.
-    plain, itself = type(module).forward, weakref.proxy(module)
-    module.forward = lambda x: (plain if x.requires_grad else lean)(itself, x)
+class FusedMLP(nn.Module):
+    """A SwiGLU MLP. `load_projections` gives it `gate_up_proj`, of which two others are parts."""
+
+    gate_proj: nn.Module
+    up_proj: nn.Module
+    gate_up_proj: nn.Module
+    down_proj: nn.Module
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        for name in _MLP_MAPS:
+            self.add_module(name, original.get_submodule(name))
+        self.act_fn = nn.SiLU()
+
+    def forward(self, x: Tensor) -> Tensor:
+        skipped = self.gate_proj, self.up_proj, self.act_fn
+        if any(module._forward_hooks or module._forward_pre_hooks for module in skipped):
+            neurons = self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+        else:
+            neurons = gate.swiglu(self.gate_up_proj(x))
+        y: Tensor = self.down_proj(neurons)
+        return y
 
 
-def _rms_norm(norm: Any, x: Tensor) -> Tensor:
-    length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    scale = length.square_().div_(x.shape[-1]).add_(norm.variance_epsilon).rsqrt_()
-    return (x * scale).mul_(norm.weight)
+def fuse(block: nn.Module, angles: tuple[Tensor, Tensor] | None, d_head: int) -> None:
+    """Swap what matches in a block that has no weights yet.
+
+    `angles` are the model's own cosines and sines at a few positions, [1, rows, width] on the CPU.
+    """
+    for path, module in list(block.named_modules()):
+        if fused := _as_rms_norm(module) or _as_swiglu_mlp(module):
+            block.set_submodule(path, fused)
+        elif angles and _rotates_as_we_do(type(module).forward, angles, d_head):
+            module.__class__ = _with_fused_rotary(type(module))
 
 
-def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
-    y: Tensor = mlp.down_proj(F.silu(mlp.gate_proj(x), inplace=True).mul_(mlp.up_proj(x)))
-    return y
+def _as_rms_norm(module: Any) -> FusedRMSNorm | None:
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(eps, float) or _state(module) != {"weight"} or module.weight.ndim != 1:
+        return None
+    width = len(module.weight)
+    # With a mean, which a layer norm would subtract, and with a row so small that eps counts.
+    x = (_noise(3, width) + 1) * torch.tensor([[eps**0.5], [1.0], [1e3]])
+    weight = _noise(width, seed=1)
+    for plus_one in (False, True):
+        expected = rms_norm.reference(x, weight, eps=eps, plus_one=plus_one)
+        if _matches(lambda: functional_call(module, {"weight": weight}, x), expected):
+            return FusedRMSNorm(module.weight, eps, plus_one)
+    return None
+
+
+def _as_swiglu_mlp(module: nn.Module) -> FusedMLP | None:
+    if not all(type(getattr(module, name, None)) is nn.Linear for name in _MLP_MAPS):
+        return None
+    # Small square stand-ins for the weights, since the real ones would take as long as a pass.
+    weights = {
+        name: _noise(8, 8, seed=seed) if name.endswith("weight") else _noise(8, seed=seed)
+        for seed, name in enumerate(sorted(_state(module)), 1)
+    }
+    if {name.partition(".")[0] for name in weights} != set(_MLP_MAPS):
+        return None
+
+    def project(name: str, x: Tensor) -> Tensor:
+        return F.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+    x = _noise(1, 3, 8) * torch.tensor([[0.1], [1.0], [1e3]])  # the last would meet any clamp
+    gate_and_up = torch.cat([project("gate_proj", x), project("up_proj", x)], -1)
+    expected = project("down_proj", gate.reference(gate_and_up))
+    matches = _matches(lambda: functional_call(module, weights, x), expected)
+    return FusedMLP(module) if matches else None
+
+
+def _rotates_as_we_do(forward: Any, angles: tuple[Tensor, Tensor], d_head: int) -> bool:
+    if not isinstance(forward, FunctionType) or _ROTARY_FUNCTION not in forward.__code__.co_names:
+        return False
+    cos, sin = angles
+    query, key = (_noise(1, heads, cos.shape[1], d_head, seed=heads) for heads in (3, 1))
+    if cos.shape[-1] % 2 or cos.shape[-1] > d_head:
+        return False
+    ours = rotary.reference(query.transpose(1, 2), key.transpose(1, 2), cos[0], sin[0])
+    return _matches(
+        lambda: torch.cat(forward.__globals__[_ROTARY_FUNCTION](query, key, cos, sin), 1),
+        torch.cat(ours, 2).transpose(1, 2),
+    )
+
+
+@cache
+def _with_fused_rotary(attention: Any) -> Any:
+    """A subclass whose `forward` is the same code, but finds our rotary function among its globals.
+
+    Patching transformers' module instead would also change the user's own models.
+    """
+    theirs = attention.forward
+    original = theirs.__globals__[_ROTARY_FUNCTION]
+
+    def rotate(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) != 4 or keywords:  # not the call that was compared
+            return original(*arguments, **keywords)
+        query, key, cos, sin = arguments
+        query, key = rotary.rotate(query.transpose(1, 2), key.transpose(1, 2), cos[0], sin[0])
+        return query.transpose(1, 2), key.transpose(1, 2)
+
+    names = theirs.__globals__ | {_ROTARY_FUNCTION: rotate}
+    forward = FunctionType(theirs.__code__, names, None, theirs.__defaults__, theirs.__closure__)
+    forward.__kwdefaults__ = theirs.__kwdefaults__
+    return type(attention.__name__, (attention,), {"forward": forward})
+
+
+def _state(module: nn.Module) -> set[str]:
+    """The names of a module's tensors. There are none if it takes more than one argument."""
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return set()
+    return {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+
+
+def _matches(original: Callable[[], Any], expected: Tensor) -> bool:
+    try:
+        actual = original()
+    except (RuntimeError, TypeError, ValueError):  # it takes other shapes, so it is something else
+        return False
+    return isinstance(actual, Tensor) and checks.relative_error(actual, expected) < 1e-5
+
+
+def _noise(*shape: int, seed: int = 0) -> Tensor:
+    return checks.noise(*shape, like=torch.empty(0, dtype=torch.float32, device="cpu"), seed=seed)

@@ -11,6 +11,7 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.kernels.hashing import short_digest
 
+_ROW_SHIFT = 61
 _8B = {
     "model_type": "llama",
     "hidden_size": 4096,
@@ -36,7 +37,10 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 class RandomCheckpoint(Checkpoint):
-    """One of `SHAPES`, with any of its config's values replaced. It has no tokenizer."""
+    """One of `SHAPES`, with any of its config's values replaced.
+
+    Its weights are the same on every device. It has no tokenizer.
+    """
 
     def __init__(self, shape: str, **overrides: Any) -> None:
         from transformers import AutoConfig
@@ -53,10 +57,10 @@ class RandomCheckpoint(Checkpoint):
         return "lm_head.weight"
 
     def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
-        return _draw(name, like.new_empty(tuple(shape)))
+        return _draw_quickly(name, tuple(shape), like).clone(memory_format=torch.contiguous_format)
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
-        return self.tensor(name, (self.vocab_size if ids else 0, self.d_model), torch.empty(0))[ids]
+        return _draw_quickly(name, (self.vocab_size, self.d_model), torch.empty(0))[ids]
 
 
 class Untrained(Checkpoint):
@@ -76,15 +80,31 @@ class Untrained(Checkpoint):
         return self.trained.unembedding_name
 
     def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
-        # Rounded to bfloat16, so that `rows` has the values that a half-precision model holds.
-        return _draw(name, torch.empty(tuple(shape))).bfloat16().to(like)
+        sizes = tuple(shape)
+        return _draw(name, sizes, fan_in=sizes[-1] if len(sizes) > 1 else None).to(like)
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
         return self.tensor(name, (self.vocab_size, self.d_model), torch.empty(0))[ids]
 
 
-def _draw(name: str, weight: Tensor) -> Tensor:
-    generator = torch.Generator(weight.device).manual_seed(zlib.crc32(name.encode()))
-    if weight.ndim == 1:
-        return weight.uniform_(0.5, 1.5, generator=generator)
-    return weight.normal_(std=weight.shape[-1] ** -0.5, generator=generator)
+def _draw(name: str, shape: tuple[int, ...], fan_in: int | None) -> Tensor:
+    """A matrix's values, or with no `fan_in` a norm's. They are drawn on the CPU, since a GPU's
+    generator gives others, and rounded to bfloat16, so that every precision holds the same."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    values = torch.empty(shape, dtype=torch.float32)
+    if fan_in is None:
+        return values.uniform_(0.5, 1.5, generator=generator).bfloat16()
+    return values.normal_(std=fan_in**-0.5, generator=generator).bfloat16()
+
+
+def _draw_quickly(name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """A matrix's rows overlap in one short random run, since 8B draws would take a CPU a minute.
+
+    Shifted copies of white noise are as nearly orthogonal as independent draws. The result is a
+    view, on the device and type of `like`.
+    """
+    if len(shape) == 1:
+        return _draw(name, shape, fan_in=None).to(like)
+    rows, columns = shape
+    run = _draw(name, ((rows - 1) * _ROW_SHIFT + columns,), fan_in=columns)
+    return run.to(like).as_strided(shape, (_ROW_SHIFT, 1))

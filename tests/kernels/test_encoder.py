@@ -1,13 +1,16 @@
 """Sparse encoding against float64: the CPU path, Triton in its interpreter, and on a GPU."""
 
+import importlib
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 
-from tailrace.kernels import encoder as module
-from tailrace.kernels.encoder import Encoder, encode, reference, top_k
+from tailrace.kernels import encoder_blocked, encoder_reference
+from tailrace.kernels.encoder import Encoder, encode, reference, start_encoding, top_k
+from tests.pretend_gpu.counts import counting
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -22,11 +25,6 @@ def make(rows, d_model, n_latents, k=None, dtypes=(F32, F32), gain=True, shift=0
         k=k,
     )
     return torch.randn(rows, d_model).to(dtypes[0]), encoder
-
-
-def moved(encoder, device):
-    tensors = {name: t.to(device) for name, t in vars(encoder).items() if torch.is_tensor(t)}
-    return replace(encoder, **tensors)
 
 
 def assert_exact(code, x, encoder):
@@ -51,25 +49,29 @@ def assert_exact(code, x, encoder):
     assert ((kept == (values > edge)) | ((values - edge).abs() < tolerance)).all()
 
 
-@pytest.fixture(params=["cpu", "interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["reference", "cpu", "interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def run(request, monkeypatch):
-    """`encode` by one of its three routes."""
+    """`encode` by each route. The route is named, so that the reference cannot step in for it."""
+    monkeypatch.setattr(encoder_blocked, "BLOCK_ROWS", 50)
+    monkeypatch.setattr(encoder_blocked, "BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(encoder_reference, "DENSE_ELEMENTS", 5000)
     device = "cuda" if request.param == "cuda" else "cpu"
-    monkeypatch.setattr(module, "BLOCK_ROWS", 50)
-    monkeypatch.setattr(module, "BLOCK_ELEMENTS", 1)
+    route = {"reference": encoder_reference, "cpu": encoder_blocked}.get(request.param)
+    route = route or triton_route()
+    context = nullcontext()
+    if request.param == "interpreted":
+        from tests.kernels.compiling import interpreting
 
-    def route(x, encoder):
-        return encode(x.to(device), moved(encoder, device)).cpu()
+        context = interpreting()
+    with context:
+        yield lambda x, encoder: encode(x.to(device), encoder.to(device), route).cpu()
 
-    if request.param != "interpreted":
-        yield route
-        return
+
+def triton_route():
     pytest.importorskip("triton")
-    from tests.kernels.compiling import interpreting
-
-    monkeypatch.setattr(module, "_fuses", lambda x: True)
-    with interpreting():
-        yield route
+    return importlib.import_module("tailrace.kernels.encoder_triton")
 
 
 @pytest.mark.parametrize("k", [None, 1, 33])
@@ -129,9 +131,8 @@ def test_every_active_latent_is_kept_however_many(run, shift, count):
 
 
 @pytest.mark.parametrize("k", [None, 2])
-def test_rows_are_taken_in_turns_and_may_be_strided_or_none(run, k, monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setattr("tailrace.kernels.encoder_triton.TURN_ELEMENTS", 3 * 4096)
+def test_rows_are_taken_in_chunks_and_may_be_strided_or_none(run, k, monkeypatch):
+    monkeypatch.setattr(triton_route(), "CHUNK_ELEMENTS", 3 * 4096)
     x, encoder = make(14, 24, 90, k)
     assert_exact(run(x[::2], encoder), x[::2], encoder)
     assert run(x[:0], encoder).shape == (0, 90)
@@ -139,17 +140,17 @@ def test_rows_are_taken_in_turns_and_may_be_strided_or_none(run, k, monkeypatch)
 
 @pytest.mark.parametrize("seed", range(24))
 def test_the_cpu_path_and_the_reference_at_any_size(seed, monkeypatch):
-    monkeypatch.setattr(module, "BLOCK_ELEMENTS", 1 << 16)
+    monkeypatch.setattr(encoder_blocked, "BLOCK_ELEMENTS", 1 << 16)
     draw = random.Random(seed)
     rows, n_latents = draw.choice([1, 17, 129, 513]), int(2 ** draw.uniform(0, 12))
     k = min(draw.choice([0, 1, 8, 200]), n_latents) or None
     x, encoder = make(rows, 9, n_latents, k, shift=draw.uniform(-3, 1))
-    assert_exact(encode(x, encoder), x, encoder)
+    assert_exact(encode(x, encoder, encoder_blocked), x, encoder)
     assert_exact(reference(x[:9], encoder).to_sparse(), x[:9], encoder)
 
 
 def test_group_maxima(monkeypatch):
-    monkeypatch.setattr(module, "BLOCK_ELEMENTS", 1)
+    monkeypatch.setattr(encoder_blocked, "BLOCK_ELEMENTS", 1)
     x, encoder = make(17, 9, 700, 7, shift=-2.5)
     encoder = replace(encoder, grouped=True)
     groups = (x @ encoder.weight.T * encoder.gain + encoder.bias).view(17, 7, 100).relu()
@@ -159,15 +160,14 @@ def test_group_maxima(monkeypatch):
 
 
 def test_programs_cover_every_tile_once():
-    pytest.importorskip("triton")
-    from tailrace.kernels import encoder_triton
+    encoder_triton = triton_route()
     from tests.kernels.compiling import interpreting
 
     # More than one band of 16 row tiles, the last one short.
     x, encoder = make(18 * 128 + 1, 16, 65, shift=-2)
     with interpreting():
-        ((keys, _),) = encoder_triton.above(x, encoder)
-    assert torch.equal(keys, reference(x, encoder).flatten().nonzero()[:, 0])
+        active = encoder_triton.above_threshold(x, encoder)()
+    assert torch.equal(active.places, reference(x, encoder).flatten().nonzero()[:, 0])
 
 
 @pytest.mark.parametrize("arch", [80, 90])
@@ -181,20 +181,20 @@ def test_programs_cover_every_tile_once():
     ],
 )
 def test_kernels_compile_without_spills(arch, rows, d_model, n_latents, k, dtypes):
-    pytest.importorskip("triton")
-    from tailrace.kernels import encoder_triton
+    encoder_triton = triton_route()
     from tests.kernels.compiling import compiling
 
     x, encoder = make(rows, d_model, n_latents, None, dtypes)
     with compiling(arch) as kernels:
         encoder_triton.top_k(x, encoder, torch.empty(rows, k), torch.empty(rows, k).long())
-        list(encoder_triton.above(x, encoder))
+        encoder_triton.above_threshold(x, encoder)
     assert [kernel.name for kernel in kernels] == ["_shortlist", "_mend", "_above"]
     tensor_cores = "wgmma" if arch == 90 and rows > 32 else "mma.sync"
     assert all(tensor_cores in kernel.asm["ptx"] for kernel in kernels[::2])
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("inputs of several gigabytes")
 @pytest.mark.parametrize("k", [None, 192])
 @pytest.mark.parametrize(
     ("rows", "d_model", "n_latents"),
@@ -208,13 +208,14 @@ def test_sizes_whose_offsets_pass_32_bits(rows, d_model, n_latents, k):
         weight=weight.mul_(d_model**-0.5), bias=bias, threshold=None if k else bias + 3, k=k
     )
     last = torch.arange(rows - 4, rows, device="cuda")
-    assert_exact(encode(x, encoder).index_select(0, last).coalesce(), x[last], encoder)
+    code = encode(x, encoder, triton_route())
+    assert_exact(code.index_select(0, last).coalesce(), x[last], encoder)
 
 
 @pytest.mark.gpu
 def test_top_k_never_waits_for_the_gpu():
     x, encoder = make(4, 256, 4096, 32, (BF16, BF16))
-    x, encoder = x.cuda(), moved(encoder, "cuda")
+    x, encoder = x.cuda(), encoder.to("cuda")
     top_k(x, encoder)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         values, latents = top_k(x, encoder)
@@ -222,3 +223,31 @@ def test_top_k_never_waits_for_the_gpu():
     graph.replay()
     code = values.new_zeros(4, 4096).scatter_add(1, latents, values)
     assert_exact(code.to_sparse(), x, encoder)
+
+
+@pytest.mark.gpu
+@pytest.mark.pretend
+@pytest.mark.parametrize("k", [None, 32])
+def test_batches_are_started_without_a_wait_and_finished_with_one(k):
+    x, encoder = make(70, 16, 300, k, shift=-1.5)  # some rows have fewer than k
+    batches, on_gpu = x.cuda().split(35), encoder.to("cuda")
+    encode(batches[0], on_gpu)
+    with counting() as starting:
+        started = [start_encoding(batch, on_gpu) for batch in batches]
+    with counting() as finishing:
+        codes = [finish() for finish in started]
+    assert not starting.of("wait") and not starting.of("pageable copy"), starting
+    assert len(finishing.of("wait")) <= len(batches), finishing
+    for code, rows in zip(codes, x.split(35), strict=True):
+        assert_exact(code.cpu(), rows, encoder)
+
+
+@pytest.mark.gpu
+@pytest.mark.pretend
+def test_an_encoder_that_outgrew_its_list_is_not_run_twice_again():
+    x, encoder = make(3, 20, 300, shift=50)
+    x, encoder, route = x.cuda(), encoder.to("cuda"), triton_route()
+    for launches in (2, 1):
+        with counting() as counts:
+            encode(x, encoder, route)
+        assert len(counts.of("launch", what="_above")) == launches

@@ -1,15 +1,18 @@
 """Option projection against float64: the CPU path, the CUDA source on the CPU, and on a GPU."""
 
 import shutil
+import sys
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tailrace.kernels import options as module
 from tailrace.kernels import options_cuda
 from tailrace.kernels.head import Head
-from tailrace.kernels.options import project_options, reference
+from tailrace.kernels.options import blocked, fused, project_options, reference
 from tests.kernels import warps
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -63,40 +66,45 @@ def assert_exact(logits, *inputs):
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    monkeypatch.setattr(module, "BLOCK_ELEMENTS", 5000)
+def path(request, monkeypatch):
+    """A device, and `project_options` by a named route, so that no other can step in for it."""
+    monkeypatch.setattr("tailrace.kernels.options.BLOCK_ELEMENTS", 5000)
     if request.param == "emulated":
         if not shutil.which("g++"):
             pytest.skip("needs g++")
         monkeypatch.setattr(options_cuda, "run", warps.run)
-        monkeypatch.setattr(module, "_blocked", lambda *a: module._fused(*a[:3], a[3].fill_(99)))
-    if request.param == "cuda":
-        monkeypatch.setattr(module, "_blocked", None)  # so that the kernel is what runs
-    return "cuda" if request.param == "cuda" else "cpu"
+
+    def route(x, head, options, logits):
+        (blocked if request.param == "cpu" else fused)(x, head, options, logits.fill_(99))
+
+    return "cuda" if request.param == "cuda" else "cpu", partial(project_options, route=route)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
-def test_logits_equal_float64(device, case):
+def test_logits_equal_float64(path, case):
+    device, project = path
     for rows in (1, 17, 129):
         x, head, options = make(*case, rows)
-        assert_exact(project_options(x.to(device), head.to(device), options), x, head, options)
+        assert_exact(project(x.to(device), head.to(device), options), x, head, options)
 
 
-def test_views_that_are_strided_or_misaligned(device):
+def test_views_that_are_strided_or_misaligned(path):
+    device, project = path
     x, head, options = make(BF16, "layer", 48, 5, True, 9)
     fenced = torch.full((19, 64), torch.nan, dtype=BF16, device=device)
     for start in (8, 3):
         view = fenced.fill_(torch.nan)[1:-1, start : start + 48].copy_(x)
-        assert_exact(project_options(view, head.to(device), options), x, head, options)
+        assert_exact(project(view, head.to(device), options), x, head, options)
     turned = x.to(device).T.contiguous().T, head.to(device), options.int().T.contiguous().T
-    assert_exact(project_options(*turned), x, head, options)
-    assert project_options(x[:0].to(device), head.to(device), options[:0]).shape == (0, 5)
+    assert_exact(project(*turned), x, head, options)
+    assert project(x[:0].to(device), head.to(device), options[:0]).shape == (0, 5)
 
 
-def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other(device):
+def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other(path):
+    device, project = path
     x, head, options = make(*CASES[6])
     x[4, 100] = torch.nan
-    logits = project_options(x.to(device), head.to(device), options)
+    logits = project(x.to(device), head.to(device), options)
     assert logits.isnan().all(1).tolist() == logits.isnan().any(1).tolist()
     assert logits.isnan().any(1).nonzero().tolist() == [[4]]
 
@@ -126,7 +134,7 @@ def test_the_cuda_kernel_compiles_without_spills(arch, monkeypatch):
     monkeypatch.setattr(options_cuda, "run", lambda source, *_: sources.append(source))
     hardest = [(BF16, "layer", 4096, k, own, 40) for k, own in [(4, 0), (8, 0), (26, 0), (26, 1)]]
     for case in CASES + hardest:
-        module._fused(*make(*case), torch.empty(17, case[3]))
+        fused(*make(*case), torch.empty(17, case[3]))
     for source in sources:
         program = nvrtc.createProgram(source, "options.cu", [], [])
         nvrtc.compileProgram(program, [f"-arch=sm_{arch}", "-std=c++17", "-ftz=true"])
@@ -135,10 +143,32 @@ def test_the_cuda_kernel_compiles_without_spills(arch, monkeypatch):
         nvrtc.destroyProgram(program)
 
 
+@pytest.mark.parametrize("version", [13, 14])
+def test_the_launch_is_on_torchs_stream_with_either_cupy(version, monkeypatch):
+    events = []
+
+    @contextmanager
+    def entered(name):
+        events.append(name)
+        yield
+
+    cuda = SimpleNamespace(Device=lambda index: entered(f"device {index}"), Stream=object)
+    if version == 14:
+        cuda.Stream = SimpleNamespace(from_external=lambda s: entered(f"stream {s.cuda_stream}"))
+    else:
+        cuda.ExternalStream = lambda pointer, device_id: entered(f"stream {pointer}")
+    cupy = SimpleNamespace(cuda=cuda, RawKernel=lambda *_: lambda *_: events.append("launch"))
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=77))
+    options_cuda.run(f"// CuPy {version}", 1, [], torch.device("cuda", 1))
+    assert events == ["device 1", "stream 77", "launch"]
+
+
 @pytest.mark.gpu
+@pytest.mark.real_gpu("an input of four gigabytes")
 def test_more_than_2_to_the_31_elements_on_a_side_stream():
     _, head, _ = make(*CASES[0])
     with torch.cuda.stream(torch.cuda.Stream()):
         x = torch.randn((1 << 19) + 3, 4096, device="cuda", dtype=BF16)
-        logits, last = project_options(x, head.to("cuda"))[-9:].cpu(), x[-9:].cpu()
+        logits, last = project_options(x, head.to("cuda"), route=fused)[-9:].cpu(), x[-9:].cpu()
     assert_exact(logits, last, head, None)

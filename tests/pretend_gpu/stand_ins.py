@@ -1,16 +1,15 @@
-"""Our own kernels on the pretend device. Triton's interpreter is too slow for whole jobs."""
+"""Our kernels and Liger's, on the host. Triton's interpreter is too slow for whole jobs."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tailrace.kernels import encoder, encoder_triton, options_cuda
+from tailrace.kernels import encoder_reference, gate, options_cuda, rotary
+from tailrace.kernels.encoder import Encoder
 from tests.kernels import warps
 from tests.pretend_gpu.kernels import STAND_INS, run_kernel
 from tests.pretend_gpu.streams import machine
-from tests.pretend_gpu.tensors import on_host
 
 
 def attend_tile(*arguments: Any, CAPPED: bool, TILE: int, **constants: Any) -> None:
@@ -28,26 +27,57 @@ def attend_tile(*arguments: Any, CAPPED: bool, TILE: int, **constants: Any) -> N
         out[own] = torch.einsum("hqk,khd->qhd", weights, v)
 
 
-def _host_encoder(on_device: encoder.Encoder) -> encoder.Encoder:
-    return encoder.Encoder(**{name: on_host(value) for name, value in vars(on_device).items()})
+def shortlist(*arguments: Any, **constants: Any) -> None:
+    """It only fills its outputs. `mend` finds the whole answer."""
+    for output in arguments[4:7]:
+        output.zero_()
 
 
-def top_k(x: Any, weights: encoder.Encoder, values: Any, latents: Any) -> None:
-    def step() -> None:
-        values.host[:], latents.host[:] = encoder.top_k(x.host, _host_encoder(weights))
+def mend(*arguments: Any, **constants: Any) -> None:
+    x, weight, gain, bias = arguments[:4]
+    values, latents, k = arguments[-3:]
+    encoder = Encoder(weight=weight, gain=gain, bias=bias, k=k)
+    encoder_reference.top_k(x, encoder, values[: len(x)], latents[: len(x)])
 
-    run_kernel("top_k", step, [x, values, latents, *vars(weights).values()])
+
+def above(*arguments: Any, **constants: Any) -> None:
+    x, weight, gain, bias, threshold, places, values, count, room = arguments[:9]
+    encoder = Encoder(weight=weight, gain=gain, bias=bias, threshold=threshold)
+    active = encoder_reference.above_threshold(x, encoder)()
+    count += len(active.places)
+    for output, found in zip((places, values), active, strict=True):
+        output[: len(found)] = found.flip(0)[:room]  # the kernel's order is not the rows'
 
 
-def above(x: Any, weights: encoder.Encoder) -> Iterator[tuple[Tensor, Tensor]]:
-    run_kernel("above", lambda: None, [x, *vars(weights).values()])
-    keys, values = encoder._above(x.host, _host_encoder(weights))
-    yield keys.to(x.device), values.to(x.device)
+def rope(*arguments: Any, rd: int, BACKWARD_PASS: bool, **constants: Any) -> None:
+    query, key, query_out, key_out, cos, sin = arguments[:6]
+    sin = -sin if BACKWARD_PASS else sin
+    wide = (tensor.float() for tensor in (query, key, cos[:, :rd], sin[:, :rd]))
+    query_out[:], key_out[:] = rotary.reference(*wide)
+
+
+def swiglu(gate_and_up: Tensor, out: Tensor, *strides: int, **constants: Any) -> None:
+    out[:] = gate.reference(gate_and_up.float())
+
+
+def swiglu_backward(
+    gradient: Tensor, gate_and_up: Tensor, out: Tensor, *strides: int, **constants: Any
+) -> None:
+    gates, ups = gate_and_up.float().chunk(2, -1)
+    at_gates = torch.ops.aten.silu_backward(gradient * ups, gates)
+    out[:] = torch.cat([at_gates, gradient * torch.nn.functional.silu(gates)], -1)
 
 
 def install() -> None:
-    STAND_INS["attend_tile"] = attend_tile
-    vars(encoder_triton).update(top_k=top_k, above=above)
+    STAND_INS.update(
+        attend_tile=attend_tile,
+        _shortlist=shortlist,
+        _mend=mend,
+        _above=above,
+        _triton_rope_strided=rope,
+        _swiglu_fused_gate_up_forward_kernel=swiglu,
+        _swiglu_fused_gate_up_backward_kernel=swiglu_backward,
+    )
     real_launch = options_cuda.launch
 
     def launch(*arguments: Any, **options: Any) -> None:
