@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from tailrace.jobs.core.printing import decimal
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -58,7 +60,7 @@ class Result:
         def cell(value: object) -> str:
             if isinstance(value, list):
                 return " ".join(map(cell, value))
-            return f"{value:.3f}" if isinstance(value, float) else str(value)
+            return decimal(value) if isinstance(value, float) else str(value)
 
         rows = self.summary.slice(0, _SHOWN_ROWS).to_pylist()
         return [["" if value is None else cell(value) for value in row.values()] for row in rows]

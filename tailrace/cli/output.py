@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tailrace.cli.command import Report
+from tailrace.jobs.core.printing import decimal
 
 _GAP = 2  # spaces between columns
 _WRAPPED = 16  # text may be wrapped down to this width; a number never is
@@ -54,7 +55,7 @@ def printable(text: str) -> str:
 
 
 def _columns(rows: Sequence[Mapping[str, Any]]) -> list[_Column]:
-    """`low` and `high`, or `x_low` and `x_high`, join the figure that comes before them."""
+    """`low` and `high`, or `x_low` and `x_high`, join the metric that comes before them."""
     names = dict.fromkeys(name for row in rows for name in row)
     values = {name: [row.get(name) for row in rows] for name in names}
     columns: list[_Column] = []
@@ -69,18 +70,18 @@ def _columns(rows: Sequence[Mapping[str, Any]]) -> list[_Column]:
     return columns
 
 
-def _with_intervals(figure: _Column, lows: list[Any], highs: list[Any]) -> _Column:
+def _with_intervals(metric: _Column, lows: list[Any], highs: list[Any]) -> _Column:
     between = " to " if any(low is not None and low < 0 for low in lows) else "–"
     intervals = [
         "" if low is None else f" ({_cell(low)}{between}{_cell(high)})"
         for low, high in zip(lows, highs, strict=True)
     ]
     if not (width := max(map(len, intervals))):
-        return figure
-    cells = [f"{cell}{text:<{width}}" for cell, text in zip(figure.cells, intervals, strict=True)]
-    # Cells of one length keep their figures in line when they are set to the left.
+        return metric
+    cells = [f"{cell}{text:<{width}}" for cell, text in zip(metric.cells, intervals, strict=True)]
+    # Cells of one length keep their numbers in line when they are set to the left.
     longest = max(map(len, cells))
-    return _Column(f"{figure.name} (95%)", [cell.rjust(longest) for cell in cells], numeric=True)
+    return _Column(f"{metric.name} (95%)", [cell.rjust(longest) for cell in cells], numeric=True)
 
 
 def _split(columns: list[_Column], width: int) -> Iterator[list[_Column]]:
@@ -120,7 +121,7 @@ def _table(columns: list[_Column], width: int) -> str:
 
 def _cell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.3f}" if value == 0 or abs(value) >= 1e-3 else f"{value:.2e}"
+        return decimal(value)
     if isinstance(value, list | tuple):
         return ", ".join(map(_cell, value))
     if isinstance(value, Mapping):
