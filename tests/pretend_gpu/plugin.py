@@ -7,6 +7,7 @@ from collections.abc import Generator
 
 import pytest
 
+from tailrace.kernels import checks
 from tests.gpus import gpus_needed
 from tests.pretend_gpu.streams import CAPACITY, machine, synchronize
 
@@ -26,7 +27,11 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call() -> Generator[None, None, None]:
     """A test also fails for the faults that could not be raised where they happened."""
+    known = len(checks.verdicts())
     yield
+    # A kernel that fails its first-use check would otherwise pass, through its reference.
+    failed = [verdict for verdict in checks.verdicts()[known:] if verdict.fault]
+    assert not failed
     for index in range(machine.visible):
         synchronize(index)
     assert not machine.faults, "\n".join(sorted(set(machine.faults)))

@@ -162,7 +162,8 @@ class Event:
         return True
 
     def synchronize(self) -> None:
-        if self.stream:
+        done = all(machine.host.covers(Tick(*work)) for work in self.clock.items())
+        if self.stream and not done:
             self.stream.note("wait", "event")
         machine.wait_for(self.clock)
 
