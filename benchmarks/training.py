@@ -15,10 +15,11 @@ import transformers
 
 import tailrace
 from benchmarks.timing import seconds
-from tailrace.jobs.sae.quality import held_out_figures
-from tailrace.jobs.sae.settings import Schedule, TrainSettings
+from tailrace.jobs.sae.quality import held_out_metrics
+from tailrace.jobs.sae.schedule import TrainingSchedule
+from tailrace.jobs.sae.settings import CorpusSettings, TrainingSettings
 from tailrace.jobs.sae.sources import ModelRows, read_corpus
-from tailrace.jobs.sae.trainer import Trainer
+from tailrace.jobs.sae.trainer import SAETrainer
 
 MODEL, LAYER, CONTEXT = "HuggingFaceTB/SmolLM2-135M", 9, 128
 CORPUS = Path(__file__).parents[2] / "shared" / "data" / "wikitext2" / "valid.txt"
@@ -55,7 +56,7 @@ def train_sparsify(model, ids, optimizer, lr):
             log_to_wandb=False,
             save_dir=folder,
         )
-        time = seconds(sparsify.Trainer(config, data, model).fit)
+        time = seconds(sparsify.SAETrainer(config, data, model).fit)
         return time, tailrace.load_sae(folder)
 
 
@@ -74,10 +75,10 @@ def lookup_model(x):
 
 
 def train_on_rows(x):
-    recipe = Schedule.of(TrainSettings(**SETTINGS), [len(x)], x.shape[1]).recipe
-    trainer = Trainer.begin(recipe, x, x.device)
+    config = TrainingSchedule.of(TrainingSettings(**SETTINGS), [len(x)], x.shape[1]).config
+    trainer = SAETrainer.begin(config, x, x.device)
     for _ in range(SETTINGS["epochs"]):
-        for rows in torch.randperm(len(x)).tensor_split(recipe.steps // SETTINGS["epochs"]):
+        for rows in torch.randperm(len(x)).tensor_split(config.steps // SETTINGS["epochs"]):
             trainer.learn(x[rows])
     return trainer.finished(LAYER)
 
@@ -85,12 +86,12 @@ def train_on_rows(x):
 def main():
     model = tailrace.load(MODEL, device="cpu")
     texts = documents(model.tokenizer)
-    source = ModelRows(model, read_corpus(texts, None, "utf-8"), **SPLIT)
+    source = ModelRows(model, read_corpus(CorpusSettings(corpus=texts)), TrainingSettings(**SPLIT))
     x = torch.cat([part[LAYER] for part in source.read(range(len(source.sizes)), [LAYER])])
     held_out, tokens = source.read_held_out([LAYER])[LAYER], len(x) * SETTINGS["epochs"]
 
     def report(name, time, sae):
-        figure = held_out_figures(sae, held_out)["unexplained_variance"]
+        figure = held_out_metrics(sae, held_out)["unexplained_variance"]
         print(f"  {name:<28}{tokens / time:>8,.0f} tokens/s, unexplained {figure:.3f}", flush=True)
         return figure
 

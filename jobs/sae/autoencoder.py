@@ -1,10 +1,9 @@
 """A sparse autoencoder of the residual stream: every supported format in one form."""
 
-import hashlib
 import json
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +11,18 @@ from torch import Tensor
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.kernels.encoder import Encoder, encode, reference
+from tailrace.kernels.hashing import sha256
+from tailrace.kernels.precision import full_float32
 
 Normalize = Literal["none", "center", "length", "standardize"]
+
+
+class _Normalized(NamedTuple):
+    """The encoder's input, and the mean and scale that take a reconstruction back."""
+
+    input: Tensor
+    mean: Tensor | float = 0.0
+    scale: Tensor | float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -34,8 +43,9 @@ class SAE:
     threshold: Tensor | None = None  # [n_latents]
     gain: Tensor | None = None  # [n_latents]
     subtract_b_dec: bool = True
-    normalize: Normalize = "none"  # of each row: zero mean, length √d_model, or zero mean, unit std
+    normalize: Normalize = "none"  # of each row: zero mean, norm √d_model, or zero mean, unit std
     W_skip: Tensor | None = None  # [d_model, d_model]; adds x @ W_skip.T to the reconstruction
+    check_fit: bool = True  # try it on a model's residuals before MechELK uses it
 
     def __post_init__(self) -> None:
         if self.W_dec.ndim != 2 or not self.W_dec.numel():
@@ -74,16 +84,16 @@ class SAE:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with any weight or setting that changes the numbers, and not with the device."""
-        digest = hashlib.sha256()
+        parts: list[Any] = []
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, Tensor):
                 stored = value.T if field.name == "W_enc" else value
-                digest.update(stored.cpu().flatten().view(torch.uint8).numpy().data)
+                parts.append(stored.cpu().flatten().view(torch.uint8).numpy())
                 value = [str(value.dtype), *value.shape]
-            if field.name != "layer":
-                digest.update(json.dumps([field.name, value]).encode())
-        return digest.hexdigest()[:32]
+            if field.name not in ("layer", "check_fit"):
+                parts.append(json.dumps([field.name, value]).encode())
+        return sha256(*parts)[:32]
 
     def to(
         self, device: torch.device | str | None = None, dtype: torch.dtype | None = None
@@ -98,32 +108,39 @@ class SAE:
 
     def encode(self, x: Tensor) -> Tensor:
         """The code of `x` [rows, d_model]: sparse (COO) float32 [rows, n_latents], on `device`."""
-        u = self._normalized(x)[0]
+        u = self.encoder_input(x)
         # A NaN loses every comparison, so its row would get an empty code.
         if u.numel() and not torch.stack(u.aminmax()).isfinite().all():
             raise InputError("the vectors to encode hold NaN or infinity")
         return encode(u, self.encoder)
 
+    @full_float32()
     def encode_dense(self, x: Tensor) -> Tensor:
         """The code as a dense tensor, for a few rows. Differentiable, and never waits for a GPU."""
-        return reference(self._normalized(x)[0], self.encoder)
+        return reference(self.encoder_input(x), self.encoder)
 
-    def decode(self, code: Tensor, x: Tensor | None = None) -> Tensor:
+    def encoder_input(self, x: Tensor) -> Tensor:
+        """`x` [rows, d_model] as `encoder` takes it: on `device`, and normalised if need be."""
+        return self._normalized(x).input
+
+    @full_float32()
+    def decode(self, code: Tensor, x: Tensor | None = None, *, widen: bool = True) -> Tensor:
         """Float32 [rows, d_model] from a sparse or dense code.
 
         An autoencoder that normalises each row, or has a skip connection, also needs the input `x`.
+        Without `widen`, a 16-bit decoder's sums are rounded to 16 bits, which is quicker.
         """
         if code.ndim != 2 or code.shape[1] != self.n_latents:
             raise InputError(f"a code is [rows, {self.n_latents}], not {list(code.shape)}")
         code = code.to(self.device).to_sparse_coo().coalesce()
         (rows, latents), weights = code.indices(), self.W_dec
-        if weights.dtype != torch.float32:
+        if widen and weights.dtype != torch.float32:
             used, latents = latents.unique(return_inverse=True)
             weights = weights[used].float()
         starts = torch.searchsorted(rows, torch.arange(len(code), device=self.device))
-        values = code.values().float()
+        values = code.values().to(weights.dtype)
         y = F.embedding_bag(latents, weights, starts, mode="sum", per_sample_weights=values)
-        y += self.b_dec
+        y = y + self.b_dec
         if self.normalize == "none" and self.W_skip is None:
             return y
         if x is None:
@@ -138,7 +155,7 @@ class SAE:
 
     @cached_property
     def encoder(self) -> Encoder:
-        """What the kernels take."""
+        """The encoder as the kernels take it, with `b_dec` folded into its bias."""
         weight, bias, threshold = self.W_enc.T, self.b_enc, None
         if self.subtract_b_dec:
             # Subtracting it from a 16-bit input would round that input again.
@@ -165,20 +182,19 @@ class SAE:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
-    def _normalized(self, x: Tensor) -> tuple[Tensor, Tensor | float, Tensor | float]:
-        """The encoder's input, and the mean and scale that take a reconstruction back."""
+    def _normalized(self, x: Tensor) -> _Normalized:
         if x.ndim != 2 or x.shape[1] != self.d_model:
             raise InputError(f"this autoencoder reads [rows, {self.d_model}], not {list(x.shape)}")
         x = x.to(self.device)
         if self.normalize == "none":
-            return x, 0.0, 1.0
+            return _Normalized(x)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.normalize == "length":
             scale = x.norm(dim=1, keepdim=True) / self.d_model**0.5
             scale = scale.masked_fill(scale == 0, 1)
-            return x / scale, 0.0, scale
+            return _Normalized(x / scale, scale=scale)
         mean = x.mean(1, keepdim=True)
         if self.normalize == "center":
-            return x - mean, mean, 1.0
+            return _Normalized(x - mean, mean)
         std = x.std(1, keepdim=True)
-        return (x - mean) / (std + 1e-5), mean, std
+        return _Normalized((x - mean) / (std + 1e-5), mean, std)

@@ -1,93 +1,85 @@
 """`encode_sae`: the sparse code of every stored row, saved in the store."""
 
-import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from scipy import sparse
+from torch import Tensor
 
+from tailrace.engine.parallel.devices import pick_device
+from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.keywords import check_keywords
-from tailrace.jobs.core.layers import Workers, choose_layers
-from tailrace.jobs.core.option_types import Layers
+from tailrace.jobs.core.layers import choose_layers
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.runner import fan_out, run_units
-from tailrace.jobs.core.store import Store, open_store
+from tailrace.jobs.core.settings import public
+from tailrace.jobs.core.store import Store
 from tailrace.jobs.sae.autoencoder import SAE
-from tailrace.jobs.sae.features import Features
-from tailrace.jobs.sae.load import SAEs, SAESource, open_saes
-from tailrace.jobs.sae.quality import OUTSIZED, Variance, measure
-from tailrace.store.io.location import Location
+from tailrace.jobs.sae.features import EncodedUnit, Features
+from tailrace.jobs.sae.load import SAEs, open_saes
+from tailrace.jobs.sae.quality import OUTLIER_NORM_RATIO, POOR_FVU, Variance, measure
+from tailrace.jobs.sae.settings import CheckpointSettings, EncodeSettings
+from tailrace.store.threads import prefetch
+from tailrace.store.zarr.batches import read_ahead
 
-_POOR_FIT = 0.8
+# Units that are under way at once: one is copied in, one is in the kernel, one is written.
+_UNITS_IN_FLIGHT = 3
+local_device = pick_device
 
 
-def encode_sae(
-    store: Location | Store,
-    saes: SAESource,
-    *,
-    layers: Layers | None = None,
-    device: str | torch.device | None = None,
-    out: Location | None = None,
-    workers: int | None = None,
-    address: str | None = None,
-    **options: Any,
-) -> Result:
-    """Encode each stored layer that has an autoencoder, or `layers`. The same call resumes.
+@public(EncodeSettings)
+def encode_sae(settings: EncodeSettings) -> Result:
+    """Store the sparse code of every row, at each layer that has an autoencoder. It resumes.
 
-    saes: a folder or a hub name, an autoencoder, or {layer: either}. Other keywords are those of
-    `load_sae`. `details` has each latent that fired: layer, latent, rows, mean, largest.
+    The summary has each layer's FVU, L0 and share of dead latents. The details have each latent
+    that fired: layer, latent, rows, mean and largest.
     """
-    check_keywords("encode_sae", options, inspect.signature(open_saes).parameters, encode_sae)
-    store, where = open_store(store), Workers(workers=workers, address=address)
-    opened_saes = open_saes(saes, **options)
-    chosen = _choose(store, opened_saes, layers)
-    here = local_device("cpu" if where.on_ray and device is None else device)
-    if where.on_ray and here.type != "cpu":
-        raise InputError("Ray tasks encode on CPUs. For a GPU, leave out --workers and --address.")
-    summary, details, settings = [], [], {}
-    for layer in chosen:
+    context = Context.of(settings)
+    store, device = context.store, pick_device("cpu" if settings.on_ray else settings.device)
+    saes = open_saes(settings.saes, **vars(settings.part(CheckpointSettings)))
+    summary, details, records = [], [], {}
+    for layer in _choose(store, saes, settings):
         with waiting(f"loading layer {layer}'s autoencoder"):
-            sae = opened_saes[layer]
-            stored = Features.create(store, layer, sae.fingerprint, sae.n_latents, out)
+            sae = saes.read(layer)
+            stored = Features.begin(store, sae, context.out)
+        totals = _Totals(stored)
+        work = partial(_encode_here, stored, sae.to(device), totals)
+        if settings.on_ray:
+            task = partial(_encode_on_worker, stored, sae)
+            work = partial(fan_out, task, **vars(context.workers))
         run_units(
             range(stored.n_units),
             done=stored.results.committed(),
-            work=partial(fan_out, partial(_encode_unit, stored, sae.to(here)), **vars(where)),
+            work=work,
             label=f"encoding layer {layer}",
             sizes=[len(stored.unit(index)) for index in range(stored.n_units)],
             unit="rows",
         )
         with waiting("summarising"):
-            row, latents = _summarise(stored)
-        summary.append(row)
-        details.append(latents)
-        settings[f"layer {layer}"] = stored.results.settings
+            totals.add_saved(before=stored.n_units)
+        summary.append(totals.summary())
+        details.append(totals.details())
+        records[f"layer {layer}"] = stored.results.settings
+    absent = [layer for layer in saes if layer not in store.layers and settings.layers is None]
     return Result(
         pa.Table.from_pylist(summary),
         pa.concat_tables(details),
-        settings,
+        records,
         title="Sparse features",
-        notes=_notes(summary, [i for i in opened_saes if i not in store.layers and layers is None]),
-        path=str(out or f"{store.path}/results"),
+        notes=_notes(summary, absent),
+        path=str(context.out or f"{store.path}/results"),
     )
 
 
-def local_device(device: str | torch.device | None) -> torch.device:
-    """The device of this process that autoencoders run on: by default a GPU if there is one."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
-    if device is not None and str(device) not in known:
-        raise InputError(f"there is no device {device} on this machine. Use {', '.join(known)}.")
-    return torch.device(device or ("cuda" if gpus else "cpu"))
-
-
-def _choose(store: Store, saes: SAEs, layers: Layers | None) -> list[int]:
+def _choose(store: Store, saes: SAEs, settings: EncodeSettings) -> list[int]:
     saes.check(d_model=store.d_model, depth=store.provenance.get("depth"))
+    layers = settings.layers
     if layers is None or (isinstance(layers, str) and layers == "all"):
         layers = [layer for layer in store.layers if layer in saes]
         if not layers:
@@ -98,53 +90,126 @@ def _choose(store: Store, saes: SAEs, layers: Layers | None) -> list[int]:
     chosen = choose_layers(store, layers)
     if missing := [layer for layer in chosen if layer not in saes]:
         raise InputError(f"no autoencoder reads layer {missing[0]}; they read {list(saes)}.")
+    if settings.input_scale and len(chosen) > 1:
+        raise InputError(
+            f"each autoencoder has an input scale of its own, and there are layers {chosen}. "
+            "Name one with --layer."
+        )
     return chosen
 
 
-def _encode_unit(stored: Features, sae: SAE, index: int) -> int:
-    rows, store = stored.unit(index), stored.store
-    first = store.read_rows(rows, ["position"])["position"].fill_null(1).to_numpy() == 0
-    code, *sums = measure(sae, store.read(stored.layer, rows), torch.from_numpy(first))
-    matrix = sparse.csr_array((code.values().numpy(), code.indices().numpy()), tuple(code.shape))
-    every, ordinary = (vars(each) | {"total": np.asarray(each.total).tolist()} for each in sums)
-    stored.commit(index, matrix, {"all": every, "ordinary": ordinary})
+class _Totals:
+    """Sums over a layer's units, added in their order so that a resume gives the same values."""
+
+    def __init__(self, stored: Features) -> None:
+        self.stored, self.n_added = stored, 0
+        self.variances = {"all": Variance(), "ordinary": Variance()}
+        self.counts = np.zeros(stored.n_latents, np.int64)
+        self.sums = np.zeros(stored.n_latents)
+        self.largest = np.zeros(stored.n_latents, np.float32)
+
+    def add(self, unit: EncodedUnit) -> None:
+        for name, variance in self.variances.items():
+            variance.merge(Variance.from_json(unit.sums[name]))
+        latents, values = unit.code.indices.astype(np.intp), unit.code.data
+        self.counts += np.bincount(latents, minlength=len(self.counts))
+        self.sums += np.bincount(latents, values, minlength=len(self.sums))
+        np.maximum.at(self.largest, latents, values)
+        self.n_added += 1
+
+    def add_saved(self, *, before: int) -> None:
+        """Add the units that an earlier run or another process committed."""
+        if saved := range(self.n_added, before):
+            for unit in prefetch(self.stored.part, saved, threads=2, depth=2):
+                self.add(unit)
+
+    def summary(self) -> dict[str, Any]:
+        n_rows = self.stored.store.n_rows
+        return {
+            "layer": self.stored.layer,
+            "unexplained_variance": self.variances["ordinary"].fvu,
+            "active": float(self.counts.sum() / n_rows),
+            "unused": 1 - np.count_nonzero(self.counts) / len(self.counts),
+            "outsized": n_rows - self.variances["ordinary"].rows,
+            "with_outsized": self.variances["all"].fvu,
+        }
+
+    def details(self) -> pa.Table:
+        fired = np.flatnonzero(self.counts)
+        columns = {
+            "layer": np.full(len(fired), self.stored.layer),
+            "latent": fired,
+            "rows": self.counts[fired],
+            "mean": self.sums[fired] / self.counts[fired],
+            "largest": self.largest[fired],
+        }
+        return pa.table(columns)
+
+
+def _encode_here(stored: Features, sae: SAE, totals: _Totals, todo: Iterator[int]) -> Iterator[int]:
+    """Reading, the kernel, committing and summing all overlap."""
+    units, take_turn = list(todo), _turns(sae)
+    array, on_gpu = stored.store.array(stored.layer), sae.device.type == "cuda"
+    vectors = read_ahead(array, map(stored.unit, units), pinned=on_gpu)
+
+    def encode(unit: tuple[int, Tensor]) -> EncodedUnit:
+        index, x = unit
+        with take_turn():
+            encoded = _encode(stored, sae, index, x)
+        stored.commit(index, encoded)
+        return encoded
+
+    pending = zip(units, vectors, strict=True)
+    finished = prefetch(encode, pending, threads=_UNITS_IN_FLIGHT, depth=_UNITS_IN_FLIGHT)
+    for index, encoded in zip(units, finished, strict=True):
+        totals.add_saved(before=index)
+        totals.add(encoded)
+        yield index
+
+
+def _turns(sae: SAE) -> Callable[[], AbstractContextManager[Any]]:
+    """How threads share the device: a GPU by a stream for each, and a CPU one at a time."""
+    _ = sae.encoder  # made once, before the threads start
+    if sae.device.type == "cpu":
+        lock = threading.Lock()
+        return lambda: lock
+    torch.cuda.current_stream(sae.device).synchronize()
+    local = threading.local()
+
+    def own_stream() -> AbstractContextManager[Any]:
+        if not hasattr(local, "stream"):
+            local.stream = torch.cuda.Stream(sae.device)
+        return torch.cuda.stream(local.stream)
+
+    return own_stream
+
+
+def _encode_on_worker(stored: Features, sae: SAE, index: int) -> int:
+    x = stored.store.read(stored.layer, stored.unit(index))
+    stored.commit(index, _encode(stored, sae, index, x))
     return index
 
 
-def _summarise(stored: Features) -> tuple[dict[str, Any], pa.Table]:
-    variances, n = {"all": Variance(), "ordinary": Variance()}, stored.n_latents
-    counts, totals, largest = np.zeros(n, np.int64), np.zeros(n), np.zeros(n, np.float32)
-    for index in range(stored.n_units):
-        code, sums = stored.part(index)
-        for name, variance in variances.items():
-            variance.merge(Variance(**sums[name] | {"total": np.array(sums[name]["total"])}))
-        counts += np.bincount(code.indices, minlength=n)
-        totals += np.bincount(code.indices, code.data, minlength=n)
-        np.maximum.at(largest, code.indices, code.data)
-    (fired,) = counts.nonzero()
-    row = {
-        "layer": stored.layer,
-        "unexplained_variance": variances["ordinary"].unexplained,
-        "active": float(counts.sum() / stored.store.n_rows),
-        "unused": 1 - len(fired) / n,
-        "outsized": stored.store.n_rows - variances["ordinary"].rows,
-        "with_outsized": variances["all"].unexplained,
-    }
-    latents = {"layer": np.full(len(fired), stored.layer), "latent": fired, "rows": counts[fired]}
-    latents |= {"mean": totals[fired] / counts[fired], "largest": largest[fired]}
-    return row, pa.table(latents)
+def _encode(stored: Features, sae: SAE, index: int, x: Tensor) -> EncodedUnit:
+    positions = stored.store.read_rows(stored.unit(index), ["position"])["position"]
+    first = torch.from_numpy(positions.fill_null(1).to_numpy() == 0)  # a mean has no position
+    measured = measure(sae, x, first)
+    sums = {"all": measured.all.to_json(), "ordinary": measured.ordinary.to_json()}
+    return EncodedUnit(measured.code, sums)
 
 
 def _notes(summary: list[dict[str, Any]], absent: list[int]) -> list[str]:
     notes = [f"The store lacks layers {absent}, which have autoencoders."] if absent else []
+    notes.append("unexplained_variance is the FVU, active the L0, and unused the dead latents.")
     if any(row["outsized"] for row in summary):
         notes.append(
-            f"First tokens and rows over {OUTSIZED} times the median length are outsized. They are "
-            "encoded, but only with_outsized counts their variance."
+            f"First tokens and rows over {OUTLIER_NORM_RATIO} times the median norm are outsized. "
+            "They are encoded, but only with_outsized counts their variance."
         )
-    if poor := [row["layer"] for row in summary if (row["unexplained_variance"] or 0) > _POOR_FIT]:
+    if poor := [row["layer"] for row in summary if (row["unexplained_variance"] or 0) > POOR_FVU]:
         notes.append(
             f"At layers {poor} the code explains little of how these rows differ. Check that the "
-            "autoencoders are of this model, and were trained on tokens like these."
+            "autoencoders are of this model and of tokens like these, and whether they need "
+            "--center or --input-scale."
         )
     return notes

@@ -5,8 +5,7 @@ store's rows: `latents`, ascending, and their `values`.
 """
 
 import json
-import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +14,11 @@ from scipy import sparse
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import progress_bar, waiting
+from tailrace.jobs.core.settings import public, public_method
 from tailrace.jobs.core.store import Store, open_store
+from tailrace.jobs.sae.autoencoder import SAE
+from tailrace.jobs.sae.load import open_saes
+from tailrace.jobs.sae.settings import ExamplesSettings, FeaturesSettings
 from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
 from tailrace.store.io.files import open_files
@@ -23,16 +26,22 @@ from tailrace.store.io.location import Location
 from tailrace.store.results import RECORD, Results
 from tailrace.store.rows import Rows, as_array, select
 
-if TYPE_CHECKING:
-    from tailrace.jobs.core.common_settings import ModelOrName
-    from tailrace.jobs.sae.autoencoder import SAE
-    from tailrace.jobs.sae.load import SAESource
-
-_ELEMENTS_A_UNIT = 1 << 24
+ALGORITHM = 1  # raise it with any change to the codes, so that earlier ones are not used
+_ELEMENTS_PER_UNIT = 1 << 25
+MOST_ROWS_PER_UNIT = 1 << 16
 _SUMS = b"tailrace.sums"
 
 
+class EncodedUnit(NamedTuple):
+    """What encoding gives for one unit of rows."""
+
+    code: Any  # a SciPy CSR array [rows, n_latents]
+    sums: dict[str, Any]  # for the FVU, as JSON
+
+
 class Features:
+    """One autoencoder's codes for every row of a store."""
+
     def __init__(self, store: Store, results: Results) -> None:
         self.store, self.results = store, results
         settings = results.settings
@@ -42,17 +51,21 @@ class Features:
         self.unit_rows: int = settings["unit_rows"]
         self.n_units: int = -(-store.n_rows // self.unit_rows)
         self.fingerprint = digest([settings, results.store])
-        self._last: tuple[int, Any] = (-1, None)
+        self._last_read: dict[int, Any] = {}  # callers read in blocks, many to a unit
 
     @classmethod
-    def create(
-        cls, store: Store, layer: int, fingerprint: str, n_latents: int, out: Location | None
-    ) -> "Features":
-        """Each autoencoder has its own folder, so one never replaces another's codes."""
-        windows = max(1, _ELEMENTS_A_UNIT // (store.window_rows * store.d_model))
-        settings = {"layer": layer, "sae": fingerprint, "n_latents": n_latents}
-        settings["unit_rows"] = min(windows, 16) * store.window_rows
-        name = f"sae-{layer}-{fingerprint[:12]}"
+    def begin(cls, store: Store, sae: SAE, out: Location | None) -> "Features":
+        """Open the codes of `sae`, or start them. Each autoencoder has a folder of its own."""
+        if begun := _of_autoencoder(store, sae, out):
+            return begun
+        settings = {
+            "layer": sae.layer,
+            "sae": sae.fingerprint,
+            "n_latents": sae.n_latents,
+            "unit_rows": min(_ELEMENTS_PER_UNIT // store.d_model, MOST_ROWS_PER_UNIT),
+            "algorithm": ALGORITHM,
+        }
+        name = f"sae-{sae.layer}-{sae.fingerprint[:12]}"
         return cls(store, store.results(name, settings, out=out and f"{out}/{name}"))
 
     @property
@@ -62,21 +75,22 @@ class Features:
     def unit(self, index: int) -> range:
         return range(self.store.n_rows)[index * self.unit_rows : (index + 1) * self.unit_rows]
 
-    def commit(self, index: int, code: Any, sums: dict[str, Any]) -> None:
-        """Save a unit's CSR code. `sums` go in the same file, so the two cannot disagree."""
+    def commit(self, index: int, encoded: EncodedUnit) -> None:
+        """Save a unit. Its code and its sums go in one file, so the two cannot disagree."""
+        code, sums = encoded
         offsets = code.indptr.astype(np.int64)
-        columns = {"latents": code.indices.astype(np.int32), "values": code.data}
+        columns = {"latents": code.indices.astype(np.int32, copy=False), "values": code.data}
         lists = {name: pa.LargeListArray.from_arrays(offsets, a) for name, a in columns.items()}
-        table = pa.table({"row": np.array(self.unit(index)), **lists})
+        table = pa.table({"row": np.arange(len(offsets) - 1) + self.unit(index).start, **lists})
         self.results.commit(index, table.replace_schema_metadata({_SUMS: json.dumps(sums)}))
 
-    def part(self, index: int) -> tuple[Any, dict[str, Any]]:
-        """What `commit` saved."""
+    def part(self, index: int) -> EncodedUnit:
+        """Read what `commit` saved."""
         table = self.results.part(index).read()
         offsets = np.append(0, np.cumsum(pc.list_value_length(table["latents"])))
         values, latents = (pc.list_flatten(table[n]).to_numpy() for n in ("values", "latents"))
         code = sparse.csr_array((values, latents, offsets), (len(table), self.n_latents))
-        return code, json.loads(table.schema.metadata[_SUMS])
+        return EncodedUnit(code, json.loads(table.schema.metadata[_SUMS]))
 
     def read(self, rows: Rows = None) -> Any:
         """A SciPy CSR array, float32 [rows, n_latents]. `rows` are as in `store.read`."""
@@ -86,27 +100,24 @@ class Features:
         units, starts = np.unique(units, return_index=True)
         parts = [sparse.csr_array((0, self.n_latents), dtype=np.float32)]
         for unit, chosen in zip(units.tolist(), np.split(places, starts)[1:], strict=True):
-            last = self._last  # callers read in blocks, many to a unit
-            if last[0] != unit:
-                last = self._last = unit, self.part(unit)[0]
-            parts.append(last[1][chosen])
+            if (code := self._last_read.get(unit)) is None:
+                code = self.part(unit).code
+                self._last_read = {unit: code}
+            parts.append(code[chosen])
         return sparse.vstack(parts, format="csr")[np.argsort(order)]
 
-    def top_examples(
-        self, latent: int, n: int = 10, *, context: int = 12, model: "ModelOrName | None" = None
-    ) -> pa.Table:
+    @public_method(ExamplesSettings)
+    def top_examples(self, settings: ExamplesSettings) -> pa.Table:
         """The `n` rows where `latent` is largest: value, row, item, position, and the text.
 
         `before`, `token` and `after` spell out that token and `context` more on either side.
         """
-        if not 0 <= operator.index(latent) < self.n_latents:
+        if (latent := settings.latent) >= self.n_latents:
             raise InputError(f"there is no latent {latent}: they are 0 to {self.n_latents - 1}.")
-        if n < 1 or context < 0:
-            raise InputError("ask for 1 or more examples, with a context of 0 or more tokens.")
-        rows, values = self._largest(latent, n)
+        rows, values = self._largest(latent, settings.n)
         places = self.store.read_rows(rows, ["item", "candidate", "position"])
         with waiting("loading the tokenizer"):
-            texts = _texts(self.store, places, context, model)
+            texts = _texts(self.store, places, settings)
         columns = {name: places[name] for name in ("item", "position")}
         return pa.table({"value": values, "row": rows, **columns, **texts})
 
@@ -114,7 +125,7 @@ class Features:
         rows, values = np.empty(0, np.int64), np.empty(0, np.float32)
         with progress_bar("searching", self.store.n_rows, unit="rows") as bar:
             for index in range(self.n_units):
-                code, first = self.part(index)[0], self.unit(index).start
+                code, first = self.part(index).code, self.unit(index).start
                 found = np.flatnonzero(code.indices == latent)
                 owners = np.searchsorted(code.indptr, found, side="right") - 1 + first
                 rows, values = np.append(rows, owners), np.append(values, code.data[found])
@@ -124,26 +135,19 @@ class Features:
         return rows, values
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": (-1, None)}
+        return vars(self) | {"_last_read": {}}
 
     def __repr__(self) -> str:
         return f"<Features of layer {self.layer}: {self.store.n_rows:,} × {self.n_latents:,}>"
 
 
-def features(
-    store: Location | Store,
-    layer: int | None = None,
-    *,
-    sae: "SAESource | None" = None,
-    out: Location | None = None,
-) -> Features:
-    """The stored codes of `layer`. `sae` picks among several, and `out` is as it was to encode."""
-    store = open_store(store)
+@public(FeaturesSettings)
+def features(settings: FeaturesSettings) -> Features:
+    """Open the sparse codes that `encode_sae` stored for one layer."""
+    store, layer, sae, out = open_store(settings.store), settings.layer, settings.sae, settings.out
     everything = _stored(store, out)
     found = [each for each in everything if layer in (None, each.layer)]
     if sae is not None:
-        from tailrace.jobs.sae.load import open_saes
-
         saes = open_saes(sae, layer=layer)
         found = [
             each
@@ -165,12 +169,15 @@ def features(
     return found[0]
 
 
-def find_features(store: Store, sae: "SAE", out: Location | None = None) -> Features | None:
+def find_features(store: Store, sae: SAE, out: Location | None = None) -> Features | None:
     """The codes that `sae` gave the rows of `store`, if they are all there."""
-    for each in _stored(store, out):
-        if (each.layer, each.sae) == (sae.layer, sae.fingerprint) and each.complete:
-            return each
-    return None
+    found = _of_autoencoder(store, sae, out)
+    return found if found and found.complete else None
+
+
+def _of_autoencoder(store: Store, sae: SAE, out: Location | None) -> Features | None:
+    of_layer = (each for each in _stored(store, out) if each.layer == sae.layer)
+    return next((each for each in of_layer if each.sae == sae.fingerprint), None)
 
 
 def encoded_layers(store: Store, out: Location | None = None) -> list[int]:
@@ -184,16 +191,18 @@ def _stored(store: Store, out: Location | None) -> list[Features]:
     return [
         Features(store, each)
         for each in results
-        if "sae" in each.settings and each.store["fingerprint"] == store.fingerprint
+        if "sae" in each.settings
+        and each.settings.get("algorithm", 1) == ALGORITHM
+        and each.store["fingerprint"] == store.fingerprint
     ]
 
 
-def _texts(
-    store: Store, places: pa.Table, context: int, model: "ModelOrName | None"
-) -> dict[str, pa.Array]:
-    from tailrace.jobs.core.models import checkpoint_of
+def _texts(store: Store, places: pa.Table, settings: ExamplesSettings) -> dict[str, pa.Array]:
+    """The columns `before`, `token` and `after`, for each of `places`."""
+    from tailrace.jobs.core.models import checkpoint_of  # reading codes needs no engine
 
-    decode, texts = checkpoint_of(store, model).tokenizer.decode, []
+    decode = checkpoint_of(store, settings.model).tokenizer.decode
+    context, texts = settings.context, []
     tokens = store.table("tokens").take(places["item"].to_numpy(), ["prompt", "answers"])
     for place, item in zip(places.to_pylist(), tokens.to_pylist(), strict=True):
         ids, at = item["prompt"], place["position"]

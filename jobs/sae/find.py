@@ -1,40 +1,46 @@
 """Finding autoencoders in a folder or on the hub, without reading their weights."""
 
-import hashlib
 import os
 import re
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import huggingface_hub
 import torch
-from safetensors import SafetensorError
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.keywords import positive_number
 from tailrace.jobs.sae.autoencoder import SAE
-from tailrace.jobs.sae.formats import MARKERS, Description, describe
-from tailrace.kernels.hashing import digest
+from tailrace.jobs.sae.formats import MARKERS, SAECheckpoint, describe
+from tailrace.jobs.sae.settings import OpeningSettings
+from tailrace.kernels.hashing import digest, file_sha256
+from tailrace.store.errors import StoreError
 from tailrace.store.io.location import Location
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+class Snapshot(NamedTuple):
+    """A hub repository, and the cache's folder for one commit of it."""
+
+    repository: str
+    folder: Path
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stored:
+class StoredSAE:
     """An autoencoder whose weights have not been read, and on the hub not yet fetched."""
 
-    description: Description
-    snapshot: tuple[str, Path] | None  # the hub repository, and its folder in the cache
+    description: SAECheckpoint
+    snapshot: Snapshot | None
+    stamp: list[tuple[int, int]]  # the size and time of each local file, when it was found
     layer: int | None
-    dtype: torch.dtype | None = None
-    input_scale: float | None = None
-    center: bool = False
+    dtype: torch.dtype | None
+    input_scale: float | None
+    center: bool
+    check_fit: bool
 
     @property
     def d_model(self) -> int:
@@ -46,34 +52,50 @@ class Stored:
 
     @property
     def nbytes(self) -> int:
-        """At most this once loaded."""
+        """The most memory that it takes once it is loaded."""
         return self.n_latents * (2 * self.d_model * (self.dtype or torch.float32).itemsize + 16)
+
+    @property
+    def unchanged(self) -> bool:
+        """Whether its files are as they were found. A commit on the hub never changes."""
+        return self.snapshot is not None or _stamp(self.description) == self.stamp
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of its files and options, so not the one that it has once loaded."""
+        """A digest of its files and options. It differs from that of the loaded autoencoder."""
         described = self.description
         weights = described.folder / described.weights
         if self.snapshot:
-            content = str(weights.relative_to(self.snapshot[1].parent))  # it names the commit
+            content = str(weights.relative_to(self.snapshot.folder.parent))  # it names the commit
         else:
-            with _reading(described.folder), weights.open("rb") as file:
-                content = hashlib.file_digest(file, "sha256").hexdigest()
+            with self._reading():
+                content = file_sha256(weights)
         return digest([content, described.config, self.dtype, self.input_scale, self.center])
 
     def load(self) -> SAE:
         described = self.description
         weights = described.folder / described.weights
         if self.snapshot and not weights.exists():
-            repo, root = self.snapshot
-            _download(repo, [weights.relative_to(root).as_posix()], revision=root.name)
-        with _reading(described.folder):
+            repository, root = self.snapshot
+            _download(repository, [weights.relative_to(root).as_posix()], revision=root.name)
+        with self._reading():
             center = self.center or described.centered
             sae = described.read(layer=self.layer, input_scale=self.input_scale, center=center)
-        return sae.to(dtype=self.dtype)
+        return replace(sae, check_fit=self.check_fit).to(dtype=self.dtype)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with _reading(self.description.folder):
+            yield
+            if not self.unchanged:
+                raise InputError("its files have changed since they were opened. Open it again")
 
 
-def at_layer(entry: SAE | Stored, layer: int | None, name: object) -> Any:
+Entry = TypeVar("Entry", SAE, StoredSAE)
+
+
+def at_layer(entry: Entry, layer: int | None, name: object) -> Entry:
+    """`entry`, told its layer if it does not know it. One of another layer is refused."""
     if layer is None or layer == entry.layer:
         return entry
     if entry.layer is not None:
@@ -81,20 +103,17 @@ def at_layer(entry: SAE | Stored, layer: int | None, name: object) -> Any:
     return replace(entry, layer=layer)
 
 
-def find_saes(
-    path: Location,
-    layer: int | None,
-    dtype: torch.dtype | str | None,
-    revision: str | None,
-    input_scale: float | None,
-    center: bool,
-) -> list[Stored]:
+def torch_dtype(settings: OpeningSettings) -> torch.dtype | None:
+    return getattr(torch, settings.dtype) if isinstance(settings.dtype, str) else settings.dtype
+
+
+def find_saes(path: Location, layer: int | None, settings: OpeningSettings) -> list[StoredSAE]:
     """The autoencoders of the residual stream under `path`; with `layer`, those of that layer."""
-    if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
-        raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype}")
-    if input_scale is not None:
-        positive_number("input_scale", input_scale)
-    markers, snapshot = _markers(path, revision)
+    if torch_dtype(settings) not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise InputError(f"dtype is {settings.dtype}; use float32, bfloat16 or float16.")
+    markers, snapshot = _markers(path, settings.revision)
+    if settings.revision and not snapshot:
+        raise InputError(f"{path} is a folder, and only a hub name has a revision. Leave it out.")
     found, elsewhere = [], None
     for marker in markers:
         with _reading(marker.parent):
@@ -103,13 +122,15 @@ def find_saes(
             elsewhere = described.site
             continue
         found.append(
-            Stored(
+            StoredSAE(
                 description=described,
                 snapshot=snapshot,
                 layer=described.layer,
-                dtype=_DTYPES[dtype] if isinstance(dtype, str) else dtype,
-                input_scale=input_scale,
-                center=center,
+                stamp=_stamp(described),
+                dtype=torch_dtype(settings),
+                input_scale=settings.input_scale,
+                center=settings.center,
+                check_fit=settings.check_fit,
             )
         )
     if not found:
@@ -125,7 +146,17 @@ def find_saes(
     raise InputError(f"{path} has no autoencoder for layer {layer}; it has layers {layers}")
 
 
-def _markers(path: Location, revision: str | None) -> tuple[list[Path], tuple[str, Path] | None]:
+def _stamp(described: SAECheckpoint) -> list[tuple[int, int]]:
+    stamp = []
+    for name in (described.weights, described.marker):
+        with suppress(FileNotFoundError):
+            status = (described.folder / name).stat()
+            stamp.append((status.st_size, status.st_mtime_ns))
+    return stamp
+
+
+def _markers(path: Location, revision: str | None) -> tuple[list[Path], Snapshot | None]:
+    """The file that marks each checkpoint under `path`. From the hub, only those are fetched."""
     # Links stay as they are: in the hub's cache they lead to blobs, whose names say nothing.
     place, snapshot = Path(os.path.abspath(Path(path).expanduser())), None  # noqa: PTH100
     if not place.exists():
@@ -137,7 +168,7 @@ def _markers(path: Location, revision: str | None) -> tuple[list[Path], tuple[st
         if "gemma-scope" in repo and "average_l0" not in inside:
             raise InputError(f"name one autoencoder, like {repo}/layer_12/width_16k/average_l0_82")
         root = _download(repo, [f"{inside}/*{m}".lstrip("/") for m in MARKERS], revision)
-        place, snapshot = root / inside, (repo, root)
+        place, snapshot = root / inside, Snapshot(repo, root)
     if place.is_file():
         if place.suffix == ".npz":
             return [place], None
@@ -174,5 +205,6 @@ def _reading(folder: Path) -> Iterator[None]:
         yield
     except KeyError as error:
         raise InputError(f"cannot load the autoencoder in {folder}: it lacks {error}") from error
-    except (*damage, OSError, SafetensorError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot load the autoencoder in {folder}: {error}") from error
+    except (*damage, OSError, StoreError, zipfile.BadZipFile) as error:
+        reason = " ".join(str(error).splitlines())
+        raise InputError(f"cannot load the autoencoder in {folder}: {reason}") from error

@@ -9,14 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE, Normalize
+from tailrace.store.io.files import write_whole
+from tailrace.store.tensors import load_tensors, save_tensors
 
 # The file that marks a folder as a checkpoint. SAELens and sparsify share the first.
 MARKERS = ("cfg.json", "hyperparams.json", "params.npz")
+# The weights that we save hold a copy of these keys of cfg.json, under their checksum.
+_SAVED_CONFIG = "tailrace_config"
+_DECIDING_KEYS = ("architecture", "k", "apply_b_dec_to_input", "normalize_activations", "hook_name")
 _NORMALIZE: dict[Any, Normalize] = {
     None: "none",
     False: "none",
@@ -27,11 +31,12 @@ _NORMALIZE: dict[Any, Normalize] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Description:
+class SAECheckpoint:
     """What a checkpoint says of itself before its weights are read."""
 
     folder: Path
-    weights: str  # the file's name within the folder
+    marker: str  # the name of the file that says this
+    weights: str  # the name of the file of tensors
     site: str | None
     d_model: int
     n_latents: int
@@ -56,7 +61,10 @@ class Description:
             with np.load(path, allow_pickle=False) as file:
                 tensors = {re.sub("^w_", "W_", key): torch.from_numpy(file[key]) for key in file}
         else:
-            tensors = load_file(path)
+            tensors, metadata = load_tensors(path)
+            for key, value in json.loads(metadata.get(_SAVED_CONFIG, "{}")).items():
+                if self.config.get(key) != value:
+                    raise InputError(f"cfg.json has changed: it was saved with {key} = {value}")
         for name, tensor in tensors.items():
             if not torch.stack(tensor.aminmax()).isfinite().all():
                 raise InputError(f"{name} holds NaN or infinity")
@@ -66,6 +74,10 @@ class Description:
         keywords = self.convert({**self.config, "input_scale": input_scale}, tensors)
         if tensors:
             raise InputError(f"it has tensors that Tailrace cannot apply: {', '.join(tensors)}")
+        if input_scale is not None:
+            if keywords.get("normalize", "none") != "none":
+                raise InputError("it normalises each row itself, so leave out input_scale")
+            _fold_scale(keywords, input_scale)
         if center and keywords.get("normalize", "none") != "standardize":
             if keywords.get("normalize") == "length":
                 raise InputError("centring together with constant_norm_rescale is not supported")
@@ -85,7 +97,7 @@ class Description:
         return bool(keywords.get("center_writing_weights"))
 
 
-def describe(marker: Path) -> Description:
+def describe(marker: Path) -> SAECheckpoint:
     """The checkpoint that `marker`, a file named in MARKERS, belongs to."""
     if marker.suffix == ".npz":
         return _describe_gemma_scope(marker)
@@ -107,8 +119,9 @@ def describe(marker: Path) -> Description:
         site = config.get("hook_name") or config.get("hook_point")
         d_model, weights, convert = config["d_in"], "sae_weights.safetensors", _saelens
         n_latents = config["d_sae"]
-    return Description(
+    return SAECheckpoint(
         folder=folder,
+        marker=marker.name,
         weights=weights,
         site=site,
         d_model=int(d_model),
@@ -118,7 +131,7 @@ def describe(marker: Path) -> Description:
     )
 
 
-def _describe_gemma_scope(file: Path) -> Description:
+def _describe_gemma_scope(file: Path) -> SAECheckpoint:
     """It has no config: the repository's name gives the site, and a folder's name the block."""
     kinds = re.findall(r"gemma-scope-[\w-]*?-(res|mlp|att|transcoders)\b", str(file))
     places = [part for part in file.parts if re.fullmatch(r"layer_\d+|embedding", part)]
@@ -131,8 +144,9 @@ def _describe_gemma_scope(file: Path) -> Description:
         site = f"blocks.{place.removeprefix('layer_')}.hook_resid_post"
     with np.load(file, allow_pickle=False) as tensors:
         d_model, n_latents = len(tensors["b_dec"]), len(tensors["b_enc"])
-    return Description(
+    return SAECheckpoint(
         folder=file.parent,
+        marker=file.name,
         weights=file.name,
         site=site,
         d_model=d_model,
@@ -173,7 +187,6 @@ def _saelens(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, An
                 "it was trained on inputs times a constant that the checkpoint does not hold. "
                 "Give it as input_scale (--input-scale); SAELens lists it as norm_scaling_factor."
             )
-        _fold_scale(sae, scale)
     elif normalize in _NORMALIZE:
         sae["normalize"] = _NORMALIZE[normalize]
     else:
@@ -235,7 +248,7 @@ def _llama_scope(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str
 
 
 def _fold_decoder_norms(sae: dict[str, Any]) -> None:
-    """Unit decoder rows, with their lengths moved into the latents' values."""
+    """Unit decoder rows, with their norms moved into the latents' values."""
     norms = sae["W_dec"].float().norm(dim=1)
     sae["gain"], sae["b_enc"] = norms, sae["b_enc"] * norms
     sae["W_dec"] = sae["W_dec"] / norms.masked_fill(norms == 0, 1)[:, None]
@@ -251,7 +264,7 @@ def write_saelens(sae: SAE, folder: Path, metadata: dict[str, Any]) -> None:
     """Write a plain top-k or ReLU autoencoder, as training makes them, into a new folder."""
     assert sae.layer is not None and sae.threshold is None and sae.gain is None
     site = f"blocks.{sae.layer - 1}.hook_resid_post" if sae.layer else "blocks.0.hook_resid_pre"
-    config = {
+    config: dict[str, Any] = {
         "architecture": "standard" if sae.k is None else "topk",
         **({} if sae.k is None else {"k": sae.k}),
         "d_in": sae.d_model,
@@ -268,8 +281,8 @@ def write_saelens(sae: SAE, folder: Path, metadata: dict[str, Any]) -> None:
             **metadata,
         },
     }
-    folder.mkdir(parents=True)
-    tensors = {name: getattr(sae, name) for name in ("W_enc", "b_enc", "W_dec", "b_dec")}
-    tensors = {name: tensor.float().cpu().contiguous() for name, tensor in tensors.items()}
-    save_file(tensors, folder / "sae_weights.safetensors")
-    (folder / "cfg.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    stated = config | {"hook_name": site}
+    copy = json.dumps({key: stated.get(key) for key in _DECIDING_KEYS})
+    tensors = {name: getattr(sae, name).float() for name in ("W_enc", "b_enc", "W_dec", "b_dec")}
+    save_tensors(folder / "sae_weights.safetensors", tensors, {_SAVED_CONFIG: copy})
+    write_whole(folder / "cfg.json", json.dumps(config, indent=2).encode())

@@ -1,45 +1,63 @@
 """`load_sae` and `open_saes`: autoencoders by layer, each loaded when it is needed."""
 
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any, Self, TypeAlias
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 
+from tailrace.engine.parallel.devices import free_bytes, pick_device
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.settings import public
 from tailrace.jobs.sae.autoencoder import SAE
-from tailrace.jobs.sae.find import Stored, at_layer, find_saes
+from tailrace.jobs.sae.find import StoredSAE, at_layer, find_saes, torch_dtype
+from tailrace.jobs.sae.settings import LoadSAESettings, OpeningSettings, OpenSAEsSettings
+from tailrace.jobs.sae.settings import SAESource as SAESource
 from tailrace.kernels.hashing import digest
-from tailrace.store.io.location import Location
 
-SAESource: TypeAlias = "Location | SAE | Mapping[int, SAE | Location]"
-CACHE_BYTES = 4 << 30
+_KEPT_SHARE = 0.75  # of the memory that is free when the first one loads
 
 
 class SAEs(Mapping[int, SAE]):
-    """{layer: autoencoder}. Each loads on first use, and the least recently used make room."""
+    """{layer: autoencoder}. Each loads on first use, and stays loaded if there is room.
+
+    Jobs go through the layers in order, again and again, so those that came first stay and the
+    rest take turns in one place. On a GPU the rest wait in the host's memory, not on disk.
+    """
 
     def __init__(
         self,
-        entries: Mapping[int, SAE | Stored],
+        entries: Mapping[int, SAE | StoredSAE],
         *,
-        device: torch.device | str | None = None,
-        cache_bytes: int = CACHE_BYTES,
+        device: torch.device | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self.entries = dict(sorted(entries.items()))  # each has d_model, n_latents and nbytes
         self.device, self.cache_bytes = device, cache_bytes
-        self._loaded: OrderedDict[int, SAE] = OrderedDict()
+        self._kept: dict[int, SAE] = {}
+        self._passing: dict[int, SAE] = {}  # at most one
+        self._on_host: SAEs | None = None
 
     def __getitem__(self, layer: int) -> SAE:
-        if layer not in self._loaded:
-            entry = self.entries[layer]
-            room = self.cache_bytes - entry.nbytes
-            while self._loaded and sum(sae.nbytes for sae in self._loaded.values()) > room:
-                self._loaded.popitem(last=False)
-            sae = entry.load() if isinstance(entry, Stored) else entry
-            self._loaded[layer] = sae.to(self.device)
-        self._loaded.move_to_end(layer)
-        return self._loaded[layer]
+        if sae := self._kept.get(layer) or self._passing.get(layer):
+            return sae
+        entry, device = self.entries[layer], self.device or torch.device("cpu")
+        if self.cache_bytes is None:
+            self.cache_bytes = int(_KEPT_SHARE * free_bytes(device))
+        self._passing = {}
+        fits = sum(sae.nbytes for sae in self._kept.values()) + entry.nbytes <= self.cache_bytes
+        if fits or device.type == "cpu":
+            sae = self.read(layer)
+        else:
+            self._on_host = self._on_host or SAEs(self.entries)
+            sae = self._on_host[layer].to(device)
+        (self._kept if fits else self._passing)[layer] = sae
+        return sae
+
+    def read(self, layer: int) -> SAE:
+        """One autoencoder, without keeping it: for a job that is done with each in turn."""
+        entry = self._kept.get(layer) or self.entries[layer]
+        return (entry.load() if isinstance(entry, StoredSAE) else entry).to(self.device)
 
     def __contains__(self, layer: object) -> bool:
         return layer in self.entries
@@ -51,31 +69,31 @@ class SAEs(Mapping[int, SAE]):
         return len(self.entries)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaded": OrderedDict()}
+        return vars(SAEs(self.entries, device=self.device))
 
     def __repr__(self) -> str:
         return f"SAEs(layers={list(self)})"
 
     @property
     def fingerprint(self) -> str:
-        """Of all of them and their layers. None is loaded or fetched for it."""
+        """A digest of them all, with their layers. None is loaded or fetched for it."""
         return digest([[layer, entry.fingerprint] for layer, entry in self.entries.items()])
 
     @property
     def nbytes(self) -> int:
-        """Of all of them together."""
+        """The most memory that they take when all are loaded."""
         return sum(entry.nbytes for entry in self.entries.values())
 
     @property
     def resident_bytes(self) -> int:
-        """The most that is loaded at one time."""
-        largest = max(entry.nbytes for entry in self.entries.values())
-        return min(self.nbytes, max(self.cache_bytes, largest))
+        """The most that is loaded at one time, on this machine as it is now."""
+        room = self.cache_bytes or int(_KEPT_SHARE * free_bytes(pick_device(self.device)))
+        return min(self.nbytes, room + max(entry.nbytes for entry in self.entries.values()))
 
     def to(self, device: torch.device | str) -> Self:
-        if device == self.device:
-            return self
-        return type(self)(self.entries, device=device, cache_bytes=self.cache_bytes)
+        """The same autoencoders for another device. Each moves there when it is first used."""
+        chosen = pick_device(device)
+        return self if chosen == self.device else type(self)(self.entries, device=chosen)
 
     def check(self, *, d_model: int, depth: int | None = None) -> None:
         """Refuse autoencoders of a model with another width, or with more layers."""
@@ -92,53 +110,31 @@ class SAEs(Mapping[int, SAE]):
                 )
 
 
-def load_sae(
-    path: Location,
-    *,
-    layer: int | None = None,
-    device: torch.device | str = "cpu",
-    dtype: torch.dtype | str | None = None,
-    revision: str | None = None,
-    input_scale: float | None = None,
-    center: bool = False,
-) -> SAE:
-    """Load one autoencoder from a folder, a file in it, or `owner/repository[/folder]` on the hub.
-
-    `layer` picks among several, and names the layer of a checkpoint that does not say. `dtype`
-    is that of the two weight matrices (default: the checkpoint's). `input_scale` and `center` are
-    for SAELens checkpoints that leave out how their inputs were scaled or centred.
-    """
-    found = find_saes(path, layer, dtype, revision, input_scale, center)
-    if len(found) > 1:
+@public(LoadSAESettings)
+def load_sae(settings: LoadSAESettings) -> SAE:
+    """Load one sparse autoencoder, as SAELens, sparsify, Gemma Scope or Llama Scope saved it."""
+    path, device = settings.path, pick_device(settings.device)
+    first, *others = found = find_saes(path, settings.layer, settings)
+    if others:
         layers = sorted({entry.layer for entry in found if entry.layer is not None})
         hint = f"give one of the layers {layers}, or " if len(layers) > 1 else ""
-        example = found[0].description.folder
+        example = first.description.folder
         raise InputError(f"{path} holds {len(found)} autoencoders: {hint}name one, like {example}")
-    return found[0].load().to(device)
+    return first.load().to(device)
 
 
-def open_saes(
-    saes: SAESource,
-    *,
-    layer: int | None = None,
-    dtype: torch.dtype | str | None = None,
-    revision: str | None = None,
-    input_scale: float | None = None,
-    center: bool = False,
-) -> SAEs:
-    """{layer: autoencoder} from a folder or hub name, one autoencoder, or {layer: either}."""
-    if isinstance(saes, SAEs) and layer is None:
-        return saes
-    entries: dict[int, SAE | Stored] = {}
-    for key, source in saes.items() if isinstance(saes, Mapping) else [(layer, saes)]:
-        if layer not in (None, key):
-            continue
-        found: list[SAE | Stored] = []
-        if isinstance(source, SAE):
-            found += [at_layer(source, key, "this autoencoder")]
-        else:
-            found += find_saes(source, key, dtype, revision, input_scale, center)
-        for entry in found:
+@public(OpenSAEsSettings)
+def open_saes(settings: OpenSAEsSettings) -> SAEs:
+    """Open autoencoders as {layer: autoencoder}. Each is loaded when it is first used."""
+    given, layer = settings.saes, settings.layer
+    if isinstance(given, SAEs) and not settings.given(OpeningSettings):
+        return given
+    sources: Mapping[Any, Any] = given.entries if isinstance(given, SAEs) else {layer: given}
+    if isinstance(given, Mapping) and not isinstance(given, SAEs):
+        sources = given
+    entries: dict[int, SAE | StoredSAE] = {}
+    for key, source in sources.items():
+        for entry in _entries(source, key, settings) if layer in (None, key) else ():
             if entry.layer is None:
                 raise InputError(
                     f"{source} does not say which layer it reads. Give it with --layer, or as "
@@ -153,3 +149,15 @@ def open_saes(
     if not entries:
         raise InputError("no autoencoders were given" + (f" for layer {layer}" if layer else ""))
     return SAEs(entries)
+
+
+def _entries(source: Any, layer: int | None, settings: OpeningSettings) -> list[SAE | StoredSAE]:
+    if not isinstance(source, SAE | StoredSAE):
+        return [*find_saes(source, layer, settings)]
+    for name in {"revision", "input_scale", "center"}.intersection(settings.given(OpeningSettings)):
+        raise InputError(f"these autoencoders are open already. Give {name} with their path.")
+    dtype, check_fit = torch_dtype(settings), source.check_fit and settings.check_fit
+    if isinstance(source, StoredSAE):
+        return [replace(source, dtype=dtype or source.dtype, check_fit=check_fit)]
+    sae = at_layer(source, layer, "this autoencoder").to(dtype=dtype)
+    return [sae if check_fit == sae.check_fit else replace(sae, check_fit=check_fit)]

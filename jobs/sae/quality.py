@@ -1,11 +1,12 @@
-"""How good an autoencoder is: unexplained variance, and the model's loss with it spliced in."""
+"""How good an autoencoder is: its FVU, and the model's loss with its reconstruction spliced in."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from tailrace.engine.request import Edit, Ints, Request
@@ -15,16 +16,17 @@ from tailrace.jobs.sae.autoencoder import SAE
 if TYPE_CHECKING:  # it imports transformers, which encoding does not need
     from tailrace.engine.model import Model
 
-# Attention sinks, usually the first token, have residuals 10 to 100 times the others' length.
+# Attention sinks, usually the first token, have residuals 10 to 100 times the others' norm.
 # A few of them would hold most of the variance, and make any autoencoder look good.
-OUTSIZED = 5
-_DECODED_ELEMENTS = 1 << 21
+OUTLIER_NORM_RATIO = 5
+POOR_FVU = 0.8  # the mean of the rows alone gives 1
+_ELEMENTS_PER_BATCH = {"cpu": 1 << 21, "cuda": 1 << 25}  # a CPU's batch stays in its cache
 
 
-def outsized_length(x: Tensor) -> Tensor:
-    """The length past which a row of `x` is outsized."""
-    lengths: Tensor = x.norm(dim=1, dtype=torch.float32)
-    return OUTSIZED * lengths.median()
+def outlier_norm(x: Tensor) -> Tensor:
+    """The norm past which a row of `x` [rows, d_model] is an outlier."""
+    norms: Tensor = x.norm(dim=1, dtype=torch.float32)
+    return OUTLIER_NORM_RATIO * norms.median()
 
 
 @dataclass
@@ -36,45 +38,68 @@ class Variance:
     squares: float = 0.0
     total: Array | float = 0.0  # [d_model]
 
-    def add(self, x: Tensor, errors: Tensor) -> None:
-        x = x.double()
-        sums = float(errors.double().sum()), float(x.square().sum()), x.sum(0).cpu().numpy()
-        self.merge(Variance(len(x), *sums))
+    @classmethod
+    def from_json(cls, sums: Mapping[str, Any]) -> Self:
+        return cls(sums["rows"], sums["error"], sums["squares"], np.array(sums["total"]))
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"total": np.asarray(self.total).tolist()}
 
     def merge(self, other: "Variance") -> None:
         for name, value in vars(other).items():
             setattr(self, name, getattr(self, name) + value)
 
     @property
-    def unexplained(self) -> float | None:
-        """The squared error as a share of the variance about the rows' mean, if they have any."""
+    def fvu(self) -> float | None:
+        """The fraction of variance unexplained, if the rows vary about their mean at all."""
         spread = self.squares - float(np.square(self.total).sum()) / max(self.rows, 1)
         return self.error / spread if spread > 1e-12 * self.squares else None
 
 
-def measure(sae: SAE, x: Tensor, first: Tensor | None = None) -> tuple[Tensor, Variance, Variance]:
-    """The code of `x`, and its sums over all rows and over those neither `first` nor outsized."""
-    x, codes, everything, ordinary = x.to(sae.device), [], Variance(), Variance()
-    usual = x.norm(dim=1, dtype=torch.float32) <= outsized_length(x)
-    usual = usual if first is None else usual & ~first.to(sae.device)
-    size = max(512, _DECODED_ELEMENTS // sae.d_model) * (16 if x.is_cuda else 1)
-    for part, keep in zip(x.split(size), usual.split(size), strict=True):
-        codes.append(sae.encode(part))
-        errors = sae.decode(codes[-1], part).sub_(part).square_().sum(1)
-        others = Variance()
-        others.add(part[keep], errors[keep])
-        ordinary.merge(others)
-        everything.merge(others)
-        everything.add(part[~keep], errors[~keep])
-    return torch.cat(codes).coalesce().cpu(), everything, ordinary
+class Measured(NamedTuple):
+    """Some rows' code, and their sums for the FVU."""
+
+    code: Any  # a SciPy CSR array [rows, n_latents]
+    all: Variance
+    ordinary: Variance  # without first tokens and outliers
 
 
-def held_out_figures(sae: SAE, x: Tensor) -> dict[str, Any]:
-    code, _, ordinary = measure(sae, x)
+def measure(sae: SAE, x: Tensor, first: Tensor | None = None) -> Measured:
+    """Encode and decode `x` [rows, d_model]. `first` [rows] marks the first tokens of prompts."""
+    x = x.to(sae.device, non_blocking=True)
+    ordinary = x.norm(dim=1, dtype=torch.float32) <= outlier_norm(x)
+    if first is not None:
+        ordinary &= ~first.to(sae.device, non_blocking=True)
+    masks = torch.stack([torch.ones_like(ordinary), ordinary]).double()
+    size = max(512, _ELEMENTS_PER_BATCH[x.device.type] // sae.d_model)
+    codes, scalars, totals = [], masks.new_zeros(2, 3), masks.new_zeros(2, sae.d_model)
+    for rows, mask in zip(x.split(size), masks.split(size, 1), strict=True):
+        codes.append(sae.encode(rows))
+        # On a GPU, widening the decoder would take as long as the encoder does.
+        errors = sae.decode(codes[-1], rows, widen=rows.is_cpu).sub_(rows).norm(dim=1).double()
+        wide = rows.double()
+        norms = torch.stack([torch.ones_like(errors), errors, wide.norm(dim=1)], 1)
+        scalars += mask @ norms.square()
+        totals += mask @ wide
+    pairs = zip(scalars.tolist(), totals.cpu().numpy(), strict=True)
+    variances = [Variance(int(n), error, squares, total) for (n, error, squares), total in pairs]
+    return Measured(sparse.vstack(list(map(_to_csr, codes)), format="csr"), *variances)
+
+
+def _to_csr(code: Tensor) -> Any:
+    rows, latents = code.indices()
+    starts = torch.searchsorted(rows, torch.arange(len(code) + 1, device=code.device))
+    parts = (code.values(), latents.int(), starts.int())
+    return sparse.csr_array(tuple(part.cpu().numpy() for part in parts), tuple(code.shape))
+
+
+def held_out_metrics(sae: SAE, x: Tensor) -> dict[str, Any]:
+    """The FVU, the L0 and the share of dead latents, under the names of the summary's columns."""
+    measured = measure(sae, x)
     return {
-        "unexplained_variance": ordinary.unexplained,
-        "active": len(code.values()) / len(x),
-        "unused": 1 - len(code.indices()[1].unique()) / sae.n_latents,
+        "unexplained_variance": measured.ordinary.fvu,
+        "active": measured.code.nnz / len(x),
+        "unused": 1 - len(np.unique(measured.code.indices)) / sae.n_latents,
     }
 
 
@@ -89,7 +114,7 @@ def later_tokens(sequences: Sequence[Ints], layers: Iterable[int]) -> Request:
 def spliced_losses(
     model: "Model", saes: Mapping[int, SAE], sequences: Sequence[Ints]
 ) -> tuple[float, dict[int, float]]:
-    """Nats a token: the model's own, and with each layer in turn replaced by its reconstruction.
+    """The model's loss in nats per token, and that with each layer in turn reconstructed.
 
     The first token keeps its residual. All the layers are forks of one pass.
     """

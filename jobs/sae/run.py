@@ -6,40 +6,43 @@ layer_12/            a finished autoencoder, as SAELens keeps one, and quality.j
 """
 
 import contextlib
-import os
 import shutil
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tailrace.engine.parallel.memory import free_bytes
+from tailrace.engine.parallel.devices import free_bytes
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import progress_bar
 from tailrace.jobs.core.runner import run_units
 from tailrace.jobs.sae.formats import write_saelens
-from tailrace.jobs.sae.settings import Pass, Schedule
-from tailrace.jobs.sae.sources import ModelRows, Source
-from tailrace.jobs.sae.trainer import Trainer
+from tailrace.jobs.sae.schedule import BufferFill, TrainingSchedule
+from tailrace.jobs.sae.sources import ModelRows, RowSource
+from tailrace.jobs.sae.trainer import SAETrainer
 from tailrace.store.io.files import PARTIAL, human_bytes
+from tailrace.store.tensors import load_tensors, save_tensors
 
 SAVE_SECONDS = 20.0
 _SAVING_SHARE = 0.05  # of the time, at most
 
 
-class Run:
+class _Batch(NamedTuple):
+    step: int
+    buffer: dict[int, Tensor]  # by layer
+    rows: Tensor  # this step's places in the buffer
+
+
+class TrainingRun:
     def __init__(
         self,
         folder: Path,
-        source: Source,
-        schedule: Schedule,
+        source: RowSource,
+        schedule: TrainingSchedule,
         device: torch.device,
         metadata: dict[str, Any],
     ) -> None:
@@ -54,12 +57,8 @@ class Run:
     def train(self, layers: Sequence[int]) -> None:
         """Finish those of `layers` that are not finished."""
         todo = [layer for layer in layers if not self.saved(layer).exists()]
-        together = layers_that_fit(self.schedule, self.source.d_model, self.device)
-        if todo and isinstance(self.source, ModelRows) and self.schedule.fits_buffer:
-            self._spilled = self._spill(todo)
-        # Layers share a run of the model. Rows that are on disk are read a layer at a time.
-        size = together if isinstance(self.source, ModelRows) and not self._spilled else 1
-        steps = self.schedule.recipe.steps
+        size = self._prepare(todo) if todo else 1
+        steps = self.schedule.config.steps
         done = (len(layers) - len(todo)) * steps
         with progress_bar("training", len(layers) * steps, unit="steps", done=done) as bar:
             for start in range(0, len(todo), size):
@@ -67,16 +66,15 @@ class Run:
         for layer in layers:
             shutil.rmtree(self.work / str(layer), ignore_errors=True)
 
-    def publish(self, path: Path, write: Callable[[Path], object]) -> None:
-        """Have `write` make a file or a folder, which then appears at `path` whole."""
-        draft = self.work / "drafts" / uuid.uuid4().hex
-        for folder in (draft.parent, path.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        write(draft)
-        for name in draft.iterdir() if draft.is_dir() else [draft]:
-            with name.open("rb") as file:
-                os.fsync(file.fileno())
-        draft.replace(path)
+    def _prepare(self, layers: Sequence[int]) -> int:
+        """Get the rows ready, and return how many layers train side by side."""
+        if not isinstance(self.source, ModelRows):
+            return 1  # rows that are on disk are read a layer at a time
+        self._spilled = self.schedule.fits_buffer and self._spill(layers)
+        if not self._spilled:
+            _ = self.source.model.schedule  # its weights take their memory first
+        together = layers_that_fit(self.schedule, self.source.d_model, self.device)
+        return 1 if self._spilled else together  # which then share each run of the model
 
     def tidy(self) -> None:
         shutil.rmtree(self.work / "drafts", ignore_errors=True)
@@ -85,10 +83,10 @@ class Run:
                 folder.rmdir()
 
     def _train_together(self, layers: Sequence[int], advance: Callable[[int], object]) -> None:
-        recipe = self.schedule.recipe
+        config = self.schedule.config
         states = {layer: self.work / str(layer) / "state.safetensors" for layer in layers}
         trainers = {
-            layer: Trainer.load(recipe, file, self.device)
+            layer: SAETrainer.load(config, file, self.device)
             for layer, file in states.items()
             if file.exists()
         }
@@ -98,31 +96,31 @@ class Run:
         for step, buffer, rows in self._batches(layers, min(reached)):
             for layer in layers:
                 if layer not in trainers:
-                    trainers[layer] = Trainer.begin(recipe, buffer[layer], self.device)
+                    trainers[layer] = SAETrainer.begin(config, buffer[layer], self.device)
                 if trainers[layer].step == step:
                     trainers[layer].learn(buffer[layer].index_select(0, rows))
                     advance(1)
             if (now := time.monotonic()) >= due:
                 for layer, trainer in trainers.items():
-                    self.publish(states[layer], trainer.save)
+                    trainer.save(states[layer])
                 due = now + max(SAVE_SECONDS, (time.monotonic() - now) / _SAVING_SHARE)
         for layer in layers:
             self._finish(layer, trainers.pop(layer))
 
-    def _finish(self, layer: int, trainer: Trainer) -> None:
+    def _finish(self, layer: int, trainer: SAETrainer) -> None:
         sae = trainer.finished(layer)
         if not (sae.W_enc.isfinite().all() and sae.W_dec.isfinite().all()):
             raise InputError(f"layer {layer} diverged. Train with a lower --lr, in a new folder.")
-        self.publish(self.saved(layer), lambda draft: write_saelens(sae, draft, self.metadata))
+        draft = self.work / "drafts" / str(layer)
+        write_saelens(sae, draft, self.metadata)
+        draft.replace(self.saved(layer))  # the folder appears whole
         shutil.rmtree(self.work / str(layer), ignore_errors=True)
 
-    def _batches(
-        self, layers: Sequence[int], start: int
-    ) -> Iterator[tuple[int, dict[int, Tensor], Tensor]]:
-        """From step `start` on: the step, the buffer, and that step's rows in it."""
+    def _batches(self, layers: Sequence[int], start: int) -> Iterator[_Batch]:
+        """Every batch of the buffer's fill that holds step `start`, and of the later ones."""
         buffer: dict[int, Tensor] = {}
         held = None
-        for current in self.schedule.passes:
+        for current in self.schedule.fills:
             if current.steps.stop <= start:
                 continue
             size = sum(self.source.sizes[block] for block in current.blocks)
@@ -130,17 +128,20 @@ class Run:
                 buffer.clear()
                 self._fill(buffer, current, layers, size)
                 held = current.blocks
-            rng = np.random.default_rng([self.schedule.recipe.seed, 1, current.steps.start])
+            rng = np.random.default_rng([self.schedule.config.seed, 1, current.steps.start])
             batches = np.array_split(rng.permutation(size), len(current.steps))
             for step, rows in zip(current.steps, batches, strict=True):
-                yield step, buffer, torch.from_numpy(rows)
+                yield _Batch(step, buffer, torch.from_numpy(rows))
 
     def _fill(
-        self, buffer: dict[int, Tensor], current: Pass, layers: Sequence[int], size: int
+        self, buffer: dict[int, Tensor], current: BufferFill, layers: Sequence[int], size: int
     ) -> None:
         parts: Iterable[dict[int, Tensor]] = self.source.read(current.blocks, layers)
         if self._spilled:
-            parts = ({i: load_file(self._block(i, b))["x"] for i in layers} for b in current.blocks)
+            parts = (
+                {layer: load_tensors(self._block(layer, block)).tensors["x"] for layer in layers}
+                for block in current.blocks
+            )
         with progress_bar("filling the buffer", size, unit="tokens") as bar:
             bar.leave, start = False, 0
             for part in parts:
@@ -167,8 +168,7 @@ class Run:
             todo = list(pending)
             for block, part in zip(todo, self.source.read(todo, layers), strict=True):
                 for layer, x in part.items():
-                    tensors = {"x": x.contiguous()}
-                    self.publish(self._block(layer, block), partial(save_file, tensors))
+                    save_tensors(self._block(layer, block), {"x": x})
                 yield block
 
         run_units(
@@ -177,18 +177,24 @@ class Run:
         return True
 
 
-def layers_that_fit(schedule: Schedule, d_model: int, device: torch.device) -> int:
+def layers_that_fit(schedule: TrainingSchedule, d_model: int, device: torch.device) -> int:
     """How many layers can train side by side. Refuses an autoencoder that cannot train at all."""
-    weights = 2 * 4 * schedule.recipe.n_latents * d_model
+    weights = 2 * 4 * schedule.config.n_latents * d_model  # two float32 matrices
     state, buffer = 3 * weights, 4 * schedule.buffer_rows * d_model  # with Adam's two moments
-    host = free_bytes(torch.device("cpu"))
-    needs = [(state + buffer, 2 * weights, host)]  # each layer, gradients and the like, room
-    if device.type != "cpu":
-        needs = [(state, 2 * weights, free_bytes(device)), (buffer, state, host)]
-    for each, shared, room in needs:
-        if each + shared > room:
-            raise InputError(
-                f"training needs {human_bytes(each + shared)} of memory, and {human_bytes(room)} "
-                "is free. Use fewer --latents or a smaller --buffer."
-            )
-    return max(1, min((room // 2 - shared) // each for each, shared, room in needs))
+    gradients, host = 2 * weights, torch.device("cpu")
+    if device.type == "cpu":
+        return _how_many_fit(host, each=state + buffer, shared=gradients)
+    return min(
+        _how_many_fit(device, each=state, shared=gradients),
+        _how_many_fit(host, each=buffer, shared=state),  # a state that is being saved
+    )
+
+
+def _how_many_fit(device: torch.device, *, each: int, shared: int) -> int:
+    room = free_bytes(device)
+    if each + shared > room:
+        raise InputError(
+            f"training needs {human_bytes(each + shared)} of memory, and {human_bytes(room)} "
+            "is free. Use fewer --latents or a smaller --buffer."
+        )
+    return max(1, (room // 2 - shared) // each)  # the other half is for the model's passes

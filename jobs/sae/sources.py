@@ -10,31 +10,33 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from torch import Tensor
 
 from tailrace.engine.model import Model
+from tailrace.engine.prompts import PromptEncoder
 from tailrace.engine.request import Ints
 from tailrace.jobs.capture.rows import Sequences
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.fingerprints import NamesModel
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.data.encoder import Encoder
 from tailrace.jobs.data.items import read_texts
-from tailrace.jobs.data.settings import Data, DataSettings
-from tailrace.jobs.data.tokens import batch_ranges
 from tailrace.jobs.sae.quality import later_tokens
+from tailrace.jobs.sae.settings import CorpusSettings, TrainingSettings
+from tailrace.kernels.hashing import sha256
 from tailrace.store.schema import dtype_name
 
 HELD_OUT_SHARE = 0.1  # at most
+USUAL_CONTEXT = 1024
 STORE_BLOCK_ROWS, MODEL_BLOCK_ROWS = 256, 4096
 _TABLE_ROWS = 1 << 20
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     d_model: int
     sizes: list[int]  # each block's rows
     held_out: list[Ints]  # the token ids of documents, or pieces of them, that no block has
-    identity: dict[str, Any]
+    origin: NamesModel  # the store or the checkpoint
+    identity: dict[str, Any]  # all else that decides the rows
     notes: list[str]
 
     def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
@@ -44,9 +46,13 @@ class Source(Protocol):
 
 
 class StoredRows:
-    def __init__(self, store: Store, *, tokens: int | None, held_out: int, seed: int) -> None:
+    """The rows of a store. Items with the same prompt are held out together."""
+
+    def __init__(self, store: Store, settings: TrainingSettings) -> None:
+        tokens, held_out, seed = settings.tokens, settings.held_out, settings.seed
         self.store, self.d_model = store, store.d_model
-        self.identity = store.identity | {"store": store.fingerprint}
+        self.origin: NamesModel = store
+        self.identity = {**store.identity, "store": store.fingerprint}
         self.notes = []
         if store.identity["tokens"] != "all" or store.identity["pool"]:
             self.notes += [
@@ -88,7 +94,7 @@ class StoredRows:
         return {layer: self.store.read(layer, self._aside) for layer in layers}
 
     def _scan(self) -> Iterator[tuple[Ints, Ints, Any]]:
-        """Row numbers, their items, and which are not first tokens."""
+        """For each part of the store: its row numbers, their items, and which rows may be used."""
         for start in range(0, self.store.n_rows, _TABLE_ROWS):
             table = self.store.read_rows(slice(start, start + _TABLE_ROWS), ["item", "position"])
             later = table["position"].fill_null(1).to_numpy() > 0
@@ -98,76 +104,64 @@ class StoredRows:
 class ModelRows:
     """Documents are shuffled and cut into pieces. Only as many are tokenised as `tokens` needs."""
 
-    def __init__(
-        self,
-        model: Model,
-        texts: pa.ChunkedArray,
-        *,
-        context: int,
-        tokens: int | None,
-        held_out: int,
-        seed: int,
-    ) -> None:
+    def __init__(self, model: Model, texts: pa.ChunkedArray, settings: TrainingSettings) -> None:
+        tokens, held_out, seed = settings.tokens, settings.held_out, settings.seed
+        context = _context(settings, model)
         self.model, self.d_model, self.notes = model, model.checkpoint.d_model, []
         order, new = _shuffled(lambda row: texts[row].as_py().encode(), len(texts), seed)
         pieces: list[Ints] = []
-        opens, count = [], 0
-        for document, is_new in zip(_tokenized(model, texts, order), new, strict=True):
-            cut = _pieces(document, context, model.tokenizer.bos_token_id)
+        opens_document, count = [], 0
+        documents = PromptEncoder(model.checkpoint).documents(texts[row].as_py() for row in order)
+        for document, is_new in zip(documents, new, strict=True):
+            cut = _pieces(np.array(document, np.int32), context, model.tokenizer.bos_token_id)
             pieces += cut
-            opens += [is_new and not index for index in range(len(cut))]
+            opens_document += [is_new and not index for index in range(len(cut))]
             count += sum(map(len, cut)) - len(cut)
-            if tokens and count >= tokens + 10 * held_out and sum(opens) > 2:
+            if tokens and count >= tokens + 10 * held_out and sum(opens_document) > 2:
                 break
-        if sum(opens) < 2:
+        if sum(opens_document) < 2:
             self.notes += ["The corpus is one document, so pieces of it are held out."]
-            opens = [True] * len(pieces)
+            opens_document = [True] * len(pieces)
         sizes = np.array([len(piece) - 1 for piece in pieces], np.int64)
         if len(pieces) < 2:
             raise InputError("the corpus is too small: training needs several documents.")
-        aside = _held_out_count(sizes, np.array(opens), held_out)
+        aside = _held_out_count(sizes, np.array(opens_document), held_out)
         self.held_out = pieces[: _enough(sizes[:aside], held_out)]
         rest = aside + np.random.default_rng(seed).permutation(len(pieces) - aside)
         rest = rest[: _enough(sizes[rest], tokens)]
         ends = np.flatnonzero(np.diff(np.cumsum(sizes[rest]) // MODEL_BLOCK_ROWS)) + 1
         self._blocks = [[pieces[index] for index in block] for block in np.split(rest, ends)]
         self.sizes = [int(sizes[block].sum()) for block in np.split(rest, ends)]
-        digest = hashlib.sha256()
-        for piece in itertools.chain(self.held_out, *self._blocks):
-            digest.update(piece.tobytes() + b"\xff" * 4)
-        self.identity = model.checkpoint.fingerprints | {
-            "token_ids": digest.hexdigest()[:16],
+        used, separator = itertools.chain(self.held_out, *self._blocks), b"\xff" * 4
+        self.origin: NamesModel = model.checkpoint
+        self.identity: dict[str, Any] = {
+            "token_ids": sha256(*(part for piece in used for part in (piece, separator)))[:16],
             "dtype": dtype_name(model.dtype),
         }
 
     def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
         requests = (later_tokens(self._blocks[block], layers) for block in blocks)
-        for output in self.model.run(requests):
-            if not all(x.isfinite().all() for x in output.residuals.values()):
-                raise InputError("the model's residuals are not finite. Use --dtype bfloat16.")
-            yield output.residuals
+        return (output.residuals for output in self.model.run(requests))
 
     def read_held_out(self, layers: Sequence[int]) -> dict[int, Tensor]:
         return self.model.run_one(later_tokens(self.held_out, layers)).residuals
 
 
-def read_corpus(
-    corpus: Data, column: str | None, encoding: str, delimiter: str | None = None
-) -> pa.ChunkedArray:
+def read_corpus(settings: CorpusSettings) -> pa.ChunkedArray:
     """Its documents: the lines of a text file, or a column of any other kind."""
-    settings = DataSettings(prompt_column=column, encoding=encoding, delimiter=delimiter)
-    return read_texts(corpus, [column] if column else ["text", "prompt", "content"], settings)
+    names = [settings.text_column] if settings.text_column else ["text", "prompt", "content"]
+    return read_texts(settings.corpus, names, settings)
 
 
-def _tokenized(model: Model, texts: pa.ChunkedArray, order: Ints) -> Iterator[Ints]:
-    encoder = Encoder(model.tokenizer)
-    for places in batch_ranges(pc.binary_length(texts).to_numpy()[order]):
-        batch = [texts[row].as_py() for row in order[places].tolist()]
-        yield from (np.array(ids, np.int32) for ids in encoder.encode(batch, special=True))
+def _context(settings: TrainingSettings, model: Model) -> int:
+    limit = model.checkpoint.context
+    if (settings.context or 0) > limit:
+        raise InputError(f"context is {settings.context}, and the model takes at most {limit}.")
+    return settings.context or min(USUAL_CONTEXT, limit)
 
 
 def _pieces(ids: Ints, context: int, start_token: int | None) -> list[Ints]:
-    """Of 2 to `context` tokens. If the document opens with the start token, so does each piece."""
+    """Cut a document into pieces of 2 to `context` tokens. Each repeats its start token."""
     lead = int(len(ids) > 0 and ids[0] == start_token)
     step = context - lead
     cut = [np.concatenate([ids[:lead], ids[i : i + step]]) for i in range(lead, len(ids), step)]
@@ -183,13 +177,13 @@ def _shuffled(content: Callable[[int], bytes], n: int, seed: int) -> tuple[Ints,
     return order, np.append(True, np.diff(keys[order]) != 0)[:n]
 
 
-def _held_out_count(sizes: Ints, opens: Any, most: int) -> int:
-    """How many to set aside from the front: whole documents, with their copies, but not all."""
+def _held_out_count(sizes: Ints, opens_document: Any, most: int) -> int:
+    """Count the pieces to set aside from the front: whole documents with their copies, not all."""
     wanted = _enough(sizes, max(1, min(most, int(HELD_OUT_SHARE * sizes.sum()))))
-    edges = np.flatnonzero(opens)
+    edges = np.flatnonzero(opens_document)
     return int(edges[min(int(np.searchsorted(edges, wanted)), len(edges) - 1)])
 
 
 def _enough(sizes: Ints, total: int | None) -> int:
-    """How many from the front make up `total`."""
+    """Count how many of `sizes`, from the front, make up `total`."""
     return min(len(sizes), int(np.searchsorted(np.cumsum(sizes), total or np.inf)) + 1)

@@ -59,3 +59,9 @@ class Command:
         if self.positional is not None:
             return self.positional
         return [name for name, o in self.options.items() if o.required and not o.keyword_only]
+
+
+def take(typed: Typed, settings: type) -> Typed:
+    """Remove from `typed` the options of one group, and return them."""
+    names = [option.name for option in options_of(settings)]
+    return {name: typed.pop(name) for name in names if name in typed}

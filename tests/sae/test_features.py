@@ -10,8 +10,7 @@ import torch
 import tailrace
 from tailrace import InputError, StoreError, encode_sae
 from tailrace.cli.main import main
-from tailrace.jobs.capture import windows
-from tailrace.jobs.sae import encode, features
+from tailrace.jobs.sae import features
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.formats import write_saelens
 from tailrace.jobs.sae.quality import measure
@@ -35,8 +34,8 @@ def dense(sae, x):
 
 @pytest.fixture
 def store(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "_MAX_WINDOW_ROWS", 128)
-    monkeypatch.setattr(features, "_ELEMENTS_A_UNIT", 1)
+    """One of several units."""
+    monkeypatch.setattr(features, "MOST_ROWS_PER_UNIT", 128)
     data, path = questions(16), tmp_path / "store"
     return tailrace.capture(model, data, path, layers=[1, 3], tokens="all", format="cloze")
 
@@ -76,19 +75,21 @@ def test_outsized_rows_do_not_flatter_the_figure():
     x = torch.randn(500, 8, generator=torch.manual_seed(0))
     x[7, 0] = 19_000
     _, everything, ordinary = measure(sae, x)
-    assert everything.unexplained < 0.001 and ordinary.unexplained > 0.9 and ordinary.rows == 499
+    assert everything.fvu < 0.001 and ordinary.fvu > 0.9 and ordinary.rows == 499
 
 
-def test_encoding_resumes_and_keeps_autoencoders_apart(store, monkeypatch):
-    sae, other, units = random_sae(1), random_sae(1, seed=1), []
+def test_encoding_resumes_and_keeps_autoencoders_apart(store):
+    sae, other = random_sae(1), random_sae(1, seed=1)
     first = encode_sae(store, sae)
-    Path(features.features(store).results.path, "00000002.parquet").unlink()
+    parts = sorted(Path(features.features(store).results.path).glob("*.parquet"))
+    parts.pop(2).unlink()
+    times = [part.stat().st_mtime_ns for part in parts]
     with pytest.raises(StoreError, match="not complete"):
         features.features(store)
     assert features.find_features(store, sae) is None
-    unit = encode._encode_unit
-    monkeypatch.setattr(encode, "_encode_unit", lambda *a: units.append(a[-1]) or unit(*a))
-    assert encode_sae(store, sae).summary == first.summary and units == [2]
+    again = encode_sae(store, sae)
+    assert (again.summary, again.details) == (first.summary, first.details)
+    assert [part.stat().st_mtime_ns for part in parts] == times
     encode_sae(store, other)
     with pytest.raises(InputError, match="several autoencoders"):
         features.features(store, 1)
@@ -119,7 +120,7 @@ def test_ray_tasks_store_the_same_features(store, tmp_path, request):
         ({1: random_sae(3)}, {}, "reads layer 3, not layer 1"),
         (random_sae(3, d_model=40), {}, "width 40"),
         (replace(random_sae(3), layer=None), {}, "does not say which layer"),
-        (random_sae(3), {"device": "cuda:99"}, "no device"),
+        (random_sae(3), {"device": "cuda", "workers": 1}, "Ray tasks encode on CPUs"),
     ],
 )
 def test_a_mismatch_is_refused(every_token, saes, options, message):

@@ -238,11 +238,11 @@ def test_a_folder_loads_on_demand_within_its_budget(tmp_path):
     for name in ("layers.0", "layers.0.mlp", "layers.1", "layers.10"):
         sparsify(tmp_path / name)
     saes = open_saes(tmp_path)
-    assert list(saes) == [1, 2, 11] and 2 in saes and not saes._loaded
-    assert 1 <= saes.nbytes / (3 * saes[1].nbytes) < 1.1
-    saes.cache_bytes = saes.nbytes * 2 // 3
-    assert [saes[layer].layer for layer in (2, 1, 11)] == [2, 1, 11]
-    assert list(saes._loaded) == [1, 11]
+    assert list(saes) == [1, 2, 11] and 2 in saes
+    saes.cache_bytes = saes.nbytes // 3
+    first = [saes[layer] for layer in saes]
+    assert 1 <= saes.nbytes / (3 * first[0].nbytes) < 1.1
+    assert saes[11] is first[2] and saes[1] is first[0] and saes[2] is not first[1]
     assert len(pickle.dumps(saes)) < saes[1].nbytes / 4
     assert load_sae(tmp_path, layer=11).fingerprint == saes[11].fingerprint
     assert load_sae(tmp_path, layer=11, dtype="bfloat16").fingerprint != saes[11].fingerprint
@@ -270,3 +270,31 @@ def test_only_the_weights_that_are_used_come_from_the_hub(tmp_path, monkeypatch)
     assert open_saes("lab/saes")[3].layer == 3
     fetched = sorted(file.parent.name for file in cache.glob("*/*.safetensors"))
     assert fetched == ["layers.1", "layers.2"]
+
+
+@pytest.mark.parametrize("kind", ["standard", "gated", "jumprelu"])
+def test_an_input_scale_is_applied_whatever_the_config_says(tmp_path, kind):
+    saelens(tmp_path, kind)
+    plain, scaled = load_sae(tmp_path), load_sae(tmp_path, input_scale=0.25)
+    torch.testing.assert_close(scaled.reconstruct(4 * X), 4 * plain.reconstruct(X))
+
+
+def test_an_option_that_would_be_ignored_is_refused(tmp_path):
+    saelens(tmp_path)
+    with pytest.raises(InputError, match="only a hub name has a revision"):
+        load_sae(tmp_path, revision="main")
+    for opened in (load_sae(tmp_path), open_saes(tmp_path)):
+        with pytest.raises(InputError, match="Give center with their path"):
+            open_saes(opened, center=True)
+        assert open_saes(opened, dtype="bfloat16")[3].W_dec.dtype == torch.bfloat16
+    edit(tmp_path / "cfg.json", normalize_activations="layer_norm")
+    with pytest.raises(InputError, match="leave out input_scale"):
+        load_sae(tmp_path, input_scale=2)
+
+
+def test_files_that_change_once_opened_are_not_mixed_in(tmp_path):
+    saelens(tmp_path)
+    saes = open_saes(tmp_path)
+    saelens(tmp_path)
+    with pytest.raises(InputError, match="changed since they were opened"):
+        saes[3]

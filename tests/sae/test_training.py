@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +11,14 @@ import tailrace
 from tailrace import InputError, StoreError, load_sae, train_sae
 from tailrace.cli.main import main
 from tailrace.jobs.sae import run, sources
-from tailrace.jobs.sae.settings import Schedule, TrainSettings
-from tailrace.jobs.sae.trainer import Recipe, Trainer
+from tailrace.jobs.sae.schedule import TrainingSchedule
+from tailrace.jobs.sae.settings import CorpusSettings, TrainingSettings
+from tailrace.jobs.sae.trainer import SAETrainer, TrainerConfig
 from tests import models
 from tests.models import relative_error
 
 SMALL = {"latents": 96, "epochs": 2, "batch": 128}
-RECIPE = Recipe(n_latents=64, k=3, l1=None, lr=0.02, steps=400, dead_after=2000, seed=0)
+CONFIG = TrainerConfig(n_latents=64, k=3, l1=None, lr=0.02, steps=400, dead_after=2000, seed=0)
 CPU = torch.device("cpu")
 
 
@@ -33,25 +35,23 @@ def unexplained(sae, x):
     return float((sae.reconstruct(x) - x).square().sum() / (x - x.mean(0)).square().sum())
 
 
-def trained(recipe, x, prepare=lambda trainer: None):
-    trainer = Trainer.begin(recipe, x, CPU)
+def trained(config, x, prepare=lambda trainer: None):
+    trainer = SAETrainer.begin(config, x, CPU)
     prepare(trainer)
-    for rows in torch.randint(len(x), (recipe.steps, 128), generator=torch.manual_seed(0)):
+    for rows in torch.randint(len(x), (config.steps, 128), generator=torch.manual_seed(0)):
         trainer.learn(x[rows])
     return trainer.finished(1)
 
 
 def pieces_of(model, texts, context=64, **split):
-    split = {"tokens": None, "held_out": 8192, "seed": 42} | split
-    return sources.ModelRows(
-        model, sources.read_corpus(texts, None, "utf-8"), context=context, **split
-    )
+    corpus = sources.read_corpus(CorpusSettings(corpus=texts))
+    return sources.ModelRows(model, corpus, TrainingSettings(context=context, **split))
 
 
 @pytest.mark.parametrize("kind", [{"k": 5}, {"k": 60}, {"k": None, "l1": 0.03}])
 def test_gradients_equal_autograd_in_float64(kind):
     x = torch.randn(33, 32, generator=torch.manual_seed(0))
-    trainer = Trainer.begin(replace(RECIPE, **kind), planted(200)[0], CPU)
+    trainer = SAETrainer.begin(replace(CONFIG, **kind), planted(200)[0], CPU)
     trainer.state["b_dec"].normal_()
     weights = [trainer.state[name] for name in ("W_enc", "b_enc", "W_dec", "b_dec")]
     W_enc, b_enc, W_dec, b_dec = weights = [w.double().requires_grad_() for w in weights]
@@ -70,7 +70,7 @@ def test_gradients_equal_autograd_in_float64(kind):
 def test_planted_directions_are_recovered_despite_outsized_rows(kind):
     x, directions = planted(8000)
     x[::50] = 20_000 * torch.eye(32)[0]
-    sae, fresh = trained(replace(RECIPE, steps=600, **kind), x), planted(1000, seed=1)[0]
+    sae, fresh = trained(replace(CONFIG, steps=600, **kind), x), planted(1000, seed=1)[0]
     assert ((directions @ sae.W_dec.T).amax(1) > 0.95).float().mean() >= 0.9
     assert unexplained(sae, fresh) < 0.1
     assert len(sae.encode(fresh).values()) < 12 * len(fresh)
@@ -78,16 +78,16 @@ def test_planted_directions_are_recovered_despite_outsized_rows(kind):
 
 
 @pytest.mark.parametrize("kind", [{}, {"k": None, "l1": 0.02}])
-def test_dead_latents_are_revived(kind):
+def test_dead_latents_are_resampled(kind):
     def kill(trainer):
         trainer.state["b_enc"][:30] = -1000
 
     x = planted(4000)[0]
-    revived = trained(replace(RECIPE, **kind), x, kill)
-    left = trained(replace(RECIPE, dead_after=10**9, **kind), x, kill)
+    resampled = trained(replace(CONFIG, **kind), x, kill)
+    left = trained(replace(CONFIG, dead_after=10**9, **kind), x, kill)
     assert (left.encode(x).indices()[1] >= 30).all()
-    assert (revived.encode(x).indices()[1].unique() < 30).sum() > 15
-    assert unexplained(revived, x) < unexplained(left, x)
+    assert (resampled.encode(x).indices()[1].unique() < 30).sum() > 15
+    assert unexplained(resampled, x) < unexplained(left, x)
 
 
 def test_long_documents_are_cut_and_held_out_whole_with_their_copies(model, documents):
@@ -107,7 +107,7 @@ def test_long_documents_are_cut_and_held_out_whole_with_their_copies(model, docu
 
 
 def test_a_store_trains_on_no_first_token_and_no_held_out_item(every_token):
-    source = sources.StoredRows(every_token, tokens=None, held_out=8192, seed=0)
+    source = sources.StoredRows(every_token, TrainingSettings(seed=0))
     item, position = (np.asarray(every_token.rows[name]) for name in ("item", "position"))
     held = np.isin(item, item[source._aside])
     x = torch.cat([part[3] for part in source.read(range(len(source.sizes)), [3])])
@@ -157,12 +157,12 @@ def test_a_stopped_run_resumes_to_the_same_weights(
 ):
     monkeypatch.setattr(run, "SAVE_SECONDS", 0)
     monkeypatch.setattr(run, "_SAVING_SHARE", 1e9)
-    monkeypatch.setattr(run.os, "fsync", lambda _: None)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(sources, "MODEL_BLOCK_ROWS", 400)
     options = SMALL | {"layers": [1, 3], "batch": 300, "splice": False}
     options |= {"buffer": 1500} if way != "buffer on disk" else {}
     options |= {} if way == "store" else {"corpus": documents}
-    source, learn, calls = every_token if way == "store" else model, Trainer.learn, []
+    source, learn, calls = every_token if way == "store" else model, SAETrainer.learn, []
 
     def counted(self, rows):
         calls.append(len(rows))
@@ -170,7 +170,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(
             raise KeyboardInterrupt
         learn(self, rows)
 
-    monkeypatch.setattr(Trainer, "learn", counted)
+    monkeypatch.setattr(SAETrainer, "learn", counted)
     with pytest.raises(KeyboardInterrupt):
         train_sae(source, tmp_path / "stopped", **options)
     with monkeypatch.context() as patch:
@@ -190,12 +190,12 @@ def test_a_stopped_run_resumes_to_the_same_weights(
 
 def test_the_buffer_is_bounded_and_each_epoch_has_every_row_once():
     sizes = np.random.default_rng(0).integers(50, 100, 200).tolist()
-    schedule = Schedule.of(TrainSettings(buffer=1000, epochs=2), sizes, 48)
+    schedule = TrainingSchedule.of(TrainingSettings(buffer=1000, epochs=2), sizes, 48)
     assert schedule.buffer_rows < 1300
-    blocks = [block for each in schedule.passes for block in each.blocks]
+    blocks = [block for each in schedule.fills for block in each.blocks]
     assert sorted(blocks[:200]) == sorted(blocks[200:]) == list(range(200))
     assert blocks[:200] != blocks[200:]
-    assert [s for each in schedule.passes for s in each.steps] == [*range(schedule.recipe.steps)]
+    assert [s for each in schedule.fills for s in each.steps] == [*range(schedule.config.steps)]
 
 
 def test_the_command_trains_the_papers_preset_and_refuses_other_settings(
@@ -227,6 +227,7 @@ def test_the_command_trains_the_papers_preset_and_refuses_other_settings(
         ({"corpus": ["a"]}, "too small"),
         ({"corpus": [{"body": "a"}]}, "--text-column"),
         ({"corpus": None}, "give a corpus"),
+        ({"epochs": "2"}, "epochs is '2'; use a whole number"),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(
@@ -241,10 +242,15 @@ def test_every_file_of_a_corpus_is_read_whatever_it_calls_its_text(tmp_path):
     (tmp_path / "a.txt").write_text("one\n\ntwo\n")
     (tmp_path / "b.csv").write_text("Title\nn;Content\n1;007\n2;\n")
     (tmp_path / "c.jsonl").write_text('{"prompt": "four"}')
-    assert sources.read_corpus(tmp_path, None, "utf-8").to_pylist() == ["one", "two", "007", "four"]
+    assert sources.read_corpus(CorpusSettings(corpus=tmp_path)).to_pylist() == [
+        "one",
+        "two",
+        "007",
+        "four",
+    ]
     (tmp_path / "d.csv").write_text("body\nfive\n")
     with pytest.raises(tailrace.InputError, match=r"d.csv has no column of text.*--text-column"):
-        sources.read_corpus(tmp_path, None, "utf-8")
+        sources.read_corpus(CorpusSettings(corpus=tmp_path))
 
 
 def test_a_folder_with_other_things_in_it_is_left_alone(every_token, tmp_path):
@@ -258,3 +264,33 @@ def test_a_last_token_store_trains_and_says_what_its_loss_means(model, documents
     result = train_sae(store.path, tmp_path / "saes", **SMALL)
     assert result.summary["spliced_loss"][0].as_py() > 0
     assert "--tokens all" in result.notes[-1]
+
+
+@pytest.mark.parametrize(
+    "ignored",
+    [
+        {"text_column": "body"},
+        {"encoding": "cp1252"},
+        {"context": 8},
+        {"splice": False, "stages": 2},
+    ],
+)
+def test_an_option_that_a_store_would_ignore_is_refused(every_token, tmp_path, ignored):
+    with pytest.raises(InputError, match=f"{list(ignored)[-1]} is for"):
+        train_sae(every_token, tmp_path, **ignored)
+
+
+def test_a_saved_autoencoder_notices_damage_to_its_weights_or_its_config(every_token, tmp_path):
+    train_sae(every_token, tmp_path, layers=1, splice=False, k=8, **SMALL)
+    config, weights = (tmp_path / "layer_1" / n for n in ("cfg.json", "sae_weights.safetensors"))
+    text = config.read_text()
+    config.write_text(text.replace('"k": 8', '"k": 9'))
+    with pytest.raises(InputError, match="saved with k = 8"):
+        load_sae(tmp_path)
+    config.write_text(text.replace('"cpu"', '"cuda"'))
+    assert load_sae(tmp_path).k == 8
+    data = bytearray(weights.read_bytes())
+    data[-100] ^= 1
+    weights.write_bytes(data)
+    with pytest.raises(InputError, match="checksum"):
+        load_sae(tmp_path)
