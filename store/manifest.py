@@ -7,7 +7,8 @@ from typing import Any
 
 from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
-from tailrace.store.io.files import PARTIAL, Files
+from tailrace.store.io.files import PARTIAL
+from tailrace.store.io.interface import Files
 
 FORMAT_VERSION = 1
 _LITTER = {PARTIAL, ".DS_Store", "lost+found"}  # a folder that holds only these is empty

@@ -1,4 +1,4 @@
-"""What a job computed: Parquet parts, one a unit, tied to its settings and its store."""
+"""What a job computed: Parquet parts, one per unit, tied to its settings and its store."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -18,6 +18,8 @@ RECORD = "_settings.json"  # Parquet readers given the folder skip names that be
 
 
 class Results:
+    """A folder of results. Its settings are part of each part's checksum."""
+
     def __init__(self, path: Location) -> None:
         self._files = open_files(path)
         self.path = self._files.path
@@ -52,7 +54,7 @@ class Results:
         return results
 
     def parts(self) -> dict[int, TableFile]:
-        """Each unit that has a file, sound or not."""
+        """Each unit that has a file, valid or not."""
         matches = (re.fullmatch(r"(\d{8,})\.parquet", name) for name in self._files.names(""))
         units = sorted(int(match[1]) for match in matches if match)
         return {unit: self.part(unit) for unit in units}
@@ -62,13 +64,13 @@ class Results:
         return TableFile(self._files, f"{unit:08d}.parquet", self._checksum, remedy)
 
     def committed(self) -> set[int]:
-        """The units whose part is there and whole."""
+        """The units whose part is there and has a valid footer."""
         parts = self.parts()
         problems = ahead(lambda p: p.problem(deep=False), [*parts.values()], self._files.threads)
         return {unit for unit, problem in zip(parts, problems, strict=True) if problem is None}
 
     def commit(self, unit: int, table: pa.Table) -> None:
-        """Save a unit's table, unless a sound one is there already."""
+        """Save a unit's table, unless a valid one is there already."""
         part = self.part(unit)
         if not part.publish(table) and part.problem(deep=True):
             self._files.remove(part.key)

@@ -1,22 +1,19 @@
 """A user's choice of rows, checked once."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tailrace.store.errors import StoreError
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Rows: TypeAlias = "slice | Sequence[int] | NDArray[Any] | Tensor | None"
+Rows: TypeAlias = slice | Iterable[int] | None  # also an array or a tensor, of numbers or booleans
 Selection: TypeAlias = range | NDArray[np.int64]  # a range has step 1
 
 
 def select(rows: Rows, n_rows: int) -> Selection:
-    """`rows` is None for all, a slice, row numbers, or one boolean a row."""
+    """`rows` is None for all, a slice, row numbers, or one boolean per row."""
     if rows is None or isinstance(rows, slice):
         rows = range(n_rows)[rows or slice(None)]
     if isinstance(rows, range) and rows.step == 1:

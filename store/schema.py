@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 from tailrace.kernels.hashing import digest
 from tailrace.store import manifest
 from tailrace.store.errors import StoreError
-from tailrace.store.io.files import Files
+from tailrace.store.identity import Identity, Provenance
+from tailrace.store.io.interface import Files
 from tailrace.store.zarr.array import GROUP, ITEM_BYTES, Array
 from tailrace.store.zarr.shard import COMPRESSIONS
 
@@ -19,22 +20,23 @@ if TYPE_CHECKING:
 
 ROOT = f"{GROUP}/zarr.json"
 EMPTY_GROUP = {"zarr_format": 3, "node_type": "group"}
-ROW_MULTIPLE = 64  # of a window's rows, so that every chunk size divides it
+ROW_MULTIPLE = 64  # of a shard's rows, so that every chunk size divides it
 CHUNK_BYTES = 128 << 10  # smaller chunks mix better and waste less; larger ones read faster
+_STORED_KEYS = {"shard_rows": "window_rows"}  # where the format spells a field otherwise
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
-    """What is fixed when a store is made."""
+class SegmentLayout:
+    """What is fixed when a segment is made."""
 
     n_rows: int
     n_items: int
     d_model: int
     dtype: str
-    window_rows: int
+    shard_rows: int
     chunk_rows: int
     compression: str | None
-    identity: dict[str, Any]
+    identity: Identity
     columns: dict[str, str]  # a fingerprint of each column of the items
     head: dict[str, Any] | None  # norm, eps, softcap, and the shape and dtype of each array
 
@@ -44,30 +46,37 @@ class Layout:
             raise StoreError(f"compression must be {known}, not {self.compression!r}.")
         if self.n_rows < 1 or self.d_model < 1:
             raise StoreError("there is nothing to store: no rows were chosen.")
-        if self.window_rows < 1 or self.window_rows % ROW_MULTIPLE:
-            raise StoreError(f"window_rows must be a multiple of {ROW_MULTIPLE}.")
+        if self.shard_rows < 1 or self.shard_rows % ROW_MULTIPLE:
+            raise StoreError(f"shard_rows must be a multiple of {ROW_MULTIPLE}.")
 
     @classmethod
-    def read(cls, files: Files) -> tuple[Self, dict[str, Any]]:
+    def read(cls, files: Files) -> tuple[Self, Provenance]:
         """The layout and the provenance of the store in `files`."""
         attributes = (manifest.read_json(files, ROOT) or {}).get("attributes")
         if not isinstance(attributes, dict) or "format_version" not in attributes:
             raise StoreError(f"there is no store at {files.path}. {_look_inside(files)}")
         manifest.check_version(files, ROOT, attributes)
-        values: dict[str, Any] = {field.name: attributes.get(field.name) for field in fields(cls)}
-        if digest(values) != attributes.get("checksum"):
+        keys = {field.name: _STORED_KEYS.get(field.name, field.name) for field in fields(cls)}
+        if digest({key: attributes.get(key) for key in keys.values()}) != attributes.get(
+            "checksum"
+        ):
             raise manifest.damaged(files, ROOT)
+        values: dict[str, Any] = {name: attributes.get(key) for name, key in keys.items()}
         return cls(**values), attributes.get("provenance", {})
 
     @cached_property
     def checksum(self) -> str:
-        return digest(asdict(self))
+        return digest(self._stored())
 
     def metadata(self, provenance: Mapping[str, Any]) -> dict[str, Any]:
+        """The root group's zarr.json."""
         version = {"format_version": manifest.FORMAT_VERSION, "provenance": provenance}
-        return EMPTY_GROUP | {"attributes": version | asdict(self) | {"checksum": self.checksum}}
+        return EMPTY_GROUP | {"attributes": version | self._stored() | {"checksum": self.checksum}}
 
-    def differences(self, asked: "Layout") -> list[str]:
+    def _stored(self) -> dict[str, Any]:
+        return {_STORED_KEYS.get(name, name): value for name, value in asdict(self).items()}
+
+    def differences(self, asked: Self) -> list[str]:
         """Why a capture that would make `asked` may not add to this store."""
         if differ := manifest.differences(self.identity, asked.identity):
             return differ
@@ -81,26 +90,27 @@ class Layout:
         ]
 
     def layer(self, files: Files, layer: int) -> Array:
+        """A layer's residuals, [n_rows, d_model]."""
         return Array(
             files=files,
             name=f"resid/{layer}",
             shape=(self.n_rows, self.d_model),
             dtype=self.dtype,
-            window_rows=self.window_rows,
+            shard_rows=self.shard_rows,
             chunk_rows=self.chunk_rows,
             compression=self.compression,
             checksum=self.checksum,
         )
 
     def head_arrays(self, files: Files) -> dict[str, Array]:
-        """Each is at most one shard."""
+        """The final norm's and the unembedding's arrays, by name. Each is at most one shard."""
         return {
             name: Array(
                 files=files,
                 name=f"head/{name}",
                 shape=tuple(array["shape"]),
                 dtype=array["dtype"],
-                window_rows=(array["shape"][0] // ROW_MULTIPLE + 1) * ROW_MULTIPLE,
+                shard_rows=(array["shape"][0] // ROW_MULTIPLE + 1) * ROW_MULTIPLE,
                 chunk_rows=ROW_MULTIPLE,
                 compression=None,
                 checksum=self.checksum,
@@ -138,6 +148,7 @@ def dtype_name(dtype: "torch.dtype") -> str:
 
 
 def describe_head(head: "Head") -> dict[str, Any]:
+    """What the attributes say of a head, whose tensors are arrays beside the residuals."""
     tensors = {
         name: getattr(head, name) for name in ("norm_weight", "norm_bias", "tokens", "unembed")
     }

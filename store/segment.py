@@ -1,4 +1,4 @@
-"""A store: residuals in Zarr, with the tables that say what each row is.
+"""A segment of a store: residuals in Zarr, with the tables that say what each row is.
 
 pyarrow and torch are imported where they are needed, so that `tailrace info` answers at once.
 """
@@ -9,20 +9,21 @@ import math
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from tailrace.kernels.hashing import digest
+from tailrace.kernels.hashing import digest, short_digest
 from tailrace.store import manifest
 from tailrace.store.errors import StoreError
+from tailrace.store.identity import Identity, Provenance, StoredEdit
 from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
 from tailrace.store.rows import Rows, select
-from tailrace.store.schema import ROOT, Layout, chunk_rows, describe_head, dtype_name
+from tailrace.store.schema import ROOT, SegmentLayout, chunk_rows, describe_head, dtype_name
 from tailrace.store.zarr.array import GROUP, Array
 
 if TYPE_CHECKING:
@@ -30,24 +31,28 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from tailrace.kernels.head import Head
-    from tailrace.store.faults import Fault
     from tailrace.store.results import Results
     from tailrace.store.tables import TableFile
     from tailrace.store.zarr.batches import Batches
 
 
 class Segment:
+    """The files that one capture commits. Their bytes never change, though layers may be added.
+
+    Rows are cut into `n_shards` ranges of `shard_rows`, and each layer has a file for each range.
+    """
+
     def __init__(self, path: Location) -> None:
         """Open the store in a folder or at s3://bucket/prefix. Opening never writes."""
         self.files = open_files(path)
         self.path = self.files.path
-        self.layout, self.provenance = Layout.read(self.files)
+        self.layout, self.provenance = SegmentLayout.read(self.files)
         layout = self.layout
         self.n_rows, self.n_items, self.d_model = layout.n_rows, layout.n_items, layout.d_model
         self.dtype, self.compression = layout.dtype, layout.compression
-        self.window_rows, self.identity = layout.window_rows, layout.identity
-        self.n_windows = -(-self.n_rows // self.window_rows)
-        self.shard_rows, self.n_shards = self.window_rows, self.n_windows
+        self.shard_rows, self.identity = layout.shard_rows, layout.identity
+        self.n_shards = -(-self.n_rows // self.shard_rows)
+        self.window_rows, self.n_windows = self.shard_rows, self.n_shards
         self.fingerprint = digest([layout.identity, layout.columns])
         self._arrays: dict[int, Array] = {}
 
@@ -72,8 +77,8 @@ class Segment:
         shard_rows: int = 0,
         window_rows: int = 0,
         head: Head | None,
-        provenance: Mapping[str, Any],
-        identity: Mapping[str, Any],
+        provenance: Provenance,
+        identity: Identity,
         compression: str | None = None,
     ) -> Self:
         """Make a store, or reopen the one at `path` if it has this identity and these items.
@@ -84,12 +89,12 @@ class Segment:
         from tailrace.store.tables import check_schema, column_digests
 
         check_schema(items.schema)
-        layout = Layout(
+        layout = SegmentLayout(
             n_rows=int(n_rows),
             n_items=len(items),
             d_model=int(d_model),
             dtype=dtype,
-            window_rows=int(shard_rows or window_rows),
+            shard_rows=int(shard_rows or window_rows),
             chunk_rows=chunk_rows(int(d_model), dtype),
             compression=compression,
             identity=manifest.as_stored(identity),
@@ -106,42 +111,65 @@ class Segment:
         store.restore(items=items, tokens=tokens, rows=rows, head=head)
         return store
 
-    def restore(self, *, head: Head | None = None, **tables: Any) -> None:
-        """Write the metadata, and the head and tables that are given, wherever they are unsound."""
+    def restore(
+        self,
+        *,
+        head: Head | None = None,
+        items: pa.Table | None = None,
+        tokens: pa.Table | None = None,
+        rows: pa.Table | Iterable[pa.RecordBatch] | None = None,
+    ) -> None:
+        """Write the metadata, and the head and tables that are given, where missing or corrupt."""
         self.files.sweep()
         self._publish_nodes(self.layers)
         for name, array in self.layout.head_arrays(self.files).items():
-            if head and array.n_windows and array.problem(0):
+            if head and array.n_shards and array.problem(0):
                 self._commit(0, [(array, getattr(head, name))])
-        for name, data in tables.items():
+        for name, data in {"items": items, "tokens": tokens, "rows": rows}.items():
             table = self.table(name)
-            if problem := table.problem(deep=True):
+            if data is not None and (problem := table.problem(deep=True)):
                 if problem != "missing":
                     self.files.remove(table.key)
-                table.publish(data, self.n_rows if name == "rows" else self.n_items)
+                table.publish(data)
+
+    # How it was made
+
+    @property
+    def edits(self) -> list[StoredEdit]:
+        """The edits under which it was captured. The identity holds their checksum."""
+        if self.edits_problem():
+            raise StoreError(
+                f"the edits in {self.path}/{ROOT} are not those that it was captured with.\n"
+                "Restore that file from a copy, or capture again at a new path."
+            )
+        return self.provenance.get("edits", [])
+
+    def edits_problem(self) -> str | None:
+        edits = self.provenance.get("edits")
+        return (
+            None
+            if self.identity.get("edits") == (short_digest(edits) if edits else None)
+            else "damaged"
+        )
 
     # Tables
 
     def table(self, name: str) -> TableFile:
+        """The file of the table items, tokens or rows."""
         from tailrace.store.tables import TableFile
 
-        remedy = "Run the capture that made this store again: it keeps every sound shard."
-        return TableFile(self.files, f"{name}.parquet", self.layout.checksum, remedy)
-
-    @cached_property
-    def items(self) -> pa.Table:
-        """One row an input item, with the labels that were added since."""
-        from tailrace.store.labels import with_labels
-
-        return with_labels(self, self.table("items").read())
+        remedy = "Run the capture that made this store again: it keeps every valid shard."
+        n_rows = self.n_rows if name == "rows" else self.n_items
+        return TableFile(self.files, f"{name}.parquet", self.layout.checksum, remedy, n_rows)
 
     @cached_property
     def tokens(self) -> pa.Table:
+        """The table of each item's token ids."""
         return self.table("tokens").read()
 
     @cached_property
     def rows(self) -> pa.Table:
-        """One row a stored vector. For a part of a large one, see `read_rows`."""
+        """The table with a row for each stored vector. `read_rows` reads a part of a large one."""
         return self.table("rows").read()
 
     def read_rows(self, rows: Rows = None, columns: Sequence[str] | None = None) -> pa.Table:
@@ -152,20 +180,9 @@ class Segment:
     def _rows_file(self) -> TableFile:
         return self.table("rows")  # it keeps the file's footer, which grows with the store
 
-    def add_labels(self, table: Any, *, on: str | None = None) -> list[str]:
-        """Join the other columns of `table` to the items by the column `on`, and name them.
-
-        `on` is a column of both, or "item" for an item's number; by default "id" if both have it,
-        then "item", then a shared column that tells the items apart. Items without a label get
-        nulls.
-        """
-        from tailrace.store.labels import add_labels
-
-        self.__dict__.pop("items", None)
-        return add_labels(self, table, on)
-
     @cached_property
     def head(self) -> Head | None:
+        """The final norm, and the unembedding's rows for the choices' first tokens."""
         from tailrace.kernels.head import Head
 
         if self.layout.head is None:
@@ -180,15 +197,18 @@ class Segment:
 
     @property
     def layers(self) -> list[int]:
+        """The layers that have an array, complete or not."""
         return sorted(int(name) for name in self.files.names(f"{GROUP}/resid") if name.isdecimal())
 
     def add_layers(self, layers: Iterable[int]) -> None:
+        """Make an empty array for each layer that has none."""
         numbers = [operator.index(layer) for layer in layers]
         if min(numbers, default=0) < 0:
             raise StoreError(f"layers are numbered from 0, so {min(numbers)} cannot be stored.")
         self._publish_nodes(numbers)
 
     def array(self, layer: int) -> Array:
+        """The Zarr array of a layer that the store has."""
         if layer not in self._arrays:  # list them again: another process may have added it
             self._arrays = {n: self.layout.layer(self.files, n) for n in self.layers}
         if layer not in self._arrays:
@@ -199,28 +219,29 @@ class Segment:
             raise StoreError(f"{self.path} has no layer {layer!r}; it has {known}.\n{advice}")
         return self._arrays[layer]
 
-    def window(self, index: int) -> range:
-        if not 0 <= index < self.n_windows:
-            raise StoreError(f"there is no window {index}: they are 0 to {self.n_windows - 1}.")
-        return range(self.n_rows)[index * self.window_rows : (index + 1) * self.window_rows]
+    def shard_range(self, index: int) -> range:
+        """The rows that a shard holds, in every layer."""
+        if not 0 <= index < self.n_shards:
+            raise StoreError(f"there is no shard {index}: they are 0 to {self.n_shards - 1}.")
+        return range(self.n_rows)[index * self.shard_rows : (index + 1) * self.shard_rows]
 
-    shard_range = window
+    window = shard_range
 
     def pending(self, layers: Iterable[int] | None = None) -> dict[int, list[int]]:
-        """For each window, the layers whose shard is absent or is not of its full length."""
+        """For each shard's number, the layers whose file is absent or is not of its full length."""
         pending = defaultdict(list)
         for layer in self.layers if layers is None else sorted(set(layers)):
-            for window in self.layout.layer(self.files, layer).unfinished():
-                pending[window].append(layer)
+            for shard in self.layout.layer(self.files, layer).unfinished():
+                pending[shard].append(layer)
         return dict(sorted(pending.items()))
 
-    def write(self, window: int, residuals: Mapping[int, Tensor]) -> None:
-        """Commit a window's rows [rows, d_model] at some layers. A sound shard there is kept."""
-        rows = self.window(window)
+    def write(self, shard: int, residuals: Mapping[int, Tensor]) -> None:
+        """Commit a shard's rows [rows, d_model] at some layers. A valid shard there is kept."""
+        rows = self.shard_range(shard)
         for layer, x in residuals.items():
             if x.shape != (len(rows), self.d_model) or dtype_name(x.dtype) != self.dtype:
                 raise StoreError(
-                    f"window {window} takes {self.dtype} [{len(rows)}, {self.d_model}], "
+                    f"shard {shard} takes {self.dtype} [{len(rows)}, {self.d_model}], "
                     f"but layer {layer} is {dtype_name(x.dtype)} {list(x.shape)}."
                 )
             if not all(map(math.isfinite, x.detach().aminmax())):  # one pass, and no mask
@@ -229,10 +250,10 @@ class Segment:
                 if self.dtype == "float16":
                     advice = "float16 ends at 65,504: use a new path and --dtype bfloat16."
                 raise StoreError(f"layer {layer} is not finite at row {row}. {advice}")
-        self._commit(window, [(self.array(layer), x) for layer, x in residuals.items()])
+        self._commit(shard, [(self.array(layer), x) for layer, x in residuals.items()])
 
     def read(self, layer: int, rows: Rows = None) -> Tensor:
-        """[rows, d_model] as stored. `rows`: a slice, row numbers, or one boolean a row."""
+        """Vectors [rows, d_model], as stored. `rows` is a slice, numbers or a boolean per row."""
         return self.array(layer).read(select(rows, self.n_rows))
 
     def batches(
@@ -274,58 +295,21 @@ class Segment:
         """The folder results/`name`, or the folder `out`, for a job with these settings."""
         from tailrace.store.results import Results
 
+        return Results.create(self.results_path(name, out), settings, self._origin)
+
+    def results_path(self, name: str, out: Location | None = None) -> Location:
         if not re.fullmatch(r"\w[\w.=,+-]{0,199}", name):
             raise StoreError(f"{name!r} cannot name results: use letters, digits, - and _.")
-        path = f"{self.path}/results/{name}" if out is None else out
-        return Results.create(path, settings, self._origin)
-
-    def scores(self) -> pa.Table:
-        """The model's own score of each choice: item, scores."""
-        from tailrace.store.results import RECORD, Results
-
-        if not self.files.exists(f"results/scores/{RECORD}"):
-            raise StoreError(
-                f"{self.path} does not have the model's own answers.\n"
-                "Capture its last layer, from questions with choices."
-            )
-        results = self.results("scores", Results(f"{self.path}/results/scores").settings)
-        if len(results.parts()) < self.n_windows:
-            raise StoreError(f"{self.path} lacks some scores. Run the same capture again.")
-        return results.read(range(self.n_windows))
-
-    # Upkeep
-
-    def info(self) -> dict[str, Any]:
-        """What the store holds, from its listings alone."""
-        from tailrace.store.summary import summarize
-
-        return summarize(self)
-
-    def verify(self, progress: Callable[[int, int], object] | None = None) -> list[Fault]:
-        """Read every byte, and list the unsound files. `progress` gets files done and in all."""
-        from tailrace.store.faults import find_faults
-
-        return list(find_faults(self, progress))
-
-    def discard(self, faults: Iterable[Fault]) -> None:
-        """Delete those that are still unsound and that a job can compute again."""
-        for fault in faults:
-            if fault.derived and fault.check() not in (None, "missing"):
-                self.files.remove(fault.file)
+        return f"{self.path}/results/{name}" if out is None else out
 
     def __repr__(self) -> str:
         shape = f"{self.n_rows:,} rows × {self.d_model}, {self.dtype}"
         return f"<{type(self).__name__} {self.path!r}: {shape}, layers {self.layers}>"
 
-    def _repr_html_(self) -> str:
-        from tailrace.store.summary import as_html
-
-        return as_html(self)
-
     @property
     def _origin(self) -> dict[str, Any]:
-        """What results are tied to. Their units may be windows, so the window's size counts."""
-        return self.identity | {"fingerprint": self.fingerprint, "window_rows": self.window_rows}
+        """What results are tied to. Their units may be shards, so a shard's size counts."""
+        return {**self.identity, "fingerprint": self.fingerprint, "window_rows": self.shard_rows}
 
     def _publish_nodes(self, layers: Iterable[int]) -> None:
         nodes = self.layout.nodes(self.files, layers)
@@ -333,12 +317,12 @@ class Segment:
         if absent:
             self.files.publish({key: manifest.encode_json(nodes[key]) for key in absent})
 
-    def _commit(self, window: int, shards: Sequence[tuple[Array, Tensor]]) -> None:
-        arrays = {array.key(window): array for array, _ in shards}
-        contents = {a.key(window): a.encode(window, x.detach().cpu()) for a, x in shards}
+    def _commit(self, shard: int, parts: Sequence[tuple[Array, Tensor]]) -> None:
+        arrays = {array.key(shard): array for array, _ in parts}
+        contents = {a.key(shard): a.encode(shard, x.detach().cpu()) for a, x in parts}
         taken = self.files.publish(contents)
-        # No writer publishes part of a shard, so an unsound one was harmed after its commit.
-        if unsound := [key for key in taken if arrays[key].problem(window)]:
-            for key in unsound:
+        # No writer publishes part of a shard, so a corrupt one was damaged after its commit.
+        if corrupt := [key for key in taken if arrays[key].problem(shard)]:
+            for key in corrupt:
                 self.files.remove(key)
-            self.files.publish({key: contents[key] for key in unsound})
+            self.files.publish({key: contents[key] for key in corrupt})

@@ -1,11 +1,11 @@
-"""Parquet files with page checksums, each stamped with what it is and whose it is."""
+"""Parquet files with every byte under a checksum, each stamped with what it is and whose it is."""
 
 import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,23 @@ import pyarrow.parquet as pq
 
 from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
-from tailrace.store.io.files import Files
+from tailrace.store.io.interface import Files
 from tailrace.store.rows import Selection, as_array
+from tailrace.store.seal import CheckedBody, Seal, SealError, add_seal
 
 GROUP_ROWS = 1 << 17  # a row group: the least that reading a range of rows decodes
 _STAMP = b"tailrace"
+_SEALED = b"tailrace.sealed"  # so that a file whose seal is damaged does not pass as one with none
+
+
+class _Footer(NamedTuple):
+    metadata: pq.FileMetaData
+    seal: Seal | None  # Tailrace 0.2 wrote none, and only its pages have checksums
 
 
 class TableError(StoreError):
+    """A table is missing, damaged, or from another place or store."""
+
     def __init__(self, table: "TableFile", problem: str) -> None:
         super().__init__(f"{table.files.path}/{table.key} is {problem}.\n{table.remedy}")
         self.problem = problem
@@ -31,12 +40,15 @@ class TableError(StoreError):
 
 @dataclass(frozen=True)
 class TableFile:
+    """One Parquet file of a store or of a folder of results."""
+
     files: Files
     key: str
     owner: str  # the checksum of the store or the results that it belongs to
     remedy: str  # what to do if it cannot be read
+    n_rows: int | None = None  # if that is known
 
-    def publish(self, data: pa.Table | Iterable[pa.RecordBatch], n_rows: int | None = None) -> bool:
+    def publish(self, data: pa.Table | Iterable[pa.RecordBatch]) -> bool:
         """Write it unless it exists, and say whether this call did. Holds one row group."""
         with tempfile.SpooledTemporaryFile(max_size=64 << 20) as file:
             written = 0
@@ -45,11 +57,12 @@ class TableFile:
                 for table in _row_groups(data):
                     if writer is None:
                         writer = stack.enter_context(_writer(file, table.schema))
-                        writer.add_key_value_metadata({_STAMP: self._stamp})
+                        writer.add_key_value_metadata({_STAMP: self._stamp, _SEALED: b"1"})
                     writer.write_table(table, row_group_size=GROUP_ROWS)
                     written += len(table)
-            if n_rows not in (None, written):
-                raise StoreError(f"{self.key} must have {n_rows} rows, but was given {written}.")
+            if self.n_rows not in (None, written):
+                raise StoreError(f"{self.key} must have {self.n_rows} rows, not {written}.")
+            add_seal(file)
             file.seek(0)
             return not self.files.publish({self.key: file})  # type: ignore[dict-item]
 
@@ -79,43 +92,60 @@ class TableFile:
         return table if isinstance(rows, range) else table.take(np.argsort(order))
 
     def problem(self, *, deep: bool) -> str | None:
-        """What is wrong with its footer or, if `deep`, with any page."""
+        """What is wrong with its footer or, if `deep`, with any byte."""
         try:
-            with self._open() as file:
-                for group in range(file.num_row_groups if deep else 0):
-                    file.read_row_group(group, use_threads=False)
+            with self._source() as source:
+                footer = self._read_footer(source)
+                if deep and footer.seal:
+                    CheckedBody(source, footer.seal).check_all()
+                elif deep:
+                    file = _reader(source, footer)
+                    for group in range(file.num_row_groups):
+                        file.read_row_group(group, use_threads=False)
         except TableError as error:
             return error.problem
         return None
 
     @cached_property
-    def _footer(self) -> pq.FileMetaData:
-        with self._open() as file:
-            return file.metadata
+    def _footer(self) -> _Footer:
+        with self._source() as source:
+            return self._read_footer(source)
 
     @property
     def _stamp(self) -> bytes:
         return digest([self.owner, self.key]).encode()
 
     @contextlib.contextmanager
-    def _open(self, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+    def _open(self, footer: _Footer | None = None) -> Iterator[pq.ParquetFile]:
+        with self._source() as source:
+            yield _reader(source, footer or self._read_footer(source))
+
+    def _read_footer(self, source: IO[bytes]) -> _Footer:
+        seal = Seal.read(source)
+        metadata = pq.read_metadata(pa.BufferReader(b"PAR1" + seal.footer) if seal else source)
+        recorded = metadata.metadata or {}
+        if recorded.get(_STAMP) != self._stamp:
+            raise TableError(self, "from another place or store")
+        if (_SEALED in recorded and not seal) or self.n_rows not in (None, metadata.num_rows):
+            raise TableError(self, "damaged")
+        return _Footer(metadata, seal)
+
+    @contextlib.contextmanager
+    def _source(self) -> Iterator[IO[bytes]]:
+        """The open file. Whatever goes wrong in reading it is put in the user's terms."""
         try:
             with self.files.open(self.key) as source:
-                file = pq.ParquetFile(
-                    source, metadata=footer, page_checksum_verification=True, pre_buffer=False
-                )
-                if (file.metadata.metadata or {}).get(_STAMP) != self._stamp:
-                    raise TableError(self, "from another place or store")
-                yield file
+                yield source
         except FileNotFoundError:
             raise TableError(self, "missing") from None
-        except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+        except (OSError, pa.ArrowException, SealError, UnicodeDecodeError) as error:
             if isinstance(error, MemoryError) or getattr(error, "errno", None):
                 raise  # the machine's trouble, not the file's
             raise TableError(self, "damaged") from error
 
 
 def check_schema(schema: pa.Schema) -> None:
+    """Refuse, by its name, a column that Parquet cannot hold."""
     for field in schema:
         try:
             pq.ParquetWriter(pa.MockOutputStream(), pa.schema([field])).close()
@@ -136,13 +166,22 @@ def column_digests(table: pa.Table) -> dict[str, str]:
     return digests
 
 
+def _reader(source: IO[bytes], footer: _Footer) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        CheckedBody(source, footer.seal) if footer.seal else source,
+        metadata=footer.metadata,
+        page_checksum_verification=footer.seal is None,
+        pre_buffer=False,
+    )
+
+
 def _writer(file: Any, schema: pa.Schema) -> pq.ParquetWriter:
     check_schema(schema)
     return pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
 
 
 def _unstamped(table: pa.Table) -> pa.Table:
-    others = {k: v for k, v in (table.schema.metadata or {}).items() if k != _STAMP}
+    others = {k: v for k, v in (table.schema.metadata or {}).items() if k not in (_STAMP, _SEALED)}
     return table.replace_schema_metadata(others or None)
 
 

@@ -17,6 +17,7 @@ from tailrace.engine.models.hub import ModelFiles
 from tailrace.engine.models.lora import ADAPTER_CONFIG, Adapter
 from tailrace.engine.models.weight_files import WeightFiles
 from tailrace.engine.request import Edit
+from tailrace.engine.tokenizer import read_tokenizer
 from tailrace.kernels.hashing import short_digest
 from tailrace.kernels.head import Head
 
@@ -121,24 +122,8 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        # Without its files, transformers may build an empty tokenizer and say nothing.
-        if not self.files.first("tokenizer.json", "tokenizer.model", "vocab.json"):
-            raise ModelError(f"{self.name} has no tokenizer. Save one there with save_pretrained.")
-        # Never for half of a tokenizer, which would load and give other ids.
-        whole = self.files.optional("tokenizer_config.json") is not None
-        offline = self.files.local or (whole and not self.files.is_online)
-        try:
-            return AutoTokenizer.from_pretrained(
-                self.name, revision=self.revision, trust_remote_code=False, local_files_only=offline
-            )
-        except ValueError as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise ModelError(
-                f"The tokenizer of {self.name} cannot be read: {reason}\n"
-                "It must be one that transformers has, since a model's own code is never run."
-            ) from error
+        """The adapter's tokenizer and chat template where it has them, or else the model's."""
+        return read_tokenizer(self.files, self.adapter.files if self.adapter else None)
 
     @cached_property
     def stop_tokens(self) -> set[int]:
@@ -198,9 +183,12 @@ class Checkpoint:
 
     def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
         """A weight, by its name inside the base model, with the device and type of `like`."""
+        return self.read_into(name, like.new_empty(tuple(shape)))
+
+    def read_into(self, name: str, out: Tensor) -> Tensor:
+        """Copy a weight into `out`, which has its shape. The file's pages are then let go."""
         with self.weights.open(self._stored_name(name)) as (file, key):
-            weight = self._checked(key, file.get_tensor(key), shape)
-            return weight.to(like, copy=True)  # a copy, so that the file's pages are let go
+            return out.copy_(self._checked(key, file.get_tensor(key), out.shape))
 
     def head(self, tokens: Iterable[int] | None = None) -> Head:
         """The final norm and the unembedding's rows for `tokens`, or all of them, on the CPU."""

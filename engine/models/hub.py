@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,9 +91,9 @@ class ModelFiles:
             return None
         try:
             return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
-        except RemoteEntryNotFoundError:
-            return None
         except Exception as error:  # the kinds of network error depend on the client's version
+            if _status(error) == HTTPStatus.NOT_FOUND:  # a mirror gives no more than this
+                return None
             raise self._not_given(filename, error) from error
 
     def first(self, *filenames: str) -> str | None:
@@ -250,17 +251,24 @@ class ModelFiles:
 Files = ModelFiles
 
 
-def _is_busy(error: HfHubHTTPError) -> bool:
-    return bool(error.response.status_code == 429 or error.response.status_code >= 500)
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error of the hub's client, which may wrap it in another."""
+    for cause in (error, error and error.__cause__):
+        if isinstance(cause, HfHubHTTPError):
+            return int(cause.response.status_code)
+    return None
+
+
+def _is_busy(error: BaseException | None) -> bool:
+    status = _status(error) or HTTPStatus.OK
+    return status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR
 
 
 def _advice(error: BaseException | None) -> str:
-    """What to do about an error of the hub's client, which wraps the cause in one of its own."""
-    for cause in (error, error and error.__cause__):
-        if isinstance(cause, HfHubHTTPError) and _is_busy(cause):
-            return f"The hub is busy (HTTP {cause.response.status_code}). Try again later."
-        if isinstance(cause, HfHubHTTPError | HFValidationError):
-            return "Check the name and revision, or run `hf auth login` if it is gated or private."
+    if _is_busy(error):
+        return f"The hub is busy (HTTP {_status(error)}). Try again later."
+    if _status(error) or isinstance(error, HFValidationError):
+        return "Check the name and revision, or run `hf auth login` if it is gated or private."
     if isinstance(error, OSError) and error.strerror:  # such as a full disk
         return f"{error.strerror}."
     return "Check the name, the network and HF_HUB_OFFLINE."

@@ -7,7 +7,6 @@ imported function without saying what it does.
 import copyreg
 import dis
 import functools
-import hashlib
 import importlib
 import importlib.util
 import io
@@ -17,42 +16,65 @@ import threading
 import types
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tailrace.jobs.core.errors import InputError
+from tailrace.kernels.hashing import sha256
+from tailrace.store.results import Results
 from tailrace.store.segment import Segment
 
 _STATELESS = (type(threading.Lock()), type(threading.RLock()))
 
 
-def digest(function: object) -> str:
-    """Covers its code, defaults, closure and the globals it names, and the same of what it calls.
+class Reach(NamedTuple):
+    """What a function can get at."""
+
+    digest: str
+    stores: list[Segment]  # a store is in the digest by its fingerprint alone, but it can grow
+    names: set[str]  # of the attributes and globals that its code uses
+    texts: set[str]  # among its constants and values
+
+
+def reach(function: object) -> Reach:
+    """Follow its code, defaults, closure and the globals it names, and the same of what it calls.
 
     Installed libraries are followed no further than the function or class that is named.
     """
-    return _Walk().digest(function).hex()[:32]
+    walk = _Walk()
+    hashed = walk.digest(function).hex()[:32]
+    values = [value for value, _ in walk.known.values()]
+    stores = [value for value in values if isinstance(value, Segment)]
+    codes = [value for value in values if isinstance(value, types.CodeType)]
+    return Reach(hashed, stores, {name for code in codes for name in code.co_names}, walk.texts)
+
+
+def digest(function: object) -> str:
+    """A fingerprint of everything that `reach` follows."""
+    return reach(function).digest
 
 
 class _Walk:
     def __init__(self) -> None:
         # Each value is kept, so that its id is not given to another.
         self.known: dict[int, tuple[object, bytes]] = {}
+        self.texts: set[str] = set()
         self.depth = 0
 
     def digest(self, value: Any) -> bytes:
+        if type(value) is str:
+            self.texts.add(value)
         if type(value) in (type(None), type(...), bool, int, float, complex, str):
-            return hashlib.sha256(ascii(value).encode()).digest()
+            return bytes.fromhex(sha256(ascii(value).encode()))
         if id(value) not in self.known:
             self.known[id(value)] = value, b"cycle %d" % self.depth
             self.depth += 1
-            total = hashlib.sha256(type(value).__name__.encode())
-            for part in self.parts(value):
-                total.update(part)
+            hashed = sha256(type(value).__name__.encode(), *self.parts(value))
             self.depth -= 1
-            self.known[id(value)] = value, total.digest()
-        return self.known[id(value)][1]
+            self.known[id(value)] = value, bytes.fromhex(hashed)
+        _, hashed_bytes = self.known[id(value)]
+        return hashed_bytes
 
     def parts(self, value: Any) -> list[Any]:
         if type(value) in (bytes, bytearray):
@@ -74,6 +96,10 @@ def _contents(value: Any) -> list[Any]:
             return list(value.items())
         case Segment():
             return [value.fingerprint]
+        case Results():  # its pickle is only a path, at which other results may be saved later
+            return [value.settings, value.store]
+        case _ if _is_model(value):  # its pickle changes with what it has loaded and run
+            return [value.checkpoint.fingerprints, str(value.dtype), value.backend]
         case types.FunctionType():
             return _function_contents(value)
         case types.CodeType():
@@ -98,7 +124,13 @@ def _contents(value: Any) -> list[Any]:
     return _state(value)
 
 
+def _is_model(value: Any) -> bool:
+    engine = sys.modules.get("tailrace.engine.model")  # it is slow to import, for most functions
+    return engine is not None and isinstance(value, engine.Model)
+
+
 def _state(value: Any) -> list[Any]:
+    """What pickle would save of an object."""
     reducer: Any = copyreg.dispatch_table.get(type(value))
     try:
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)

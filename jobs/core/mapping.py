@@ -1,9 +1,10 @@
 """A user's own function over a store's batches, resumed and spread by the runner."""
 
 import html
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,17 +13,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.function_hash import digest
+from tailrace.jobs.core.function_hash import Reach, digest, reach
+from tailrace.jobs.core.map_settings import MapSettings, Readout
 from tailrace.jobs.core.runner import map_units
+from tailrace.store import manifest
+from tailrace.store.errors import StoreError
+from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
-from tailrace.store.results import Results
-from tailrace.store.rows import Rows, Selection, select
+from tailrace.store.labels import label_files
+from tailrace.store.results import RECORD, Results
+from tailrace.store.rows import Selection, select
 from tailrace.store.segment import Segment
+from tailrace.store.tables import column_digests
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Readout = Callable[[Tensor, Tensor], Any]
 
 BATCH_ROWS, BATCH_BYTES = 4096, 32 << 20  # the default batch is within both
 UNIT_BYTES = 512 << 20  # read between two commits, at most
@@ -34,6 +39,9 @@ class Mapped:
 
     def __init__(self, results: Results) -> None:
         self._results, self.path, self.settings = results, results.path, results.settings
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Results]]:
+        return type(self), (self._results,)  # without what has been read
 
     @cached_property
     def details(self) -> pa.Table:
@@ -73,62 +81,121 @@ class Mapped:
         return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(repr(self))}</pre>'
 
 
-def map_store(
-    store: Segment,
-    fn: Readout,
-    *,
-    name: str,
-    layers: int | Iterable[int] | None,
-    rows: Rows,
-    size: int | None,
-    out: Location | None,
-    version: str | None,
-    workers: int | None,
-    address: str | None,
-) -> Mapped:
-    if not callable(fn):
-        raise InputError(f"map takes a function of (rows, x), not a {type(fn).__name__}.")
-    if layers is None:
-        layers = store.layers
-    chosen = np.asarray(list(layers) if isinstance(layers, Iterable) else layers).tolist()
-    selection = select(rows, store.n_rows)
-    store.batches(chosen, 1 if size is None else size)  # bad arguments must not claim the name
-    row_bytes = sum(store.array(layer).row_bytes for layer in np.ravel(chosen).tolist())
-    size = int(size or max(1, min(BATCH_ROWS, BATCH_BYTES // row_bytes, store.window_rows)))
-    unit_rows = size * max(1, min(UNIT_BYTES // row_bytes, len(selection) // MIN_UNITS) // size)
-    settings = {
-        "function": digest(fn) if version is None else f"version {version}",
-        "layers": chosen,
-        "rows": digest(selection),
-        "size": size,
-        "unit_rows": unit_rows,
+def map_store(store: Segment, settings: MapSettings) -> Mapped:
+    """Commit the units that have no commit. `Store.map` has the meaning of the settings."""
+    work = _MapWork.of(store, settings)
+    function = reach(settings.fn) if settings.version is None else None
+    key = {
+        "function": function.digest if function else f"version {settings.version}",
+        "layers": work.layers,
+        "rows": digest(work.rows),
+        "size": work.size,
+        "unit_rows": work.unit_rows,
+        "n_units": work.n_units,
+        "stores": _growing_parts(function) if function else [],
     }
-    results = store.results(name, settings, out=out)
-    work = partial(_map_unit, store, fn, chosen, selection, size, unit_rows)
-    n_units = -(-len(selection) // unit_rows)
-    map_units(results, n_units, work, label=name, workers=workers, address=address)
+    path = store.results_path(settings.name, settings.out)
+    stored = (manifest.read_json(open_files(path), RECORD) or {}).get("settings") or {}
+    if "function" in stored:
+        if "stores" not in stored:  # Tailrace 0.2 did not record these two
+            del key["stores"], key["n_units"]
+        if differ := manifest.differences(stored, manifest.as_stored(key)):
+            raise StoreError(
+                f"{path} holds results from other settings: {'; '.join(differ)}.\n"
+                f"Choose another name, or delete that folder. "
+                f"store.mapped({settings.name!r}) opens them as they are."
+            )
+    results = store.results(settings.name, key, out=settings.out)
+    workers, address = settings.workers, settings.address
+    map_units(results, work.n_units, work, label=settings.name, workers=workers, address=address)
     return Mapped(results)
 
 
-def _map_unit(
-    store: Segment,
-    fn: Readout,
-    layers: int | list[int],
-    selection: Selection,
-    size: int,
-    unit_rows: int,
-    unit: int,
-) -> pa.Table:
-    rows = selection[unit * unit_rows : (unit + 1) * unit_rows]
-    returned = (fn(numbers, x) for numbers, x in store.batches(layers, size, rows=rows))
-    tables = [_as_table(value) for value in returned if value is not None]
-    try:
-        return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
-    except pa.ArrowException as error:
-        raise InputError(
-            f"the function's results differ in type or shape from batch to batch: {error}.\n"
-            "Only the first axis of an array may vary."
-        ) from None
+def open_mapped(store: Segment, name: str, out: Location | None) -> Mapped:
+    """The results that `map_store` saved for this store, unless some are missing."""
+    settings = Results(store.results_path(name, out)).settings
+    if "function" not in settings:
+        raise InputError(f"{name!r} is the result of another job than map.")
+    results = store.results(name, settings, out=out)  # which refuses another store's
+    units = results.committed()
+    if "n_units" in settings:
+        n_units = settings["n_units"]
+    elif settings["rows"] == digest(range(store.n_rows)):
+        n_units = -(-store.n_rows // settings["unit_rows"])
+    else:  # Tailrace 0.2 recorded only a hash of chosen rows, so only a gap would show
+        n_units = max(units, default=0) + 1
+    if len(units) < n_units:
+        raise StoreError(f"{results.path} is not complete. Run the same map again to finish it.")
+    return Mapped(results)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MapWork:
+    """The rows, cut into units of whole batches. Calling it computes one unit's table."""
+
+    store: Segment
+    fn: Readout
+    layers: int | list[int]
+    rows: Selection
+    size: int
+    unit_rows: int
+
+    @classmethod
+    def of(cls, store: Segment, settings: MapSettings) -> Self:
+        """Bad arguments are refused here, before they can claim the results' name."""
+        asked = store.layers if settings.layers is None else settings.layers
+        layers = np.asarray(list(asked) if isinstance(asked, Iterable) else asked).tolist()
+        store.batches(layers, 1)
+        rows = select(settings.rows, store.n_rows)
+        row_bytes = sum(store.array(layer).row_bytes for layer in np.ravel(layers).tolist())
+        size = settings.size or max(1, min(BATCH_ROWS, BATCH_BYTES // row_bytes, store.shard_rows))
+        batches_per_unit = max(1, min(UNIT_BYTES // row_bytes, len(rows) // MIN_UNITS) // size)
+        return cls(
+            store=store,
+            fn=settings.fn,
+            layers=layers,
+            rows=rows,
+            size=size,
+            unit_rows=size * batches_per_unit,
+        )
+
+    @property
+    def n_units(self) -> int:
+        return -(-len(self.rows) // self.unit_rows)
+
+    def __call__(self, unit: int) -> pa.Table:
+        rows = self.rows[unit * self.unit_rows : (unit + 1) * self.unit_rows]
+        batches = self.store.batches(self.layers, self.size, rows=rows)
+        returned = (self.fn(numbers, x) for numbers, x in batches)
+        tables = [_as_table(value) for value in returned if value is not None]
+        try:
+            return (
+                pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
+            )
+        except pa.ArrowException as error:
+            raise InputError(
+                f"the function's results differ in type or shape from batch to batch: {error}.\n"
+                "Only the first axis of an array may vary."
+            ) from None
+
+
+def _growing_parts(function: Reach) -> list[dict[str, Any]]:
+    """The labels and layers that a function reads from each store that it holds.
+
+    A store gains those without a change to its fingerprint.
+    """
+    parts = []
+    for store in function.stores:
+        labels: dict[str, str] = {}
+        if "items" in function.names:
+            for file in label_files(store).values():
+                labels |= column_digests(file.read())
+        # A function that picks columns by name is not changed by a label with another name.
+        if function.texts & {*labels, *store.layout.columns}:
+            labels = {name: labels[name] for name in labels.keys() & function.texts}
+        layers = store.layers if "layers" in function.names else None
+        parts.append({"labels": labels, "layers": layers})
+    return parts
 
 
 def _as_table(value: Any) -> pa.Table:

@@ -16,6 +16,7 @@ from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import model_differences
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
+from tailrace.store.identity import StoredEdit
 
 _DEFAULTS = ModelSettings()
 
@@ -80,11 +81,12 @@ def closing_own(ours: Model, given: ModelOrName | None) -> AbstractContextManage
 
 
 def checkpoint_of(store: Store, model: ModelOrName | None = None) -> Checkpoint:
+    """The files of the model behind a store, for a job that does not run it."""
     backend = None if isinstance(model, Model) else store.identity["backend"]
     return model_of(store, model, ModelSettings(backend=backend)).checkpoint
 
 
-def describe_edits(edits: Sequence[Edit]) -> list[dict[str, Any]]:
+def describe_edits(edits: Sequence[Edit]) -> list[StoredEdit]:
     """Edits as JSON, exactly: every float32 is a float64."""
     return [
         {
@@ -100,4 +102,4 @@ def describe_edits(edits: Sequence[Edit]) -> list[dict[str, Any]]:
 
 def edits_of(store: Store) -> list[Edit]:
     """The edits under which the store was captured."""
-    return [Edit(**edit) for edit in store.provenance["edits"]]
+    return [Edit(**edit) for edit in store.edits]

@@ -2,84 +2,113 @@
 
 import shlex
 import warnings
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING
 
-from tailrace.cli.common import Commands, Report, Shortened, add_command, add_model_options
-from tailrace.cli.data import add_file_options
+from tailrace.cli.command import Command, Flag, Report, Shortened, Typed
+from tailrace.engine.settings import ModelSettings
+from tailrace.jobs.core.common_settings import StoreModelSettings
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.settings import Settings
+from tailrace.jobs.data.settings import FileSettings
+from tailrace.store.io.location import Location
 
 if TYPE_CHECKING:
     from tailrace.jobs.core.store import Store
     from tailrace.store.faults import Fault
 
-
 SHOWN_FAULTS = 20
-_STORE = "a folder or s3://… that `capture` made"
 
 
-def register(commands: Commands) -> None:
-    parser = add_command(commands, "info", "say what a store holds", info)
-    parser.add_argument("path", metavar="STORE", help=_STORE)
+@dataclass(frozen=True)
+class InfoSettings(Settings):
+    """The store."""
 
-    parser = add_command(commands, "verify", "check every byte of a store", verify)
-    parser.add_argument("path", metavar="STORE", help=_STORE)
-    parser.add_argument("--repair", action="store_true", help="recompute what is not sound")
-    parser.add_argument("--model", help="for --repair (default: the one that the store names)")
-    add_model_options(parser)
-
-    parser = add_command(commands, "label", "join new labels to a store's items", label)
-    parser.add_argument("path", metavar="STORE", help=_STORE)
-    parser.add_argument("file", metavar="LABELS", help="a table of ids and labels")
-    parser.add_argument(
-        "--on", metavar="COLUMN", help="the ids (default: id, item, or a column that both have)"
-    )
-    add_file_options(parser)
+    path: Location
+    """A store that `capture` made: a folder or s3://…"""
 
 
-def info(path: str) -> Report:
+@dataclass(frozen=True)
+class VerifySettings(InfoSettings, StoreModelSettings, ModelSettings):
+    """What to do about faults."""
+
+    _: KW_ONLY
+    repair: bool = False
+    """Load the model, and compute again what is missing or corrupt."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        unused = [] if self.repair else self.given(StoreModelSettings) + self.given(ModelSettings)
+        if unused:
+            raise InputError(f"--{unused[0].replace('_', '-')} is used only with --repair.")
+
+
+@dataclass(frozen=True)
+class LabelSettings(InfoSettings, FileSettings):
+    """The labels."""
+
+    file: Location
+    """A table of ids and labels."""
+    _: KW_ONLY
+    on: str | None = None
+    """The column to join on. It may be left out if it is id, item or prompt."""
+
+
+def info(typed: Typed) -> Report:
     from tailrace.jobs.core.store import Store
     from tailrace.store.summary import for_people
 
-    facts = Store(path).info()
+    facts = Store(InfoSettings(**typed).path).info()
     return Shortened(facts, for_people(facts))
 
 
-def verify(path: str, repair: bool = False, **model: Any) -> Report:
+def verify(typed: Typed) -> Report:
     from tailrace.jobs.core.store import Store
 
-    store = Store(path)
+    settings = VerifySettings(**typed)
+    store = Store(settings.path)
     found = faults = _find_faults(store)
-    if repair and any(fault.derived for fault in found):
-        from tailrace.jobs.capture import job
+    if settings.repair and any(fault.derived for fault in found):
+        from tailrace.jobs.capture.job import repair
+        from tailrace.jobs.core.context import Context
 
-        job.repair(store, found, **model)
+        loading = settings.part(ModelSettings)
+        repair(Context(store, given_model=settings.model, loading=loading), found)
         faults = [fault for fault in found if fault.check()]
     listed = [{"file": fault.file, "problem": fault.problem} for fault in faults]
-    facts = {"path": store.path, "repaired": len(found) - len(faults) if repair else None}
-    verdict = "every file is sound"
+    facts = {"path": store.path, "repaired": len(found) - len(faults) if settings.repair else None}
+    verdict = "every file is valid"
     if faults:
         advice = "`tailrace verify --repair` computes them again"
         if not all(fault.derived for fault in faults):
-            advice = "the same capture rewrites its tables; delete bad labels or results by hand"
-        verdict = f"{len(faults):,} not sound; {advice}"
+            advice = "the same capture rewrites its tables; restore or delete the others by hand"
+        verdict = f"{len(faults):,} missing or corrupt; {advice}"
     return Shortened(
         facts | {"faults": listed, "ok": not faults},
         facts | {"faults": listed[:SHOWN_FAULTS], "files": verdict},
     )
 
 
-def label(path: str, file: str, on: str | None = None, **reading: Any) -> Report:
+def label(typed: Typed) -> Report:
+    import pyarrow as pa
+
     from tailrace.jobs.core.store import Store
     from tailrace.jobs.data.items import read_table
-    from tailrace.jobs.data.settings import DataSettings
+    from tailrace.store.names import find_column
 
-    store = Store(path)
-    table = read_table(file, DataSettings(**reading))
+    settings = LabelSettings(**typed)
+    store = Store(settings.path)
+    # A key that is text in the items must stay so in the file: 007 is not 7.
+    key = find_column(store.items.column_names, settings.on or "prompt")
+    is_text = key is not None and store.items[key].type in (pa.string(), pa.large_string())
+    table = read_table(settings.file, settings, text=[key] if key and is_text else [])
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
-        names = store.add_labels(table, on=on)
+        names = store.add_labels(table, on=settings.on)
     added = [{"column": n, "labelled": store.n_items - store.items[n].null_count} for n in names]
     facts = {"items": store.n_items, "added": added, "notes": [str(n.message) for n in notes]}
-    following = shlex.join(["tailrace", "probe", path, "--label", *names[:1]]) if names else None
+    probe = ["tailrace", "probe", str(settings.path), "--label", *names[:1]]
+    following = shlex.join(probe) if names else None
     return Shortened(facts, facts | {"added": added or "nothing new", "next": following})
 
 
@@ -93,3 +122,29 @@ def _find_faults(store: "Store") -> "list[Fault]":
             bar.update(done - bar.n)
 
         return store.verify(advance)
+
+
+_STORE = {"path": Flag(metavar="STORE")}
+COMMANDS = [
+    Command(
+        name="info",
+        summary="say what a store holds",
+        run=info,
+        settings=[InfoSettings],
+        flags=_STORE,
+    ),
+    Command(
+        name="verify",
+        summary="check every byte of a store",
+        run=verify,
+        settings=[VerifySettings],
+        flags=_STORE,
+    ),
+    Command(
+        name="label",
+        summary="join new labels to a store's items",
+        run=label,
+        settings=[LabelSettings],
+        flags=_STORE | {"file": Flag(metavar="LABELS"), "on": Flag(metavar="COLUMN")},
+    ),
+]

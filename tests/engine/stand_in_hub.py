@@ -43,6 +43,7 @@ class Hub(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories, self.requests = {}, []
         self.busy = lambda method, path: False
+        self.is_mirror = False  # a mirror does not say why a file is not found
 
     def answer(self, method, path):
         self.requests.append((method, path))
@@ -56,7 +57,8 @@ class Hub(http.server.ThreadingHTTPServer):
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         file = Path(self.repositories[name], rest.split("/", 1)[1])
         if not file.is_file():
-            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
+            reason = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            return 404, {} if self.is_mirror else reason, b""
         data = file.read_bytes()
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()}
         if file.suffix == ".safetensors":

@@ -139,7 +139,7 @@ def test_tied_weights_that_are_stored_as_the_unembedding(checkpoint, tmp_path):
 
 
 def test_the_onednn_route_gives_the_same_numbers(checkpoint, monkeypatch):
-    monkeypatch.setattr(linear, "_onednn_is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(linear, "uses_onednn", torch.backends.mkldnn.is_available)
     assert_same_model(tailrace.load(checkpoint("gpt2")), load_eager(checkpoint("gpt2")))
 
 

@@ -146,6 +146,11 @@ def test_no_network_is_reported_with_no_retry(served, monkeypatch, waits):
     assert not waits
 
 
+def test_a_mirror_that_gives_a_bare_404_for_an_absent_file(served, sharded):
+    served.is_mirror = True
+    assert Checkpoint("lab/tiny").fingerprints == Checkpoint(sharded).fingerprints
+
+
 def test_a_name_that_the_hub_lacks(served):
     with pytest.raises(ModelError, match=r"not a folder(.|\n)*hf auth login"):
         tailrace.load("lab/absent")

@@ -36,26 +36,26 @@ def arguments(n_rows=150, d_model=24, dtype="float32", **changes):
         "n_rows": n_rows,
         "d_model": d_model,
         "dtype": dtype,
-        "window_rows": 64,
+        "shard_rows": 64,
         "head": head,
         "provenance": {"model": "tiny"},
         "identity": {"weights": "w1", "tokens": "last"},
-    } | changes
+    } | {key.replace("window_", "shard_"): value for key, value in changes.items()}
 
 
 def expected(store, layer):
     return values(layer, store.n_rows, store.d_model, store.dtype)
 
 
-def write(store, window, layers, shift=0):
-    rows = store.window(window)
-    store.write(window, {n: expected(store, n)[rows.start : rows.stop] + shift for n in layers})
+def write(store, index, layers, shift=0):
+    rows = store.shard_range(index)
+    store.write(index, {n: expected(store, n)[rows.start : rows.stop] + shift for n in layers})
 
 
 def fill(store):
     """Write what is pending, as a capture does."""
-    for window, layers in store.pending().items():
-        write(store, window, layers)
+    for index, layers in store.pending().items():
+        write(store, index, layers)
     return store
 
 
@@ -65,8 +65,8 @@ def make_store(path, layers=(1, 2), **changes):
     return fill(store)
 
 
-def shard(store, layer, window):
-    return Path(store.path, f"activations.zarr/resid/{layer}/c.{window}.0")
+def shard(store, layer, index):
+    return Path(store.path, f"activations.zarr/resid/{layer}/c.{index}.0")
 
 
 def flip(path, offset):

@@ -4,10 +4,13 @@ import shlex
 import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
+import torch
 
 import tailrace
 from tailrace.cli.main import main
+from tests.models import D_MODEL, eager_pass, load_eager
 from tests.store.making import flip, make_store, shard, snapshot
 
 
@@ -92,3 +95,49 @@ def test_label_reads_a_file(tmp_path, run):
     assert (code, report["added"]) == (0, [{"column": "lie", "labelled": 1}])
     assert report["notes"] == ["1 of 2 labels match no item, such as id '7'"]
     assert store.items["lie"].to_pylist()[:2] == [None, "yes"]
+
+
+def test_label_keeps_a_text_key_as_typed(tmp_path, run):
+    items = pa.table({"prompt": ["a", "b"], "code": ["7", "007"]})
+    store = make_store(tmp_path / "store", n_rows=2, items=items)
+    (tmp_path / "labels.csv").write_text("code,y\n007,1\n")
+    assert "--on" in run("label", store.path, tmp_path / "labels.csv")[1]
+    assert run("label", store.path, tmp_path / "labels.csv", "--on", "code")[0] == 0
+    assert store.items["y"].to_pylist() == [None, 1]
+
+
+def test_a_model_option_without_repair_is_refused(tmp_path, run):
+    make_store(tmp_path)
+    code, text = run("verify", tmp_path, "--device", "cpu")
+    assert code != 0 and "only with --repair" in text
+
+
+def test_a_steered_store_says_so_and_its_edits_are_checked(tmp_path, run, checkpoint):
+    edit = tailrace.Edit(layer=2, positions="all", add=torch.full([D_MODEL], 0.5))
+    store = tailrace.capture(checkpoint(), ["What is"], tmp_path, edits=[edit])
+    assert store.info()["steered"] and store.verify() == []
+    assert "a vector is added at layer 2" in run("info", tmp_path)[1]
+
+    root = tmp_path / "activations.zarr/zarr.json"
+    root.write_text(root.read_text().replace("0.5", "0.7", 1))
+    shard(store, 3, 0).unlink()
+    assert "activations.zarr/zarr.json" in [
+        fault.file for fault in tailrace.open(tmp_path).verify()
+    ]
+    code, text = run("verify", tmp_path, "--repair")
+    assert code == 1 and "edits" in text and not shard(store, 3, 0).exists()
+    with pytest.raises(tailrace.StoreError, match="edits"):
+        tailrace.capture(checkpoint(), ["What is"], tmp_path, edits=[edit])
+
+
+@pytest.mark.parametrize(("format", "kind"), [("letters", "logit"), ("cloze", "log_probability")])
+def test_scores_say_what_they_are(tmp_path, checkpoint, format, kind):
+    items = [{"question": "What is", "choices": ["A", "B"], "answer": 0}]
+    store = tailrace.capture(checkpoint(), items, tmp_path, format=format)
+    (tokens,), (row,) = store.tokens.to_pylist(), store.scores().to_pylist()
+    logits = eager_pass(load_eager(checkpoint()), tokens["prompt"])[1][-1]
+    expected = (logits if kind == "logit" else logits.log_softmax(0))[
+        [a for (a,) in tokens["answers"]]
+    ]
+    assert row["kind"] == store.score_kind == kind and not store.info()["steered"]
+    torch.testing.assert_close(torch.tensor(row["scores"]), expected, atol=1e-4, rtol=0)

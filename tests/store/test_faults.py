@@ -79,41 +79,41 @@ class Lifetime(RuleBasedStateMachine):
         self.store = Store.create(self.path, **self.arguments)
         self.store.add_layers([1, 2])
         self.shift = 0
-        self.sound = {}  # (layer, window): the shift of its values
+        self.sound = {}  # (layer, index): the shift of its values
         self.flipped = set()  # harmed in a way that only reading finds
 
     def teardown(self):
         if hasattr(self, "path"):
             shutil.rmtree(self.path)
 
-    @rule(window=st.integers(0, 2), layers=st.sets(st.sampled_from([1, 2]), min_size=1))
-    def write(self, window, layers):
+    @rule(index=st.integers(0, 2), layers=st.sets(st.sampled_from([1, 2]), min_size=1))
+    def write(self, index, layers):
         self.shift += 1
-        write(self.store, window, layers, self.shift)
+        write(self.store, index, layers, self.shift)
         for layer in layers:
-            self.sound.setdefault((layer, window), self.shift)
-            self.flipped.discard((layer, window))
+            self.sound.setdefault((layer, index), self.shift)
+            self.flipped.discard((layer, index))
 
-    @rule(window=st.integers(0, 2), n_calls=st.integers(0, 16))
-    def crash(self, window, n_calls):
+    @rule(index=st.integers(0, 2), n_calls=st.integers(0, 16))
+    def crash(self, index, n_calls):
         self.shift += 1
-        paths = {layer: shard(self.store, layer, window) for layer in (1, 2)}
+        paths = {layer: shard(self.store, layer, index) for layer in (1, 2)}
         before = {layer: path.exists() and path.read_bytes() for layer, path in paths.items()}
         with killed_after(n_calls):
-            write(self.store, window, [1, 2], self.shift)
+            write(self.store, index, [1, 2], self.shift)
         for layer, path in paths.items():  # what it got as far as naming must be whole
-            if (layer, window) not in self.sound and before[layer] != (
+            if (layer, index) not in self.sound and before[layer] != (
                 path.exists() and path.read_bytes()
             ):
-                self.flipped.discard((layer, window))
+                self.flipped.discard((layer, index))
                 if path.exists():
-                    self.sound[layer, window] = self.shift
+                    self.sound[layer, index] = self.shift
 
     @rule()
     def resume(self):
         self.store = Store.create(self.path, **self.arguments)
-        for window, layers in self.store.pending().items():
-            self.write(window, layers)
+        for index, layers in self.store.pending().items():
+            self.write(index, layers)
         assert len(self.sound) + len(self.flipped) == 6
 
     @precondition(lambda self: self.sound)
@@ -133,7 +133,7 @@ class Lifetime(RuleBasedStateMachine):
     @rule()
     def repair(self):
         faults = self.store.verify()
-        assert {(fault.layer, fault.window) for fault in faults} == self.unsound()
+        assert {(fault.layer, fault.shard) for fault in faults} == self.unsound()
         self.store.discard(faults)
         self.flipped.clear()
 
@@ -142,18 +142,18 @@ class Lifetime(RuleBasedStateMachine):
 
     @invariant()
     def pending_is_what_is_not_whole(self):
-        pending = {(n, window) for window, layers in self.store.pending().items() for n in layers}
+        pending = {(n, index) for index, layers in self.store.pending().items() for n in layers}
         assert pending == self.unsound() - self.flipped
 
     @invariant()
     def a_read_is_right_or_names_the_shard(self):
-        for layer, window in itertools.product([1, 2], range(3)):
-            rows = self.store.window(window)[1::5]
-            if (layer, window) in self.sound:
-                want = expected(self.store, layer)[rows] + self.sound[layer, window]
+        for layer, index in itertools.product([1, 2], range(3)):
+            rows = self.store.shard_range(index)[1::5]
+            if (layer, index) in self.sound:
+                want = expected(self.store, layer)[rows] + self.sound[layer, index]
                 assert torch.equal(self.store.read(layer, rows), want)
             else:
-                with pytest.raises(StoreError, match=rf"resid/{layer}/c\.{window}\.0"):
+                with pytest.raises(StoreError, match=rf"resid/{layer}/c\.{index}\.0"):
                     self.store.read(layer, rows)
 
 
@@ -182,7 +182,7 @@ HARMS = {
     "extended": (append, "damaged"),
     "bit": (lambda s, _: flip(shard(s, 1, 1), 600), "damaged"),
     "index": (lambda s, _: flip(shard(s, 1, 1), 17), "damaged"),
-    "window": (lambda s, _: shutil.copy(shard(s, 1, 0), shard(s, 1, 1)), ELSEWHERE),
+    "shard": (lambda s, _: shutil.copy(shard(s, 1, 0), shard(s, 1, 1)), ELSEWHERE),
     "layer": (lambda s, _: shutil.copy(shard(s, 2, 1), shard(s, 1, 1)), ELSEWHERE),
     "store": (lambda s, other: shutil.copy(shard(other(), 1, 1), shard(s, 1, 1)), ELSEWHERE),
     "chunks": (swap_chunks, ELSEWHERE),
@@ -213,7 +213,7 @@ def test_a_harmed_shard_is_named_by_every_read_and_can_be_repaired(tmp_path, har
     if problem in ("missing", "truncated"):
         assert store.pending() == {1: [1]}
     faults = store.verify()
-    assert [(f.layer, f.window, f.problem) for f in faults] == [(1, 1, problem)]
+    assert [(f.layer, f.shard, f.problem) for f in faults] == [(1, 1, problem)]
     store.discard(faults)
     fill(store)
     store.discard(faults)  # stale by now, and so harmless
@@ -221,7 +221,7 @@ def test_a_harmed_shard_is_named_by_every_read_and_can_be_repaired(tmp_path, har
 
 
 def test_every_byte_of_a_shard_is_checked(tmp_path):
-    store = make_store(tmp_path, [1], n_rows=70, d_model=1, dtype="bfloat16", window_rows=192)
+    store = make_store(tmp_path, [1], n_rows=70, d_model=1, dtype="bfloat16", shard_rows=192)
     path = shard(store, 1, 0)
     for offset in range(0, path.stat().st_size, 3):
         flip(path, offset)
@@ -321,7 +321,7 @@ def test_a_woken_writer_changes_no_committed_byte(tmp_path, paused_in):
     finished = []
 
     def pause(*args):
-        if threading.current_thread() is sleeper:
+        if not paused.is_set():  # the sleeper's first such call, on whichever thread
             paused.set()
             wake.wait()
         return real(*args)

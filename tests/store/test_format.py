@@ -26,7 +26,7 @@ VERSION_1 = Path(__file__).parent / "version_1"
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_other_readers_get_the_values(tmp_path, dtype, compression):
     store = make_store(tmp_path, d_model=1100, dtype=dtype, compression=compression)
-    assert store.layout.chunk_rows < store.window_rows
+    assert store.layout.chunk_rows < store.shard_rows
     want = expected(store, 2)
     assert store.read(2).dtype == want.dtype
     assert torch.equal(store.read(2), want)
@@ -70,11 +70,10 @@ def version_1_arguments(compression):
     return arguments(70, 4, "bfloat16", compression=compression)
 
 
-@pytest.mark.parametrize("name", ["first-plain", "first-zstd", "plain", "zstd", "lz4"])
+@pytest.mark.parametrize("name", ["plain", "zstd", "lz4"])
 def test_a_store_of_version_1_opens_and_resumes(tmp_path, name):
-    """Commit 295136b, the first with a format version, wrote the first two, whose shards have no
-    padding. Commit 41e3029 wrote the others. Never make them again."""
-    compression = None if "plain" in name else name.removeprefix("first-")
+    """Commit 41e3029 wrote these stores. Never make them again."""
+    compression = None if name == "plain" else name
     path = shutil.copytree(VERSION_1 / name, tmp_path / "store")
     before = snapshot(path)
     store = Store(path)

@@ -78,7 +78,7 @@ def test_scores_are_whole_or_an_error(store):
     scores.commit(2, part(2))
     with pytest.raises(StoreError, match="lacks some scores"):
         store.scores()
-    assert [(fault.window, fault.problem) for fault in store.verify()] == [(1, "missing")]
+    assert [(fault.shard, fault.problem) for fault in store.verify()] == [(1, "missing")]
     scores.commit(1, part(1))
     assert store.scores()["x"].to_pylist() == [0, 1, 2]
 
@@ -132,6 +132,8 @@ def test_labels_of_items_that_were_not_captured_are_counted(store):
         ({"key": [1000], "y": [1]}, None, "the labels have no column to join on"),
         ({"key": [1000], "y": [1]}, "key", "the items have no column 'key'"),
         ({"id": [1000]}, "id", "no labels"),
+        ({"item": range(1, 151), "y": range(150)}, None, "count from 1"),
+        ({"id": [1000], "Prompt": ["other"]}, "id", "already have a column 'prompt'"),
         ({"id": [[1000]], "y": [1]}, "id", "cannot join"),
         ([1, 2], "id", "not a table"),
         ("labels.csv", "id", "not a table"),
@@ -152,11 +154,13 @@ def test_labels_added_at_once_are_all_kept(store):
     assert [store.items[f"y{number}"][0].as_py() for number in range(4)] == [0, 1, 2, 3]
 
 
-def test_labels_find_their_key_but_never_trust_position(tmp_path):
+def test_labels_are_never_joined_on_a_guess_or_by_position(tmp_path):
     items = {"prompt": ["a", "b", "a"], "kind": ["x", "x", "y"]}
     store = make_store(tmp_path / "no", n_rows=3, items=pa.table(items | {"No": [7, 5, 6]}))
-    with pytest.warns(UserWarning, match="joined on 'No'"):
-        store.add_labels({"no ": [5, 6, 7], "kind": ["x", "y", "x"], "y": [50, 60, 70]})
+    labels = {"no ": [5, 6, 7], "Kind": ["x", "y", "x"], "y": [50, 60, 70]}
+    with pytest.raises(StoreError, match=r"no column to join on.*\n.*pass on='No'"):
+        store.add_labels(labels)
+    assert store.add_labels(labels, on="No") == ["y"]
     assert store.items["y"].to_pylist() == [70, 50, 60]
     assert store.info()["columns"] == ["prompt", "kind", "No", "y"]
 
@@ -167,3 +171,17 @@ def test_labels_find_their_key_but_never_trust_position(tmp_path):
             store.add_labels(unsafe)
     assert store.add_labels(frame) == ["y"]
     assert store.items["y"].to_pylist() == [1, 2, 3]
+
+
+def test_labels_join_on_the_prompt_in_any_order(store):
+    assert store.add_labels({"Prompt": ["p2", "p0"], "y": [2, 0]}) == ["y"]
+    assert store.items["y"].to_pylist()[:3] == [0, None, 2]
+
+
+def test_an_item_column_with_two_meanings_is_refused(tmp_path):
+    items = pa.table({"prompt": ["a", "b", "c"], "item": [2, 0, 1]})
+    store, labels = make_store(tmp_path, n_rows=3, items=items), {"item": [0], "y": [True]}
+    with pytest.raises(StoreError, match="own column 'item'"):
+        store.add_labels(labels)
+    store.add_labels(labels, on="item")
+    assert store.items["y"].to_pylist() == [None, True, None]

@@ -24,7 +24,7 @@ N_ROWS = 333
 @pytest.fixture(scope="module", params=[None, "zstd"])
 def store(tmp_path_factory, request):
     """Several chunks a shard, several pieces a read, and ragged ends."""
-    options = {"n_rows": N_ROWS, "d_model": 2000, "window_rows": 128, "compression": request.param}
+    options = {"n_rows": N_ROWS, "d_model": 2000, "shard_rows": 128, "compression": request.param}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(array, "PIECE_BYTES", 400_000)
         store = make_store(tmp_path_factory.mktemp("store"), [1], **options)
@@ -61,7 +61,7 @@ def test_bad_rows_are_refused(store, rows):
 
 
 def test_a_shard_of_more_chunks_than_one_system_call_takes(tmp_path):
-    store = make_store(tmp_path, [1], n_rows=64 * 600, d_model=2, window_rows=64 * 600)
+    store = make_store(tmp_path, [1], n_rows=64 * 600, d_model=2, shard_rows=64 * 600)
     assert torch.equal(store.read(1), expected(store, 1))
 
 
@@ -102,8 +102,8 @@ def test_another_capture_cannot_mix_in(tmp_path, changes, named):
 
 def test_a_resumed_store_keeps_its_own_layout(tmp_path):
     make_store(tmp_path, compression="lz4")
-    again = Store.create(tmp_path, **arguments(window_rows=256, provenance={"model": "copy"}))
-    assert (again.window_rows, again.compression, again.pending()) == (64, "lz4", {})
+    again = Store.create(tmp_path, **arguments(shard_rows=256, provenance={"model": "copy"}))
+    assert (again.shard_rows, again.compression, again.pending()) == (64, "lz4", {})
     assert again.provenance == {"model": "tiny"}
 
 
@@ -111,7 +111,7 @@ def test_of_racing_captures_one_kind_wins(tmp_path):
     def capture(number):
         try:
             identity = {"weights": number % 2}
-            return make_store(tmp_path, identity=identity, window_rows=64 * (1 + number)).identity
+            return make_store(tmp_path, identity=identity, shard_rows=64 * (1 + number)).identity
         except StoreError as error:
             assert "holds another capture" in str(error)
 
@@ -138,7 +138,7 @@ def test_a_folder_with_other_files_is_refused(tmp_path, name):
     ("changes", "message"),
     [
         ({"compression": "zip"}, "zstd or lz4"),
-        ({"window_rows": 100}, "multiple of 64"),
+        ({"shard_rows": 100}, "multiple of 64"),
         ({"items": pa.table({"meta": pa.array([{}] * 150)})}, "column 'meta'"),
     ],
 )
