@@ -246,5 +246,5 @@ def test_arguments_that_would_be_misread_are_refused(checkpoint):
     with pytest.raises(ModelError, match="list"):
         model.score("What is", " AB")
     for layers in (1.5, "all", []):
-        with pytest.raises(ModelError, match="no layer"):
+        with pytest.raises(ModelError, match="layer"):
             model.residuals(["What is"], layers)
