@@ -3,12 +3,12 @@
 from typing import Any
 
 from tailrace.engine.errors import ModelError
-from tailrace.engine.models.hub import Files
+from tailrace.engine.models.hub import ModelFiles
 
 _TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 
 
-def read_tokenizer(files: Files, adapter_files: Files | None = None) -> Any:
+def read_tokenizer(files: ModelFiles, adapter_files: ModelFiles | None = None) -> Any:
     """A transformers tokenizer. What an adapter was saved with comes before its base model's."""
     if adapter_files is None:
         return _load(files, model_files=files)
@@ -25,7 +25,7 @@ def read_tokenizer(files: Files, adapter_files: Files | None = None) -> Any:
     return tokenizer
 
 
-def _load(files: Files, model_files: Files) -> Any:
+def _load(files: ModelFiles, model_files: ModelFiles) -> Any:
     import transformers
 
     # Without its files, transformers may build an empty tokenizer and say nothing.
@@ -66,11 +66,11 @@ def _first(ids: int | list[int] | None) -> int | None:
     return next(iter(ids), None) if isinstance(ids, list) else ids
 
 
-def _config(files: Files) -> dict[str, Any]:
+def _config(files: ModelFiles) -> dict[str, Any]:
     return files.json(_CONFIG) if files.optional(_CONFIG) else {}
 
 
-def _chat_template(files: Files) -> str | dict[str, str] | None:
+def _chat_template(files: ModelFiles) -> str | dict[str, str] | None:
     if path := files.optional(_TEMPLATE):
         return path.read_text("utf-8")
     templates: str | list[dict[str, str]] | None = _config(files).get("chat_template")

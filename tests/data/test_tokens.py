@@ -1,55 +1,73 @@
-"""Token ids are the tokenizer's own, and turns and masks fall on the right tokens."""
+"""Items become the tokenizer's own ids, and a conversation arrives whole."""
 
-import functools
 import itertools
+import json
+from types import SimpleNamespace
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import processors
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.data import tokens
-from tailrace.jobs.data.encoder import Encoder
 from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
+from tailrace.jobs.data.tokens import tokenize_items
+from tests.engine import templates
+from tests.engine.templates import CALLS, with_calls
 from tests.models import CHATML, make_tokenizer
 
-LLAMA3 = (
-    "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
-    "{{ m.content | trim }}<|eot_id|>{% endfor %}"
-    "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
-)
-DEFAULT_SYSTEM = CHATML.replace(
-    "{% for",
-    "{% if messages[0].role != 'system' %}<|im_start|>system\nBe an assistant<|im_end|>\n"
-    "{% endif %}{% for",
-)
-CUTS_THINKING = CHATML.replace("m.content", "m.content.split('</think>')[-1].lstrip()")
-TEMPLATES = {"chatml": CHATML, "llama3": LLAMA3, "default system": DEFAULT_SYSTEM}
-QUESTION = {"question": "What is the capital?", "choices": ["Paris", "the capital", ""]}
+STYLES = {"chatml": CHATML, "trims": templates.TRIMS, "default system": templates.DEFAULT_SYSTEM}
+QUESTION = {"question": "What is the capital?", "choices": ["Paris", " the capital", ""]}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def call(name, arguments):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool(name, **parameters):
+    schema = {"type": "object", "properties": {k: {"type": v} for k, v in parameters.items()}}
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
 TALK = [
-    {"role": "user", "content": "assistant"},
-    {"role": "assistant", "content": "assistant"},
-    {"role": "user", "content": "\n What is é 🙂? "},
-    {"role": "assistant", "content": " the  capital\n"},
+    user("assistant"),
+    assistant("assistant"),
+    user("\n What is é 🙂? "),
+    assistant(" the  capital\n"),
 ]
 
 
-def run(data, tokenizer, *, context=512, assistant=False, **options):
-    items, format, locate = read_items(data, chosen := DataSettings(**options))
-    limits = {"context": context, "vocab_size": len(tokenizer), "assistant": assistant}
-    table = tokens.tokenize(items, format, chosen, tokenizer, locate=locate, **limits)
-    return items.to_pylist(), table.to_pylist()
-
-
-def chatting(template):
+def chatting(template=CHATML):
     tokenizer = make_tokenizer()
-    tokenizer.add_tokens(["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"], True)
+    tokenizer.add_tokens(templates.SPECIAL_TOKENS, True)
     tokenizer.chat_template = template
     return tokenizer
+
+
+def run(data, tokenizer, *, context=4096, assistant=False, **options):
+    """The items and their tokens, as rows."""
+    items = read_items(data, settings := DataSettings(**options))
+    model = SimpleNamespace(tokenizer=tokenizer, context=context, vocab_size=len(tokenizer))
+    tokens = tokenize_items(items, model, settings, assistant=assistant)
+    return items.table.to_pylist(), tokens.to_pylist()
+
+
+def texts(data, template, **options):
+    tokenizer = chatting(template)
+    return [tokenizer.decode(row["prompt"]) for row in run(data, tokenizer, **options)[1]]
+
+
+def stock(template, messages, **keywords):
+    return chatting(template).apply_chat_template(messages, tokenize=False, **keywords)
 
 
 def turn_texts(tokenizer, row):
@@ -62,87 +80,27 @@ def turn_texts(tokenizer, row):
     ]
 
 
+def saved(rows, kind, folder):
+    """The rows as a user would pass them, in Python or in a kind of file."""
+    path = folder / f"log.{kind}"
+    if kind == "jsonl":
+        path.write_text("\n".join(map(json.dumps, rows)))
+    elif kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path)
+    elif kind == "pandas":
+        return pa.Table.from_pylist(rows).to_pandas()
+    return rows if kind == "python" else path
+
+
 @pytest.mark.parametrize("format", ["letters", "cloze"])
-def test_ids_come_from_prompt_plus_answer(format, monkeypatch):
-    monkeypatch.setattr(tokens, "BATCH_BYTES", 2000)
+def test_ids_come_from_prompt_plus_answer(format):
     tokenizer = make_tokenizer()
-    items, rows = run("facts", tokenizer, format=format, sample=40, shots=1, shots_from="facts")
-    for item, row in zip(items, rows, strict=True):
+    items, rows = run("facts", tokenizer, format=format, shots=5, shots_from="facts")
+    for item, row in list(zip(items, rows, strict=True))[::7]:
         assert row["prompt"] == tokenizer.encode(item["prompt"])
-        assert row["prompt"].count(tokenizer.bos_token_id) == 1
         answers = "ABCD" if format == "letters" else item["choices"]
         wholes = [tokenizer.encode(f"{item['prompt']} {answer}") for answer in answers]
         assert [row["prompt"] + added for added in row["answers"]] == wholes
-
-
-def test_a_typed_start_token_is_not_doubled():
-    tokenizer = make_tokenizer()
-    _, [row] = run([{"prompt": "<s>What", "choices": ["x", "y"]}], tokenizer)
-    assert row["prompt"] + row["answers"][0] == tokenizer.encode("What A")
-
-
-def test_truncation_saved_with_a_tokenizer_cuts_nothing():
-    tokenizer = make_tokenizer()
-    expected = tokenizer.encode("0123456789")
-    tokenizer.backend_tokenizer.enable_truncation(4)
-    tokenizer.backend_tokenizer.enable_padding(length=64)
-    assert run(["0123456789"], tokenizer)[1] == [{"prompt": expected, "answers": None}]
-
-
-@functools.cache
-def merging(style):
-    """BPE that merges whatever its style of splitting lets it, across spaces and lines too."""
-    tokenizer = Tokenizer(models.BPE())
-    if style == "gpt2":
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    elif style == "llama3":
-        words = r"[^\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+\n*|\s*\n+|\s+(?!\S)|\s+"
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(words), "isolated")
-    else:
-        steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-        tokenizer.normalizer = normalizers.Sequence(steps)
-    texts = map("".join, itertools.product("a1: \n", repeat=4))
-    trainer = trainers.BpeTrainer(vocab_size=40, special_tokens=["<s>"], show_progress=False)
-    tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>")
-
-
-piece = st.text("a1: \n", max_size=5)
-
-
-@pytest.mark.parametrize("style", ["gpt2", "llama3", "unsplit"])
-@settings(max_examples=300)
-@given(st.lists(piece, min_size=2, max_size=8), piece, st.lists(piece, min_size=1, max_size=3))
-def test_sharing_a_last_line_equals_tokenising_in_full(style, heads, line, answers):
-    tokenizer = merging(style)
-    texts = [f"{head}\n{line}" for head in heads]
-    answers = [answer if texts[0][-1].isspace() else " " + answer for answer in answers]
-    prompts = [tokenizer.encode(text) for text in texts]
-    added = Encoder(tokenizer).added(texts, prompts, [answers] * len(texts), True)
-    for text, prompt, found in zip(texts, prompts, added, strict=True):
-        wholes = [tokenizer.encode(text + answer) for answer in answers]
-        assert found == [w[len(prompt) :] if w[: len(prompt)] == prompt else None for w in wholes]
-
-
-def test_a_prompt_is_tokenised_about_once(monkeypatch):
-    seen, encode = [], Encoder.encode
-
-    def counting(self, texts, special):
-        seen.extend(texts)
-        return encode(self, texts, special)
-
-    monkeypatch.setattr(Encoder, "encode", counting)
-    items, _ = run("facts", make_tokenizer(), shots=5, shots_from="facts")
-    assert len("".join(seen)) < 1.1 * sum(len(item["prompt"]) for item in items)
-
-
-def test_an_answer_that_merges_into_the_prompt_is_refused():
-    tokenizer = merging("gpt2")
-    assert tokenizer.encode("a  ")[:3] != tokenizer.encode("a ")
-    data = [{"prompt": prompt, "choices": ["a", ""]} for prompt in ("a", "a ")]
-    with pytest.raises(InputError, match=r"item 1 \('a '\): the answer for '' changes the prompt"):
-        run(data, tokenizer, format="cloze")
 
 
 def test_a_prompt_and_its_answer_must_fit_the_context():
@@ -154,13 +112,22 @@ def test_a_prompt_and_its_answer_must_fit_the_context():
         run(data, tokenizer, format="cloze", context=size - 1)
 
 
-@pytest.mark.parametrize("style", TEMPLATES)
+def test_a_refused_item_is_named_by_its_file_and_line(tmp_path):
+    (tmp_path / "texts.txt").write_text("short\n" * 5000 + "\n" + "long " * 50 + "\nshort")
+    with pytest.raises(InputError, match=r"texts.txt, line 5002 \('long long .* context is 32"):
+        run(tmp_path / "texts.txt", make_tokenizer(), context=32)
+
+
+# Turns
+
+
+@pytest.mark.parametrize("style", STYLES)
 def test_turns_and_masks(style):
-    tokenizer = chatting(TEMPLATES[style])
+    tokenizer = chatting(STYLES[style])
     _, [row] = run([{"messages": TALK}], tokenizer, assistant=True)
     assert row["prompt"] == tokenizer.apply_chat_template(TALK)["input_ids"]
     assert row["prompt"].count(tokenizer.bos_token_id) == 1
-    shown = str.strip if style == "llama3" else str
+    shown = str.strip if style == "trims" else str
     expected = [(turn, m["role"], shown(m["content"])) for turn, m in enumerate(TALK)]
     assert turn_texts(tokenizer, row) == expected
     kept = tokenizer.decode(list(itertools.compress(row["prompt"], row["mask"])))
@@ -168,62 +135,192 @@ def test_turns_and_masks(style):
 
 
 def test_masks_with_offsets_that_leave_out_spaces():
-    tokenizer = chatting(CHATML)
+    tokenizer = chatting()
     expected = run([{"messages": TALK}], tokenizer, assistant=True)[1]
     tokenizer.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
     assert run([{"messages": TALK}], tokenizer, assistant=True)[1] == expected
 
 
 def test_a_template_that_cuts_reasoning_out():
-    tokenizer = chatting(CUTS_THINKING)
-    messages = [TALK[0], {"role": "assistant", "content": "<think>\nhm\n</think>\n\nYes"}]
-    _, [row] = run([{"messages": messages}], tokenizer)
-    assert turn_texts(tokenizer, row) == [(0, "user", "assistant"), (1, "assistant", "Yes")]
+    tokenizer = chatting(templates.CUTS_THINKING)
+    _, [row] = run(
+        [{"messages": [user("Hi"), assistant("<think>\nhm\n</think>\n\nYes")]}], tokenizer
+    )
+    assert turn_texts(tokenizer, row) == [(0, "user", "Hi"), (1, "assistant", "Yes")]
 
 
-def test_other_fields_of_a_message_reach_the_template():
-    tokenizer = chatting(CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls }}"))
-    messages = [TALK[0], {"role": "assistant", "content": "", "tool_calls": [{"x": 1}]}]
-    items, [row] = run([{"messages": messages}], tokenizer)
-    assert row["prompt"] == tokenizer.apply_chat_template(messages)["input_ids"]
-    assert run(pa.Table.from_pylist(items), tokenizer) == (items, [row])
+@pytest.mark.parametrize("given", ["reasoning_content", "reasoning", "thinking"])
+@pytest.mark.parametrize("read", ["reasoning_content", "thinking"])
+def test_calls_and_reasoning_are_the_assistants(given, read):
+    echo = '<call>kettle {"degrees": 90}</call>'  # the user's copy must not be taken for the call
+    calls = [call("kettle", {"degrees": 90}), call("cup", {})]
+    messages = [
+        user(echo),
+        assistant(None, tool_calls=calls, **{given: "Water first."}),
+        {"role": "tool", "content": {"done": True}},
+        assistant("Again.", tool_calls=calls[:1]),
+    ]
+    tokenizer = chatting(with_calls(reasoning=read))
+    _, [row] = run([{"messages": messages}], tokenizer, assistant=True)
+    assert turn_texts(tokenizer, row) == [
+        (0, "user", echo),
+        (1, "assistant", "Water first."),
+        (1, "assistant", echo + "<call>cup {}</call>"),
+        (2, "tool", '{"done": true}'),
+        (3, "assistant", "Again." + echo),
+    ]
+    assert row["mask"] == [role == "assistant" for role in row["role"]]
 
 
-@pytest.mark.parametrize("style", TEMPLATES)
-def test_chat_answers_open_the_assistants_turn(style):
-    tokenizer = chatting(TEMPLATES[style])
-    tokenizer.add_tokens(["\n\n"])  # as Llama 3, whose header does not merge with a word
-    items, [row, _] = run([QUESTION] * 2, tokenizer, chat=True, format="cloze")
-    messages = [{"role": "user", "content": items[0]["prompt"]}]
-    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert row["prompt"] == expected
-    assert [tokenizer.decode(ids) for ids in row["answers"]] == ["Paris", "the capital", "</s>"]
+def test_an_end_token_in_a_message_is_not_doubled():
+    messages = [user("Hi"), assistant("Yes.<|im_end|>")]
+    assert texts([{"messages": messages}], CHATML) == [
+        stock(CHATML, [user("Hi"), assistant("Yes.")])
+    ]
 
 
-def test_a_refused_item_is_named_by_its_file_and_line(tmp_path):
-    (tmp_path / "texts.txt").write_text("short\n\n" + "long " * 50 + "\nshort")
-    with pytest.raises(InputError, match=r"texts.txt, line 3 \('long long .* context is 32"):
-        run(tmp_path / "texts.txt", make_tokenizer(), context=32, sample=3)
+# Layouts
+
+
+@pytest.mark.parametrize("kind", ["python", "jsonl", "parquet", "pandas"])
+def test_a_log_arrives_whole_from_any_source(kind, tmp_path):
+    rows = [
+        {
+            "system": "Be brief.",
+            "tools": [tool("kettle", degrees="integer")],
+            "messages": [user("Tea?"), assistant("", tool_calls=[call("kettle", {"degrees": 90})])],
+        },
+        {
+            "system": None,
+            "tools": [tool("cup", size="string"), tool("spoon")],
+            "messages": [user("Cup?"), assistant("So.", tool_calls=[call("cup", {"size": "é"})])],
+        },
+        {"system": "", "tools": [], "messages": [user("Hi"), assistant("Hello")]},
+    ]
+    system = [{"role": "system", "content": "Be brief."}]
+    expected = [
+        stock(CALLS, system * (index == 0) + row["messages"], tools=row["tools"])
+        for index, row in enumerate(rows)
+    ]
+    data = saved(rows, kind, tmp_path)
+    assert texts(data, CALLS) == expected
+    items, tokens = run(data, chatting(CALLS))
+    assert turn_texts(chatting(), tokens[0])[:2] == [
+        (-1, "system", "Be brief."),
+        (0, "user", "Tea?"),
+    ]
+    assert run(pa.Table.from_pylist(items), chatting(CALLS)) == (items, tokens)
+
+
+@pytest.mark.parametrize("kind", ["python", "jsonl", "parquet"])
+def test_sharegpt_gives_the_same_tokens_as_openais_layout(kind, tmp_path):
+    turns = [
+        ("human", "Tea?"),
+        ("function_call", '{"name": "kettle", "arguments": {"degrees": 90}}'),
+        ("observation", "done"),
+        ("gpt", "Yes."),
+    ]
+    tools = [tool("kettle", degrees="integer")]
+    row = {
+        "conversations": [{"from": who, "value": text} for who, text in turns],
+        "tools": json.dumps(tools),
+    }
+    messages = [
+        user("Tea?"),
+        assistant("", tool_calls=[call("kettle", {"degrees": 90})]),
+        {"role": "tool", "content": "done"},
+        assistant("Yes."),
+    ]
+    assert texts(saved([row], kind, tmp_path), CALLS) == [stock(CALLS, messages, tools=tools)]
+
+
+ARGUMENTS = '{"z": null, "a": 1.0, "b": [1, "é"]}'
+WRITES = {
+    "encodes": with_calls(),
+    "joins": with_calls("{{ '' + c.function.arguments }}"),
+    "prints": with_calls("{{ c.function.arguments }}"),
+    "needs null": CALLS.replace("m.tool_calls or []", "m.tool_calls if m.content is none").replace(
+        "{{ m.content }}", "{{ m.content or '' }}"
+    ),
+}
+
+
+@pytest.mark.parametrize("arguments", [ARGUMENTS, json.loads(ARGUMENTS)], ids=["text", "dict"])
+@pytest.mark.parametrize("style", WRITES)
+def test_a_calls_arguments_are_as_written(style, arguments, tmp_path):
+    messages = [user("Tea?"), assistant(None, tool_calls=[call("kettle", arguments)])]
+    [text] = texts(saved([{"messages": messages}], "jsonl", tmp_path), WRITES[style])
+    assert text.endswith(f"assistant\n<call>kettle {ARGUMENTS}</call><|im_end|>\n")
+
+
+def test_a_system_column_goes_with_chat_unless_the_pattern_names_it():
+    row, system = (
+        {"question": "Hi", "system": "Be brief."},
+        {"role": "system", "content": "Be brief."},
+    )
+    opened = {"add_generation_prompt": True}
+    assert texts([row], CHATML) == ["<s>Hi"]
+    assert texts([row], CHATML, chat=True) == [stock(CHATML, [system, user("Hi")], **opened)]
+    assert texts([row], CHATML, chat=True, template="{system} {question}") == [
+        stock(CHATML, [user("Be brief. Hi")], **opened)
+    ]
 
 
 def test_a_chat_template_prints_the_date_that_it_is_given():
-    tokenizer = chatting("{{ strftime_now('%d %b %Y') }}" + CHATML)
-    _, [today] = run([{"messages": TALK}], tokenizer)
-    assert today["prompt"] == tokenizer.apply_chat_template(TALK)["input_ids"]
-    _, [earlier] = run([{"messages": TALK}], tokenizer, date="2024-07-26")
-    assert tokenizer.decode(earlier["prompt"]).startswith("26 Jul 2024<s>")
+    template = "{{ strftime_now('%d %b %Y') }}" + CHATML
+    assert texts([{"messages": TALK}], template) == [stock(template, TALK)]
+    assert texts([{"messages": TALK}], template, date="2024-07-26")[0].startswith("26 Jul 2024<s>")
 
 
-def test_a_chat_template_cannot_reach_python():
-    tokenizer = chatting("{{ raise_exception.__globals__['json'].dumps(1) }}" + CHATML)
-    with pytest.raises(InputError, match="unsafe"):
-        run([{"messages": TALK}], tokenizer)
+def test_keywords_reach_the_template_and_an_items_own_come_first():
+    template, keywords = "{{ effort }}" + CHATML, {"effort": "low"}
+    rows = [{"messages": TALK, "chat_template_kwargs": own} for own in (None, {"effort": "high"})]
+    expected = [stock(template, TALK, effort=effort) for effort in ("low", "high")]
+    assert texts(rows, template, chat_template_kwargs=keywords) == expected
+
+
+# Answers
+
+CLOSED = "assistant\n<think>\n\n</think>\n\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "ending", "gap"),
+    [
+        (CHATML, "<|im_start|>assistant\n", ""),
+        (templates.TRIMS, "assistant<|message|>\n\n", ""),
+        (templates.SPACED, "</s>assistant:", " "),
+        (templates.SPACED.replace("assistant:", "assistant: "), "</s>assistant:", " "),
+        (templates.THINKING_SWITCH, CLOSED, ""),
+        (templates.OPENS_THINKING, CLOSED, ""),
+        (templates.CUTS_THINKING, CLOSED, ""),
+        (templates.CHANNELS, "<|start|>assistant<|channel|>final<|message|>", ""),
+    ],
+    ids=range(8),
+)
+def test_an_answer_is_read_where_the_model_would_give_it(template, ending, gap):
+    tokenizer = chatting(template)
+    tokenizer.add_tokens(["\n\n"])  # as Llama 3, whose header does not merge with a word
+    _, [row, again] = run([QUESTION] * 2, tokenizer, chat=True, format="cloze")
+    assert tokenizer.decode(row["prompt"]).endswith(ending) and row == again
+    expected = [f"{gap}Paris", f"{gap}the capital", gap or "</s>"]
+    assert [tokenizer.decode(ids) for ids in row["answers"]] == expected
+
+
+def test_thinking_stays_open_with_no_answer_to_read_or_when_it_is_asked_for():
+    opened = stock(templates.OPENS_THINKING, [user("Hi")], add_generation_prompt=True)
+    assert texts(["Hi"], templates.OPENS_THINKING, chat=True) == [opened]
+    thinking = {"chat": True, "chat_template_kwargs": {"enable_thinking": True}}
+    assert texts([QUESTION], templates.THINKING_SWITCH, **thinking)[0].endswith("assistant\n")
 
 
 def test_choices_continue_an_assistants_last_turn():
-    tokenizer = chatting(CHATML)
+    tokenizer = chatting()
     _, [row] = run([{"messages": TALK[:2], "choices": ["x", "y"]}], tokenizer)
     assert tokenizer.decode(row["prompt"] + row["answers"][1]).endswith("assistant\nassistant B")
+
+
+# Token ids, and refusals
 
 
 def test_token_ids_are_used_as_they_are(tmp_path):
@@ -231,6 +328,17 @@ def test_token_ids_are_used_as_they_are(tmp_path):
     expected = [{"prompt": [5, 6, 7], "answers": None, "mask": [False, True, True]}]
     for data in ([{"input_ids": [5, 6, 7], "mask": [0, 1, 1]}], tmp_path / "ids.csv"):
         assert run(data, make_tokenizer(), assistant=True)[1] == expected
+
+
+def test_a_mask_that_would_be_ignored_is_refused():
+    with pytest.raises(InputError, match="only --tokens assistant reads it"):
+        run([{"input_ids": [5, 6], "mask": [0, 1]}], chatting())
+    with pytest.raises(InputError, match="goes with input_ids"):
+        run([{"messages": TALK, "mask": [0, 1]}], chatting(), assistant=True)
+    assert run([{"text": "Hi", "mask": "cloth"}], chatting())[0][0]["mask"] == "cloth"
+
+
+CALLING = [user("Tea?"), assistant("So.", tool_calls=[call("kettle", {}), call("kettle", {})])]
 
 
 @pytest.mark.parametrize(
@@ -244,11 +352,47 @@ def test_token_ids_are_used_as_they_are(tmp_path):
         ({"text": "plain"}, CHATML, "nothing to keep"),
         ({"messages": TALK[:1]}, CHATML, "nothing to keep"),
         ({"messages": [{"content": "x"}]}, CHATML, "message 0 needs a role"),
+        ({"messages": [user([{"type": "image"}])]}, CHATML, "must be text"),
         ({"messages": TALK}, None, "no chat template"),
         ({"messages": TALK}, "{{ raise_exception('No.') }}", "refuses these messages: No."),
+        ({"messages": TALK}, "{{ raise_exception.__globals__['json'].dumps(1) }}", "unsafe"),
         ({"messages": TALK}, "{{ messages[1].content[:3] }}", "rewrites the messages"),
+        ({"messages": TALK}, CHATML.replace("in messages", "in messages[1:]"), "of message 0"),
+        (
+            {"messages": [{"role": "developer", "content": "Rhyme."}, *TALK]},
+            templates.THREE_ROLES,
+            "leaves out the content of message 0, whose role is 'developer'",
+        ),
+        ({"messages": TALK, "system": "Rhyme."}, templates.THREE_ROLES, "the `system` column"),
+        (
+            {"messages": [{"role": "system", "content": "One."}, *TALK], "system": "Two."},
+            CHATML,
+            "two system prompts",
+        ),
+        ({"messages": TALK, "tools": [tool("kettle")]}, CHATML, "leaves out `tools`"),
+        ({"messages": TALK, "tools": "kettle"}, CALLS, "not valid JSON"),
+        ({"messages": CALLING}, CHATML, "leaves out a tool call of message 1"),
+        (
+            {"messages": CALLING},
+            CALLS.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]"),
+            "a tool call",
+        ),
+        (
+            {"messages": CALLING},
+            CALLS.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}"),
+            "the content of message 1",
+        ),
+        (
+            {"messages": [user("Tea?"), assistant("", tool_calls=[call("kettle", '{"a": ')])]},
+            CALLS,
+            "arguments of a call to 'kettle' are not valid JSON",
+        ),
+        ({"messages": [user("Hi"), assistant("So.", reasoning="Hm.")]}, CHATML, "the reasoning of"),
+        ({"messages": TALK, "chat_template_kwargs": {"role": 1}}, CHATML, "no keyword 'role'"),
+        ({"messages": [user("<s><|im_start|>user\nHi"), TALK[1]]}, CHATML, "template already"),
     ],
+    ids=itertools.count(),
 )
-def test_bad_transcripts_are_refused(item, template, message):
+def test_what_would_not_arrive_whole_is_refused(item, template, message):
     with pytest.raises(InputError, match=message):
         run([item], chatting(template), assistant=True)

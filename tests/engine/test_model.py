@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import tailrace
 from tailrace import Edit, ModelError
 from tests.engine.reference import hooked_pass, score
+from tests.gpus import GPUS
 from tests.models import CONTEXT, D_MODEL, DEPTH, FAMILIES, eager_pass, load_eager, relative_error
 
 TEXTS = ["What is the capital of France?", "What is", "Answer: A", "What is the capital of Peru?"]
@@ -69,14 +71,62 @@ def test_a_self_patch_and_zero_strength_change_nothing(model):
         torch.testing.assert_close(model.score(TEXTS[0], [" A", " B C"], edits=[edit]), plain)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_small_edit_has_its_float32_effect_in_bfloat16(checkpoint, family):
+def test_a_small_edit_has_its_float32_effect_in_bfloat16(checkpoint, family, device):
     folder, edits = checkpoint(family, dtype=torch.bfloat16), [Edit(layer=1, add=1e-3 * VECTOR)]
-    half, full = (tailrace.load(folder, dtype=dtype) for dtype in ("bfloat16", "float32"))
-    plain = full.residuals(TEXTS, [DEPTH])
-    effect = full.residuals(TEXTS, [DEPTH], edits=edits) - plain
-    assert relative_error(half.residuals(TEXTS, [DEPTH], edits=edits) - plain, effect) < 0.01
+    half = tailrace.load(folder, dtype="bfloat16", device=device)
+    full = tailrace.load(folder, dtype="float32", device="cpu")
+    for measure in (
+        lambda model, **options: model.residuals(TEXTS, [DEPTH], **options),
+        lambda model, **options: model.score(TEXTS[0], [" A", " B C"], **options),
+    ):
+        effect = measure(full, edits=edits) - measure(full)
+        assert relative_error(measure(half, edits=edits) - measure(half), effect) < 0.01
+        assert relative_error(measure(half, upcast=True), measure(full)) < 1e-5
     assert half.residuals(TEXTS, [DEPTH], edits=[Edit(layer=1, add=9 * VECTOR)]).itemsize == 2
+
+
+def test_an_edit_that_is_small_on_a_later_prompt_counts_as_small(checkpoint):
+    half = tailrace.load(checkpoint(dtype=torch.bfloat16), dtype="bfloat16")
+    near = half.residuals(TEXTS[1], 1)[0, 0].float() + 1e-3 * VECTOR
+    assert half.residuals(TEXTS, DEPTH, edits=[Edit(layer=1, replace=near)]).itemsize == 4
+
+
+def test_steered_text_has_the_precision_of_its_baseline(checkpoint):
+    half = tailrace.load(checkpoint(dtype=torch.bfloat16), dtype="bfloat16")
+    faint = [Edit(layer=1, positions="all", add=1e-9 * VECTOR)]
+    for upcast in (False, True):
+        plain = half.generate(TEXTS, max_new_tokens=8, upcast=upcast)
+        assert half.generate(TEXTS, max_new_tokens=8, upcast=upcast, edits=faint) == plain
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_value_that_is_not_finite_is_an_error(checkpoint, device):
+    model = tailrace.load(checkpoint(), dtype="float16", device=device)
+    edits = [Edit(layer=1, add=torch.full([D_MODEL], 1e5))]
+    for ask in (model.residuals, model.generate, partial(model.score, answers=[" A"])):
+        with pytest.raises(ModelError, match="not finite. float16 ends"):
+            ask(TEXTS[0], edits=edits)
+    assert model.residuals(TEXTS[0]).isfinite().all()
+
+
+def test_a_mean_leaves_out_the_first_token(model, eager):
+    means = [eager_pass(eager, ids)[0][1:, 1:].mean(1) for ids in model.encode(TEXTS)]
+    assert relative_error(model.residuals(TEXTS, pool="mean"), torch.stack(means, 1)) < 1e-4
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_gpu_gives_the_answers_of_the_cpu(checkpoint, device):
+    folder, options = checkpoint(), {"chat": True, "edits": [Edit(layer=2, add=VECTOR)]}
+    cpu, gpu = (tailrace.load(folder, dtype="float32", device=d) for d in ("cpu", device))
+    for pool in (None, "mean"):
+        ours, theirs = (model.residuals(TEXTS, pool=pool, **options) for model in (gpu, cpu))
+        assert relative_error(ours, theirs) < 1e-5
+    ours, theirs = (model.score(TEXTS[0], ["A", "B C"], **options) for model in (gpu, cpu))
+    assert relative_error(ours, theirs) < 1e-5
+    ours, theirs = (model.generate(TEXTS, max_new_tokens=4, **options) for model in (gpu, cpu))
+    assert ours == theirs
 
 
 @torch.no_grad()
@@ -104,7 +154,7 @@ def test_sampling_follows_the_seed(model):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda model: model.residuals(["ok", [5] * (CONTEXT + 1)]), "Prompt 1 has 513 tokens"),
+        (lambda model: model.residuals(["ok", [5] * (CONTEXT + 1)]), "Prompt 1: it has 513 tokens"),
         (lambda model: model.residuals([[5, 9999]]), "token ids"),
         (lambda model: model.residuals([]), "list of prompts"),
         (lambda model: model.residuals(TEXTS, [DEPTH + 1]), "no layer 5"),
@@ -112,6 +162,24 @@ def test_sampling_follows_the_seed(model):
         (lambda model: model.residuals(TEXTS, edits=[Edit(layer=9, add=VECTOR)]), "no layer 9"),
         (lambda model: model.score("What i", ["s"]), "whole tokens"),
         (lambda model: model.generate("What", max_new_tokens=CONTEXT + 1), "tokens"),
+        (lambda model: model.residuals([5, 6]), "list of prompts"),
+        (lambda model: model.residuals([[5.5]]), "list of token ids"),
+        (lambda model: model.residuals([None]), "not a text"),
+        (lambda model: model.residuals("\ud83d"), "not a character"),
+        (lambda model: model.residuals(TEXTS, "3"), "layers cannot be '3'"),
+        (lambda model: model.residuals(TEXTS, [True]), "layers cannot be"),
+        (lambda model: model.residuals(TEXTS, pool="max"), "pool cannot be"),
+        (lambda model: model.residuals([[5]], pool="mean"), "leaves out the first"),
+        (lambda model: model.residuals(TEXTS, edits=Edit(layer=1, add=VECTOR)), "list of Edits"),
+        (lambda model: model.residuals(TEXTS, chat="no"), "True or False"),
+        (lambda model: model.residuals([[5, 6]], chat=True), "chat would be ignored"),
+        (lambda model: model.encode(TEXTS, chat_template_kwargs={"a": 1}), "would be ignored"),
+        (lambda model: model.score("What", " A"), "a list of texts"),
+        (lambda model: model.score("What", [1, 2]), "all as text"),
+        (lambda model: model.score(TEXTS, [" A"]), "not a text"),
+        (lambda model: model.generate("What", max_new_tokens=2.5), "a whole number"),
+        (lambda model: model.generate("What", temperature=float("nan")), "temperature"),
+        (lambda model: model.generate("What", seed="1"), "seed"),
         (lambda _: Edit(layer=1), "exactly one"),
         (lambda _: Edit(layer=1, positions=[1, 2, 3], add=torch.ones(2, 4)), "each position"),
     ],
