@@ -64,7 +64,7 @@ class ChatTemplate:
         template = self._bound(keywords, follows)
         messages = list(map(_with_every_reasoning_field, _with_system(conversation)))
         if any("tool_calls" in message for message in messages):
-            template, messages = self._with_styled_calls(template, messages)
+            messages = self._with_styled_calls(template, messages)
         first_turn = len(conversation.messages) - len(messages)
 
         goes_on = follows != "nothing"
@@ -115,19 +115,16 @@ class ChatTemplate:
             return replace(template, keywords={"enable_thinking": False, **keywords})
         return template
 
-    def _with_styled_calls(
-        self, template: BoundTemplate, messages: list[Message]
-    ) -> tuple[BoundTemplate, list[Message]]:
+    def _with_styled_calls(self, template: BoundTemplate, messages: list[Message]) -> list[Message]:
         if template.source not in self._call_styles:
             self._call_styles[template.source] = call_style(template)
         style = self._call_styles[template.source]
-        styled = [
+        return [
             message | {"tool_calls": [in_style(call, style) for call in message["tool_calls"]]}
             if "tool_calls" in message
             else message
             for message in messages
         ]
-        return replace(template, calls_need_null=style.needs_null), styled
 
     @cached_property
     def _special_tokens(self) -> tuple[str, ...]:

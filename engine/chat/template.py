@@ -31,19 +31,10 @@ class BoundTemplate:
     tokenizer: Any
     source: str
     keywords: Mapping[str, Any]
-    # Some templates write a message's calls only if its content is None, and others print "None".
-    calls_need_null: bool = False
 
     def __call__(self, messages: list[Message], *, goes_on: bool = False) -> str:
         """The conversation's text. With `goes_on`, it ends where the assistant's next word goes."""
         prefilled = messages[-1]["role"] == "assistant"
-        if self.calls_need_null:
-            messages = [
-                message | {"content": message["content"] or None}
-                if "tool_calls" in message
-                else message
-                for message in messages
-            ]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
@@ -95,25 +86,21 @@ class CallStyle(NamedTuple):
 
     takes_text: bool  # it writes arguments right if they are JSON text
     takes_dict: bool
-    needs_null: bool  # see `BoundTemplate.calls_need_null`
 
 
 def call_style(template: BoundTemplate) -> CallStyle:
     """Logs hold a call's arguments as JSON text, which most templates would encode once more."""
     arguments = {"key": "probe_value"}
 
-    def written(arguments: Any, content: Any) -> str:
+    def written(arguments: Any) -> str:
         function = {"name": "name", "arguments": arguments}
         call = {"id": "call00001", "type": "function", "function": function}
-        return template.attempt([QUESTION, reply(content, tool_calls=[call])])
+        return template.attempt([QUESTION, reply("", tool_calls=[call])])
 
-    for content in ("", None):
-        from_text, from_dict = written(json.dumps(arguments), content), written(arguments, content)
-        takes_dict = "probe_value" in from_dict and repr(arguments) not in from_dict
-        takes_text = from_text == from_dict if takes_dict else json.dumps(arguments) in from_text
-        if takes_text or takes_dict:
-            return CallStyle(takes_text, takes_dict, needs_null=content is None)
-    return CallStyle(takes_text=True, takes_dict=True, needs_null=False)  # it writes neither
+    from_text, from_dict = written(json.dumps(arguments)), written(arguments)
+    if "probe_value" in from_dict and repr(arguments) not in from_dict:
+        return CallStyle(takes_text=from_text == from_dict, takes_dict=True)
+    return CallStyle(takes_text=True, takes_dict=json.dumps(arguments) not in from_text)
 
 
 def in_style(call: dict[str, Any], style: CallStyle) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from tailrace.jobs.core.models import closing_own, describe_edits, edits_of, res
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.data.items import read_items
+from tailrace.jobs.data.items import Items, read_items
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.kernels.hashing import short_digest
 from tailrace.kernels.head import Head
@@ -133,11 +133,11 @@ class Prepared:
         return False
 
 
-def prepare(settings: CaptureSettings) -> Prepared:
-    """The part of `capture` that finds mistakes in its arguments."""
+def prepare(settings: CaptureSettings, read: Items | None = None) -> Prepared:
+    """The part of `capture` that finds mistakes. `read` has the items, if they are read already."""
     model, data, path = settings.model, settings.data, settings.path
     data_settings = settings.part(DataSettings)
-    read = read_items(data, data_settings)
+    read = read or read_items(data, data_settings)
     if settings.date and not (settings.chat or "messages" in read.table.column_names):
         raise InputError("--date is for a chat template, so it needs --chat or messages.")
     existing = Store(path) if Store.exists(path) else None

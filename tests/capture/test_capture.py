@@ -1,24 +1,20 @@
 """What a capture stores, against eager transformers on each sequence alone."""
 
+import importlib.metadata
+
 import numpy as np
 import pytest
 import torch
 
 import tailrace
 from tailrace import Edit, InputError, StoreError
-from tailrace.jobs.capture import windows
 from tailrace.jobs.core.layers import parse_layers
 from tests.capture.questions import questions
 from tests.engine.reference import hooked_pass, score
+from tests.gpus import GPUS
 from tests.models import D_MODEL, DEPTH, FAMILIES, load_eager, make_tokenizer, relative_error
 
 TOKENIZER = make_tokenizer()
-
-
-@pytest.fixture(autouse=True)
-def small_windows(monkeypatch):
-    """So that items straddle windows."""
-    monkeypatch.setattr(windows, "_MAX_WINDOW_ROWS", 64)
 
 
 def sequence_of(item, candidate):
@@ -26,10 +22,17 @@ def sequence_of(item, candidate):
     return TOKENIZER(item["prompt"] + answer).input_ids
 
 
+def checked_items(store):
+    """The first few, and those on each side of a shard's end."""
+    owners, ends = store.rows["item"].to_numpy(), np.arange(0, store.n_rows, store.shard_rows)
+    return sorted({*range(min(5, store.n_items)), *owners[ends], *owners[ends - 1]})
+
+
 @torch.no_grad()
 def assert_rows_are_right(store, eager, edits=()):
     items, passes, expected = store.items.to_pylist(), {}, []
-    for row in store.rows.to_pylist():
+    checked = np.flatnonzero(np.isin(store.rows["item"], checked_items(store)))
+    for row in store.rows.take(checked).to_pylist():
         item, key = items[row["item"]], (row["item"], row["candidate"])
         ids, prompt = sequence_of(item, row["candidate"]), len(sequence_of(item, None))
         if key not in passes:
@@ -41,14 +44,15 @@ def assert_rows_are_right(store, eager, edits=()):
             assert row["token"] == ids[row["position"]]
             expected.append(passes[key][:, row["position"]])
     for layer in store.layers:
-        assert relative_error(store.read(layer), torch.stack(expected)[:, layer]) < 1e-4
+        assert relative_error(store.read(layer, checked), torch.stack(expected)[:, layer]) < 1e-4
 
 
 @torch.no_grad()
 def assert_scores_are_right(store, eager, edits=()):
     scores = store.scores()
     assert scores["item"].to_pylist() == list(range(store.n_items))
-    for item, stored in zip(store.items.to_pylist(), scores["scores"].to_pylist(), strict=True):
+    items, all_scores = store.items.to_pylist(), scores["scores"].to_pylist()
+    for item, stored in ((items[index], all_scores[index]) for index in checked_items(store)):
         prompt, expected = len(sequence_of(item, None)), []
         letters = store.identity["format"] == "letters"
         for answer in "ABCDE"[: len(item["choices"])] if letters else item["choices"]:
@@ -72,12 +76,13 @@ def test_every_family_stores_its_residuals_and_its_own_answers(checkpoint, tmp_p
 @pytest.mark.parametrize("format", ["letters", "cloze"])
 @pytest.mark.parametrize("keep", [{}, {"tokens": "all"}, {"pool": "mean"}], ids=str)
 def test_every_kind_of_row(checkpoint, tmp_path, format, keep):
-    folder, count = checkpoint("gemma2"), 4 if "tokens" in keep else 16
+    folder, count = checkpoint("gemma2"), 140
     store = tailrace.capture(folder, questions(count), tmp_path / "store", format=format, **keep)
+    assert store.n_shards > 1
     items, expected = store.items.to_pylist(), []
     for index, item in enumerate(items):
         prompt = len(sequence_of(item, None))
-        for candidate in [None, *range(len(item["choices"]) * (format == "cloze"))]:
+        for candidate in [None, *range(len(item["choices"]) if format == "cloze" else 0)]:
             own = range(0 if candidate is None else prompt, len(sequence_of(item, candidate)))
             positions = [None] if "pool" in keep else own if keep else own[-1:]
             expected += [(index, candidate, position) for position in positions]
@@ -97,7 +102,8 @@ def watch_plans(model, monkeypatch):
 def test_a_cached_prefix_a_sliding_window_and_every_token(checkpoint, tmp_path, monkeypatch):
     model = tailrace.load(checkpoint("mistral"))
     plans = watch_plans(model, monkeypatch)
-    texts = ["Once upon a time " * 9 + ending for ending in ("there", "was", "nothing at all")]
+    endings = ["there", "was", *(f"nothing at all {number}" for number in range(40))]
+    texts = ["Once upon a time " * 9 + ending for ending in endings]
     store = tailrace.capture(model, texts, tmp_path / "store", tokens="all")
     assert sum(int((plan.load_slots >= 0).sum()) for plan in plans) > 2 * 64
     assert sum(sum(plan.batch_rows) for plan in plans) <= store.n_rows
@@ -152,6 +158,49 @@ def test_bfloat16_is_stored_as_computed(checkpoint, tmp_path):
     assert torch.equal(store.read(DEPTH), model.residuals(["one text", "another"], [DEPTH])[0])
 
 
+def test_a_small_edit_is_captured_in_the_precision_of_its_baseline(checkpoint, tmp_path):
+    folder, texts = checkpoint(dtype=torch.bfloat16), ["one text", "another"]
+    half, full = (tailrace.load(folder, dtype=dtype) for dtype in ("bfloat16", "float32"))
+    edits = [Edit(layer=1, add=torch.linspace(-1e-3, 1e-3, D_MODEL))]
+    with pytest.raises(InputError, match="upcast=True to this capture, and to the unedited"):
+        tailrace.capture(half, texts, tmp_path / "edited", edits=edits)
+    edited = tailrace.capture(half, texts, tmp_path / "edited", edits=edits, upcast=True)
+    plain = tailrace.capture(half, texts, tmp_path / "plain", upcast=True)
+    effect = full.residuals(texts, DEPTH, edits=edits) - full.residuals(texts, DEPTH)
+    assert relative_error(edited.read(DEPTH) - plain.read(DEPTH), effect[0]) < 0.01
+
+
+def test_a_mean_takes_a_mask_as_typed_and_needs_a_second_token(checkpoint, tmp_path):
+    item = {"input_ids": [5, 6, 7], "mask": [1, 1, 0]}
+    store = tailrace.capture(checkpoint(), [item], tmp_path / "s", tokens="assistant", pool="mean")
+    expected = hooked_pass(load_eager(checkpoint()), [5, 6, 7])[0][2][:2].mean(0, keepdim=True)
+    assert relative_error(store.read(2), expected.detach()) < 1e-4
+    with pytest.raises(InputError, match=r"item 1 .*leaves out the first"):
+        data = [{"input_ids": [5, 6]}, {"input_ids": [5]}]
+        tailrace.capture(checkpoint(), data, tmp_path / "short", pool="mean")
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("keep", [{"format": "cloze"}, {"pool": "mean", "chat": True}], ids=str)
+def test_a_gpu_stores_what_the_cpu_does(checkpoint, tmp_path, device, keep):
+    cpu, gpu = (
+        tailrace.capture(
+            checkpoint(), questions(6), tmp_path / str(n), device=d, dtype="float32", **keep
+        )
+        for n, d in enumerate(("cpu", device))
+    )
+    assert relative_error(gpu.read(DEPTH), cpu.read(DEPTH)) < 1e-5
+    scores = (np.concatenate(store.scores()["scores"].to_pylist()) for store in (gpu, cpu))
+    np.testing.assert_allclose(*scores, atol=1e-4)
+
+
+def test_a_capture_needs_no_installed_package(checkpoint, tmp_path, monkeypatch):
+    model = tailrace.load(checkpoint())
+    monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **_: iter(()))
+    store = tailrace.capture(model, ["text"], tmp_path)
+    assert store.provenance["versions"]["tailrace"] == tailrace.__version__
+
+
 def test_a_value_that_float16_cannot_hold_is_an_error(checkpoint, tmp_path):
     edits = [Edit(layer=1, add=torch.full([D_MODEL], 1e5))]
     with pytest.raises(StoreError, match="not finite"):
@@ -186,4 +235,7 @@ def test_mistakes_are_reported_before_anything_is_written(checkpoint, tmp_path):
         tailrace.capture(checkpoint(), ["short", "long" * 300], path)
     with pytest.raises(InputError, match="already loaded"):
         tailrace.capture(tailrace.load(checkpoint()), ["text"], path, dtype="bfloat16")
+    for ignored in ({"date": "2025-01-31"}, {"chat_template_kwargs": {"effort": "low"}}):
+        with pytest.raises(InputError, match="chat"):
+            tailrace.capture(checkpoint(), ["text"], path, **ignored)
     assert not path.exists()

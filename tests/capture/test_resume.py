@@ -14,7 +14,6 @@ import torch
 import tailrace
 from tailrace import InputError, StoreError
 from tailrace.cli.main import main
-from tailrace.engine.tree.stage import Stage
 from tailrace.jobs.core import runner
 from tailrace.jobs.core.models import model_of
 from tests.capture.questions import questions
@@ -34,9 +33,14 @@ def whole(checkpoint, data, tmp_path_factory):
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    seen, run = [], Stage.run
-    monkeypatch.setattr(Stage, "run", lambda s, plan, **_: seen.append(plan) or run(s, plan))
+def requests(monkeypatch):
+    """Every request that a model is given."""
+    seen, run = [], tailrace.Model.run
+
+    def watched(model, requests):
+        return run(model, (seen.append(request) or request for request in requests))
+
+    monkeypatch.setattr(tailrace.Model, "run", watched)
     return seen
 
 
@@ -52,7 +56,9 @@ def shards(path, layer="*"):
     return sorted(path.glob(f"activations.zarr/resid/{layer}/c.*.0"))
 
 
-def test_a_killed_capture_redoes_only_unfinished_windows(checkpoint, data, whole, tmp_path, passes):
+def test_a_killed_capture_redoes_only_unfinished_shards(
+    checkpoint, data, whole, tmp_path, requests
+):
     path = tmp_path / "store"
     arguments = ["capture", str(checkpoint()), str(data), str(path)]
     command = [sys.executable, "-m", "tailrace", *arguments]
@@ -61,14 +67,14 @@ def test_a_killed_capture_redoes_only_unfinished_windows(checkpoint, data, whole
             time.sleep(0.002)
         process.kill()
     store = tailrace.open(path)
-    unscored = set(range(store.n_windows)) - store.results("scores", {}).committed()
+    unscored = set(range(store.n_shards)) - store.results("scores", {}).committed()
     left = store.pending().keys() | unscored
-    assert 0 < len(left) < store.n_windows
+    assert 0 < len(left) < store.n_shards
     with pytest.raises(StoreError):
         store.read(1)
     kept = {shard: shard.stat().st_ino for shard in shards(path)}
     assert main(arguments) == 0
-    assert len(passes) == len(left)
+    assert len(requests) == len(left)
     assert kept == {shard: shard.stat().st_ino for shard in kept}
     assert_equal(tailrace.open(path), whole)
 
@@ -93,7 +99,7 @@ def test_a_full_disk_loses_nothing(checkpoint, data, whole, tmp_path, monkeypatc
     assert_equal(tailrace.open(tmp_path / "s"), whole)
 
 
-def test_repair_recomputes_damaged_and_missing_shards(whole, tmp_path, passes):
+def test_repair_recomputes_damaged_and_missing_shards(whole, tmp_path, requests):
     path = shutil.copytree(whole.path, tmp_path / "store")
     flipped, missing = shards(path, 2)[1], shards(path, 4)[3]
     content = bytearray(flipped.read_bytes())
@@ -103,23 +109,23 @@ def test_repair_recomputes_damaged_and_missing_shards(whole, tmp_path, passes):
     missing.unlink()
     assert main(["verify", str(path)]) == 1
     assert main(["verify", str(path), "--repair"]) == 0
-    assert sorted(plan.depth for plan in passes) == [2, 4]
+    assert sorted(max(request.layers) for request in requests) == [2, 4]
     assert_equal(tailrace.open(path), whole)
 
 
 def test_layers_can_be_added_and_the_last_brings_the_scores(
-    checkpoint, data, whole, tmp_path, passes
+    checkpoint, data, whole, tmp_path, requests
 ):
     store = tailrace.capture(checkpoint(), data, tmp_path, layers="1,2")
-    assert {plan.depth for plan in passes} == {2}
+    assert {max(request.layers) for request in requests} == {2}
     with pytest.raises(StoreError, match="last layer"):
         store.scores()
     assert_equal(tailrace.capture(checkpoint(), data, tmp_path, layers="2-4"), whole)
-    assert list(passes[-1].taps) == [3, 4]
+    assert set(requests[-1].layers) == {3, 4}
 
 
 def test_a_finished_capture_loads_no_weights(checkpoint, data, whole, monkeypatch):
-    monkeypatch.setattr(Stage, "__init__", None)
+    monkeypatch.setattr(tailrace.Model, "schedule", None)
     assert tailrace.capture(checkpoint(), data, whole.path).layers == whole.layers
 
 
@@ -153,7 +159,7 @@ def test_json_is_all_that_is_printed(checkpoint, data, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["layers"] == [2, 4]
 
 
-def test_the_bar_moves_inside_a_window(checkpoint, tmp_path, monkeypatch):
+def test_the_bar_moves_inside_a_shard(checkpoint, tmp_path, monkeypatch):
     counts, bar = [], runner.progress_bar
 
     def watched(*arguments, count, **keywords):
@@ -164,5 +170,5 @@ def test_the_bar_moves_inside_a_window(checkpoint, tmp_path, monkeypatch):
     model = tailrace.load(checkpoint())
     model.schedule.planner.batch_rows = 200
     monkeypatch.setattr(runner, "progress_bar", watched)
-    assert tailrace.capture(model, questions(40), tmp_path).n_windows == 1
+    assert tailrace.capture(model, questions(40), tmp_path).n_shards == 1
     assert counts == sorted(counts) and len(set(counts)) > 5 and 30 < counts[-1] < 40

@@ -61,8 +61,8 @@ def run(data, tokenizer, *, context=4096, assistant=False, **options):
     return items.table.to_pylist(), tokens.to_pylist()
 
 
-def texts(data, template, **options):
-    tokenizer = chatting(template)
+def texts(data, source, **options):
+    tokenizer = chatting(source)
     return [tokenizer.decode(row["prompt"]) for row in run(data, tokenizer, **options)[1]]
 
 
@@ -239,9 +239,6 @@ WRITES = {
     "encodes": with_calls(),
     "joins": with_calls("{{ '' + c.function.arguments }}"),
     "prints": with_calls("{{ c.function.arguments }}"),
-    "needs null": CALLS.replace("m.tool_calls or []", "m.tool_calls if m.content is none").replace(
-        "{{ m.content }}", "{{ m.content or '' }}"
-    ),
 }
 
 

@@ -106,7 +106,7 @@ def test_a_value_that_is_not_finite_is_an_error(checkpoint, device):
     model = tailrace.load(checkpoint(), dtype="float16", device=device)
     edits = [Edit(layer=1, add=torch.full([D_MODEL], 1e5))]
     for ask in (model.residuals, model.generate, partial(model.score, answers=[" A"])):
-        with pytest.raises(ModelError, match="not finite. float16 ends"):
+        with pytest.raises(ModelError, match=r"not finite.*float16 ends"):
             ask(TEXTS[0], edits=edits)
     assert model.residuals(TEXTS[0]).isfinite().all()
 
