@@ -15,7 +15,8 @@ import psutil
 import torch
 
 import tailrace
-from benchmarks.gpu_capture import executed_flop, windows
+from benchmarks.gpu_capture import executed_flop
+from benchmarks.gpu_capture import windows as random_requests
 from benchmarks.streaming import save_random
 from benchmarks.timing import matmul_rate, seconds
 from tailrace.engine.models.random_weights import RandomCheckpoint
@@ -54,8 +55,8 @@ def main(toy, blocks, folder):
     save_random(random, folder, device)
     block_bytes = Sizes.of(random).block * (4 if toy else 2)
     model = tailrace.load(folder, device=device, memory=max(blocks // 4, 5) * block_bytes)
-    requests = list(windows(random, *(2, 4) if toy else (8, 256)))
-    planner = model.schedule.windows.planner
+    requests = list(random_requests(random, *(2, 4) if toy else (8, 256)))
+    planner = model.schedule.sweeps.planner
     flop = sum(executed_flop(planner.plan(request), random) for request in requests)
     best = matmul_rate(device, model.dtype)
     if not toy:
@@ -68,7 +69,10 @@ def main(toy, blocks, folder):
     model.close()
 
     few = RandomCheckpoint(SHAPE, num_hidden_layers=4, **TOY if toy else {})
-    stage, requests = tailrace.load(few, device=device), list(windows(few, 2, 4 if toy else 256))
+    stage, requests = (
+        tailrace.load(few, device=device),
+        list(random_requests(few, 2, 4 if toy else 256)),
+    )
     stage_flop = sum(executed_flop(stage.schedule.planner.plan(r), few) for r in requests)
     stage_s = min(seconds(lambda: list(stage.run(requests))) for _ in range(2))
 

@@ -42,7 +42,7 @@ def main(items, rounds, folder):
         list(model.run([Request(sequences=[[1, 2]], scored=[(0, 1)])] * 2))
     times = race({name: lambda name=name: capture(name) for name in models}, rounds)
     base = stores["one core"]
-    print(f"{SMOL}, {items} prompts in {base.n_windows} windows, every layer")
+    print(f"{SMOL}, {items} prompts in {base.n_shards} shards, every layer")
     for name, store in stores.items():
         error = max(relative_error(store.read(i), base.read(i)) for i in base.layers)
         assert error < 1e-5, error

@@ -21,9 +21,9 @@ from safetensors.torch import save_file
 
 import tailrace
 from benchmarks.timing import race
+from tailrace.engine.models.build import empty_model
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.random_weights import RandomCheckpoint
-from tailrace.engine.models.weights import skeleton
 from tailrace.engine.parallel.memory import Sizes
 from tailrace.engine.parallel.placement import parse_bytes
 from tests.models import relative_error
@@ -39,7 +39,7 @@ LARGE = {
 
 
 def prompts(count):
-    """A number and six random words each, so that windows cost the same."""
+    """A number and six random words each, so that shards cost the same."""
     words = ["the", "of", "river", "stone", "was", "north", "nine", "green", "under", "city"]
     rng = np.random.default_rng(0)
     return [f"{number} " + " ".join(rng.choice(words, 6)) for number in rng.permutation(count)]
@@ -47,7 +47,7 @@ def prompts(count):
 
 def save_random(checkpoint, folder, device="cpu"):
     """Write a `RandomCheckpoint` in bfloat16, a file a weight, so that reading it is timed too."""
-    shapes = {name: weight.shape for name, weight in skeleton(checkpoint).named_parameters()}
+    shapes = {name: weight.shape for name, weight in empty_model(checkpoint).named_parameters()}
     shapes["lm_head.weight"] = shapes["embed_tokens.weight"]
     like = torch.empty(0, dtype=torch.bfloat16, device=device)
     checkpoint.config.save_pretrained(folder)

@@ -23,12 +23,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.parallel import janitor
+from tailrace.kernels import allowance
 
 A = TypeVar("A")
 R = TypeVar("R")
 
 RETRIES = 3  # of work whose process or node died; an exception in the work is never retried
 PLACEMENT_S = 300.0  # how long to wait for room, as when a pre-empted node is being replaced
+_OBJECT_STORE_BYTES = 2 << 30  # past this, Ray spills to disk
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -79,6 +81,8 @@ def connect(address: str | None = None) -> None:
     # driver that joins a cluster takes its address from its node, so this costs it nothing.
     ray_constants.ENABLE_RAY_CLUSTER = False
     ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True  # it prints a C++ trace on SIGTERM
+    # Under `uv run`, Ray would upload the working folder, which can hold secrets.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
     if address is None:
         _start_private()
     else:
@@ -258,6 +262,8 @@ def _start_private() -> None:
             ray.init(
                 address="local",
                 include_dashboard=False,
+                num_cpus=allowance.cores(),  # Ray's own count ignores affinity and parent cgroups
+                object_store_memory=_object_store_bytes(),
                 runtime_env={"env_vars": {"HOME": home}},  # where workers find models and keys
                 _temp_dir=str(folder),
                 **_QUIET,
@@ -272,6 +278,12 @@ def _start_private() -> None:
     # In a session of its own, so that a signal to our process group does not end it too.
     process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
     _ours = _Connection(str(session()), None, process)
+
+
+def _object_store_bytes() -> int:
+    """Ray would set aside 30% of the host's memory. Only plans and small results pass through."""
+    wanted = min(_OBJECT_STORE_BYTES, allowance.free_memory() // 4)
+    return max(wanted, int(ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES))
 
 
 def _join(address: str) -> None:

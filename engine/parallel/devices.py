@@ -1,6 +1,7 @@
 """Choosing one device of this process, and finding what this process may use of it."""
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -28,6 +29,11 @@ def pick_device(device: Device | None = None) -> torch.device:
     if (chosen.index or 0) >= count_gpus():
         raise ModelError(f"There is no device {device} on this machine. Use --device cpu.")
     return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
+
+
+def current_device(device: torch.device) -> AbstractContextManager[object]:
+    """Make a GPU this thread's current one. Triton and CuPy launch there, whatever their input."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def cpu_threads() -> int:

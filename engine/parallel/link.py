@@ -30,7 +30,7 @@ class Link:
         """Blocks until all `size` stages have made the link called `name`."""
         self.rank, self.device = rank, device
         self._sending: deque[tuple[Any, Tensor]] = deque()
-        self._board = _Board(name)
+        self._rendezvous = _RendezvousStore(name)
         address = ray.util.get_node_ip_address()
         backends: Any = dist
         with _watching():
@@ -43,7 +43,7 @@ class Link:
                 # Left to itself, Gloo looks up the host's name and listens wherever that leads.
                 options._devices = [backend.create_device(hostname=address)]
             options._timeout = _TIMEOUT
-            self._group = backend(self._board, rank, size, options)
+            self._group = backend(self._rendezvous, rank, size, options)
 
     def send(self, x: Tensor, step: int) -> None:
         """Start sending `x` to the stage after (`step` 1) or before (-1)."""
@@ -75,7 +75,7 @@ def _watching() -> Iterator[None]:
         raise LinkLost(str(error).splitlines()[0]) from None
 
 
-class _Board(Store):
+class _RendezvousStore(Store):
     """Where stages leave their addresses for each other: in Ray's own table, behind its token.
 
     torch's TCPStore would listen on every interface, and ask DNS for each client's name.
@@ -99,5 +99,5 @@ class _Board(Store):
         while not self.check(keys):
             time.sleep(0.02)
 
-    def clone(self) -> "_Board":
+    def clone(self) -> "_RendezvousStore":
         return self

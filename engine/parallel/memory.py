@@ -1,14 +1,13 @@
 """How much memory a model's parts take, from its config alone, and what fits beside them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 
+from tailrace.engine.models.build import empty_model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.families import FAMILIES
-from tailrace.engine.models.weights import skeleton
 from tailrace.engine.parallel.devices import free_bytes as free_bytes
 
 # Past these, a batch is no faster: a CPU's falls out of cache, and a GPU is already full.
@@ -17,13 +16,19 @@ _MAX_BATCH_ROWS = {"cpu": 2048, "cuda": 16384}
 _PIPELINE_BATCH_ROWS = {"cpu": 1024, "cuda": 4096}
 _MIN_BATCH_ROWS = 16
 # Over this many rows, a block computes for longer than a disk takes to give the next one.
-_WINDOW_ROWS = {"cpu": 1 << 14, "cuda": 1 << 18}
+_SWEEP_ROWS = {"cpu": 1 << 14, "cuda": 1 << 18}
 _MAX_TURN_BLOCKS = 4  # more would only lengthen the wait for the first turn
+OUTPUTS_IN_FLIGHT = 3  # one being computed, one being written, and one between
+# Enough for the outputs of three full batches of Llama-3-8B at every layer, and a few on a CPU.
+_MAX_OUTPUT_BYTES = {"cpu": 2 << 30, "cuda": 16 << 30}
+# A request is cut into even batches, so from three batches on each is at least three quarters full.
+# On a CPU any shard of a capture is enough.
+_BATCHES_PER_REQUEST = {"cpu": 0, "cuda": 3}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """Counts of numbers, not of bytes."""
+    """How many numbers (not bytes) a model's parts hold."""
 
     depth: int
     d_model: int
@@ -36,8 +41,8 @@ class Sizes:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Sizes":
-        family = FAMILIES[checkpoint.config.model_type]
-        weights = list(getattr(skeleton(checkpoint), family.blocks)[0].parameters())
+        family = checkpoint.family
+        weights = list(empty_model(checkpoint).get_submodule(f"{family.blocks}.0").parameters())
         widest = max(max(weight.shape) for weight in weights)
         positions = checkpoint.context if family.position_embedding else 0
         kv_heads, d_head = checkpoint.key_shape
@@ -53,26 +58,55 @@ class Sizes:
         )
 
     def weights(self, layers: range) -> int:
-        """Of the stage that makes `layers`."""
-        first, last = 0 in layers, self.depth in layers
-        tables = first * self.embedding + (last and not (first and self.tied)) * self.unembedding
-        return (len(layers) - first) * self.block + tables
+        """How many weights the stage that makes `layers` holds. Layer 0 is the embedding."""
+        count = self.block * len(range(max(1, layers.start), layers.stop))
+        if 0 in layers:
+            count += self.embedding
+        if self.depth in layers and not (0 in layers and self.tied):
+            count += self.unembedding
+        return count
+
+
+class RequestSize(NamedTuple):
+    """A request should compute at least `tokens`, unless its output would pass `output_bytes`."""
+
+    tokens: int = 0
+    output_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamingBudget:
+    """How a device is shared between weights that come and go, and the rows that wait for them."""
+
+    turn_blocks: int  # how many blocks are run in one turn
+    prefetch: bool  # whether the next turn's weights fit beside this one's
+    whole_tables: bool  # whether the embedding and the unembedding fit too
+    sweep_bytes: int  # of the rows that wait between turns
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """How one device's memory is spent. A batch and the prefix cache each get a quarter of what
-    the weights leave, and so does a window when the weights are streamed."""
+    """How one device's memory is spent.
+
+    Of what the weights leave, a batch, the prefix cache and the outputs each get a quarter at most,
+    and the backward pass an eighth. When weights are streamed, the rows that wait between turns get
+    a quarter, which includes their backward pass, and the outputs an eighth.
+    """
 
     weight_bytes: int
     batch_rows: int
+    batch_bytes: int
     cache_rows: int
-    peak_bytes: int  # the weights, a batch and a window; the cache grows only with shared prefixes
-    # For streaming only
-    turn_blocks: int = 0  # how many blocks are run in one turn
-    window_bytes: int = 0  # of the rows that wait between turns
-    prefetch: bool = False  # whether the next turn's weights fit beside this one's
-    whole_tables: bool = False  # whether the embedding and the unembedding fit too
+    output_bytes: int  # of all the outputs that are being computed or written
+    backward_bytes: int  # of what a forward pass keeps for its gradients
+    request_size: RequestSize
+    streaming: StreamingBudget | None = None
+
+    @property
+    def peak_bytes(self) -> int:
+        """The weights, a batch and a sweep. The rest depends on what a job asks for."""
+        sweep_bytes = self.streaming.sweep_bytes if self.streaming else 0
+        return self.weight_bytes + self.batch_bytes + sweep_bytes
 
     @classmethod
     def resident(
@@ -80,40 +114,72 @@ class Budget:
     ) -> Self:
         """For devices that each keep one of `stages`."""
         weight_bytes = max(map(sizes.weights, stages)) * dtype.itemsize
-        rows = (_PIPELINE_BATCH_ROWS if len(stages) > 1 else _MAX_BATCH_ROWS)[device]
-        return cls._beside(weight_bytes, max(map(len, stages)), sizes, memory, rows, dtype)
+        max_rows = (_PIPELINE_BATCH_ROWS if len(stages) > 1 else _MAX_BATCH_ROWS)[device]
+        quarter = max(0, memory - weight_bytes) // 4
+        row_bytes = sizes.activations * dtype.itemsize
+        batch_rows = max(_MIN_BATCH_ROWS, min(quarter // row_bytes, max_rows))
+        kv_bytes = sizes.keys_and_values * max(map(len, stages)) * dtype.itemsize
+        output_bytes = min(quarter, _MAX_OUTPUT_BYTES[device])
+        return cls(
+            weight_bytes=weight_bytes,
+            batch_rows=batch_rows,
+            batch_bytes=batch_rows * row_bytes,
+            cache_rows=quarter // kv_bytes,
+            output_bytes=output_bytes,
+            backward_bytes=quarter // 2,
+            request_size=_request_size(batch_rows, output_bytes, device),
+        )
 
     @classmethod
     def streamed(cls, sizes: Sizes, memory: int, device: str, dtype: torch.dtype) -> Self:
-        block_bytes = sizes.block * dtype.itemsize
+        """For a device that holds a few blocks at a time."""
+        block_bytes, table_bytes = sizes.block * dtype.itemsize, sizes.embedding * dtype.itemsize
         turn_blocks = max(1, min(memory // 8 // block_bytes, _MAX_TURN_BLOCKS))
         prefetch = 2.5 * block_bytes <= memory
-        table_bytes = sizes.embedding * dtype.itemsize
         whole_tables = table_bytes <= (memory - 2 * block_bytes) // 8
-        weight_bytes = (1 + prefetch) * turn_blocks * block_bytes + whole_tables * table_bytes
-        budget = cls._beside(
-            weight_bytes, sizes.depth, sizes, memory, _MAX_BATCH_ROWS[device], dtype
-        )
-        enough = _WINDOW_ROWS[device] * sizes.d_model * dtype.itemsize
-        window_bytes = max(1, min((memory - weight_bytes) // 4, enough))
-        return replace(
-            budget,
-            peak_bytes=budget.peak_bytes + window_bytes,
-            turn_blocks=turn_blocks,
-            window_bytes=window_bytes,
-            prefetch=prefetch,
-            whole_tables=whole_tables,
+        weight_bytes = (2 if prefetch else 1) * turn_blocks * block_bytes
+        if whole_tables:
+            weight_bytes += table_bytes
+        quarter = max(0, memory - weight_bytes) // 4
+        row_bytes = sizes.activations * dtype.itemsize
+        batch_rows = max(_MIN_BATCH_ROWS, min(quarter // row_bytes, _MAX_BATCH_ROWS[device]))
+        enough = _SWEEP_ROWS[device] * sizes.d_model * dtype.itemsize
+        output_bytes = min(quarter // 2, _MAX_OUTPUT_BYTES[device])
+        return cls(
+            weight_bytes=weight_bytes,
+            batch_rows=batch_rows,
+            batch_bytes=batch_rows * row_bytes,
+            cache_rows=quarter // (sizes.keys_and_values * sizes.depth * dtype.itemsize),
+            output_bytes=output_bytes,
+            backward_bytes=quarter,
+            request_size=_request_size(batch_rows, output_bytes, device),
+            streaming=StreamingBudget(
+                turn_blocks=turn_blocks,
+                prefetch=prefetch,
+                whole_tables=whole_tables,
+                sweep_bytes=max(1, min(quarter, enough)),
+            ),
         )
 
-    @classmethod
-    def _beside(
-        cls, weights: int, blocks: int, sizes: Sizes, memory: int, rows: int, dtype: torch.dtype
-    ) -> Self:
-        quarter = max(0, memory - weights) // 4 // dtype.itemsize
-        rows = max(_MIN_BATCH_ROWS, min(quarter // sizes.activations, rows))
-        return cls(
-            weight_bytes=weights,
-            batch_rows=rows,
-            cache_rows=quarter // (sizes.keys_and_values * blocks),
-            peak_bytes=weights + rows * sizes.activations * dtype.itemsize,
-        )
+
+@dataclass(frozen=True, kw_only=True)
+class Arrangement:
+    """The layers of each stage, and how many times that pipeline is repeated."""
+
+    device_type: str
+    dtype: torch.dtype
+    stages: list[range]
+    replicas: int
+    budget: Budget
+
+    @property
+    def streams(self) -> bool:
+        return self.budget.streaming is not None
+
+    @property
+    def n_devices(self) -> int:
+        return len(self.stages) * self.replicas
+
+
+def _request_size(batch_rows: int, output_bytes: int, device: str) -> RequestSize:
+    return RequestSize(_BATCHES_PER_REQUEST[device] * batch_rows, output_bytes // OUTPUTS_IN_FLIGHT)

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 import torch
@@ -22,9 +22,9 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel import cluster
 from tailrace.engine.parallel.cluster import ClusterError
 from tailrace.engine.parallel.link import LinkLost, forget
-from tailrace.engine.parallel.placement import Arrangement
+from tailrace.engine.parallel.memory import Arrangement
 from tailrace.engine.parallel.schedule import planned, planner_for
-from tailrace.engine.parallel.streaming import Windows
+from tailrace.engine.parallel.streaming import Sweeps
 from tailrace.engine.parallel.worker import Worker
 from tailrace.engine.request import Output, Request
 
@@ -39,8 +39,8 @@ class _Lost(Exception):
 
 
 @dataclass(eq=False)
-class _Job:
-    """Requests that go to one replica together, and to another if that one is lost."""
+class _RequestGroup:
+    """A job: requests that go to one replica together, and to another if that one is lost."""
 
     requests: list[Request]
     outputs: list[Output] | None = None
@@ -52,7 +52,22 @@ class _Job:
         return self.outputs is not None or self.error is not None
 
 
-class Pipeline:
+class _Sent(NamedTuple):
+    """A job that a replica has been given, and its task on each stage."""
+
+    job: _RequestGroup
+    tasks: list[Any]
+
+
+class _Reservation(NamedTuple):
+    """One replica's placement group, what each of its actors takes of it, and their threads."""
+
+    group: Any
+    resources: dict[str, Any]
+    threads: int
+
+
+class RaySchedule:
     """The schedule. All its work is done inside `run`, on the caller's thread."""
 
     def __init__(
@@ -60,11 +75,12 @@ class Pipeline:
     ) -> None:
         self.checkpoint, self.arrangement, self.address = checkpoint, arrangement, address
         self.device, self.n_replicas = torch.device("cpu"), arrangement.replicas
-        self.replicas: list[Replica] = []
-        self._queue: deque[_Job] = deque()
+        self.request_size = arrangement.budget.request_size
+        self.replicas: list[RayReplica] = []
+        self._queue: deque[_RequestGroup] = deque()
         self._losses = 0  # since a job last finished
         # One job in each stage, and one whose sinks are being called or whose plan is on its way.
-        self._jobs_a_replica = len(arrangement.stages) + 1
+        self._jobs_per_replica = len(arrangement.stages) + 1
         try:
             while not self.replicas or any(replica.loading for replica in self.replicas):
                 self._advance()
@@ -74,15 +90,15 @@ class Pipeline:
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         groups = self._groups(requests)
-        jobs: deque[_Job] = deque()
-        room = self._jobs_a_replica * self.arrangement.replicas
+        jobs: deque[_RequestGroup] = deque()
+        room = self._jobs_per_replica * self.arrangement.replicas
         try:
             while True:
                 # Outputs are given in order, so replicas may get only so far ahead of a slow one.
                 while len(jobs) < 4 * room and sum(not job.is_done for job in jobs) < room:
                     if (group := next(groups, None)) is None:
                         break
-                    jobs.append(_Job(group))
+                    jobs.append(_RequestGroup(group))
                     self._queue.append(jobs[-1])
                     self._dispatch()
                 if not jobs:
@@ -104,16 +120,17 @@ class Pipeline:
     def _groups(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
         arrangement, requests = self.arrangement, iter(requests)
         if arrangement.streams:
-            yield from Windows(self.checkpoint, arrangement.dtype, arrangement.budget)(requests)
+            yield from Sweeps(self.checkpoint, arrangement.dtype, arrangement.budget)(requests)
         for request in requests:
             # A stage waits for its gradient, so only requests that travel together can overlap.
-            yield [request, *islice(requests, request.gradients * (len(arrangement.stages) - 1))]
+            companions = len(arrangement.stages) - 1 if request.gradients else 0
+            yield [request, *islice(requests, companions)]
 
     def _dispatch(self) -> None:
         while self._queue:
             ready = (replica for replica in self.replicas if replica.is_ready)
-            replica = min(ready, key=lambda replica: len(replica.flights), default=None)
-            if replica is None or len(replica.flights) >= self._jobs_a_replica:
+            replica = min(ready, key=lambda replica: len(replica.in_flight), default=None)
+            if replica is None or len(replica.in_flight) >= self._jobs_per_replica:
                 return
             job = self._queue[0]
             try:
@@ -132,7 +149,7 @@ class Pipeline:
             self.close()
         while len(self.replicas) < self.arrangement.replicas:
             cluster.connect(self.address)
-            self.replicas.append(Replica(self.checkpoint, self.arrangement))
+            self.replicas.append(RayReplica(self.checkpoint, self.arrangement))
         self._dispatch()
         if awaited := [task for replica in self.replicas for task in replica.unfinished]:
             ray.wait(awaited, timeout=_PING_S)
@@ -144,10 +161,10 @@ class Pipeline:
                 self._replace(replica, loss)
             except BaseException as error:  # its stages are now out of step
                 self._retire(replica)
-                if not any(job.error is error for job, _ in replica.flights):
+                if not any(job.error is error for job, _ in replica.in_flight):
                     raise
 
-    def _replace(self, replica: "Replica", loss: _Lost) -> None:
+    def _replace(self, replica: "RayReplica", loss: _Lost) -> None:
         self._retire(replica)
         self._losses += 1
         if self._losses > cluster.RETRIES * self.arrangement.replicas:
@@ -158,21 +175,22 @@ class Pipeline:
             )
         _log.warning("A stage was lost: %s. Its replica is being started again.", loss)
 
-    def _retire(self, replica: "Replica") -> None:
+    def _retire(self, replica: "RayReplica") -> None:
         self.replicas.remove(replica)
-        self._queue.extendleft(job for job, _ in reversed(replica.flights))
+        self._queue.extendleft(job for job, _ in reversed(replica.in_flight))
         replica.stop()
 
 
-class Replica:
+class RayReplica:
     """One actor for each stage, in one placement group. Making it does not block."""
 
     def __init__(self, checkpoint: Checkpoint, arrangement: Arrangement) -> None:
         self.session = cluster.session()
         self.planner = planner_for(checkpoint, arrangement.dtype, arrangement.budget)
-        self.flights: deque[tuple[_Job, list[Any]]] = deque()  # each with one task a stage
+        self.in_flight: deque[_Sent] = deque()
         self._tickets = 0
-        link, (group, resources, threads) = f"tailrace/{uuid.uuid4().hex}", _reserve(arrangement)
+        link = f"tailrace/{uuid.uuid4().hex}"
+        group, resources, threads = _reserve(arrangement)
         self.actors: list[Any] = []
         self.stop = weakref.finalize(self, _stop, self.session, self.actors, group, link)
         self.stop.atexit = False  # Ray ends a job's actors with it
@@ -195,30 +213,32 @@ class Replica:
     def is_ready(self) -> bool:
         return not self.loading and self.session == cluster.session()
 
-    def send(self, job: _Job) -> None:
+    def send(self, job: _RequestGroup) -> None:
         with planned(self.planner, job.requests) as plans:
             packed = ray.put(cluster.pack(plans))
         tasks = [actor.run.remote(self._tickets, packed) for actor in self.actors]
         self._tickets += 1
         self.unfinished += tasks
-        self.flights.append((job, tasks))
+        self.in_flight.append(_Sent(job, tasks))
 
     def collect(self) -> int:
-        """Give finished jobs their outputs, and count them. Raises whatever went wrong."""
+        """Give finished jobs their outputs, and count them. It raises whatever went wrong."""
         finished, self.unfinished = _split(self.unfinished)
         for task in finished:
             if error := _failure_of(task):
-                for job, tasks in self.flights:
+                for job, tasks in self.in_flight:
                     if task in tasks and not isinstance(error, _Lost):
                         job.error = error
                 raise error
         self.loading = [task for task in self.loading if task in self.unfinished]
         self._check_pulse()
         count = 0
-        while self.flights and not any(task in self.unfinished for task in self.flights[0][1]):
-            job, tasks = self.flights[0]
+        while self.in_flight and not any(
+            task in self.unfinished for task in self.in_flight[0].tasks
+        ):
+            job, tasks = self.in_flight[0]
             job.outputs = [Output.merge(parts) for parts in zip(*ray.get(tasks), strict=True)]
-            self.flights.popleft()
+            self.in_flight.popleft()
             count += 1
         return count
 
@@ -241,16 +261,13 @@ class Replica:
             )
 
 
-def _reserve(arrangement: Arrangement) -> tuple[Any, dict[str, Any], int]:
-    """One replica's placement group, what each of its actors takes of it, and their threads.
-
-    No cores are reserved: a loaded model that is idle would keep readouts from ever running.
-    """
+def _reserve(arrangement: Arrangement) -> _Reservation:
+    """No cores are reserved: a loaded model that is idle would keep readouts from ever running."""
     n_stages, nodes = len(arrangement.stages), cluster.nodes()
     if arrangement.device_type == "cuda":
         threads = min((node.cpus // node.gpus for node in nodes if node.gpus), default=1)
         group = ray.util.placement_group([{"GPU": 1}] * n_stages, "PACK")
-        return group, {"num_cpus": 0, "num_gpus": 1}, max(1, threads)
+        return _Reservation(group, {"num_cpus": 0, "num_gpus": 1}, max(1, threads))
     cores = [node.cpus for node in nodes]
     threads = min(sum(cores) // arrangement.n_devices, *cores)
     # Ray counts only part of a machine's memory as a resource.
@@ -261,7 +278,7 @@ def _reserve(arrangement: Arrangement) -> tuple[Any, dict[str, Any], int]:
     group = ray.util.placement_group(
         [{"memory": memory}] * n_stages, "SPREAD", bundle_label_selector=[selector] * n_stages
     )
-    return group, {"num_cpus": 0, "memory": memory}, max(1, threads)
+    return _Reservation(group, {"num_cpus": 0, "memory": memory}, max(1, threads))
 
 
 def _split(tasks: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -1,7 +1,7 @@
 """Where a model runs and in what precision, and the schedule that follows from that."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Integral
 
@@ -9,8 +9,9 @@ import torch
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.devices import check_device_name, count_gpus, free_bytes
-from tailrace.engine.parallel.memory import Budget, Sizes
+from tailrace.engine.parallel.devices import check_device_name, count_gpus, free_bytes, pick_device
+from tailrace.engine.parallel.local_replicas import LocalReplicas
+from tailrace.engine.parallel.memory import Arrangement, Budget, Sizes
 from tailrace.engine.parallel.schedule import OneDevice, Schedule
 from tailrace.engine.parallel.streaming import Streaming
 from tailrace.engine.settings import PlacementSettings
@@ -33,25 +34,6 @@ class Devices:
     @classmethod
     def gpus(cls, count: int, total_memory: int) -> "Devices":
         return cls("cuda", count, _usable(total_memory))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Arrangement:
-    """The layers of each stage, and how many times that pipeline is repeated."""
-
-    device_type: str
-    dtype: torch.dtype
-    stages: list[range]
-    replicas: int
-    budget: Budget
-
-    @property
-    def streams(self) -> bool:
-        return self.budget.turn_blocks > 0
-
-    @property
-    def n_devices(self) -> int:
-        return len(self.stages) * self.replicas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +87,7 @@ class Placement(PlacementSettings):
             nodes = cluster.nodes()
             return Devices(kind, len(nodes), min(node.memory for node in nodes))
         if kind == "cpu" or self._count_gpus() == 1:
-            return Devices(kind, 1, free_bytes(torch.device(self.device or kind)))
+            return Devices(kind, 1, free_bytes(pick_device(self.device or kind)))
         # Asking what is free would leave a CUDA context on every GPU, beside its stage's.
         gpus = [torch.cuda.get_device_properties(i) for i in range(self._count_gpus())]
         return Devices.gpus(len(gpus), min(gpu.total_memory for gpu in gpus))
@@ -152,14 +134,24 @@ class Placement(PlacementSettings):
         )
 
     def schedule(self, checkpoint: Checkpoint) -> Schedule:
-        arrangement = self.arrange(checkpoint, self.devices())
+        """Load the model. Ray is started only for what one process cannot do, or if asked."""
+        devices = self.devices()
+        arrangement = self.arrange(checkpoint, devices)
+        if self._shares_local_gpus(arrangement):
+            # This process will use that GPU anyway, so it can now ask what is really free there.
+            free = min(devices.memory, free_bytes(pick_device()))
+            arrangement = self.arrange(checkpoint, replace(devices, memory=free))
+        dtype, budget = arrangement.dtype, arrangement.budget
+        if self._shares_local_gpus(arrangement):
+            first = pick_device()
+            others = [torch.device("cuda", i) for i in range(devices.count) if i != first.index]
+            return LocalReplicas(checkpoint, [first, *others], dtype, budget)
         if self.address or arrangement.n_devices > 1:
-            from tailrace.engine.parallel.pipeline import Pipeline
+            from tailrace.engine.parallel.pipeline import RaySchedule
 
-            return Pipeline(checkpoint, arrangement, self.address)
-        device = torch.device(self.device or arrangement.device_type)
+            return RaySchedule(checkpoint, arrangement, self.address)
         kind = Streaming if arrangement.streams else OneDevice
-        return kind(checkpoint, device, arrangement.dtype, arrangement.budget)
+        return kind(checkpoint, pick_device(self.device or arrangement.device_type), dtype, budget)
 
     def require_visible(self, store: object) -> None:
         """Refuse, before any weights are read, a cluster with a node that cannot open `store`."""
@@ -169,14 +161,21 @@ class Placement(PlacementSettings):
             cluster.connect(self.address)
             cluster.require_reachable(cluster.pack(store))
 
+    def _shares_local_gpus(self, arrangement: Arrangement) -> bool:
+        """Whether several GPUs of this machine each hold the whole model, without being told to."""
+        is_whole = len(arrangement.stages) == 1 and not arrangement.streams
+        is_default = self.address is None and self.replicas is None
+        return is_whole and is_default and arrangement.replicas > 1
+
     def _count_gpus(self) -> int:
         if self.address:
             from tailrace.engine.parallel import cluster
 
             cluster.connect(self.address)
             return sum(node.gpus for node in cluster.nodes())
-        count = count_gpus()
-        return int(torch.device(str(self.device)).index < count) if self._is_pinned else count
+        if self._is_pinned:
+            return 1 if torch.device(str(self.device)).index < count_gpus() else 0
+        return count_gpus()
 
     def _memory(self, devices: Devices, n_processes: int) -> int:
         """What each of that many stages may spend. On CPUs, several may share a machine."""

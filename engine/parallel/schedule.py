@@ -1,25 +1,26 @@
 """A schedule runs requests through stages. This is the plainest: one stage, in this process."""
 
+import threading
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.memory import Budget
-from tailrace.engine.request import Output, Request, Sink
-from tailrace.engine.tree.graphs import Graphs, cuda_recorder
+from tailrace.engine.parallel.devices import current_device
+from tailrace.engine.parallel.memory import Budget, RequestSize
+from tailrace.engine.parallel.writers import Delivery, Writers, make_room
+from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.plan import Plan, Planner
 from tailrace.engine.tree.stage import Stage
-
-_LAST_WRITE_S = 2.0  # after Ctrl-C: time for a finished window to be committed
 
 
 class Schedule(Protocol):
     device: torch.device  # of this process, for work beside the model: the CPU if it is elsewhere
     n_replicas: int  # how many copies of the model share a long run of requests
+    request_size: RequestSize  # what a job with plenty of work should aim for
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         """Each request's output, in order and on the CPU, once its sink has returned."""
@@ -28,31 +29,15 @@ class Schedule(Protocol):
         """Let go of the weights, and of any processes that hold them."""
 
 
-def deliver(output: Output, sink: Sink | None) -> Output:
-    """Hand a stage's output to the sink, and return what is left for the caller."""
-    output = output.cpu()
-    if sink is None:
-        return output
-    sink(output)
-    return Output(gradients=output.gradients, scores=output.scores, logits=output.logits)
-
-
-@contextmanager
-def writer_thread() -> Iterator[ThreadPoolExecutor]:
-    """Where sinks run. Ctrl-C leaves a slow one behind, which is safe: commits are whole."""
-    writer, interrupted = ThreadPoolExecutor(1), False
-    try:
-        yield writer
-    except KeyboardInterrupt:
-        interrupted = True
-        wait([writer.submit(lambda: None)], _LAST_WRITE_S)
-        raise
-    finally:
-        writer.shutdown(wait=not interrupted)
-
-
 def planner_for(checkpoint: Checkpoint, dtype: torch.dtype, budget: Budget) -> Planner:
-    return Planner(checkpoint, dtype, batch_rows=budget.batch_rows, cache_rows=budget.cache_rows)
+    return Planner(
+        checkpoint,
+        dtype,
+        batch_rows=budget.batch_rows,
+        cache_rows=budget.cache_rows,
+        output_bytes=budget.output_bytes,
+        backward_bytes=budget.backward_bytes,
+    )
 
 
 @contextmanager
@@ -71,30 +56,35 @@ class OneDevice:
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: Budget
     ) -> None:
-        self.device, self.n_replicas = device, 1
-        self.stage = Stage(checkpoint, range(checkpoint.depth + 1), device, dtype)
-        if device.type == "cuda":
-            self.stage.graphs = Graphs(self.stage.weights, cuda_recorder(device))
+        self.device, self.budget = device, budget
+        self.n_replicas, self.request_size = 1, budget.request_size
+        with current_device(device):
+            self.stage = Stage(checkpoint, range(checkpoint.depth + 1), device, dtype)
         self.planner = planner_for(checkpoint, dtype, budget)
+        self._computing = threading.RLock()
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
-        writing: Future[Output] | None = None
-        with writer_thread() as writer:
+        deliveries: deque[Delivery] = deque()
+        with Writers(self.device) as writers:
             for request in requests:
-                output = self._compute(request)
-                if writing:
-                    yield writing.result()
-                    writing = None
-                if request.sink:
-                    writing = writer.submit(deliver, output, request.sink)
+                if request.sink is None:
+                    while deliveries:
+                        yield deliveries.popleft().result()
+                    yield self.compute(request, writers).cpu()
                 else:
-                    yield deliver(output, None)
-                del output
-            if writing:
-                yield writing.result()
+                    deliveries.append(writers.submit(self.compute(request, writers), request.sink))
+                    yield from make_room(deliveries, self.budget.output_bytes)
+            while deliveries:
+                yield deliveries.popleft().result()
 
-    def _compute(self, request: Request) -> Output:
-        with planned(self.planner, [request]) as (plan,):
+    def compute(self, request: Request, writers: Writers) -> Output:
+        """Queue the request's work. Its output is on the device, where it may not be ready yet."""
+        with (
+            self._computing,
+            current_device(self.device),
+            planned(self.planner, [request]) as plans,
+        ):
+            (plan,) = plans
             state = self.stage.run(plan, progress=request.progress)
             if plan.gradients:
                 self.stage.backward(state)

@@ -1,9 +1,13 @@
-"""A model larger than memory: one device runs its stages in turn over a window of requests."""
+"""A model larger than memory: one device runs its blocks a few at a time.
 
-import copy
+A turn is the few blocks that are in memory together. A sweep takes a group of requests through
+every turn, so each weight is read once per sweep.
+"""
+
 import ctypes
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import cast
 
@@ -11,12 +15,15 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.weights import Weights, skeleton
+from tailrace.engine.models.weights import Weights
+from tailrace.engine.parallel.devices import current_device
 from tailrace.engine.parallel.memory import Budget, Sizes
-from tailrace.engine.parallel.schedule import deliver, planned, planner_for, writer_thread
+from tailrace.engine.parallel.schedule import planned, planner_for
+from tailrace.engine.parallel.writers import Delivery, Writers, make_room
 from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.plan import Plan, Planner
 from tailrace.engine.tree.stage import Pass, Stage
+from tailrace.kernels import allowance
 
 _ROWS_A_READ = 64  # the pages round each row are mapped too, until the file is closed
 
@@ -27,29 +34,30 @@ class Streaming:
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: Budget
     ) -> None:
-        self.device, self.n_replicas = device, 1
+        assert budget.streaming is not None
+        self.device, self.budget, self.prefetch = device, budget, budget.streaming.prefetch
+        self.n_replicas, self.request_size = 1, budget.request_size
         self.planner = planner_for(checkpoint, dtype, budget)
-        self.windows = Windows(checkpoint, dtype, budget)
-        self.prefetch = budget.prefetch
-        coming = budget.prefetch * budget.turn_blocks * self.windows.sizes.block * dtype.itemsize
-        self._growth = budget.peak_bytes - coming  # what the process may gain, between two turns
+        self.sweeps = Sweeps(checkpoint, dtype, budget)
+        self.weights = StreamedWeights(checkpoint, device, dtype, budget.streaming.whole_tables)
+        self.stage = Stage(checkpoint, range(0), device, dtype, streamed=self.weights)
+        layers, step = range(checkpoint.depth + 1), budget.streaming.turn_blocks
+        self.turns = [layers[: step + 1], *(layers[i : i + step] for i in layers[step + 1 :: step])]
+        self._growth = budget.peak_bytes  # what the process may gain, between two turns
+        if self.prefetch:  # the next turn's weights are not yet read at that moment
+            self._growth -= step * self.sweeps.sizes.block * dtype.itemsize
         self._reader = ThreadPoolExecutor(
             1, initializer=_one_thread if device.type == "cpu" else None
         )
-        self.stage = Stage(checkpoint, range(0), device, dtype)
-        self.weights = _Passing(checkpoint, device, dtype, whole_tables=budget.whole_tables)
-        self.stage.weights = self.weights
-        layers, step = range(checkpoint.depth + 1), budget.turn_blocks
-        self.turns = [layers[: step + 1], *(layers[i : i + step] for i in layers[step + 1 :: step])]
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
-        for window in self.windows(requests):
-            with planned(self.planner, window) as plans:
-                outputs = self.run_window(plans, [r.progress for r in window if r.progress])
+        for group in self.sweeps(requests):
+            with planned(self.planner, group) as plans:
+                outputs = self.sweep(plans, [r.progress for r in group if r.progress])
             while outputs:
                 yield outputs.pop(0)
 
-    def run_window(
+    def sweep(
         self, plans: Sequence[Plan], watchers: Sequence[Callable[[float], object]] = ()
     ) -> list[Output]:
         """Every plan through each turn, and then back through the turns if it wants gradients."""
@@ -57,21 +65,18 @@ class Streaming:
         forward = [turn for turn in self.turns if any(plan.reaches(turn) for plan in plans)]
         lowest = min((min(plan.taps) for plan in plans if plan.gradients), default=None)
         backward = [] if lowest is None else [turn for turn in forward[::-1] if turn[-1] >= lowest]
-        writing: Future[None] | None = None
-        with writer_thread() as writer:
+        waiting: deque[Delivery] = deque()
+        with Writers(self.device) as writers, current_device(self.device):
             for number, stage in enumerate(self._staged(forward + backward)):
                 for passage in passages:
                     step = passage.forward if number < len(forward) else passage.backward
                     if (part := step(stage)) is not None:
-                        if writing:
-                            writing.result()
-                        writing = writer.submit(passage.deliver, part)
-                    del part
+                        waiting.append(passage.deliver(part, writers))
+                        del part  # so that it is freed as soon as it is written
+                        make_room(waiting, self.budget.output_bytes)
                 for watcher in watchers:
                     watcher((number + 1) / len(forward + backward))
-            if writing:
-                writing.result()
-        return [Output.merge(passage.parts) for passage in passages]
+            return [passage.result() for passage in passages]
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)  # a read may be a download
@@ -80,13 +85,10 @@ class Streaming:
     def _staged(self, turns: list[range]) -> Iterator[Stage]:
         """The stage as each of `turns` in order, holding that turn's weights and the next's."""
         _return_freed_memory()
-        import psutil  # here, so that `make gpu-check` runs without it
-
-        process = psutil.Process()
-        ceiling = process.memory_info().rss + self._growth
+        ceiling = allowance.resident_memory() + self._growth
         for turn, following in zip(turns, [*turns[1:], self.turns[0]], strict=True):
             self._reader.submit(self.weights.hold_only, turn).result()  # after any read ahead
-            if process.memory_info().rss > ceiling:  # not every turn: the pages must be got again
+            if allowance.resident_memory() > ceiling:  # not every turn: new pages are slow to get
                 _return_freed_memory()
             if self.prefetch:  # if it fails, the next turn's own read says why
                 self._reader.submit(self.weights.read, following)
@@ -94,35 +96,37 @@ class Streaming:
             yield self.stage
 
 
-class Windows:
+class Sweeps:
     """Groups requests into as many as may wait on the device between two turns."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, budget: Budget) -> None:
-        self.sizes, self.limit = Sizes.of(checkpoint), budget.window_bytes
+        assert budget.streaming is not None
+        self.sizes, self.limit = Sizes.of(checkpoint), budget.streaming.sweep_bytes
         # These plans are only weighed. A real one must run before the next is made, and which
         # replica will run it is not yet known.
         self.planner = Planner(checkpoint, dtype, batch_rows=budget.batch_rows, cache_rows=0)
 
     def __call__(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
-        window: list[Request] = []
+        group: list[Request] = []
         held = 0
         for request in requests:
             size = self._bytes_of(self.planner.plan(request))
-            if window and held + size > self.limit:
-                yield window
-                window, held = [], 0
-            window.append(request)
+            if group and held + size > self.limit:
+                yield group
+                group, held = [], 0
+            group.append(request)
             held += size
-        if window:
-            yield window
+        if group:
+            yield group
 
     def _bytes_of(self, plan: Plan) -> int:
         sizes = self.sizes
-        tape = plan.gradients * sizes.depth * (sizes.keys_and_values + sizes.d_model)
-        waiting = sum(plan.batch_rows) * (sizes.d_model + tape)
+        per_row = sizes.d_model
+        if plan.gradients:  # each block's input, keys and values are kept for the way back
+            per_row += sizes.depth * (sizes.keys_and_values + sizes.d_model)
         taps = 0 if plan.sink else sum(map(len, plan.taps.values())) * sizes.d_model
         logits = len(plan.logit_nodes) * self.planner.checkpoint.vocab_size
-        return (waiting + taps) * plan.dtype.itemsize + 4 * logits
+        return (sum(plan.batch_rows) * per_row + taps) * plan.dtype.itemsize + 4 * logits
 
 
 class _Passage:
@@ -130,7 +134,7 @@ class _Passage:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.parts: list[Output] = []
+        self.deliveries: list[Delivery] = []  # of each turn's part of its output
         self.hidden: list[Tensor] = []  # its batches, between two turns
         self.states: dict[range, Pass] = {}  # of the turns that it must go back through
         self.gradient: Tensor | None = None
@@ -153,11 +157,15 @@ class _Passage:
         self.gradient = stage.backward(state, self.gradient)
         return state.output
 
-    def deliver(self, part: Output) -> None:
-        self.parts.append(deliver(part, self.plan.sink))
+    def deliver(self, part: Output, writers: Writers) -> Delivery:
+        self.deliveries.append(writers.submit(part, self.plan.sink))
+        return self.deliveries[-1]
+
+    def result(self) -> Output:
+        return Output.merge(delivery.result() for delivery in self.deliveries)
 
 
-class _Passing(Weights):
+class StreamedWeights(Weights):
     """Weights of which only a few blocks are in memory at a time."""
 
     def __init__(
@@ -165,7 +173,6 @@ class _Passing(Weights):
     ) -> None:
         super().__init__(checkpoint, range(0), device, dtype)
         self._whole_tables = whole_tables
-        self._empty = getattr(skeleton(checkpoint), self.family.blocks)
         # Copies on a stream of their own run beside the kernels.
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -174,7 +181,7 @@ class _Passing(Weights):
         for layer in layers:
             if layer and layer not in self.blocks:
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    block = self._fill(copy.deepcopy(self._empty[layer - 1]), layer - 1)
+                    block = self.load_block(layer)
                 if self._stream:
                     self._stream.synchronize()
                 self.blocks = self.blocks | {layer: block}

@@ -12,9 +12,9 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel.cluster import ClusterError, unpack
 from tailrace.engine.parallel.link import Link
-from tailrace.engine.parallel.placement import Arrangement
-from tailrace.engine.parallel.schedule import deliver
+from tailrace.engine.parallel.memory import Arrangement
 from tailrace.engine.parallel.streaming import Streaming
+from tailrace.engine.parallel.writers import Delivery, Writers
 from tailrace.engine.request import Output
 from tailrace.engine.tree.plan import Plan
 from tailrace.engine.tree.stage import Pass, Stage
@@ -28,7 +28,6 @@ class Worker:
         self._computer = ThreadPoolExecutor(
             1, initializer=torch.set_num_threads, initargs=(threads,)
         )
-        self._writer = ThreadPoolExecutor(1)
         self._turn = threading.Condition()
         self._next_ticket = 0
         self._in_step = threading.Lock()
@@ -51,14 +50,7 @@ class Worker:
             computing = self._computer.submit(self._compute, plans)
             self._next_ticket += 1
             self._turn.notify_all()
-        if isinstance(self._part, Streaming):  # it has called the sinks, turn by turn
-            return computing.result()
-        return [
-            self._writer.submit(deliver, output, plan.sink).result()
-            if plan.reaches(self._part.layers)
-            else output
-            for plan, output in zip(plans, computing.result(), strict=True)
-        ]
+        return [out.result() if isinstance(out, Delivery) else out for out in computing.result()]
 
     def _load(self, checkpoint: Checkpoint, arrangement: Arrangement, rank: int, link: str) -> None:
         stages, dtype = arrangement.stages, arrangement.dtype
@@ -66,28 +58,37 @@ class Worker:
         device = torch.device("cuda:0" if arrangement.device_type == "cuda" else "cpu")
         if len(stages) > 1:
             self._link = Link(link, rank, len(stages), device)
-        self._part: Stage | Streaming
+        self._writers = Writers(device)
+        self.runner: Stage | Streaming
         if arrangement.streams:
-            self._part = Streaming(checkpoint, device, dtype, arrangement.budget)
+            self.runner = Streaming(checkpoint, device, dtype, arrangement.budget)
         else:
-            self._part = Stage(checkpoint, stages[rank], device, dtype)
+            self.runner = Stage(checkpoint, stages[rank], device, dtype)
 
-    def _compute(self, plans: Sequence[Plan]) -> list[Output]:
+    def _compute(self, plans: Sequence[Plan]) -> Sequence[Output | Delivery]:
         # An error leaves this held, until the driver ends the actor. If the stage went on, its
         # neighbour would take the next plan's batches for the rest of this one's, and commit them.
         self._in_step.acquire()
-        part = self._part
-        outputs = part.run_window(plans) if isinstance(part, Streaming) else self._pass(part, plans)
+        outputs: Sequence[Output | Delivery]
+        if isinstance(self.runner, Streaming):
+            outputs = self.runner.sweep(plans)  # it calls the sinks itself, turn by turn
+        else:
+            outputs = self._run_stage(self.runner, plans)
         self._in_step.release()
         return outputs
 
-    def _pass(self, stage: Stage, plans: Sequence[Plan]) -> list[Output]:
+    def _run_stage(self, stage: Stage, plans: Sequence[Plan]) -> list[Output | Delivery]:
         """All forward and then all backward, so that stages overlap in both directions."""
         states = [self._forward(stage, plan) for plan in plans]
         for state in states:
             if state.plan.gradients:
                 self._backward(stage, state)
-        return [state.output for state in states]
+        return [
+            self._writers.submit(state.output, state.plan.sink)
+            if state.plan.reaches(stage.layers)
+            else state.output
+            for state in states
+        ]
 
     def _forward(self, stage: Stage, plan: Plan) -> Pass:
         if not plan.reaches(stage.layers):

@@ -31,7 +31,7 @@ ISOLATION = {
 }
 PLANS_AT_ONCE = 3  # one being written, one being computed, and one to fill the last batches
 
-_PLAN_ROWS, _PLAN_BYTES = 4096, 4 << 30  # the most that a capture's window holds
+_PLAN_ROWS, _PLAN_BYTES = 4096, 4 << 30  # the most that a capture's shard holds
 _GPU_SHARE, _CPU_CACHE_BYTES = 0.9, 1 << 30
 _POLL_S = 0.2
 
@@ -61,7 +61,7 @@ class Launch:
         return Planner(self.checkpoint, self.dtype, batch_rows=2**31, cache_rows=0).plan(request)
 
 
-class Replica:
+class VllmReplica:
     """Several calls of `run` may be under way on one event loop, and then share vLLM's batches."""
 
     def __init__(self, launch: Launch) -> None:

@@ -18,9 +18,10 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel import cluster
 from tailrace.engine.parallel.cluster import ClusterError
+from tailrace.engine.parallel.memory import RequestSize
 from tailrace.engine.parallel.placement import Placement, parse_bytes
 from tailrace.engine.request import Output, Request
-from tailrace.engine.vllm.replica import PLANS_AT_ONCE, Launch, Replica
+from tailrace.engine.vllm.replica import PLANS_AT_ONCE, Launch, VllmReplica
 from tailrace.engine.vllm.settings import VllmSettings
 from tailrace.engine.vllm.worker import is_from_sink
 
@@ -31,7 +32,8 @@ class VllmSchedule:
     def __init__(
         self, checkpoint: Checkpoint, placement: Placement, settings: VllmSettings
     ) -> None:
-        self.address = placement.address
+        self.address, self.device = placement.address, torch.device("cpu")
+        self.request_size = RequestSize()  # vLLM fills its batches from several requests
         self.launch, self.n_replicas = _arrange(checkpoint, placement, settings)
         self.actors: list[Any] = []
         self._start()
@@ -108,7 +110,7 @@ class _Host:
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        self.replica: Replica | None = None
+        self.replica: VllmReplica | None = None
         self.failure = ""
         # vLLM's workers tell what went wrong only in what they print.
         self.log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
@@ -121,7 +123,7 @@ class _Host:
             plan = cluster.unpack(packed)
             if self.replica is None:
                 with self._explained("could not start"):
-                    self.replica = Replica(self.launch)
+                    self.replica = VllmReplica(self.launch)
                     await self.replica.check_head()
             with self._explained("failed"):
                 return await self.replica.run(plan)

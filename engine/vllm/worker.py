@@ -4,6 +4,7 @@ import pickle
 import traceback
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.errors import ModelError
-from tailrace.engine.parallel.schedule import deliver
 from tailrace.engine.request import Ints, Output
 from tailrace.engine.tree.plan import Plan
 from tailrace.engine.vllm.plan import Branches
@@ -196,7 +196,10 @@ class Recording:
         if self.log_probs is not None:
             sums = np.bincount(plan.target_scores, self.log_probs.cpu().numpy())
             output.scores = torch.from_numpy(sums).float()
-        return deliver(output, plan.sink)
+        if plan.sink is None:
+            return output
+        plan.sink(output)
+        return replace(output, residuals={})
 
 
 def is_from_sink(error: BaseException) -> bool:

@@ -8,8 +8,8 @@ import torch
 
 from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.memory import Sizes
-from tailrace.engine.parallel.placement import Arrangement, Devices, parse_bytes
+from tailrace.engine.parallel.memory import Arrangement, Sizes
+from tailrace.engine.parallel.placement import Devices, parse_bytes
 from tailrace.engine.tree.token_tree import sort_by_prefix
 from tailrace.jobs.capture.rows import RowMap, map_rows
 from tailrace.jobs.core.errors import InputError

@@ -64,11 +64,11 @@ def whole(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "calls", "options"),
     [
-        ("engine.files.Files.sha256", 0, []),
-        ("engine.weights.Weights.run_block", 40, []),
-        ("store.store.Store.write", 2, []),
-        ("engine.streaming._Passing.read", 10, ["--memory", "200KiB"]),
-        ("engine.pipeline.Replica.send", 5, ["--stages", "2"]),
+        ("engine.models.hub.file_sha256", 0, []),
+        ("engine.models.weights.Weights.run_block", 40, []),
+        ("jobs.core.store.Store.write", 2, []),
+        ("engine.parallel.streaming.StreamedWeights.read", 10, ["--memory", "200KiB"]),
+        ("engine.parallel.pipeline.RayReplica.send", 5, ["--stages", "2"]),
     ],
     ids=["hashing", "batch", "writer", "streaming", "ray"],
 )

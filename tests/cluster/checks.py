@@ -77,13 +77,13 @@ def assert_same_store(actual, expected):
         assert relative_error(actual.read(layer), expected.read(layer)) < TOLERANCE
     ours, theirs = (store.scores() for store in (actual, expected))
     assert ours["item"].equals(theirs["item"])
-    np.testing.assert_allclose(
-        *(np.concatenate(table["scores"].to_pylist()) for table in (ours, theirs)), rtol=TOLERANCE
-    )
+    ours, theirs = (np.concatenate(table["scores"].to_pylist()) for table in (ours, theirs))
+    are_logits = theirs.max() > 0  # which are about 1 in size, but may fall close to 0
+    np.testing.assert_allclose(ours, theirs, rtol=TOLERANCE, atol=TOLERANCE if are_logits else 0)
 
 
 def capture_with_mishap(model, path, mishap, after=3):
-    """Capture, and call `mishap` once that many windows are committed and more are under way."""
+    """Capture, and call `mishap` once that many shards are committed and more are under way."""
     run = model.run
 
     def interrupted(requests):

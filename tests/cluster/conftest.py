@@ -5,9 +5,9 @@ from tests.cluster.checks import CAPTURE, DATA
 
 
 @pytest.fixture(scope="module")
-def small_windows():
+def small_shards():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tailrace.jobs.capture.windows._MAX_WINDOW_ROWS", 128)
+        patch.setattr("tailrace.jobs.capture.shards.MAX_SHARD_ROWS", 128)
         yield
 
 
@@ -17,8 +17,8 @@ def one_device(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def expected(one_device, small_windows, tmp_path_factory):
+def expected(one_device, small_shards, tmp_path_factory):
     """The store that one process captures."""
     store = tailrace.capture(one_device, DATA, tmp_path_factory.mktemp("one") / "store", **CAPTURE)
-    assert store.n_windows > 16
+    assert store.n_shards > 16
     return store

@@ -82,7 +82,7 @@ def test_two_stages_on_two_nodes_write_to_s3_and_outlive_a_node(
 ):
     model = load(stages=2)
     assert len(set(ask(model, lambda _: Path.cwd())) - {Path.cwd()}) == 2
-    assert ask(model, lambda worker: list(worker._part.weights.blocks)) == [[1, 2], [3, 4]]
+    assert ask(model, lambda worker: list(worker.runner.weights.blocks)) == [[1, 2], [3, 4]]
     assert_same_outputs(model, one_device)
 
     (other,) = two_nodes.cluster.worker_nodes
@@ -117,8 +117,8 @@ def test_three_stages_and_a_stage_that_fails_half_way(load, one_device, expected
 
     def fail_once(worker):
         calls = iter(range(10**6))
-        if 2 in worker._part.layers:
-            block = worker._part.weights.blocks[2]
+        if 2 in worker.runner.layers:
+            block = worker.runner.weights.blocks[2]
             block.register_forward_pre_hook(lambda *_: 1 / (next(calls) - 5) and None)
 
     ask(model, fail_once)
@@ -295,7 +295,7 @@ def test_a_private_ray_keeps_to_loopback_wants_its_token_and_leaves_nothing(tmp_
 
 KILLED = """
 import json, os, sys, psutil, tailrace
-from tailrace.jobs.capture import windows
+from tailrace.jobs.capture import shards
 from tests.cluster.checks import capture_with_mishap
 
 tailrace.load(sys.argv[1], device="cpu", memory="200KiB")
@@ -307,7 +307,7 @@ def die():
     print(json.dumps({"pids": pids, "folder": folder}), flush=True)
     os.kill(os.getpid(), 9)
 
-windows._MAX_WINDOW_ROWS = 128
+shards.MAX_SHARD_ROWS = 128
 capture_with_mishap(tailrace.load(sys.argv[1], device="cpu", stages=2), sys.argv[2], die)
 """
 
@@ -326,7 +326,7 @@ def test_a_killed_driver_takes_its_ray_with_it_and_resumes_on_one_stage(
     report = json.loads(done.stdout)
     assert_gone(report["pids"])
     assert not Path(report["folder"]).exists()
-    assert 0 < len(tailrace.open(path).pending()) < expected.n_windows
+    assert 0 < len(tailrace.open(path).pending()) < expected.n_shards
     before = committed(path)
     assert_same_store(tailrace.capture(checkpoint(), DATA, path, device="cpu", **CAPTURE), expected)
     assert before.items() <= committed(path).items()

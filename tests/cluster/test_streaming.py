@@ -1,7 +1,5 @@
 """A model larger than its memory limit gives what it gives in memory."""
 
-import weakref
-
 import pytest
 import torch
 
@@ -16,6 +14,7 @@ from tests.cluster.checks import (
     capture_with_mishap,
     committed,
 )
+from tests.gpus import GPUS
 from tests.models import DEPTH, FAMILIES
 
 
@@ -24,7 +23,7 @@ def test_every_family_streams(checkpoint, family):
     model = tailrace.load(checkpoint(family), device="cpu", memory="300KiB")
     assert isinstance(model.schedule, Streaming)
     assert model.schedule.prefetch
-    model.schedule.windows.limit = 10**9  # every request in one window
+    model.schedule.sweeps.limit = 10**9  # every request in one sweep
     model.schedule.planner.cache.capacity, model.schedule.planner.batch_rows = 100, 30
     assert_same_outputs(model, tailrace.load(checkpoint(family), device="cpu"))
 
@@ -39,16 +38,20 @@ def test_one_block_at_a_time_and_several_a_turn(checkpoint, one_device):
     assert_same_outputs(roomy, tailrace.load(deep, device="cpu"))
 
 
-@pytest.mark.gpu
-def test_streaming_through_a_gpu(checkpoint):
-    model = tailrace.load(checkpoint(), device="cuda:0", memory="250KiB")
-    assert_same_outputs(model, tailrace.load(checkpoint(), device="cuda:0"))
+@pytest.mark.parametrize("device", GPUS)
+def test_streaming_through_a_gpu(checkpoint, one_device, tmp_path, device):
+    model = tailrace.load(checkpoint(), device=device, memory="250KiB")
+    assert_same_outputs(model, tailrace.load(checkpoint(), device=device))
+    streamed, whole = (
+        tailrace.capture(side, DATA[:2], tmp_path / name, **CAPTURE)
+        for name, side in (("streamed", model), ("whole", one_device))
+    )
+    assert_same_store(streamed, whole)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(count=2)
+@pytest.mark.real_gpu("stages are Ray actors, joined by NCCL")
 def test_a_stage_on_each_gpu(checkpoint):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     with tailrace.load(checkpoint(), stages=2) as model:
         assert_same_outputs(model, tailrace.load(checkpoint(), device="cuda:0"))
 
@@ -65,22 +68,20 @@ def test_half_precision_weights_are_upcast_as_they_are_in_memory(checkpoint):
     torch.testing.assert_close(streamed.run_one(request).logits, whole.run_one(request).logits)
 
 
-def test_a_window_reads_each_block_once_and_holds_two(checkpoint, monkeypatch):
+def test_a_sweep_reads_each_block_once_and_holds_two(checkpoint):
     model = tailrace.load(checkpoint(), device="cpu", memory="250KiB")
-    weights, alive, reads = model.schedule.weights, weakref.WeakSet(), []
-    fill = weights._fill
+    weights, reads = model.schedule.weights, []
+    load_block = weights.load_block
 
-    def counted(block, index):
-        alive.add(block)
-        held = sum(not next(other.parameters()).is_meta for other in alive)
-        reads.append((index + 1, held + 1))
-        return fill(block, index)
+    def counted(layer):
+        reads.append((layer, len(weights.blocks) + 1))
+        return load_block(layer)
 
-    monkeypatch.setattr(weights, "_fill", counted)
+    weights.load_block = counted
     requests = [Request(sequences=[[5, 6, i]], layers=[3], taps=[(0, 2)]) for i in range(7, 17)]
     assert len(list(model.run(requests))) == 10
     model.close()
-    # It stops at the deepest tap, and gets the first block ready for the next window.
+    # It stops at the deepest tap, and gets the first block ready for the next sweep.
     assert reads == [(1, 1), (2, 2), (3, 2), (1, 2)]
 
 
@@ -94,6 +95,6 @@ def test_a_streamed_capture_is_stopped_and_resumed(checkpoint, expected, tmp_pat
     with pytest.raises(KeyboardInterrupt):
         capture_with_mishap(model, tmp_path, interrupt)
     before = committed(tmp_path)
-    assert 0 < len(tailrace.open(tmp_path).pending()) < expected.n_windows
+    assert 0 < len(tailrace.open(tmp_path).pending()) < expected.n_shards
     assert_same_store(tailrace.capture(model, DATA, tmp_path, **CAPTURE), expected)
     assert before.items() <= committed(tmp_path).items()

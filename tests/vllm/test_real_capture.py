@@ -15,7 +15,6 @@ from tailrace import Edit, InputError, ModelError, StoreError
 from tailrace.cli.main import main
 from tailrace.engine.request import Request
 from tailrace.engine.vllm.replica import ISOLATION
-from tailrace.jobs.capture import windows
 from tailrace.jobs.capture.job import repair
 from tailrace.jobs.core.models import checkpoint_of, model_of
 from tests.capture.questions import questions
@@ -32,9 +31,9 @@ CHATS = [
 
 
 @pytest.fixture(autouse=True)
-def small_windows(monkeypatch):
-    """So that items straddle windows. Nothing here may help vLLM to keep to this machine."""
-    monkeypatch.setattr(windows, "_MAX_WINDOW_ROWS", 64)
+def small_shards(monkeypatch):
+    """So that items straddle shards. Nothing here may help vLLM to keep to this machine."""
+    monkeypatch.setattr("tailrace.jobs.capture.shards.MAX_SHARD_ROWS", 64)
     assert not {"VLLM_HOST_IP", "VLLM_NO_USAGE_STATS"} & os.environ.keys()
 
 
@@ -110,7 +109,7 @@ class TestOneEngine:
         data, name = questions(70), model.checkpoint.name
         first = tailrace.capture(model, data, tmp_path / "vllm", layers=[2])
         shards = sorted(Path(first.path).glob("**/resid/2/c.*"))
-        assert len(shards) == first.n_windows == 2
+        assert len(shards) == first.n_shards == 2
         shards[0].unlink()
         store = both(model, data, tmp_path)
         shards[1].write_bytes(shards[1].read_bytes()[:-9])

@@ -15,7 +15,7 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.families import BACKENDS
 from tailrace.engine.request import Request
-from tailrace.engine.vllm.replica import ISOLATION, Launch, Replica
+from tailrace.engine.vllm.replica import ISOLATION, Launch, VllmReplica
 from tailrace.engine.vllm.settings import VllmSettings
 from tests.models import CONTEXT, eager_pass, load_eager, relative_error
 from tests.vllm.making import CRAMPED, assert_equal_to_eager, requests, save_fp8, sequences
@@ -30,7 +30,7 @@ def started(folder, dtype=torch.float32):
         settings=VllmSettings(vllm_options=CRAMPED),
     )
     try:
-        with contextlib.closing(Replica(launch)) as replica:
+        with contextlib.closing(VllmReplica(launch)) as replica:
             asyncio.run(replica.check_head())
             yield replica
     finally:  # outside tests, a process has one engine in its life

@@ -1,0 +1,119 @@
+"""A model that fits one GPU, on a machine that has several. It needs no Ray.
+
+Queries are quickest on one GPU, beside its graphs, its prefix cache and the autoencoders. So the
+model starts as it would with one. The other GPUs get copies, each on a thread of this process, only
+once there has been enough bulk work to repay their loading.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import chain, islice
+from typing import NamedTuple
+
+import torch
+
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.parallel.memory import OUTPUTS_IN_FLIGHT, Budget
+from tailrace.engine.parallel.schedule import OneDevice
+from tailrace.engine.parallel.writers import Delivery, Writers
+from tailrace.engine.request import Output, Request
+
+# Loading a weight takes about as long as multiplying it with a hundred thousand rows, whatever the
+# size of the model.
+TOKENS_BEFORE_SPREADING = 100_000
+# A smaller request spends its time launching kernels, which threads cannot do side by side.
+_MIN_BULK_TOKENS = 1024
+_log = logging.getLogger("tailrace")
+
+
+class LocalReplicas(OneDevice):
+    """The schedule. It is itself the replica on the first of `devices`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        devices: Sequence[torch.device],
+        dtype: torch.dtype,
+        budget: Budget,
+    ) -> None:
+        super().__init__(checkpoint, devices[0], dtype, budget)
+        self.checkpoint, self.dtype, self.n_replicas = checkpoint, dtype, len(devices)
+        self.loading: list[Future[OneDevice | None]] = []  # the other replicas, once begun
+        self._other_devices = devices[1:]
+        self._loader = ThreadPoolExecutor(len(self._other_devices), "tailrace-loader")
+        self._bulk_tokens = 0
+
+    def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
+        requests = iter(requests)
+        first_two = list(islice(requests, 2))
+        is_bulk = len(first_two) == 2 and _count_tokens(first_two[0]) >= _MIN_BULK_TOKENS
+        yield from (self._spread if is_bulk else super().run)(chain(first_two, requests))
+
+    def close(self) -> None:
+        self._loader.shutdown(wait=False)
+        self.loading = []
+        super().close()
+
+    def _spread(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
+        """Give each request to the replica that has the fewest in flight."""
+        lanes: dict[OneDevice, _Lane] = {}
+        in_flight: deque[_InFlight] = deque()
+        with ExitStack() as stack:
+            for request in requests:
+                self._note_work(request)
+                for replica in self._loaded():
+                    if replica not in lanes:
+                        lanes[replica] = _Lane(replica, stack)
+                while len(in_flight) >= OUTPUTS_IN_FLIGHT * len(lanes):
+                    yield in_flight.popleft().result()
+                busy = [job.lane for job in in_flight]
+                in_flight.append(min(lanes.values(), key=busy.count).submit(request))
+            while in_flight:
+                yield in_flight.popleft().result()
+
+    def _note_work(self, request: Request) -> None:
+        self._bulk_tokens += _count_tokens(request)
+        if self._bulk_tokens > TOKENS_BEFORE_SPREADING and not self.loading:
+            self.loading = [self._loader.submit(self._load, d) for d in self._other_devices]
+
+    def _load(self, device: torch.device) -> OneDevice | None:
+        try:
+            return OneDevice(self.checkpoint, device, self.dtype, self.budget)
+        except torch.OutOfMemoryError:
+            _log.warning("%s has no room for the model, so the other GPUs do its share.", device)
+            return None
+
+    def _loaded(self) -> list[OneDevice]:
+        others = (loading.result() for loading in self.loading if loading.done())
+        return [self, *filter(None, others)]
+
+
+class _Lane:
+    """One replica's threads for one run: one that computes, and its writers. `stack` ends them."""
+
+    def __init__(self, replica: OneDevice, stack: ExitStack) -> None:
+        self.replica = replica
+        self.writers = stack.enter_context(Writers(replica.device))
+        self.computer = ThreadPoolExecutor(1, "tailrace-replica")
+        stack.callback(self.computer.shutdown, cancel_futures=True)
+
+    def submit(self, request: Request) -> "_InFlight":
+        return _InFlight(self, self.computer.submit(self._start, request))
+
+    def _start(self, request: Request) -> Delivery:
+        return self.writers.submit(self.replica.compute(request, self.writers), request.sink)
+
+
+class _InFlight(NamedTuple):
+    lane: _Lane
+    delivery: Future[Delivery]
+
+    def result(self) -> Output:
+        return self.delivery.result().result()
+
+
+def _count_tokens(request: Request) -> int:
+    return sum(map(len, request.sequences))
