@@ -4,7 +4,7 @@ import math
 import operator
 import os
 import types
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from numbers import Real
 from typing import Annotated, Any, ForwardRef, Literal, TypeAlias, Union, get_args, get_origin
@@ -58,6 +58,7 @@ _WORDS: dict[Any, str] = {
     Iterable: "a list",
     Sequence: "a list",
     Mapping: "a dict",
+    Callable: "a function",
 }
 
 
