@@ -52,7 +52,7 @@ class Model:
         self, checkpoint: Checkpoint, placement: Placement, vllm: VllmSettings | None = None
     ) -> None:
         self.checkpoint, self.placement, self.vllm = checkpoint, placement, vllm
-        self.backend = "vllm" if vllm else "native"
+        self.backend: Literal["native", "vllm"] = "vllm" if vllm else "native"
         check_supported(checkpoint.name, checkpoint.config, self.backend)
         self.dtype = placement.precision(checkpoint)
 

@@ -6,6 +6,12 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.models.hub import ModelFiles
 
 _TOKENIZER, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_BESIDE_VOCABULARY = (
+    _TEMPLATE,
+    "additional_chat_templates/tool_use.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
 
 def read_tokenizer(files: ModelFiles, adapter_files: ModelFiles | None = None) -> Any:
@@ -29,8 +35,12 @@ def _load(files: ModelFiles, model_files: ModelFiles) -> Any:
     import transformers
 
     # Without its files, transformers may build an empty tokenizer and say nothing.
-    if not files.first(_TOKENIZER, "tokenizer.model", "vocab.json"):
-        raise ModelError(f"{files.name} has no tokenizer. Save one there with save_pretrained.")
+    vocabulary = files.first(_TOKENIZER, "tokenizer.model", "vocab.json")
+    if vocabulary is None:
+        advice = "Save one there with save_pretrained."
+        if not (files.local or files.is_online):
+            advice = "None is downloaded, and the hub cannot be reached: check the network."
+        raise ModelError(f"{files.name} has no tokenizer. {advice}")
     config = _config(files)
     if config.get("auto_map") and not hasattr(transformers, str(config.get("tokenizer_class"))):
         raise ModelError(
@@ -39,14 +49,14 @@ def _load(files: ModelFiles, model_files: ModelFiles) -> Any:
         )
     # AutoTokenizer keeps only the vocabulary of tokenizer.json, and splits text by the rules of
     # the class that the config names. Those differ for SmolLM2 and DeepSeek, among others.
-    has_json = files.optional(_TOKENIZER) is not None
+    has_json = vocabulary == _TOKENIZER
     loader: Any = transformers.PreTrainedTokenizerFast if has_json else transformers.AutoTokenizer
-    # Never offline for half of a tokenizer, which would load and give other ids.
-    offline = files.local or (bool(config) and not files.is_online)
+    # Given a hub name, transformers would ask the hub again, and wait minutes for an answer.
+    for name in _BESIDE_VOCABULARY if has_json else (*_BESIDE_VOCABULARY, "merges.txt"):
+        files.optional(name)
+    folder = files.path(vocabulary).parent
     try:
-        tokenizer = loader.from_pretrained(
-            files.name, revision=files.revision, trust_remote_code=False, local_files_only=offline
-        )
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # the tokenizers library raises a bare Exception for a damaged file
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"The tokenizer of {files.name} cannot be read: {reason}") from error

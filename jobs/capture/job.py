@@ -5,14 +5,12 @@ import shlex
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
 from tailrace.engine.model import Model
-from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.capture.rows import RowMap, map_rows
 from tailrace.jobs.capture.settings import CaptureSettings
 from tailrace.jobs.capture.windows import fill, window_rows
@@ -31,6 +29,7 @@ from tailrace.kernels.hashing import short_digest
 from tailrace.kernels.head import Head
 from tailrace.store.errors import StoreError
 from tailrace.store.faults import Fault
+from tailrace.store.identity import Identity, Provenance
 from tailrace.store.io.files import check_space
 from tailrace.store.io.location import Location
 from tailrace.store.schema import dtype_name
@@ -55,7 +54,7 @@ class Prepared:
     rows: RowMap
     layers: list[int]
     settings: CaptureSettings
-    provenance: dict[str, Any]
+    provenance: Provenance
 
     def run(self, label: str = "capturing") -> Store:
         """Make or reopen the store, and compute the shards that it lacks."""
@@ -97,14 +96,14 @@ class Prepared:
             compression=self.settings.compression,
         )
 
-    def _identity(self, existing: Store | None) -> dict[str, Any]:
+    def _identity(self, existing: Store | None) -> Identity:
         """Everything that decides the stored values. A store with another identity is refused."""
         model, settings = self.model, self.settings
-        identity = {
+        identity: Identity = {
             **fingerprints_as_recorded(model.checkpoint, existing),
             "token_ids": self.rows.fingerprint(),
             "format": self.format,
-            "tokens": settings.tokens,
+            "tokens": settings.tokens or "last",
             "pool": settings.pool,
             "edits": short_digest(describe_edits(settings.edits)) if settings.edits else None,
             "dtype": dtype_name(model.dtype),
@@ -165,13 +164,11 @@ def prepare(settings: CaptureSettings, read: Items | None = None) -> Prepared:
     )
 
 
-def repair(context: Context, faults: list[Fault], model: Any = None, **options: Any) -> None:
+def repair(context: Context, faults: list[Fault]) -> None:
     """Compute again what `store.verify` found missing or damaged.
 
     It reads the store's own token ids, so it follows the rules that made the store.
     """
-    if isinstance(context, Store):  # until the command passes a context
-        context = Context(context, given_model=model, loading=ModelSettings(**options))
     store, backend = context.store, context.store.identity["backend"]
     if not isinstance(context.given_model, Model):
         loading = replace(context.loading, backend=context.loading.backend or backend)
@@ -193,10 +190,9 @@ def _has_earlier_rules(store: Store) -> bool:
     return "chat_template_kwargs" not in store.provenance
 
 
-def _require_same_rules(store: Store, identity: dict[str, Any], rows: RowMap) -> None:
+def _require_same_rules(store: Store, identity: Identity, rows: RowMap) -> None:
     """Refuse to add to a store whose ids or means an earlier version made in another way."""
-    stored: dict[str, Any] = dict(store.identity)
-    differ = {key for key in identity if identity[key] != stored.get(key)}
+    differ = {key for key, value in identity.items() if value != store.identity.get(key)}
     if not _has_earlier_rules(store) or differ - {"mean_from", "token_ids"}:
         return  # `Store.create` names what differs
     if differ:
@@ -221,9 +217,7 @@ def _require_single_edits(store: Store, rows: RowMap) -> None:
             )
 
 
-def _provenance(
-    model: Model, data_settings: DataSettings, settings: CaptureSettings
-) -> dict[str, Any]:
+def _provenance(model: Model, data_settings: DataSettings, settings: CaptureSettings) -> Provenance:
     checkpoint, data = model.checkpoint, settings.data
     # Read from the modules, since Tailrace may run from a folder without being installed.
     packages = ("tailrace", "torch", "transformers")

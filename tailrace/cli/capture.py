@@ -1,19 +1,12 @@
-"""`capture`."""
+"""The command `capture`."""
 
 import argparse
-from typing import Any
 
-from tailrace.cli.common import Commands, Report, add_command, add_model_options
+from tailrace.cli.command import Command, Flag, Report, Typed
+from tailrace.cli.common import add_model_options
 from tailrace.cli.data import add_data_options
 from tailrace.cli.stores import info
-
-
-def register(commands: Commands) -> None:
-    parser = add_command(commands, "capture", "run a model over data, into a store", capture)
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-    parser.add_argument("data", metavar="DATA", help="a file, a folder, mmlu, truthfulqa or facts")
-    parser.add_argument("path", metavar="STORE", help="a folder or s3://…; a rerun resumes")
-    add_capture_options(parser)
+from tailrace.jobs.capture.settings import CaptureSettings
 
 
 def add_capture_options(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +20,21 @@ def add_capture_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
 
 
-def capture(**options: Any) -> Report:
+def capture(typed: Typed) -> Report:
     from tailrace.jobs.data.files import find_data
 
-    find_data(options["data"])  # a slip here should not wait for torch to be imported
+    find_data(typed["data"])  # a slip here should not wait for torch to be imported
     from tailrace.jobs.capture import job
 
-    return info(job.capture(**options).path)
+    return info({"path": job.capture(**typed).path})
+
+
+COMMANDS = [
+    Command(
+        name="capture",
+        summary="run a model over data, into a store",
+        run=capture,
+        settings=[CaptureSettings],
+        flags={"path": Flag(metavar="STORE")},
+    )
+]

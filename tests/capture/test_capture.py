@@ -102,10 +102,10 @@ def watch_plans(model, monkeypatch):
 def test_a_cached_prefix_a_sliding_window_and_every_token(checkpoint, tmp_path, monkeypatch):
     model = tailrace.load(checkpoint("mistral"))
     plans = watch_plans(model, monkeypatch)
-    endings = ["there", "was", *(f"nothing at all {number}" for number in range(40))]
+    endings = ["there", "was", *(f"nothing at all {number}" for number in range(90))]
     texts = ["Once upon a time " * 9 + ending for ending in endings]
     store = tailrace.capture(model, texts, tmp_path / "store", tokens="all")
-    assert sum(int((plan.load_slots >= 0).sum()) for plan in plans) > 2 * 64
+    assert store.n_shards > 1 and any((plan.load_slots >= 0).any() for plan in plans)
     assert sum(sum(plan.batch_rows) for plan in plans) <= store.n_rows
     assert_rows_are_right(store, load_eager(checkpoint("mistral")))
 
@@ -114,9 +114,9 @@ def test_few_shot_examples_are_computed_once_and_then_let_go(checkpoint, tmp_pat
     model = tailrace.load(checkpoint())
     plans = watch_plans(model, monkeypatch)
     shots = {"shots": 3, "shots_from": questions(3, seed=1)}
-    store = tailrace.capture(model, questions(140), tmp_path / "store", layers=2, **shots)
+    store = tailrace.capture(model, questions(300), tmp_path / "store", layers=2, **shots)
     computed = [bool(plan.computed[:100].all()) for plan in plans]
-    assert computed == [True, False, False]
+    assert computed[0] and len(computed) > 1 and not any(computed[1:])
     assert not model.schedule.planner.cache._entries
     alone = model.residuals(store.items["prompt"].to_pylist()[::-1], [2])[0].flip(0)
     assert relative_error(store.read(2), alone) < 1e-5

@@ -18,8 +18,14 @@ from tailrace import InputError, ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.prompts import PromptEncoder
 from tests.engine.reference import score
-from tests.engine.test_checkpoints import save_adapter
-from tests.models import CHATML, eager_pass, load_eager, make_tokenizer, relative_error
+from tests.models import (
+    CHATML,
+    eager_pass,
+    load_eager,
+    make_tokenizer,
+    relative_error,
+    save_adapter,
+)
 
 TOKENIZER = make_tokenizer()
 QUESTION = [{"role": "user", "content": "What is"}]

@@ -12,8 +12,8 @@ from huggingface_hub import close_session
 import tailrace
 from tailrace import InputError, ModelError
 from tailrace.cli.main import main
-from tests.engine.test_checkpoints import assert_same_model, edited_copy, save_adapter
-from tests.models import load_eager
+from tests.engine.test_checkpoints import assert_same_model, edited_copy
+from tests.models import load_eager, save_adapter
 
 ITEMS = [{"question": "What is", "choices": ["a", "b"], "answer": "A"}]
 
