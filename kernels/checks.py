@@ -47,6 +47,7 @@ class Verdict:
     variant: Hashable
     error: float | None  # the largest relative error of a row; None if the trial raised
     fault: str | None  # why the reference runs instead; None if the kernel passed
+    missing: str | None  # the package whose absence is the fault, if one is
     seconds: float  # compiling included
 
 
@@ -126,10 +127,18 @@ def out_of_memory(error: BaseException) -> bool:
     return on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
+def describe(error: Exception) -> str:
+    """An exception as a fault, in one line."""
+    if isinstance(error, ModuleNotFoundError):
+        return f"{str(error.name).partition('.')[0]} is not installed"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"it raised {type(error).__name__}: {first_line.rstrip('.')}"
+
+
 def _judge(
     name: str, device: torch.device, variant: Hashable, trial: Callable[[], Comparison]
 ) -> Verdict:
-    start = time.perf_counter()
+    start, missing = time.perf_counter(), None
     try:
         # Outside inference mode, a trial may turn gradients on to check a backward pass.
         with torch.inference_mode(False), torch.no_grad(), full_float32():
@@ -137,13 +146,18 @@ def _judge(
     except Exception as raised:  # a compiler, a driver or a missing package can raise anything
         if out_of_memory(raised):
             raise  # no fault of the kernel's: the caller may free memory and come again
-        first_line = str(raised).strip().partition("\n")[0]
-        error, fault = None, f"it raised {type(raised).__name__}: {first_line}"
+        error, fault = None, describe(raised)
         if isinstance(raised, ModuleNotFoundError):
-            fault = f"{raised.name} is missing (pip install 'tailrace[gpu]')"
-    seconds = time.perf_counter() - start
+            missing = str(raised.name).partition(".")[0]
+            fault += ". It comes with `pip install 'tailrace[gpu]'`"
     return Verdict(
-        name=name, device=device, variant=variant, error=error, fault=fault, seconds=seconds
+        name=name,
+        device=device,
+        variant=variant,
+        error=error,
+        fault=fault,
+        missing=missing,
+        seconds=time.perf_counter() - start,
     )
 
 
@@ -166,7 +180,7 @@ def _record(verdict: Verdict) -> None:
     _verdicts[name, device, verdict.variant] = verdict
     if verdict.fault and not said:
         logging.getLogger("tailrace").warning(
-            f"The {name} is not used on {device}: {verdict.fault.rstrip('.')}. "
+            f"The {name} is not used on {device}: {verdict.fault}. "
             "Plain PyTorch runs in its place, with the same results but more slowly. "
             "`tailrace doctor` prints a report."
         )

@@ -1,9 +1,12 @@
 """Models with random weights: to time a device with no download, and as a control."""
 
+import string
 import zlib
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,7 +42,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 class RandomCheckpoint(Checkpoint):
     """One of `SHAPES`, with any of its config's values replaced.
 
-    Its weights are the same on every device. It has no tokenizer.
+    Its weights are the same on every device. Its tokenizer has a token for each of `words`.
     """
 
     def __init__(self, shape: str, **overrides: Any) -> None:
@@ -51,6 +54,29 @@ class RandomCheckpoint(Checkpoint):
         settings = {**SHAPES[shape], **overrides}
         self.config = AutoConfig.for_model(**settings)
         self.fingerprints = {"weights": "random", "config": short_digest(settings), "adapter": None}
+
+    @cached_property
+    def words(self) -> list[str]:
+        """The vocabulary, by id: a start token, one for unknown words, A to Z, then w28, w29…"""
+        named = ["<s>", "<unk>", *string.ascii_uppercase]
+        return named + [f"w{index}" for index in range(len(named), self.vocab_size)]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from tokenizers import Tokenizer, models, pre_tokenizers, processors
+        from transformers import PreTrainedTokenizerFast
+
+        ids = {word: index for index, word in enumerate(self.words)}
+        tokenizer = Tokenizer(models.WordLevel(ids, unk_token="<unk>"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        start = [("<s>", ids["<s>"])]
+        tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
+        return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>")
+
+    def texts(self, lengths: Iterable[int], seed: int = 0) -> list[str]:
+        """Random texts of these many words. Each gets one more token, the start token."""
+        rng, words = np.random.default_rng(seed), np.array(self.words[2:], object)
+        return [" ".join(words[rng.integers(len(words), size=length)]) for length in lengths]
 
     @property
     def unembedding_name(self) -> str:

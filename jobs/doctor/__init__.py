@@ -1,0 +1,1 @@
+"""`doctor`: check and time this machine."""
