@@ -109,9 +109,9 @@ def _load_stacked(members: dict[str, Any], checkpoint: Checkpoint, like: Tensor)
     weight, bias = like.new_empty(sum(widths), d_in), like.new_zeros(sum(widths))
     places = zip(members.items(), weight.split(widths), bias.split(widths), strict=True)
     for (path, empty), rows, bias_part in places:
-        _read_into(checkpoint, f"{path}.weight", rows if isinstance(empty, nn.Linear) else rows.T)
+        checkpoint.read_into(f"{path}.weight", rows if isinstance(empty, nn.Linear) else rows.T)
         if empty.bias is not None:
-            _read_into(checkpoint, f"{path}.bias", bias_part)
+            checkpoint.read_into(f"{path}.bias", bias_part)
     has_bias = any(empty.bias is not None for empty in members.values())
     lora = _stacked_lora(dict(zip(members, shapes, strict=True)), checkpoint, like)
     return Projection(weight, bias if has_bias else None, lora)
@@ -132,7 +132,3 @@ def _stacked_lora(
     ]
     down = torch.cat([update.down for update in updates])
     return LowRank(down.to(like), torch.block_diag(*(update.up for update in updates)).to(like))
-
-
-def _read_into(checkpoint: Checkpoint, name: str, out: Tensor) -> None:
-    out.copy_(checkpoint.tensor(name, out.shape, out))

@@ -82,8 +82,8 @@ class RandomCheckpoint(Checkpoint):
     def unembedding_name(self) -> str:
         return "lm_head.weight"
 
-    def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
-        return _draw_quickly(name, tuple(shape), like).clone(memory_format=torch.contiguous_format)
+    def read_into(self, name: str, out: Tensor) -> Tensor:
+        return out.copy_(_draw_quickly(name, out.shape, out))
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
         return _draw_quickly(name, (self.vocab_size, self.d_model), torch.empty(0))[ids]
@@ -105,9 +105,8 @@ class Untrained(Checkpoint):
     def unembedding_name(self) -> str:
         return self.trained.unembedding_name
 
-    def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
-        sizes = tuple(shape)
-        return _draw(name, sizes, fan_in=sizes[-1] if len(sizes) > 1 else None).to(like)
+    def read_into(self, name: str, out: Tensor) -> Tensor:
+        return out.copy_(_draw(name, out.shape, fan_in=out.shape[-1] if out.ndim > 1 else None))
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
         return self.tensor(name, (self.vocab_size, self.d_model), torch.empty(0))[ids]
