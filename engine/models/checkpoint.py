@@ -99,6 +99,7 @@ class Checkpoint:
 
     @property
     def depth(self) -> int:
+        """The number of blocks, which is also the last layer."""
         return int(self.config.num_hidden_layers)
 
     @property
@@ -107,6 +108,7 @@ class Checkpoint:
 
     @property
     def context(self) -> int:
+        """The most tokens that a sequence may have."""
         return int(self.config.max_position_embeddings)
 
     @property
@@ -115,7 +117,7 @@ class Checkpoint:
 
     @property
     def key_shape(self) -> tuple[int, int]:
-        """A token's keys in one block: [kv_heads, d_head]."""
+        """The shape of a token's keys in one block's KV cache, [kv_heads, d_head]."""
         heads = self.config.num_attention_heads
         d_head = getattr(self.config, "head_dim", None) or self.d_model // heads
         return getattr(self.config, "num_key_value_heads", None) or heads, d_head
@@ -136,7 +138,11 @@ class Checkpoint:
     @cached_property
     def fingerprints(self) -> dict[str, str | None]:
         """Hashes of the contents, so a copy in another place has the same ones."""
+        # Where transformers departs from the file, so does this: Tailrace 0.2 followed the file,
+        # and its stores of such a model must not be added to.
         stated = self.files.json(_CONFIG) | {"model_type": self._model_type}
+        if stated.get("final_logit_softcapping") and not self.family.caps_logits:
+            del stated["final_logit_softcapping"]
         return {
             "weights": self.weights.fingerprint,
             "config": short_digest({k: stated[k] for k in stated.keys() - _NO_EFFECT_ON_VALUES}),
@@ -158,12 +164,14 @@ class Checkpoint:
         self.weights.require_unchanged()
 
     def check_length(self, prompt: int, tokens: int) -> None:
+        """Refuse the prompt with this number if it is empty or longer than the context."""
         if not 0 < tokens <= self.context:
             raise ModelError(
                 f"Prompt {prompt} has {tokens} tokens, but {self.name} takes 1 to {self.context}."
             )
 
     def check_lengths(self, sequences: Sequence[Sized], added: int = 0) -> None:
+        """As `check_length`, for each sequence once `added` tokens follow it."""
         context = self.context  # a config's attributes are slow to read
         for index, sequence in enumerate(sequences):
             if not 0 < len(sequence) + added <= context:
@@ -174,6 +182,7 @@ class Checkpoint:
             raise ModelError(f"There is no layer {layer!r}: {self.name} has 0 to {self.depth}.")
 
     def check_edit(self, edit: Edit, tokens: int) -> None:
+        """Refuse an edit that does not fit this model, or a sequence of this many tokens."""
         self.check_layer(edit.layer)
         edit.resolve(tokens)
         if edit.vector is not None and edit.vector.shape[-1] != self.d_model:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -17,6 +18,7 @@ from tailrace.engine.errors import ModelError
 from tailrace.kernels.hashing import file_sha256
 
 _HASH = re.compile(r"[0-9a-f]{64}")
+_RETRY_WAITS_S = (1, 2, 4, 8, 8)  # as the hub's client waits, in the calls that it retries itself
 
 
 class _Stamp(NamedTuple):
@@ -32,16 +34,18 @@ class ModelFiles:
     """A folder as it is now, or one commit of a hub repository that is downloaded as needed.
 
     Weights are read late: a stage's on its worker, the head's by a capture, and a streamed block's
-    at every turn. So a folder's file that has changed since this object was made is refused.
+    at every turn. So a file that has changed since this object was made is refused.
     """
 
-    def __init__(self, name: str | Path, revision: str | None, *, marker: str) -> None:
+    def __init__(
+        self, name: str | Path, revision: str | None, *, marker: str, repo_type: str = "model"
+    ) -> None:
         """`marker` is the file that makes it the kind of repository that is wanted."""
         folder = Path(name).expanduser()
         self.local = folder.is_dir()
         self.name = str(folder.resolve() if self.local else name)
         self.revision = revision
-        self._marker = marker
+        self._marker, self._repo_type = marker, repo_type
         present = folder.iterdir() if self.local else ()
         self._stamps = {file.name: self._stamp(file.name) for file in present}
         self._sha256: dict[str, str] = {}
@@ -66,11 +70,11 @@ class ModelFiles:
     def __getstate__(self) -> dict[str, Any]:
         """Another machine has its own network, and may have its own copy of a folder.
 
-        A copy's stamps differ, so it is held to the hashes instead.
+        A copy's stamps differ, so it is held to the hashes instead, or to the hub's commit.
         """
         state = {name: value for name, value in vars(self).items() if name != "_hub_error"}
         hashed = {file: stamp for file, stamp in self._stamps.items() if file in self._sha256}
-        return state | {"_stamps": hashed}
+        return state | {"_stamps": hashed if self.local else {}}
 
     @property
     def is_online(self) -> bool:
@@ -90,7 +94,7 @@ class ModelFiles:
         if self._cached(filename) is hub._CACHED_NO_EXIST:
             return None
         try:
-            return Path(hub.hf_hub_download(self.name, filename, revision=self.revision))
+            return Path(hub.hf_hub_download(self.name, filename, **self._where))
         except Exception as error:  # the kinds of network error depend on the client's version
             if _status(error) == HTTPStatus.NOT_FOUND:  # a mirror gives no more than this
                 return None
@@ -148,15 +152,14 @@ class ModelFiles:
 
     def require_unchanged(self, filename: str) -> None:
         """A file with a new stamp is still accepted if it has the hash that it had."""
-        if not self.local:  # a commit's files never change
-            return
         now = self._stamp(filename)
-        if self._stamps.get(filename) is None:  # it is new, or this is another machine
+        will_download = now is None and not self.local
+        if self._stamps.get(filename) is None or will_download:  # or this is another machine
             self._stamps[filename] = now
         if self._stamps[filename] == now:
             return
-        known = self._sha256.get(filename)
-        if now is None or known is None or file_sha256(Path(self.name, filename)) != known:
+        known = self._sha256.get(filename) or self._hub_sha256(filename)
+        if now is None or known is None or file_sha256(self.path(filename)) != known:
             raise ModelError(
                 f"{filename} of {self.name} has changed since the model was loaded, or differs "
                 "between machines.\nLoad it again, from a copy that nothing is writing to."
@@ -189,11 +192,15 @@ class ModelFiles:
             (hashed,) = hf_xet.hash_files([str(path)])
         return str(hashed.hash)
 
+    @property
+    def _where(self) -> dict[str, Any]:
+        return {"revision": self.revision, "repo_type": self._repo_type}
+
     def _stamp(self, filename: str) -> _Stamp | None:
-        try:
-            status = Path(self.name, filename).stat()
-        except FileNotFoundError:
+        path = Path(self.name, filename) if self.local else self._downloaded(filename)
+        if path is None or not path.exists():
             return None
+        status = path.stat()
         return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
     def _hub_sha256(self, filename: str) -> str | None:
@@ -214,7 +221,7 @@ class ModelFiles:
         busy and wrong when there is no network, so one question with no retry tells them apart.
         """
         try:
-            url = hub.hf_hub_url(self.name, self._marker, revision=self.revision)
+            url = hub.hf_hub_url(self.name, self._marker, **self._where)
             try:
                 hub.get_hf_file_metadata(url)
             except HfHubHTTPError as error:
@@ -228,7 +235,7 @@ class ModelFiles:
         return None
 
     def _metadata(self, filename: str) -> hub.HfFileMetadata:
-        url = hub.hf_hub_url(self.name, filename, revision=self.revision)
+        url = hub.hf_hub_url(self.name, filename, **self._where)
         try:
             return hub.get_hf_file_metadata(url, retry_on_errors=True)
         except Exception as error:
@@ -236,7 +243,7 @@ class ModelFiles:
 
     def _cached(self, filename: str) -> object:
         try:
-            return hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+            return hub.try_to_load_from_cache(self.name, filename, **self._where)
         except HFValidationError:  # a name that no hub has, such as that of a missing folder
             return None
 
@@ -249,6 +256,21 @@ class ModelFiles:
 
 
 Files = ModelFiles
+
+
+def snapshot(repository: str, patterns: list[str], revision: str | None = None) -> Path:
+    """Download a repository's files that match `patterns`. With no network the cache is used."""
+    waits = iter(_RETRY_WAITS_S)
+    while True:
+        try:
+            return Path(
+                hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)
+            )
+        except Exception as error:  # the kinds of network error depend on the client's version
+            if not _is_busy(error) or (wait := next(waits, None)) is None:
+                message = f"{repository} is not a folder, and the hub did not give it."
+                raise ModelError(f"{message}\n{_advice(error)}") from error
+        time.sleep(wait)
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -51,8 +51,7 @@ class Hub(http.server.ThreadingHTTPServer):
             return 429, {}, b""
         name, resolves, rest = path[1:].partition("/resolve/")
         if not resolves:
-            listing = [] if "/tree/" in path else {"id": path, "sha": COMMIT, "tags": []}
-            return 200, {}, json.dumps(listing).encode()
+            return 200, {}, json.dumps(self.describe(path)).encode()
         if name not in self.repositories:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
         file = Path(self.repositories[name], rest.split("/", 1)[1])
@@ -69,6 +68,15 @@ class Hub(http.server.ThreadingHTTPServer):
                 "X-Xet-Refresh-Route": f"{self.url}/token",
             }
         return 200, headers, data
+
+    def describe(self, path):
+        name, is_tree, inside = path.removeprefix("/api/models/").partition("/tree/")
+        if not is_tree:
+            return {"id": name, "sha": COMMIT, "tags": []}
+        files = () if "/" in inside else Path(self.repositories[name]).iterdir()
+        return [
+            {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "0"} for f in files
+        ]
 
     def transfer(self, *, incomplete_path, xet_file_data, **_):
         """Stands for the Xet protocol alone: the cache and its links are the client's own."""

@@ -11,6 +11,7 @@ import torch
 import tailrace
 from tailrace import InputError, ModelError, StoreError
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.hub import ModelFiles, snapshot
 from tailrace.jobs.core.fingerprints import fingerprints_of, model_differences
 from tailrace.jobs.core.models import model_of
 from tailrace.kernels.hashing import file_sha256, short_digest
@@ -61,10 +62,10 @@ def capture_as_released(path, adapter=None, **fingerprints):
 def test_a_fingerprint_is_the_same_before_and_after_downloading(served, sharded, tmp_path):
     before = Checkpoint("lab/tiny").fingerprints
     assert not list((tmp_path / "cache").rglob("model-*.safetensors"))
-    snapshot = Checkpoint("lab/tiny").download()
-    weights = next(snapshot.glob("*.safetensors"))
+    cached = Checkpoint("lab/tiny").download()
+    weights = next(cached.glob("*.safetensors"))
     assert weights.resolve().name == xet_hash(weights.read_bytes())
-    for name in ("lab/tiny", snapshot, sharded):
+    for name in ("lab/tiny", cached, sharded):
         assert Checkpoint(name).fingerprints == before
 
 
@@ -117,16 +118,47 @@ def test_a_hub_model_with_an_adapter_beside_it_is_refused(served, sharded, tmp_p
         tailrace.load("lab/both")
 
 
-def test_a_429_is_retried_whichever_request_gets_it(served, sharded, tmp_path, waits):
+def every_first_time():
     seen = Counter()
 
-    def every_first_time(method, path):
+    def busy(method, path):
         seen[method, path] += 1
         return seen[method, path] == 1
 
-    served.busy = every_first_time
+    return busy
+
+
+def test_a_429_is_retried_whichever_request_gets_it(served, sharded, tmp_path, waits):
+    served.busy = every_first_time()
     store = tailrace.capture("lab/tiny", TEXTS, tmp_path / "store")
     assert waits and not model_differences(store, Checkpoint(sharded))
+
+
+def test_snapshots_and_data_sets_follow_the_same_rules(served, sharded, monkeypatch, waits):
+    served.repositories["datasets/lab/set"], served.busy = sharded, every_first_time()
+
+    def fetch(model, data):
+        folder = snapshot(model, ["config.*"])
+        files = ModelFiles(data, None, marker="config.json", repo_type="dataset")
+        return [path.read_text() for path in (*folder.iterdir(), files.path("config.json"))]
+
+    assert fetch("lab/tiny", "lab/set") == [(sharded / "config.json").read_text()] * 2
+    waits.clear()
+    point_client(monkeypatch, closed_port())
+    assert len(fetch("lab/tiny", "lab/set")) == 2
+    for names in ("lab/other", "lab/set"), ("lab/tiny", "lab/other"):
+        with pytest.raises(ModelError, match="network"):
+            fetch(*names)
+    assert not waits
+
+
+def test_a_file_in_the_cache_that_is_written_over_is_refused(served):
+    model = tailrace.load("lab/tiny")
+    for file in model.checkpoint.download().glob("*.safetensors"):
+        file.resolve().chmod(0o600)
+        file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(ModelError, match="has changed since"):
+        model.checkpoint.head()
 
 
 def test_a_hub_that_stays_busy_is_named_and_a_downloaded_model_loads(served, waits):
