@@ -56,7 +56,9 @@ def _load(files: ModelFiles, model_files: ModelFiles) -> Any:
         files.optional(name)
     folder = files.path(vocabulary).parent
     try:
-        tokenizer = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer = loader.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True, split_special_tokens=False
+        )
     except Exception as error:  # the tokenizers library raises a bare Exception for a damaged file
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"The tokenizer of {files.name} cannot be read: {reason}") from error
