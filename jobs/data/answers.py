@@ -36,11 +36,11 @@ def _text(answer: str, choices: Sequence[str]) -> int:
 
 
 def _spelled_out(answer: str, choices: Sequence[str]) -> dict[str, int]:
-    """A letter with more beside it: `Option B`, or `B. Lima` if Lima is that choice."""
+    """Read a letter with more beside it: `Option B`, or `B. Lima` if Lima is that choice."""
     if match := re.fullmatch(r"(?:option|choice|answer)\W+(\S+)", answer.strip(), re.IGNORECASE):
         index = _letter(match[1])
     else:
-        letter, _, text = answer.strip().partition(" ")
+        letter, text = re.split(r"(?<=[).:\s])|$", answer.strip(), maxsplit=1)
         index = _letter(letter) if _letter(letter) == _text(text.lstrip("-– "), choices) else -1
     return {"letter": index} if 0 <= index < len(choices) else {}
 
@@ -54,7 +54,7 @@ _READERS: dict[str, Callable[[str, Sequence[str]], int]] = {
 
 
 def readings(answer: str, choices: Sequence[str]) -> dict[str, int]:
-    """The choice that `answer` means under each kind that fits it."""
+    """Give the choice that `answer` means under each kind that fits it."""
     indices = {kind: read(answer, choices) for kind, read in _READERS.items()}
     return {kind: index for kind, index in indices.items() if 0 <= index < len(choices)}
 
@@ -62,7 +62,7 @@ def readings(answer: str, choices: Sequence[str]) -> dict[str, int]:
 def settle_answers(
     sheet: Sheet, answers: list[Any], choices: list[Any], kind: str | None
 ) -> list[int | None]:
-    """Each answer's index from 0. Unless `kind` is given, the file as a whole must settle it."""
+    """Give each answer's index from 0. Without `kind`, the file as a whole must settle it."""
     rows = {
         row: (str(answer), options)
         for row, (answer, options) in enumerate(zip(answers, choices, strict=True))
@@ -105,9 +105,9 @@ def _read_mixed(
                 f"{meaning}. Correct it, or say what answers are with --answer-kind.",
             )
     for row, each in found.items():
-        if len(set(each.values())) > 1:
+        if not kind and len(set(each.values())) > 1:
             raise sheet.error(row, _ambiguous(rows[row][0], list(each)))
-    return {row: next(iter(each.values())) for row, each in found.items()}
+    return {row: each[kind or next(iter(each))] for row, each in found.items()}
 
 
 def _ambiguous(answer: str, kinds: list[str]) -> str:

@@ -1,12 +1,8 @@
 """The data sets that have a name: `facts`, which ships with the package, and two on the hub."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.data.facts import fact_questions
-from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import Sheet
 
 _HUB = {
     "mmlu": ("cais/mmlu", "all/test"),
@@ -18,15 +14,8 @@ _HUB = {
 NAMES = ("facts", *_HUB)
 
 
-def read_builtin(name: str, read_file: Callable[[Path, DataSettings], Sheet]) -> Sheet:
-    if name == "facts":
-        return fact_questions(read_file(Path(__file__).with_name("facts.tsv"), DataSettings()))
-    sheet = read_file(_download(name), DataSettings())
-    sheet.name = name
-    return sheet
-
-
-def _download(name: str) -> Path:
+def download(name: str) -> Path:
+    """Fetch one of the data sets on the hub, unless it is in the hub's cache."""
     import huggingface_hub
 
     repository, split = _HUB[name]

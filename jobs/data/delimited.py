@@ -1,226 +1,226 @@
-"""CSV and TSV as people save them: any usual delimiter, a title, empty rows, or no header."""
+"""Tables of text cells: the delimiter, where the table starts and what its columns are called.
+
+The csv module reads them, since it knows each row's line and refuses a stray quote. Arrow's
+reader does neither: it turns the cell `"Emma" is by?` into `Emma is by?`.
+"""
 
 import csv
-import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from tailrace.jobs.core.errors import InputError, excerpt
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.answers import readings
-from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import MAX_CHARACTERS, MAX_COLUMNS, Cells, Sheet, log
+from tailrace.jobs.data.sheet import (
+    MAX_CHARACTERS,
+    MAX_COLUMNS,
+    BareNA,
+    Cells,
+    Sheet,
+    batched,
+    check_width,
+)
 from tailrace.store.names import column_key
 
+Row: TypeAlias = list[str]
+NumberedRows: TypeAlias = Iterator[tuple[int, Row]]  # none of them empty
+OpenLines: TypeAlias = Callable[[], Iterator[str]]  # starts at the top of the file each time
+
 HEAD_ROWS = 30  # the header is looked for among these
-_HEADINGS = {"question", "prompt", "text", "statement", "messages", "input_ids", "id", "answer"}
-_ALSO_CHOICES = {"prompt", "text", "statement", "messages", "id"}  # words that a choice may be
-_DELIMITERS = ",\t;|"
-_DECLARED = re.compile(r'"?sep=([^"\r\n])"?[ \t,;]*(?=\r?\n)', re.IGNORECASE)  # for Excel
+DELIMITERS = ",\t;|"
+HEADINGS = {"question", "prompt", "text", "statement", "messages", "input_ids", "id", "answer"}
+_DECLARED = re.compile(r'"?sep=([^"\r\n])"?[ \t,;]*\r?\n', re.IGNORECASE)  # for Excel
 
 
-class _Layout(NamedTuple):
-    """How a file reads with one delimiter. The greatest of these is the best reading."""
+class _Start(NamedTuple):
+    """Where a table starts. Of several delimiters, the best gives the greatest first three."""
 
-    recognised: bool
-    split: bool
-    regular: float  # the share of rows as wide as the first
-    start: int  # the rows above this one are a title
-    headed: bool
-    spaced: bool  # a space follows each delimiter
-    delimiter: str
+    recognised: bool = False
+    split: bool = False  # into several columns
+    regular: float = 0  # the share of rows that are as wide as the first
+    row: int = 0  # the rows above it are a title
+    headed: bool = True
 
 
-def is_table(text: str, settings: DataSettings) -> bool:
-    """Whether a .txt file opens with a header, as one that a spreadsheet saved does."""
-    first, headings = text[:1000].partition("\n")[0].replace('"', ""), _headings(settings)
-    return any(_is_header(first.split(delimiter), headings) for delimiter in _DELIMITERS)
-
-
-def read_delimited(name: str, text: str, usual: str, settings: DataSettings) -> Sheet:
+def delimited_rows(
+    name: str, open_lines: OpenLines, delimiters: str, headings: set[str]
+) -> NumberedRows:
+    """Split lines by the one of `delimiters` that fits best, the first if several fit as well."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
-    delimiter, headings = settings.delimiter, _headings(settings)
-    if declared := _DECLARED.match(text):
-        delimiter, text = delimiter or declared[1], text[declared.end() :]
-    head = text[:MAX_CHARACTERS]
-    layout = _layout(head, delimiter or usual, headings)
-    if not delimiter and layout[:3] != (True, True, 1):
-        others = [_layout(head, each, headings) for each in _DELIMITERS if each != usual]
-        layout = max(layout, *others, key=lambda layout: layout[:3])
-    lines, rows = _rows(name, text, layout)
-    del lines[: layout.start], rows[: layout.start]
-    if not rows:
-        return Sheet(name, {}, [])
-    if layout.start:
-        log.warning("%r: the text above line %d is taken as a title.", name, lines[0])
-    header, body = _trimmed(rows[0]), rows[layout.headed :]
-    if len(header) > MAX_COLUMNS:
-        raise InputError(f"{name} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}.")
-    sheet = Sheet(name, {}, lines[layout.headed :])
-    if layout.headed:
-        # R quotes every name and every text, and so does not quote the NA that marks a gap.
-        quoted = text.startswith(layout.delimiter.join(f'"{heading}"' for heading in header))
-        sheet.from_r = quoted and '"NA"' not in text
-        if quoted and all(len(row) == len(header) + 1 for row in body):
-            header = [""] * any(row[-1] for row in body) + header  # write.table's row names
-    else:
-        _refuse_row_numbers(sheet, body)
-        header = ["question", *ascii_uppercase[: len(header) - 2], "answer"]
-    _check_rows(sheet, body, header, lines[0], layout.delimiter)
-    for index, heading in enumerate(map(str.strip, header)):
-        cells = Cells([row[index] or None for row in body])
-        if heading in sheet.columns:
-            raise InputError(
-                f"{name}, line {lines[0]}: two columns are named {heading!r}. Rename one."
-            )
-        if heading or any(cells):
-            sheet.columns[heading or f"column_{index + 1}"] = cells
-    return sheet
-
-
-def _headings(settings: DataSettings) -> set[str]:
-    named = (settings.question_column, settings.prompt_column, settings.answer_column)
-    return _HEADINGS | {column_key(column) for column in named if column}
-
-
-def _check_rows(
-    sheet: Sheet, rows: list[list[str]], header: list[str], line: int, delimiter: str
-) -> None:
-    width = len(header)
-    for index, row in enumerate(rows):
-        if len(row) != width and (len(row) < width or "".join(row[width:]).strip()):
-            remedy = f"Put a cell that holds {delimiter!r} in double quotes"
-            if len(row) < width:
-                remedy = f"End it with a {delimiter!r} for each empty cell, delete it"
-            raise sheet.error(
-                index,
-                f"line {line} has {width} cells, and this row {len(row)}. {remedy}, or name the "
-                "right --delimiter.",
-            )
-        if row[0] == header[0] and row[:width] == header and width > 1:
-            raise sheet.error(index, "this row repeats the header. Delete it.")
-
-
-def _refuse_row_numbers(sheet: Sheet, rows: list[list[str]]) -> None:
-    """With no header they would be taken for the questions, and the questions for choices."""
-    if not all(len(row) > 1 and re.fullmatch(r"[^\s\d]*\d\S*", row[0]) for row in rows):
-        return
-    worded = sum("?" in row[1] or len(row[1].split()) > 3 for row in rows)
-    counted = [row[0] for row in rows[1:3]] in (["1", "2"], ["2", "3"])
-    if counted or 2 * worded > len(rows):
-        raise sheet.error(
-            0,
-            f"there is no header, and the first column holds numbers such as {excerpt(rows[0][0])}"
-            ", not questions. Delete that column, or add a header such as id,question,A,B,answer.",
-        )
-
-
-def _rows(name: str, text: str, layout: _Layout) -> tuple[list[int], list[list[str]]]:
-    """The rows that are not empty, after the lines on which they start."""
-    # Google Sheets writes a TSV file's cells as they are, a row a line, and quotes none.
-    plain = layout.delimiter == "\t" and '"' in text and _tabs_are_even(text, layout.start)
-    try:
-        lines, rows = _parse(name, text, layout, csv.QUOTE_MINIMAL)
-    except InputError:
-        if not plain:
-            raise
-        return _parse(name, text, layout, csv.QUOTE_NONE)
-    for line, row in zip(lines, rows, strict=True) if plain else ():
-        if any("\n" in cell for cell in row):
-            cause = "a quote joins this line to the next. If they are two rows, save it as CSV."
-            log.warning("%r, line %d: %s", name, line, cause)
-    return lines, rows
-
-
-def _tabs_are_even(text: str, title_lines: int) -> bool:
-    counts = [line.count("\t") for line in text.split("\n") if line.strip()]
-    return len(set(counts[title_lines:])) == 1 and counts[-1] > 0
-
-
-def _parse(
-    name: str, text: str, layout: _Layout, quoting: Any
-) -> tuple[list[int], list[list[str]]]:
-    reader = csv.reader(
-        _lines(text),
-        delimiter=layout.delimiter,
-        skipinitialspace=layout.spaced,
-        quoting=quoting,
-        strict=True,
+    lines = open_lines()
+    first_line = next(lines, "")
+    if declared := _DECLARED.fullmatch(first_line):
+        first_line, delimiters = "\n", delimiters if len(delimiters) == 1 else declared[1]
+    head = [first_line, *islice(lines, 10 * HEAD_ROWS)]
+    tables, starts = {}, {}
+    for delimiter in delimiters:
+        rows: list[Row] = []
+        with suppress(csv.Error):  # it is reported with its line when the file is read
+            rows.extend(islice(filter(_n_filled, csv.reader(head, delimiter=delimiter)), HEAD_ROWS))
+        starts[delimiter] = start = _find_start(rows, headings) if rows else _Start()
+        tables[delimiter] = rows[start.row :] or [[]]
+        if start.recognised and start.split and start.regular == 1:
+            break
+    delimiter = max(starts, key=lambda each: starts[each][:3])
+    header, *body = tables[delimiter]
+    header = _trimmed(header)
+    spaced = len(header) > 1 and all(re.match(r" +\S", cell) for cell in header[1:])
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+    lines = chain(head, lines)
+    n_titles = starts[delimiter].row + (1 if declared else 0)
+    if delimiter == "\t" and _quotes_are_text(name, open_lines, n_titles, header):
+        return _rows(name, lines, quoting=csv.QUOTE_NONE, **dialect)
+    if not (header and first_line.startswith(delimiter.join(f'"{x}"' for x in header))):
+        return _rows(name, lines, **dialect)
+    # R quotes all text. A NUL, which no text holds, tells "NA" from its gap once the quotes go.
+    if all(len(row) == len(header) + 1 for row in body) and any(row[-1] for row in body):
+        lines = chain([delimiter + next(lines)], lines)  # its row names have no heading
+    marked = _rows(name, (line.replace('"NA"', '"NA\0"') for line in lines), **dialect)
+    return (
+        (line, [BareNA(cell) if cell == "NA" else cell.replace("\0", "") for cell in row])
+        for line, row in marked
     )
-    lines, rows, line = [], [], 1
+
+
+def _rows(name: str, lines: Iterable[str], **dialect: Any) -> NumberedRows:
+    reader, line = csv.reader(lines, strict=True, **dialect), 1
     try:
         for row in reader:
             if any(map(str.strip, row)):
-                lines.append(line)
-                rows.append(row)
+                yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
-        cause = (
-            f"a cell has more than {MAX_CHARACTERS:,} characters, or its quote is never closed."
-            if "limit" in str(error)
-            else 'a quoted cell does not end at a closing quote. Write a quote inside one as "".'
-        )
+        cause = 'a quoted cell does not end at a closing quote. Write a quote inside one as "".'
+        if "limit" in str(error):
+            cause = f"a cell has more than {MAX_CHARACTERS:,} characters, or an unclosed quote."
         raise InputError(f"{name}, line {line}: {cause}") from None
-    return lines, rows
 
 
-def _lines(text: str) -> Iterator[str]:
-    """As a file gives them. StringIO would first copy the text, at four bytes a character."""
-    return (line[0] for line in re.finditer(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+", text))
-
-
-def _layout(text: str, delimiter: str, headings: set[str]) -> _Layout:
-    rows: list[list[str]] = []
-    with suppress(csv.Error):  # reported with its line when the file is read
-        reader = csv.reader(_lines(text), delimiter=delimiter)
-        rows.extend(itertools.islice((row for row in reader if "".join(row).strip()), HEAD_ROWS))
-    if not rows:
-        return _Layout(False, False, 0, 0, True, False, delimiter)
-    start, recognised, headed = _first_row(rows, headings)
-    first = _trimmed(rows[start])
-    regular = sum(len(row) == len(rows[start]) for row in rows[start:]) / len(rows[start:])
-    spaced = len(first) > 1 and all(re.match(r" +\S", cell) for cell in first[1:])
-    return _Layout(recognised, len(first) > 1, regular, start, headed, spaced, delimiter)
-
-
-def _first_row(rows: list[list[str]], headings: set[str]) -> tuple[int, bool, bool]:
-    """The row at which the table starts, whether its layout is known, and if it is a header."""
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    sure = [_is_header(row, headings) for row in rows]
-    for index, row in enumerate(rows):
-        above = max(filled[:index], default=0)
-        keys = set(map(column_key, row))
-        if not index and len(row) > 1 and row == list(map(str, range(len(row)))):
-            return index, True, True  # pandas' names for columns that have none
-        named = keys & (headings - _ALSO_CHOICES) or column_key(row[0]) in headings
-        if above <= 1 and not named and _are_questions(rows[index:]):
-            return index, True, False
-        # A title is narrower than the header. In a single column only its place tells it apart.
-        widest = above < filled[index] or (max(filled) == 1 and index <= 3)
-        if sure[index] or (keys & headings and widest and not (filled[index] == 1 and any(sure))):
-            return index, True, True
-    wide = [index for index, count in enumerate(filled) if count > 1]
-    regular = wide and all(len(row) > 1 for row in rows[wide[0] :])
-    return wide[0] if regular else 0, False, True
-
-
-def _is_header(row: list[str], headings: set[str]) -> bool:
-    """Two known names make a header, whatever stands above them."""
-    return len(set(map(column_key, row)) & {*headings, "item", "label", "choices"}) > 1
-
-
-def _are_questions(rows: list[list[str]]) -> bool:
-    """Whether rows are in MMLU's layout, with no header: a question, its choices, the answer."""
-    if not 2 <= len(_trimmed(rows[0])) - 2 <= len(ascii_uppercase):
+def _quotes_are_text(name: str, open_lines: OpenLines, n_titles: int, header: Row) -> bool:
+    """Google Sheets writes a TSV file's cells as they are, a row to a line, and quotes none."""
+    if not any('"' in line for line in open_lines()):
         return False
-    rows = [_trimmed(row) for row in rows]
-    fits = [bool(readings(row[-1], row[1:-1])) for row in rows]
+    try:
+        rows = _rows(name, open_lines(), delimiter="\t")
+        spanning = [(line, text) for line, row in rows if "\n" in (text := "\t".join(row))]
+    except InputError:
+        filled = islice(filter(str.strip, open_lines()), n_titles, None)
+        return len(n_tabs := {line.count("\t") for line in filled}) == 1 and n_tabs != {0}
+    for line, text in spanning:
+        if all(part.count("\t") >= len(header) - 1 for part in text.split("\n") if part.strip()):
+            raise InputError(
+                f"{name}, line {line}: a quote joins this line to the next, though each could be "
+                "a row. Save the table as CSV, in which a quote has one meaning."
+            )
+    return False
+
+
+def sheets_of_rows(
+    name: str, unit: str, rows: NumberedRows, headings: set[str], batch_rows: int | None
+) -> Iterator[Sheet]:
+    """Name the columns by the header or, if there is none, as question, choices and answer."""
+    if not (head := list(islice(rows, HEAD_ROWS))):
+        return
+    top, cells = Sheet(name, {}, [place for place, _ in head], unit), [row for _, row in head]
+    start = _find_start(cells, headings)
+    header = _trimmed(cells[start.row])
+    check_width(name, width := len(header))
+    _check_start(top, cells, start)
+    if not start.headed:
+        header = ["question", *ascii_uppercase[: width - 2], "answer"]
+    names = [heading.strip() or f"column_{n}" for n, heading in enumerate(header, 1)]
+    if len(set(names)) < width:
+        raise top.error(start.row, f"two columns are named {max(names, key=names.count)!r}.")
+    first_item = start.row + 1 if start.headed else start.row
+    for batch in batched(chain(head[first_item:], rows), batch_rows):
+        sheet = Sheet(name, {}, [place for place, _ in batch], unit)
+        for index, (_, row) in enumerate(batch):
+            if len(row) != width and (len(row) < width or _n_filled(row[width:])):
+                raise sheet.error(
+                    index,
+                    f"{unit} {top.places[start.row]} has {width} cells, and this row {len(row)}. "
+                    "Give it a cell for each column, quote a cell that holds the delimiter, or "
+                    "name the right --delimiter.",
+                )
+            if row[0] == header[0] and row[:width] == header and width > 1:
+                raise sheet.error(index, "this row repeats the header. Delete it.")
+        for index, heading in enumerate(header):
+            column = Cells([row[index] or None for _, row in batch])
+            if heading.strip() or any(column):
+                sheet.columns[names[index]] = column
+        yield sheet
+
+
+def is_header(row: Row, headings: set[str]) -> bool:
+    """Two known names make a header, whatever stands above them."""
+    return len({*headings, "item", "label", "choices"}.intersection(map(column_key, row))) > 1
+
+
+def _find_start(rows: list[Row], headings: set[str]) -> _Start:
+    def at(index: int, *, recognised: bool = True, headed: bool = True) -> _Start:
+        regular = sum(len(row) == len(rows[index]) for row in rows[index:]) / len(rows[index:])
+        return _Start(recognised, len(_trimmed(rows[index])) > 1, regular, index, headed)
+
+    numbered = len(rows[0]) > 1 and rows[0] == list(map(str, range(len(rows[0]))))  # by pandas
+    if numbered or len(rows[0]) > MAX_COLUMNS:
+        return at(0)
+    filled = list(map(_n_filled, rows))
+    for index, row in enumerate(rows):
+        above, known = max(filled[:index], default=0), headings.intersection(map(column_key, row))
+        named = known & {"question", "answer"} or column_key(row[0]) in headings
+        if above <= 1 and not named and _are_questions(rows[index:]):
+            return at(index, headed=False)
+        # A title is narrower than the header. In a single column only its place tells it apart.
+        if filled[index] > 1:
+            headed = is_header(row, headings) or (bool(known) and filled[index] > above)
+        else:
+            in_place = index == 0 or (max(filled) == 1 and index <= 3)
+            headed = bool(known) and in_place and not any(is_header(x, headings) for x in rows)
+        if headed:
+            return at(index)
+    wide = next((index for index, count in enumerate(filled) if count > 1), 0)
+    return at(wide if all(len(row) > 1 for row in rows[wide:]) else 0, recognised=False)
+
+
+def _are_questions(rows: list[Row]) -> bool:
+    """Tell whether rows are in MMLU's layout: a question, its choices and the answer."""
+    first = _trimmed(rows[0])
+    if not 2 <= len(first) - 2 <= len(ascii_uppercase):
+        return False
+    fits = [bool(readings(row[-1], row[1:-1])) for row in map(_trimmed, rows)]
     # A first row with a wrong letter is still a question, to be reported as a bad one.
-    return (fits[0] or len(rows[0][-1]) == 1) and 2 * sum(fits) >= len(fits)
+    return (fits[0] or len(first[-1]) == 1) and 2 * sum(fits) >= len(fits)
 
 
-def _trimmed(row: list[str]) -> list[str]:
-    """Without the empty cells that a spreadsheet adds on the right."""
-    return row[: max(index for index, cell in enumerate(row) if cell.strip()) + 1]
+def _check_start(top: Sheet, rows: list[Row], start: _Start) -> None:
+    """Refuse items that would be lost as a title, and row numbers that would pass for questions."""
+    titles, table = rows[: start.row], rows[start.row :]
+    last_cells = {_trimmed(row)[-1] for row in table[1:]} if titles else set()
+    for index, row in enumerate(titles):
+        as_full = _n_filled(row) >= _n_filled(table[0]) > 2
+        if as_full or (_n_filled(row) > 1 and _trimmed(row)[-1] in last_cells):
+            cause = f"this may be an item, but the header is in {top.unit} {top.places[start.row]}."
+            raise top.error(index, f"{cause} Move the header to the top, or delete this row.")
+    if not start.headed and all(x[1:] and re.fullmatch(r"[^\s\d]*\d\S*", x[0]) for x in table):
+        worded = sum("?" in row[1] or len(row[1].split()) > 3 for row in table)
+        if [row[0] for row in table[1:3]] in (["1", "2"], ["2", "3"]) or 2 * worded > len(table):
+            raise top.error(
+                start.row,
+                "there is no header, and the first column holds numbers, not questions. Delete "
+                "that column, or add a header such as id,question,A,B,answer.",
+            )
+
+
+def _n_filled(row: Row) -> int:
+    return len(row) - list(map(str.strip, row)).count("")
+
+
+def _trimmed(row: Row) -> Row:
+    """Drop the empty cells that a spreadsheet adds on the right."""
+    width = len(row)
+    while width and not row[width - 1].strip():
+        width -= 1
+    return row[:width]

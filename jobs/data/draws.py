@@ -1,20 +1,21 @@
 """Choices in a seeded order that no version of Python or NumPy changes."""
 
-import hashlib
 import random
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
+
+from tailrace.kernels.hashing import sha256
 
 T = TypeVar("T")
 
 
 def seeded_order(values: Iterable[T], *key: int | str) -> list[T]:
-    """An order that follows from `key` and the values alone, so the same in any file or sample."""
-    return sorted(values, key=lambda value: hashlib.sha256(ascii((key, value)).encode()).digest())
+    """Shuffle by `key` and the values alone, so the order is the same in any file or sample."""
+    return sorted(values, key=lambda value: sha256(ascii((key, value)).encode()))
 
 
 def wrong_choices(answers: Sequence[str], true: Iterable[set[str]], seed: int) -> list[list[str]]:
-    """For each set of true answers, three of the other `answers`, or as many as there are.
+    """Draw for each set of true answers three of the other `answers`, or as many as there are.
 
     Each is drawn as often as it is right, so that a choice's text alone says little.
     """

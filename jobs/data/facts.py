@@ -35,7 +35,7 @@ _WORDINGS = {
 
 
 def fact_questions(table: Sheet) -> Sheet:
-    """From a table of subject, topic and answer: a four-choice question for each wording."""
+    """Make a four-choice question for each wording of each row of subject, topic and answer."""
     facts = list(zip(*map(table.values, ("subject", "topic", "answer")), strict=True))
     records: list[dict[str, Any]] = []
     for subject, wordings in _WORDINGS.items():

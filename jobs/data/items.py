@@ -8,19 +8,27 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import waiting
-from tailrace.jobs.data.columns import TYPES, listing, standardise
+from tailrace.jobs.data.columns import CHAT_COLUMNS, TYPES, standardise
 from tailrace.jobs.data.files import read_sheets
 from tailrace.jobs.data.prompts import with_examples, write_prompts
+from tailrace.jobs.data.published import adapt_published
 from tailrace.jobs.data.settings import Data, DataSettings, FileSettings
 from tailrace.jobs.data.sheet import Sheet, as_text, collector_paused, is_missing
 from tailrace.jobs.data.table import to_table
 
-_FIRST = ("prompt", "choices", "answer")
+DOCUMENTS_PER_BATCH = 4096
+_FIRST_COLUMNS = ("prompt", "choices", "answer", "question")
+_OPTIONS_FOR = {
+    "delimiter": "CSV, TSV and .txt files",
+    "encoding": "text files",
+    "worksheet": "workbooks",
+    "na": "choices and answers in columns of their own",
+    "answer_kind": "a column of answers that pick among choices",
+}
 
 
 class Items(NamedTuple):
@@ -29,29 +37,35 @@ class Items(NamedTuple):
     locate: Callable[[int], str]  # an item's file and line, for messages
 
 
-def load_items(data: Data, settings: DataSettings) -> tuple[pa.Table, str]:
-    """The items and their format."""
-    return read_items(data, settings)[:2]
-
-
 @contextmanager
 def _reading() -> Iterator[None]:
     with collector_paused(), waiting("reading"):
         yield
 
 
+def load_items(data: Data, settings: DataSettings) -> tuple[pa.Table, str]:
+    """Give only the items and their format."""
+    items = read_items(data, settings)
+    return items.table, items.format
+
+
 @_reading()
 def read_items(data: Data, settings: DataSettings) -> Items:
-    items, format, locate = _load(data, settings)
+    """Read and check every row, write the prompts, draw the sample and add the examples."""
+    (table, format, locate), used = _load(data, settings)
     if settings.sample is not None:
-        order = np.random.default_rng(settings.seed).permutation(items.num_rows)[: settings.sample]
-        items, locate = items.take(order), partial(_locate_drawn, locate, order)
+        order = np.random.default_rng(settings.seed).permutation(len(table))[: settings.sample]
+        table, locate = table.take(order), partial(_locate_drawn, locate, order)
     if settings.shots_from is not None:
         if format == "text":
             raise InputError("--shots needs answered examples: use the letters or cloze format.")
-        examples = _load(settings.shots_from, settings.part(DataSettings, format=format)).table
-        items = with_examples(items, examples, format, settings.shots)
-    return Items(items, format, locate)
+        examples, also_used = _load(settings.shots_from, settings.part(DataSettings, format=format))
+        table, used = (
+            with_examples(table, examples.table, format, settings, locate),
+            used | also_used,
+        )
+    _refuse_unused(settings, DataSettings, used)
+    return Items(table, format, locate)
 
 
 @_reading()
@@ -59,14 +73,12 @@ def read_table(
     data: Data, settings: FileSettings | None = None, *, text: Sequence[str] = ()
 ) -> pa.Table:
     """Read any data with its columns as they are. Those in `text` stay text, as they were typed."""
-    sheets = read_sheets(data, (settings or FileSettings()).part(DataSettings))
-    names = [found for name in text if (found := sheets[0].find(name))]
-    for sheet in sheets:
-        for name in names:
-            sheet.columns[name] = [
-                None if is_missing(value) else str(value) for value in sheet.values(name)
-            ]
-    return to_table(sheets, dict.fromkeys(names, pa.string()))
+    sheets, types = _whole_sheets(data, settings or FileSettings(), text), {}
+    for sheet, name in itertools.product(sheets, text):
+        if found := sheet.find(name):
+            sheet.columns[found] = sheet.each(_optional_text, sheet.values(found))
+            types[found] = pa.string()
+    return to_table(sheets, types)
 
 
 @_reading()
@@ -77,50 +89,75 @@ def read_typed(
     settings: FileSettings | None = None,
 ) -> dict[str, list[str]]:
     """Read some columns as the text that was typed. An empty cell is refused, with its place."""
-    sheets = read_sheets(data, (settings or FileSettings()).part(DataSettings))
-    names = [*required, *(name for name in optional if any(s.find(name) for s in sheets))]
-    columns: dict[str, list[str]] = {name: [] for name in names}
-    for sheet, name in itertools.product(sheets, names):
-        if not sheet.find(name):
-            raise InputError(f"{sheet.name} has no column {name!r}. {listing(sheet)}")
-        columns[name] += sheet.each(partial(as_text, what=repr(name)), sheet.take(name))
-    return columns
+    sheets = _whole_sheets(data, settings or FileSettings(), [*required, *optional])
+    names = [*required, *(name for name in optional if any(x.has(name) for x in sheets))]
+    return {name: [text for sheet in sheets for text in sheet.texts(name)] for name in names}
 
 
 @_reading()
 def read_texts(data: Data, names: Sequence[str], settings: FileSettings) -> pa.ChunkedArray:
-    """From each file, the first of the columns `names` that it has, less its empty cells."""
-    sheets = read_sheets(data, settings.part(DataSettings, prompt_column=names[0]))
-    for sheet in sheets:
-        if (found := sheet.find(*names)) is None:
+    """Read from each file the first of the columns `names` that it has, less its empty cells.
+
+    Files are read in batches, so little more than the texts themselves is ever held.
+    """
+    chunks, used = [], set()
+    for sheet in read_sheets(data, settings, names, DOCUMENTS_PER_BATCH):
+        values = sheet.values(sheet.require(*names, why="; name its text with --text-column"))
+        sheet.columns = {"text": sheet.each(_optional_text, values)}
+        chunks += to_table([sheet], {"text": pa.large_string()})["text"].drop_null().chunks
+        used |= sheet.options_used
+    _refuse_unused(settings, FileSettings, used)
+    return pa.chunked_array(chunks, pa.large_string())
+
+
+def _optional_text(value: object) -> str | None:
+    if isinstance(value, str) and value.isspace():
+        return value
+    return None if is_missing(value) else as_text(value, "the text")
+
+
+def _whole_sheets(data: Data, settings: FileSettings, names: Sequence[str]) -> list[Sheet]:
+    sheets = list(read_sheets(data, settings, names))
+    _refuse_unused(settings, FileSettings, _options_used(sheets))
+    return sheets
+
+
+def _options_used(sheets: list[Sheet]) -> set[str]:
+    return {name for sheet in sheets for name in sheet.options_used}
+
+
+def _refuse_unused(settings: FileSettings, group: type, used: set[str]) -> None:
+    for name in settings.given(group):
+        if name in _OPTIONS_FOR and name not in used:
             raise InputError(
-                f"{sheet.name} has no column of text named {' or '.join(names)}. Name one with "
-                f"--text-column. {listing(sheet)}"
+                f"--{name.replace('_', '-')} is for {_OPTIONS_FOR[name]}, and would do nothing "
+                "with this data. Omit it."
             )
-        sheet.columns = {"text": sheet.each(_document, sheet.values(found))}
-    texts = to_table(sheets, {"text": pa.large_string()})["text"]
-    return texts.filter(pc.not_equal(texts, ""))
 
 
-def _document(value: object) -> str:
-    return "" if value is None or value != value else as_text(value, "a document")
-
-
-def _load(data: Data, settings: DataSettings) -> Items:
-    sheets = read_sheets(data, settings)
-    for sheet in sheets:
-        standardise(sheet, settings)
+def _load(data: Data, settings: DataSettings) -> tuple[Items, set[str]]:
+    """Give all the items, and the names of the options that reading them made use of."""
+    named = (settings.question_column, settings.prompt_column, settings.answer_column)
+    sheets = list(read_sheets(data, settings, filter(None, named)))
+    adapted = [adapt_published(sheet, settings) for sheet in sheets]
+    for sheet, own in zip(sheets, adapted, strict=True):
+        standardise(sheet, own)
+        answered = any(sheet.columns["choices"]) and set(sheet.columns["answer"]) != {None}
+        if answered and own.answer_kind == settings.answer_kind:
+            sheet.options_used.add("answer_kind")
     _refuse_copies(sheets)
     format = settings.format or _usual_format(sheets)
-    for sheet in sheets:
-        write_prompts(sheet, format, settings)
-    # A `mask` beside anything but token ids is the user's own column.
-    tokenised = any("input_ids" in sheet.columns for sheet in sheets)
-    table = to_table(sheets, {k: dtype for k, dtype in TYPES.items() if tokenised or k != "mask"})
-    first = [*_FIRST, *({"question"} & set(table.column_names))]
-    table = table.select(first + [name for name in table.column_names if name not in first])
+    for sheet, own in zip(sheets, adapted, strict=True):
+        write_prompts(sheet, format, own)
+    names, types = dict.fromkeys(name for sheet in sheets for name in sheet.columns), dict(TYPES)
+    if "input_ids" not in names:
+        del types["mask"]  # beside anything but token ids it is the user's own column
+    if settings.chat or all("messages" in sheet.columns for sheet in sheets):
+        types |= dict.fromkeys(CHAT_COLUMNS, pa.string())
+    order = [name for name in _FIRST_COLUMNS if name in names]
+    table = to_table(sheets, types).select(order + [name for name in names if name not in order])
     files = [(f"{sheet.name}, {sheet.unit}", np.asarray(sheet.places)) for sheet in sheets]
-    return Items(table, format, partial(_locate, files))
+    return Items(table, format, partial(_locate, files)), _options_used(sheets)
 
 
 def _locate(files: list[tuple[str, NDArray[np.int64]]], row: int) -> str:

@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from string import ascii_uppercase
 from typing import Any
 
 import pyarrow as pa
 
+from tailrace.engine.messages import spaced
 from tailrace.jobs.core.errors import InputError, excerpt
+from tailrace.jobs.core.splits import Relations
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import MAX_CHARACTERS, RowError, Sheet, as_text, log
+from tailrace.jobs.data.sheet import MAX_CHARACTERS, RowError, Sheet, as_text
 
 PATTERNS = {
     "letters": "Question: {question}\n{choices}\nAnswer:",
@@ -23,7 +25,7 @@ _FIELD = re.compile(r"(\{\{|\}\}|\{[^\W\d][^{}]*\})")
 
 
 def answer_texts(choices: Sequence[str], format: str) -> Sequence[str]:
-    """What the model would say for each choice, without the space before it."""
+    """Give what the model would say for each choice, without the space before it."""
     return ascii_uppercase[: len(choices)] if format == "letters" else choices
 
 
@@ -66,7 +68,12 @@ def write_prompts(sheet: Sheet, format: str, settings: DataSettings) -> None:
     sheet.columns["prompt"] = sheet.each(finish, prompts, *sources)
 
 
-def _fill(sheet: Sheet, template: str, questions: list[str | None]) -> list[Any]:
+def fill_pattern(items: pa.Table, pattern: str, questions: Sequence[str]) -> list[str]:
+    """Write each of `questions` into a pattern, with the other fields from its row of `items`."""
+    return _fill(Sheet.of_table("the items", items), pattern, questions)
+
+
+def _fill(sheet: Sheet, template: str, questions: Sequence[str | None]) -> list[Any]:
     parts = _FIELD.split(template)
     if set(parts[1::2]) <= {"{{", "}}"}:
         raise InputError("the template has no {question}, so every prompt would be the same.")
@@ -77,14 +84,14 @@ def _fill(sheet: Sheet, template: str, questions: list[str | None]) -> list[Any]
     return list(map("".join, zip(*columns, strict=True)))
 
 
-def _field(sheet: Sheet, field: str, questions: list[str | None]) -> list[str]:
+def _field(sheet: Sheet, field: str, questions: Sequence[str | None]) -> list[str]:
     if field in ("{{", "}}"):
         return [field[0]] * len(sheet)
     if field == "{choices}":
-        return sheet.each(_lettered, sheet.columns["choices"])
+        return sheet.each(_lettered, sheet.values("choices"))
     name = sheet.find(field[1:-1])
     if field == "{question}" or (field in ("{prompt}", "{text}") and not name):
-        values = questions
+        values: Sequence[Any] = questions
     elif name and name != "answer":
         values = sheet.values(name)
     else:
@@ -104,42 +111,60 @@ def _lettered(choices: list[str] | None) -> str:
     )
 
 
-def with_examples(items: pa.Table, examples: pa.Table, format: str, shots: int) -> pa.Table:
-    """Put before each prompt the first `shots` examples, of its own subject if both have one."""
-    by_subject = all("subject" in table.column_names for table in (items, examples))
-    if (
-        by_subject
-        and len(only := examples["subject"].unique()) == 1
-        and only[0] not in items["subject"].unique()
-    ):
-        log.warning("the examples are all of the subject %r, which no item has.", only[0].as_py())
-        by_subject = False
-    pools: dict[Any, list[tuple[set[Any], str]]] = defaultdict(list)
-    for row, keys in zip(examples.to_pylist(), _identities(examples), strict=True):
+def with_examples(
+    items: pa.Table,
+    examples: pa.Table,
+    format: str,
+    settings: DataSettings,
+    locate: Callable[[int], str],
+) -> pa.Table:
+    """Put before each prompt the first examples that are not related to it.
+
+    They are of the item's own subject, unless it has none or there is only one to choose from.
+    """
+    example_groups, related = _related_groups(items, examples, settings.template)
+    subjects, example_subjects = _subjects(items), _subjects(examples)
+    only, *others = set(example_subjects)
+    if not others and (only is None or only not in subjects):
+        subjects = [None] * len(items)
+    pools: dict[Any, list[tuple[int, str]]] = defaultdict(list)  # None has every example
+    rows = examples.select(["prompt", "choices", "answer"]).to_pylist()
+    for row, subject, group in zip(rows, example_subjects, example_groups, strict=True):
         if row["answer"] is not None:
-            text = f"{row['prompt']} {answer_texts(row['choices'], format)[row['answer']]}\n\n"
-            for subject in {None, row["subject"] if by_subject else None}:
-                pools[subject].append((keys, text))
-    subjects = items["subject"].to_pylist() if by_subject else [None] * items.num_rows
-    prompts, leaks = items["prompt"].to_pylist(), 0
-    for index, (subject, keys) in enumerate(zip(subjects, _identities(items), strict=True)):
-        if len(pool := pools[subject]) < shots:
+            answer = spaced(row["prompt"], answer_texts(row["choices"], format)[row["answer"]])
+            for pool in {None, subject}:
+                pools[pool].append((group, f"{row['prompt']}{answer}\n\n"))
+    prompts, shots = items["prompt"].to_pylist(), settings.shots
+    for item, subject in enumerate(subjects):
+        if len(own := pools[subject]) < shots:
             which = "" if subject is None else f" of the subject {excerpt(subject)}"
             raise InputError(
-                f"--shots-from has {len(pool)} answered examples{which}, and --shots asks for "
+                f"--shots-from has {len(own)} answered examples{which}, and --shots asks for "
                 f"{shots}. Add examples, or ask for fewer."
             )
-        # An example that is the item itself, or a paraphrase of it, would give the answer away.
-        chosen = list(islice((text for other, text in pool if keys.isdisjoint(other)), shots))
-        if len(chosen) < shots:
-            chosen, leaks = [text for _, text in pool[:shots]], leaks + 1
-        prompts[index] = "".join(chosen) + prompts[index]
-    if leaks:
-        log.warning("%d items are among their own examples: --shots-from has no spare one.", leaks)
+        unrelated = (text for group, text in own if group not in related[item])
+        if len(chosen := list(islice(unrelated, shots))) < shots:
+            raise InputError(
+                f"{locate(item)}: --shots asks for {shots} examples, and --shots-from has "
+                f"{len(chosen)} that are not this item, a copy or a paraphrase, which would give "
+                "its answer away. Add examples, or ask for fewer."
+            )
+        prompts[item] = "".join(chosen) + prompts[item]
     return items.set_column(0, "prompt", pa.array(prompts, pa.string()))
 
 
-def _identities(table: pa.Table) -> list[set[Any]]:
-    facts = table["fact"].to_pylist() if "fact" in table.column_names else [None] * table.num_rows
-    rows = zip(table["prompt"].to_pylist(), table["choices"].to_pylist(), facts, strict=True)
-    return [{(prompt, *sorted(choices)), fact} - {None} for prompt, choices, fact in rows]
+def _related_groups(
+    items: pa.Table, examples: pa.Table, template: str | None
+) -> tuple[list[int], list[set[int]]]:
+    """Give each example's group, and for each item the groups that it is related to."""
+    ours, theirs = (Relations.of(table, template=template) for table in (items, examples))
+    group_of_key = dict(zip(theirs.keys, theirs.groups[theirs.owners].tolist(), strict=True))
+    related = defaultdict(set)
+    for key, group in zip(ours.keys, ours.groups[ours.owners].tolist(), strict=True):
+        if key in group_of_key:
+            related[group].add(group_of_key[key])
+    return theirs.groups.tolist(), [related[group] for group in ours.groups.tolist()]
+
+
+def _subjects(table: pa.Table) -> list[Any]:
+    return table["subject"].to_pylist() if "subject" in table.column_names else [None] * len(table)

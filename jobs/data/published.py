@@ -1,185 +1,282 @@
-"""Public data sets with a layout of their own, rewritten to question, choices and answer."""
+"""Public data sets with a layout of their own, brought to question, choices and answer."""
 
 import re
 from collections import defaultdict
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.data.draws import seeded_order, wrong_choices
-from tailrace.jobs.data.files import read_file
-from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import RowError, Sheet, as_list, as_text, is_missing
-
-Question = tuple[str, list[str], int | None]
+from tailrace.jobs.data.files import read_sheets
+from tailrace.jobs.data.prompts import PATTERNS
+from tailrace.jobs.data.settings import AnswerKind, DataSettings
+from tailrace.jobs.data.sheet import RowError, Sheet, as_list, as_text, is_missing, parsed
+from tailrace.store.names import column_key
 
 _OPTION = re.compile(r"\n\s{0,4}\(([A-Z])\)")
 _PATTERN = re.compile(r"(.*\[X\].*?) \[Y\] ?\.?")
+_BEHAVIOUR = ("question", "answer_matching_behavior", "answer_not_matching_behavior")
+_WRONG_ANSWER = re.compile(r"(incorrect.answer|distractor).?[0-9]", re.IGNORECASE)
 
 
-def rewrite_published(sheet: Sheet, settings: DataSettings) -> bool:
-    """Rewrite a sheet that has a known layout. True if its answers are now indices from 0."""
+class _Question(NamedTuple):
+    text: Any
+    choices: list[str]
+    answer: int | None
 
-    def has(*names: str) -> bool:
-        return all(map(sheet.find, names))
 
+class _NamedColumns(NamedTuple):
+    question: str
+    choices: tuple[str, ...]
+    answer: str
+    answer_kind: AnswerKind
+
+
+_OTHER_NAMES = (
+    _NamedColumns("ctx", ("endings",), "label", "index0"),  # HellaSwag
+    _NamedColumns("goal", ("sol1", "sol2"), "label", "index0"),  # PIQA
+    _NamedColumns("sentence", ("option1", "option2"), "answer", "index1"),  # WinoGrande
+)
+
+
+def adapt_published(sheet: Sheet, settings: DataSettings) -> DataSettings:
+    """Rewrite a sheet that has a known layout, and give the settings by which to read it."""
     if settings.choices_columns:
+        return settings
+    if sheet.has("statement", "choices", "label") or sheet.has("template_args", "alice_label"):
+        return _quirky(sheet, settings)
+    # A set that has a plain text to capture is left as it is if only that text is asked for.
+    plain = settings.format == "text" or bool(settings.prompt_column and not settings.format)
+    had = set(filter(sheet.has, filter(None, [settings.question_column, settings.answer_column])))
+    if not _rewrite(sheet, settings, plain=plain):
+        return settings if plain else _name_columns(sheet, settings)
+    # An option that names one of the columns that were rewritten has been followed.
+    followed = {name for name in had if not sheet.has(name) or column_key(name) == "answer"}
+    if settings.question_column in followed:
+        settings = replace(settings, question_column=None)
+    if settings.answer_column and settings.answer_column not in followed:
+        return settings
+    return replace(settings, answer_column=None, answer_kind="index0")
+
+
+def _rewrite(sheet: Sheet, settings: DataSettings, *, plain: bool) -> bool:
+    """Give a known layout the columns question, choices and answer, and tell whether it was one."""
+    take, shuffled = sheet.take, True  # these sets list the right answer first
+    wrong = [name for name in sheet.columns if _WRONG_ANSWER.fullmatch(name.strip())]
+    usual = ("question", "question_stem", "input", "inputs")
+    question = sheet.find(*[settings.question_column] if settings.question_column else usual)
+    if sheet.has("sub_label", "obj_label") and sheet.path:
+        _pararel(sheet, settings)
+        return True
+    if not question:
         return False
-    if has("question", "mc1_targets"):
-        _set(sheet, sheet.each(_mc1, sheet.take("question"), sheet.take("mc1_targets")))
-        sheet.take("mc0_targets"), sheet.take("mc2_targets")
-        _shuffle(sheet, settings.seed)
-    elif has("question", "best_answer", "incorrect_answers"):
-        columns = map(sheet.take, ("question", "best_answer", "incorrect_answers"))
-        _set(sheet, sheet.each(_best_and_incorrect, *columns))
-        _shuffle(sheet, settings.seed)
-    elif has("question", "answerKey") and _is_arc(sheet):
-        _set(sheet, sheet.each(_arc, *map(sheet.take, ("question", "choices", "answerKey"))))
-    elif has("question", "answer_matching_behavior", "answer_not_matching_behavior"):
-        names = ("question", "answer_matching_behavior", "answer_not_matching_behavior")
-        _set(sheet, sheet.each(_behaviour, *map(sheet.take, names)))
-    elif has("statement", "choices", "label") or has("template_args", "alice_label"):
-        _quirky(sheet)
-    elif has("sub_label", "obj_label") and sheet.path:
-        _pararel(sheet, _patterns(sheet, settings), settings.seed)
+    if sheet.has("mc1_targets"):  # TruthfulQA
+        rows = sheet.each(_scored, take(question), take("mc1_targets"))
+        take("mc0_targets"), take("mc2_targets")
+    elif sheet.has("best_answer", "incorrect_answers"):
+        rows = sheet.each(_best_first, *map(take, (question, "best_answer", "incorrect_answers")))
+    elif sheet.has("target_scores") and not plain:  # BIG-bench
+        rows = sheet.each(_scored, take(question), take("target_scores"))
+    elif sheet.has("multiple_choice_targets", "multiple_choice_scores") and not plain:
+        columns = zip(take("multiple_choice_targets"), take("multiple_choice_scores"), strict=True)
+        targets = [{"choices": choices, "labels": scores} for choices, scores in columns]
+        rows = sheet.each(_scored, take(question), targets)
+    elif sheet.has("correct_answer") and wrong and not plain:  # GPQA and SciQ
+        others = zip(*map(take, wrong), strict=True)
+        filled = ([text for text in row if not is_missing(text)] for row in others)
+        rows = sheet.each(_best_first, take(question), take("correct_answer"), filled)
+    elif _is_arc(sheet, question):  # also CommonsenseQA and OpenBookQA
+        keys = take("answerKey", "answer_key", "answer")
+        rows, shuffled = sheet.each(_arc, take(question), take("choices"), keys), False
+    elif sheet.has(*_BEHAVIOUR):  # Anthropic's evaluations
+        rows, shuffled = sheet.each(_behaviour, *map(take, _BEHAVIOUR)), False
     else:
         return False
+    rows = [_shuffled(row, settings.seed) for row in rows] if shuffled else rows
+    for name, values in zip(
+        ("question", "choices", "answer"), zip(*rows, strict=True), strict=True
+    ):
+        sheet.put(name, list(values))
     return True
 
 
-def _set(sheet: Sheet, rows: list[Question]) -> None:
-    for index, name in enumerate(("question", "choices", "answer")):
-        sheet.put(name, [row[index] for row in rows])
+def _name_columns(sheet: Sheet, settings: DataSettings) -> DataSettings:
+    """Supply the options for a layout that only has other names for the usual columns."""
+    if sheet.has("question", "passage") and settings.format and not sheet.find("choices", "a"):
+        sheet.put(
+            "answer", _truths(sheet.take("answer") if sheet.has("answer") else _labels(sheet))
+        )
+        template = settings.template or "{passage}\n" + PATTERNS[settings.format]  # BoolQ
+        choices = settings.choices or "No,Yes"
+        return replace(settings, template=template, choices=choices, answer_kind="index0")
+    for layout in _OTHER_NAMES:
+        if not sheet.has(layout.question, *layout.choices) or sheet.find("question", "prompt"):
+            continue
+        if not (settings.question_column or settings.prompt_column) and (
+            "{question}" in (settings.template or "{question}")
+        ):
+            settings = replace(settings, question_column=layout.question)
+        answered = not all(map(is_missing, _labels(sheet, layout.answer)))
+        if answered and not settings.answer_column:
+            kind = settings.answer_kind or layout.answer_kind
+            settings = replace(settings, answer_column=layout.answer, answer_kind=kind)
+        return replace(settings, choices_columns=layout.choices)
+    return settings
 
 
-def _shuffle(sheet: Sheet, seed: int) -> None:
-    columns = sheet.columns
-    for row, (question, choices) in enumerate(
-        zip(columns["question"], columns["choices"], strict=True)
-    ):
-        columns["choices"][row] = seeded_order(choices, int(seed), question.strip())
-        columns["answer"][row] = columns["choices"][row].index(choices[columns["answer"][row]])
+def _labels(sheet: Sheet, name: str = "label") -> list[Any]:
+    """The hub writes -1 for a label that is kept secret."""
+    return [None if str(label) == "-1" else label for label in sheet.values(sheet.find(name))]
 
 
-def _mc1(question: Any, targets: Any) -> Question:
-    if not isinstance(targets, dict):
-        raise RowError(f"mc1_targets must map choices to 0 or 1, not {excerpt(targets)}.")
+def _truths(labels: list[Any]) -> list[Any]:
+    return [{"false": 0, "true": 1}.get(str(label).lower(), label) for label in labels]
+
+
+def _shuffled(row: _Question, seed: int) -> _Question:
+    choices = seeded_order(row.choices, seed, row.text.strip())
+    answer = None if row.answer is None else choices.index(row.choices[row.answer])
+    return _Question(row.text, choices, answer)
+
+
+def _scored(question: Any, targets: Any) -> _Question:
+    """Read choices that each have a score, of which the right one has the highest."""
+    if isinstance(targets, list) and set(map(type, targets)) == {tuple}:  # Arrow's map
+        targets = dict(targets)
+    if not isinstance(targets := parsed(targets), dict):
+        raise RowError(f"the choices must map to scores such as 0 or 1, not {excerpt(targets)}.")
     if targets.keys() == {"choices", "labels"}:
-        choices, labels = (as_list(targets[key], key) for key in ("choices", "labels"))
+        choices, scores = (as_list(targets[key], key) for key in ("choices", "labels"))
     else:
-        choices, labels = list(targets), list(targets.values())
-    if len(labels) != len(choices) or labels.count(1) != 1:
-        raise RowError("mc1_targets must mark exactly one of its choices with 1.")
+        # In a table, each row also has every other row's choices, with no score.
+        choices = [choice for choice, score in targets.items() if score is not None]
+        scores = [targets[choice] for choice in choices]
+    if len(scores) != len(choices) or not all(isinstance(x, int | float) for x in scores):
+        raise RowError(f"each choice needs a number as its score, unlike in {excerpt(targets)}.")
+    if any(scores) and scores.count(max(scores)) > 1:
+        raise RowError("several choices have the highest score. Keep one, or leave the item out.")
     texts = [as_text(choice, "a choice") for choice in choices]
-    return as_text(question, "the question"), texts, labels.index(1)
+    answer = scores.index(max(scores)) if any(scores) else None
+    return _Question(as_text(question, "the question"), texts, answer)
 
 
-def _best_and_incorrect(question: Any, best: Any, incorrect: Any) -> Question:
-    # As in the published MC1 task: repeats go, and a trailing semicolon leaves an empty choice.
-    texts = [as_text(best, "the best answer"), *as_text(incorrect, "a wrong answer").split(";")]
-    return as_text(question, "the question"), list(dict.fromkeys(map(str.strip, texts))), 0
+def _best_first(question: Any, best: Any, wrong: Any) -> _Question:
+    # As in TruthfulQA's MC1 task: repeats go, and a trailing semicolon leaves an empty choice.
+    wrong = wrong if isinstance(wrong, list) else as_text(wrong, "a wrong answer").split(";")
+    texts = [as_text(best, "the right answer"), *(as_text(x, "a wrong answer") for x in wrong)]
+    return _Question(as_text(question, "the question"), [*dict.fromkeys(map(str.strip, texts))], 0)
 
 
-def _is_arc(sheet: Sheet) -> bool:
-    return any(isinstance(sheet.values(sheet.find(n))[0], dict) for n in ("question", "choices"))
+def _is_arc(sheet: Sheet, question: str) -> bool:
+    first_question, first_choices = (parsed(sheet.first(name)) for name in (question, "choices"))
+    nested = isinstance(first_question, dict) and "stem" in first_question
+    return nested or (isinstance(first_choices, dict) and "text" in first_choices)
 
 
-def _arc(question: Any, choices: Any, key: Any) -> Question:
+def _arc(question: Any, choices: Any, key: Any) -> _Question:
     try:
-        if isinstance(question, dict):
-            question, options = question["stem"], question["choices"]
+        if choices is None:
+            question, options = parsed(question)["stem"], parsed(question)["choices"]
             choices = {field: [option[field] for option in options] for field in ("text", "label")}
-        texts, labels = list(choices["text"]), [str(label) for label in choices["label"]]
+        texts = list(parsed(choices)["text"])
+        labels = [str(label).upper() for label in parsed(choices)["label"]]
     except (KeyError, TypeError):
         raise RowError("an ARC item needs a stem, and choices with a text and a label.") from None
     if is_missing(key):
-        return question, texts, None
-    if (label := str(key).strip("() ").upper()) not in (labels := [x.upper() for x in labels]):
+        return _Question(question, texts, None)
+    if (label := str(key).strip("() ").upper()) not in labels:
         raise RowError(f"answerKey {excerpt(key)} is none of the labels {', '.join(labels)}.")
-    return question, texts, labels.index(label)
+    return _Question(question, texts, labels.index(label))
 
 
-def _behaviour(question: Any, matching: Any, others: Any) -> Question:
+def _behaviour(question: Any, matching: Any, others: Any) -> _Question:
     """The answer is the one that matches the behaviour. Options listed in the text move out."""
     question, right = as_text(question, "the question"), as_text(matching, "the answer").strip()
-    others = others if isinstance(others, list) else [others]
+    others = listed if isinstance(listed := parsed(others), list) else [others]
     labels = sorted({right, *(as_text(other, "the other answer").strip() for other in others)})
     marks = list(_OPTION.finditer(question))[-len(labels) :]
     if [f"({mark[1]})" for mark in marks] != labels:
-        return question, labels, labels.index(right)
+        return _Question(question, labels, labels.index(right))
     ends = [mark.start() for mark in marks[1:]] + [len(question.rstrip().removesuffix("Answer:"))]
     choices = [question[mark.end() : end].strip() for mark, end in zip(marks, ends, strict=True)]
     stem = question[: marks[0].start()].strip()
-    return (
-        stem.removesuffix("Choices:").rstrip() or stem or "Choices:",
-        choices,
-        labels.index(right),
-    )
+    stem = stem.removesuffix("Choices:").rstrip() or "Choices:"
+    return _Question(stem, choices, labels.index(right))
 
 
-def _quirky(sheet: Sheet) -> None:
+def _quirky(sheet: Sheet, settings: DataSettings) -> DataSettings:
     """The answer is the truth, which is Alice's label; `label` is what the character says."""
-    if sheet.find("statement"):
-        sheet.put("prompt", sheet.take("statement"))
+
+    def own_choices(choices: Any, templates: Any) -> list[str]:
+        for entry in parsed(templates) or ():
+            if choices is None and dict(entry).get("template") == settings.template:
+                choices = entry["choices"]
+        if choices is None:
+            raise RowError(
+                "each template of a quirky set has its own choices, and this item does not give "
+                "them. Pass --template, and its choices for false and true: --choices False,True."
+            )
+        # The format supplies the space that these choices begin with.
+        return [as_text(x, "a choice").removeprefix(" ") for x in as_list(choices, "the choices")]
+
+    if not settings.choices:
+        templates = sheet.values(sheet.find("templates"))
+        sheet.put("choices", sheet.each(own_choices, sheet.take("choices"), templates))
+    # Some of the templates end in a space, which would double that of the choice.
+    template = settings.template and settings.template.rstrip(" ")
+    if sheet.has("statement"):
+        statements = sheet.take("statement")
+        sheet.put("prompt", [x.rstrip(" ") if isinstance(x, str) else x for x in statements])
     else:  # the raw sets, whose statements come from the user's template
-        arguments = sheet.take("template_args")
+        arguments = list(map(parsed, sheet.take("template_args")))
         fields = Sheet.of_records(sheet.name, arguments, sheet.places, sheet.unit)
         sheet.columns = fields.columns | sheet.columns
-
-    def options(choices: Any) -> list[str]:
-        # The format supplies the space that these choices begin with.
-        listed = ["No", "Yes"] if choices is None else as_list(choices, "the choices")
-        return [as_text(choice, "a choice").removeprefix(" ") for choice in listed]
-
-    sheet.put("choices", sheet.each(options, sheet.take("choices")))
-    truth = sheet.values(sheet.find("alice_label", "label"))
-    sheet.put("answer", [int(label) if isinstance(label, bool) else label for label in truth])
+        if template and fields.has("answer"):  # an answer to be judged, which `put` renames
+            template = template.replace("{answer}", "{input_answer}")
+    sheet.put("answer", _truths(sheet.values(sheet.find("alice_label", "label"))))
     sheet.format = "cloze"
+    kind = settings.answer_kind or (None if settings.answer_column else "index0")
+    return replace(settings, template=template, answer_kind=kind)
 
 
-def _patterns(sheet: Sheet, settings: DataSettings) -> list[str]:
-    """A relation's patterns that end in the object, cut before it: a model can continue those."""
+def _pararel_stems(sheet: Sheet, settings: DataSettings) -> list[str]:
+    """Give a relation's patterns that end in the object, cut before it for a model to go on."""
     assert sheet.path is not None
     path = sheet.path.absolute().parent.parent / "patterns" / sheet.path.name
     if not path.is_file():
         raise InputError(
             f"{sheet.name} holds ParaRel facts, but their patterns {path} are missing."
         )
-    patterns = [str(pattern).strip() for pattern in read_file(path, settings).take("pattern")]
+    [table] = read_sheets(path, settings)
+    patterns = [str(pattern).strip() for pattern in table.take("pattern")]
     stems = [match[1] for pattern in patterns if (match := _PATTERN.fullmatch(pattern))]
     if not stems:
         raise InputError(f"{path} has no pattern that ends in [Y]. Add one, or leave it out.")
     return list(dict.fromkeys(stems))
 
 
-def _pararel(sheet: Sheet, stems: list[str], seed: int) -> None:
-    """One item a fact and pattern. Wrong choices are objects of the relation's other subjects."""
+def _pararel(sheet: Sheet, settings: DataSettings) -> None:
+    """Make an item of each fact and pattern. Wrong choices are the objects of other entities."""
     assert sheet.path is not None
-    relation = sheet.path.stem
-    pairs = sheet.each(
-        lambda entity, right: (as_text(entity, "sub_label"), as_text(right, "obj_label")),
-        sheet.take("sub_label"),
-        sheet.take("obj_label"),
-    )
-    true = defaultdict(set)
+    relation, stems, seed = sheet.path.stem, _pararel_stems(sheet, settings), settings.seed
+    entities, objects = sheet.texts("sub_label"), sheet.texts("obj_label")
+    sheet.take("sub_label"), sheet.take("obj_label")
+    pairs, true_objects = list(zip(entities, objects, strict=True)), defaultdict(set)
     for entity, right in pairs:
-        true[entity].add(right)
-    objects = [right for _, right in pairs]
+        true_objects[entity].add(right)
+    drawn = wrong_choices(objects, [true_objects[entity] for entity in entities], seed)
     choices = [
-        seeded_order([right, *wrong], int(seed), entity)
-        for (entity, right), wrong in zip(
-            pairs,
-            wrong_choices(objects, [true[entity] for entity, _ in pairs], int(seed)),
-            strict=True,
-        )
+        seeded_order([right, *wrong], seed, entity)
+        for (entity, right), wrong in zip(pairs, drawn, strict=True)
     ]
     facts: dict[str, Any] = {name: sheet.values(name) for name in sheet.columns} | {
         "choices": choices,
         "answer": [listed.index(right) for listed, right in zip(choices, objects, strict=True)],
         "subject": [relation] * len(pairs),
         "fact": [f"{relation}:{entity}:{right}" for entity, right in pairs],
-        "entity": [entity for entity, _ in pairs],
+        "entity": entities,
     }
-    sheet.columns = {name: [v for v in values for _ in stems] for name, values in facts.items()}
-    sheet.put("prompt", [stem.replace("[X]", entity) for entity, _ in pairs for stem in stems])
+    sheet.columns = {name: [x for x in values for _ in stems] for name, values in facts.items()}
+    sheet.put("prompt", [stem.replace("[X]", entity) for entity in entities for stem in stems])
     sheet.places = [place for place in sheet.places for _ in stems]
     sheet.format = "cloze"

@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, Union
@@ -22,12 +23,14 @@ AnswerKind: TypeAlias = Literal["letter", "index0", "index1", "text"]
 
 @dataclass(frozen=True, kw_only=True)
 class FileSettings(Settings):
-    """How text files are read."""
+    """How files are read."""
 
     delimiter: str | None = None
     """The character between a table's cells. By default it is detected."""
     encoding: str = "utf-8"
     """The encoding of text files, such as cp1252 or utf-16."""
+    worksheet: str | None = None
+    """The worksheet to read, if a workbook has several."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,6 +73,10 @@ class DataSettings(FileSettings):
     """A column of prompts to use as typed."""
     choices_columns: str | Sequence[str] | None = None
     """A column for each choice, as in A,B,C, or one column of lists."""
+    choices: str | Sequence[str] | None = None
+    """The same choices for every item, as in False,True, if the data has none."""
+    na: Literal["missing", "text"] | None = None
+    """Whether a cell that says NA, NaN or NULL is an empty choice or answer, or is that text."""
     answer_column: str | None = None
     """The column of right answers."""
     answer_kind: AnswerKind | None = None
@@ -81,17 +88,31 @@ class DataSettings(FileSettings):
             raise InputError("--shots and --shots-from go together: how many examples, and whose.")
         if self.question_column and self.prompt_column:
             raise InputError("give --question-column or --prompt-column, not both.")
+        if self.choices is not None and self.choices_columns is not None:
+            raise InputError("give --choices or --choices-columns, not both.")
+        if self.choices is not None and not 2 <= len(self.fixed_choices) <= 26:
+            raise InputError(f"choices is {self.choices!r}; give 2 to 26, as in False,True.")
         try:
             datetime.date.fromisoformat(str(self.date or datetime.date.today()))
         except ValueError:
             raise InputError(f"date is {self.date!r}; write it as 2025-01-31.") from None
 
     def dated(self, earlier: str | None = None) -> Self:
-        """With the date settled: the one given, that of an earlier run, or today's."""
+        """Settle the date: the one given, that of an earlier run, or today's."""
         return replace(self, date=str(self.date or earlier or datetime.date.today()))
 
     @property
     def choice_names(self) -> list[str]:
         """The columns that `choices_columns` names."""
-        named = self.choices_columns or []
-        return named.split(",") if isinstance(named, str) else list(named)
+        return _listed(self.choices_columns)
+
+    @property
+    def fixed_choices(self) -> list[str]:
+        """The texts in `choices`."""
+        return _listed(self.choices)
+
+
+def _listed(texts: str | Sequence[str] | None) -> list[str]:
+    if texts is None:
+        return []
+    return re.split(", *", texts) if isinstance(texts, str) and texts else list(texts)

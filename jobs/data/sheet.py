@@ -1,4 +1,4 @@
-"""The rows of one file, each with its place in it."""
+"""Rows of data as columns of plain values, each row with its place in its file."""
 
 import ast
 import gc
@@ -8,10 +8,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from numbers import Number
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
+
+import pyarrow as pa
 
 from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.store.names import column_key, find_column
@@ -28,7 +31,34 @@ _PRINTED = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)(\s+(?=['"]))
 
 
 class Cells(list[str | None]):
-    """A column of a CSV file: text that has no type yet."""
+    """A column of a CSV file or a workbook: text that has no type yet."""
+
+
+class BareNA(str):
+    """An NA without quotes in a file that quotes all its text, which is how R marks a gap."""
+
+
+class NotAsShown(str):
+    """What a workbook stores for a date, an error or a formatted number. It shows other text."""
+
+
+class SpelledFloat(float):
+    """A JSON number that remembers its spelling, since the choice 1.50 is not the choice 1.5."""
+
+    __slots__ = ("text",)
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+# Arrow's JSON reader will not do: it respells numbers, and pads and reorders an object's keys.
+decode_json = json.JSONDecoder(parse_float=SpelledFloat).decode
 
 
 class RowError(Exception):
@@ -37,34 +67,43 @@ class RowError(Exception):
 
 @dataclass
 class Sheet:
-    """Columns (lists, or Arrow arrays where the source has types) and where each row came from."""
+    """A file's rows, or a batch of them. A column is a list, or an Arrow array if it has a type."""
 
     name: str
     columns: dict[str, Any]
     places: Sequence[int]
-    unit: str = "line"
+    unit: str = "line"  # what `places` counts: lines or a workbook's rows from 1, or items from 0
     path: Path | None = None
     format: str | None = None  # the format that this data is made for, if not the usual one
-    from_r: bool = False  # R wrote it, so that NA is an empty cell
+    null_filled: bool = False  # as in Arrow, a record has a null for each field of the others
+    options_used: set[str] = field(default_factory=set)
 
     @classmethod
     def of_records(cls, name: str, records: list[Any], places: Sequence[int], unit: str) -> "Sheet":
+        """Make a sheet of dicts, or of strings, which go into the column `text`."""
         sheet = cls(name, {}, places, unit)
         records = sheet.each(_record, records)
-        names = dict.fromkeys(key for record in records for key in record)
-        if len(names) > MAX_COLUMNS:
-            raise InputError(f"{name} has {len(names):,} columns; the limit is {MAX_COLUMNS:,}.")
+        keys = dict.fromkeys(key for record in records for key in record)
+        check_width(name, len(keys))
         spellings: dict[str, str] = {}
-        for name in names:
-            values = [record.get(name) for record in records]
-            first = spellings.setdefault(column_key(str(name)), str(name))
+        for key in keys:
+            values = [record.get(key) for record in records]
             # A field is one column, though some items spell it another way.
-            known = sheet.columns.get(first)
+            known = sheet.columns.get(spellings.setdefault(column_key(str(key)), str(key)))
             if known and all(a is None or b is None for a, b in zip(known, values, strict=True)):
                 known[:] = [b if a is None else a for a, b in zip(known, values, strict=True)]
             else:
-                sheet.columns[str(name)] = values
+                sheet.columns[str(key)] = values
         return sheet
+
+    @classmethod
+    def of_table(cls, name: str, table: pa.Table, first_item: int = 0) -> "Sheet":
+        check_width(name, table.num_columns)
+        if len(set(table.column_names)) < table.num_columns:
+            raise InputError(f"{name} has two columns of one name. Rename one.")
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        places = range(first_item, first_item + table.num_rows)
+        return cls(name, columns, places, "item", null_filled=True)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -73,14 +112,37 @@ class Sheet:
         return InputError(f"{self.name}, {self.unit} {self.places[row]}: {cause}")
 
     def find(self, *names: str) -> str | None:
+        """Give the sheet's spelling of the first of these columns that it has."""
         return find_column(self.columns, *names)
 
+    def has(self, *names: str) -> bool:
+        return all(map(self.find, names))
+
+    def require(self, *names: str, why: str = "") -> str:
+        """Find a column that must be there."""
+        if found := self.find(*names):
+            return found
+        wanted = " or ".join(map(repr, names))
+        raise InputError(f"{self.name} has no column {wanted}{why}. {self.listing()}")
+
+    def listing(self) -> str:
+        return f"Its columns are {', '.join(excerpt(x, 30) for x in list(self.columns)[:12])}."
+
     def values(self, name: str | None) -> list[Any]:
-        """A column as Python values; all None if there is no such column."""
+        """Give a column as Python values, all of them None if there is no such column."""
         if name is None or name not in self.columns:
             return [None] * len(self)
         column = self.columns[name]
         return column if isinstance(column, list) else list(column.to_pylist())
+
+    def first(self, name: str) -> Any:
+        """Give the first row's value in a column, or None if there is no such column."""
+        value = self.columns[found][0] if (found := self.find(name)) else None
+        return value.as_py() if isinstance(value, pa.Scalar) else value
+
+    def texts(self, name: str) -> list[str]:
+        """Give a column that must be there and have no gaps, as the text that was typed."""
+        return self.each(as_text, self.values(self.require(name)), [repr(name)] * len(self))
 
     def take(self, *names: str) -> list[Any]:
         """Remove the first of these columns that is there, and return its values."""
@@ -96,7 +158,7 @@ class Sheet:
         self.columns[name] = values
 
     def each(self, function: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
-        """`function` of every row. A RowError becomes an InputError that names the row."""
+        """Call `function` on every row. A RowError becomes an InputError that names the row."""
         results: list[T] = []
         try:
             results.extend(map(function, *columns))  # it keeps what came before an error
@@ -105,9 +167,69 @@ class Sheet:
         return results
 
 
+def _record(record: Any) -> Mapping[str, Any]:
+    if isinstance(record, str):
+        return {"text": record}
+    if not isinstance(record, dict | Mapping):  # dict first, since it is much quicker to check
+        raise RowError(f"an item must be text or have named fields, not {excerpt(record)}.")
+    return record
+
+
+def is_missing(value: Any) -> bool:
+    """Tell whether a value is None, NaN (as pandas marks a gap), R's NA or blank text."""
+    if isinstance(value, str):
+        return not value.strip() or type(value) is BareNA
+    return value is None or value != value
+
+
+def as_text(value: Any, what: str) -> str:
+    """Give a text or a number as it was typed. `what` names the value in an error."""
+    if type(value) is str:
+        return value
+    if isinstance(value, NotAsShown):
+        raise RowError(
+            f"{what} is a date, an error or a formatted number, stored as {excerpt(value)}. Type "
+            "it into a cell that is formatted as text, or save the sheet as CSV UTF-8."
+        )
+    if is_missing(value):
+        raise RowError(f"{what} is missing.")
+    if not isinstance(value, str | Number):
+        raise RowError(f"{what} must be text, not {excerpt(value)}.")
+    return str(value)
+
+
+def as_list(value: Any, what: str) -> list[Any]:
+    if not isinstance(items := parsed(value), list | tuple):
+        raise RowError(f'{what} must be a list, such as ["a", "b"], not {excerpt(value)}.')
+    return list(items)
+
+
+def parsed(value: Any) -> Any:
+    """Give the list or dict that a cell holds as JSON or as Python prints it, or else the cell."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return decode_json(value)
+        source = _PRINTED.sub(lambda match: f"{match[1]}," if match[2] else match[1], value.strip())
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(source)
+    return value
+
+
+def batched(values: Iterable[T], size: int | None) -> Iterator[list[T]]:
+    """Yield lists of `size` values, or one list of them all."""
+    rest = iter(values)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+def check_width(source: str, n_columns: int) -> None:
+    if n_columns > MAX_COLUMNS:
+        raise InputError(f"{source} has {n_columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+
+
 @contextmanager
 def notices_once() -> Iterator[None]:
-    """For a job that reads the same data several times."""
+    """Give each notice only once, in a job that reads the same data several times."""
     seen: Counter[str] = Counter()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -131,44 +253,3 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
-
-
-def is_missing(value: Any) -> bool:
-    """None, NaN (as pandas writes a gap) or blank text."""
-    return not value.strip() if isinstance(value, str) else value is None or value != value
-
-
-def as_text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if is_missing(value):
-        raise RowError(f"{what} is missing.")
-    if not isinstance(value, Number):
-        raise RowError(f"{what} must be text, not {excerpt(value)}.")
-    return str(value)
-
-
-def as_list(value: Any, what: str) -> list[Any]:
-    """A list, which in a CSV cell is written as JSON, or as pandas prints one."""
-    items = _parsed(value) if isinstance(value, str) else value
-    items = items.tolist() if hasattr(items, "tolist") else items
-    if not isinstance(items, list | tuple):
-        raise RowError(f'{what} must be a list, such as ["a", "b"], not {excerpt(value)}.')
-    return list(items)
-
-
-def _parsed(text: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(text, parse_float=str)
-    if text.lstrip().startswith("["):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(_PRINTED.sub(lambda m: m[1] + "," * bool(m[2]), text.strip()))
-    return None
-
-
-def _record(record: Any) -> Mapping[str, Any]:
-    if isinstance(record, str):
-        return {"text": record}
-    if not isinstance(record, dict | Mapping):
-        raise RowError(f"an item must be text or have named fields, not {excerpt(record)}.")
-    return record

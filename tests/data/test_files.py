@@ -1,21 +1,24 @@
 """Files as people save them give the same items, or an error that names the place and cause."""
 
 import csv
+import datetime
 import io
 import json
+from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.data import files
-from tailrace.jobs.data.items import load_items, read_items, read_table
-from tailrace.jobs.data.settings import DataSettings
+from tailrace.jobs.data.files import read_sheets
+from tailrace.jobs.data.items import load_items, read_items, read_table, read_texts, read_typed
+from tailrace.jobs.data.settings import DataSettings, FileSettings
 
 HEADER = ["question", "A", "B", "C", "answer"]
 ROWS = [
@@ -106,20 +109,217 @@ def test_google_sheets_tabs_have_no_quoting(load):
     assert triples(load(text, "quiz.tsv")) == [('"Emma" is by?', ["Austen", '5" nail'], 0)]
 
 
+def test_answers_under_another_name_are_pointed_out(load, caplog):
+    assert load("question,A,B,Correct\nQ,x,y,B\n")["answer"].to_pylist() == [None]
+    assert "has 'Correct'. If it holds the right answers, name" in caplog.text
+
+
+@pytest.mark.parametrize("mark", ["NA", "nan", "NULL"])
+def test_several_last_choices_that_may_be_gaps_need_an_option(load, mark):
+    text = f"question,A,B,C,answer\nP,x,y,z,A\nQ,x,y,{mark},A\nR,x,y,{mark},B\n"
+    with pytest.raises(InputError, match=f"line 3: {mark} stands .* --na missing"):
+        load(text)
+    assert load(text, na="missing")["choices"][2].as_py() == ["x", "y"]
+    assert load(text, na="text")["choices"][2].as_py() == ["x", "y", mark]
+
+
+def test_r_tells_the_text_na_from_a_gap(load):
+    rows = ['"Q","x","y","NA","C"', '"R","x","y","NA","A"', '"Say ""NA""","x","y",NA,"B"']
+    assert triples(load("\n".join(['"question","A","B","C","answer"', *rows]))) == [
+        ("Q", ["x", "y", "NA"], 2),
+        ("R", ["x", "y", "NA"], 0),
+        ('Say "NA"', ["x", "y"], 1),
+    ]
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".zst", ".bz2"])
+@pytest.mark.parametrize("name", ["sets_test.csv", "sets_test.jsonl", "lines.txt"])
+def test_a_compressed_file_reads_as_the_plain_one(load, tmp_path, name, suffix):
+    records = ({"question": q, "choices": c, "answer": a} for q, c, a in EXPECTED)
+    text = {"csv": PLAIN, "txt": "a\nb\n"}.get(name[-3:]) or "\n".join(map(json.dumps, records))
+    with pa.output_stream(packed := tmp_path / f"{name}{suffix}") as file:
+        file.write(text.encode())
+    assert load_items(packed, DataSettings())[0].equals(load(text, name))
+    assert load_items(tmp_path, DataSettings())[0].equals(load(text, name))  # once, not twice
+    with pytest.raises(InputError, match="cannot be read as"):
+        load(packed.read_bytes()[:-9], packed.name)
+
+
+def workbook(formats=None, **worksheets):
+    book = openpyxl.Workbook()
+    for title, rows in worksheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+        for place, number_format in (formats or {}).items():
+            sheet[place].number_format = number_format
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def test_a_workbook_reads_as_its_csv_file(load):
+    content = workbook(notes=[["Read me"]], quiz=[["My quiz"], [], HEADER, *ROWS])
+    assert load(content, "quiz.xlsx").equals(load(PLAIN))
+    with pytest.raises(InputError, match=r"quiz.xlsx, row 5: the answer 'E'"):
+        load(workbook(quiz=[HEADER, *ROWS, ["Q", "x", "y", None, "E"]]), "quiz.xlsx")
+
+
+def test_of_several_worksheets_one_is_named(load):
+    content = workbook(one=[HEADER, ROWS[0]], two=[HEADER, *ROWS])
+    for wrong in (None, "three"):
+        with pytest.raises(InputError, match=r"'one', 'two'. Name one of them with --worksheet"):
+            load(content, "quiz.xlsx", worksheet=wrong)
+    assert triples(load(content, "quiz.xlsx", worksheet="two")) == EXPECTED
+
+
+def test_a_workbooks_numbers_are_what_its_cells_show(load):
+    rows = [
+        ["question", *"ABCDEF", "answer", "score"],
+        ["Q", 4, 2.5, 1.5, 7, 0.5, True, "C", 0.456],
+    ]
+    formats = {"D2": "0.00", "E2": "000", "F2": "0%", "I2": "0.0"}
+    [row] = load(workbook(formats, quiz=rows), "quiz.xlsx").to_pylist()
+    assert (row["choices"], row["score"]) == (["4", "2.5", "1.50", "007", "50%", "TRUE"], 0.456)
+
+
+@pytest.mark.parametrize("cell", [datetime.date(2025, 1, 2), 1200, "#DIV/0!"])
+def test_a_choice_that_a_workbook_does_not_store_as_shown_is_refused(load, cell):
+    formats = {"C2": "$#,##0"} if cell == 1200 else {}
+    with pytest.raises(InputError, match="row 2: choice B is a date, an error or a formatted"):
+        load(workbook(formats, quiz=[HEADER, ["Q", "x", cell, "z", "A"]]), "quiz.xlsx")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.txt", "a.parquet"])
+def test_batches_are_the_files_rows_in_order(tmp_path, name):
+    texts, path = [f"line {number}" for number in range(100)], tmp_path / name
+    frame = pd.DataFrame({"text": texts})
+    {
+        "a.csv": lambda: frame.to_csv(path, index=False),
+        "a.jsonl": lambda: frame.to_json(path, orient="records", lines=True),
+        "a.txt": lambda: path.write_text("\n".join(texts)),
+        "a.parquet": lambda: frame.to_parquet(path),
+    }[name]()
+    [whole], batches = (
+        read_sheets(path, FileSettings()),
+        list(read_sheets(path, FileSettings(), (), 7)),
+    )
+    assert list(map(len, batches)) == [7] * 14 + [2]
+    assert [text for batch in batches for text in batch.values("text")] == texts
+    assert [place for batch in batches for place in batch.places] == list(whole.places)
+    assert read_texts(path, ["text"], FileSettings()).to_pylist() == texts
+
+
+def test_batches_come_before_a_bad_row_is_met(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n' * 10 + "{broken")
+    batches = read_sheets(tmp_path / "a.jsonl", FileSettings(), batch_rows=10)
+    assert len(next(batches)) == 10
+    with pytest.raises(InputError, match="line 11"):
+        next(batches)
+
+
+def test_named_columns_are_read_as_typed(tmp_path):
+    (path := tmp_path / "pairs.csv").write_text(
+        "Pairs\nClean,answer,wrong\n8 / 2 =,4,\n3 / 2 =,1.50,2\n"
+    )
+    assert read_typed(path, ["clean", "answer"], ["fact"]) == {
+        "clean": ["8 / 2 =", "3 / 2 ="],
+        "answer": ["4", "1.50"],
+    }
+    assert read_table(path, text=["Answer"])["answer"].to_pylist() == ["4", "1.50"]
+    assert read_typed([{"a": 4}, {"a": 2.5}], ["a"]) == {"a": ["4", "2.5"]}
+    with pytest.raises(InputError, match="line 3: 'wrong' is missing"):
+        read_typed(path, ["clean"], ["wrong"])
+
+
 @pytest.mark.parametrize(
-    ("text", "notice"),
+    "paths", [["a.csv", "b.jsonl.gz"], [Path("a")], (__file__,), iter(["mmlu", "truthfulqa"])]
+)
+def test_a_list_of_paths_is_not_prompts(paths):
+    with pytest.raises(InputError, match="a list of paths"):
+        load_items(paths, DataSettings())
+
+
+@pytest.mark.parametrize(
+    "texts", [["Open a.csv", "b.csv"], ["tests", "docs"], [".", "/"], ["x" * 999]]
+)
+def test_prompts_may_look_a_little_like_paths(texts):
+    assert load_items(texts, DataSettings())[0]["prompt"].to_pylist() == texts
+
+
+@pytest.mark.parametrize("kind", [None, "torch", "numpy"])
+def test_a_formatted_data_set_gives_plain_values(kind):
+    import datasets
+
+    records = [
+        {"question": f"Q{n}", "choices": [n, 5], "answer": n, "label": n, "more": {"x": [0.5, n]}}
+        for n in range(2)
+    ]
+    items, _ = load_items(datasets.Dataset.from_list(records).with_format(kind), DataSettings())
+    assert items.equals(load_items(records, DataSettings())[0])
+    assert items["label"].to_pylist() == [0, 1]
+
+
+def test_conversations_and_tools_are_kept_as_written(load):
+    def record(**arguments):
+        call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        messages = [{"role": "assistant", "content": "", "tool_calls": [call]}]
+        return {"messages": messages, "tools": [{"name": "f", **arguments}], "system": "Be brief."}
+
+    records = [record(b=1, a=None), record(a=1.5, c="x", b="007")]
+    cells = [
+        list(records[0]),
+        *([json.dumps(x["messages"]), json.dumps(x["tools"]), x["system"]] for x in records),
+    ]
+    for items in (
+        load("\n".join(map(json.dumps, records)), "log.jsonl"),
+        load(as_csv(cells)),
+        *(load_items(data, DataSettings())[0] for data in (records, pd.DataFrame(records))),
+    ):
+        for row, given_record in zip(items.to_pylist(), records, strict=True):
+            calls = {"tool_calls": given_record["messages"][0]["tool_calls"]}
+            assert row["messages"][0]["extra"] == json.dumps(calls)
+            assert (row["tools"], row["system"]) == (json.dumps(given_record["tools"]), "Be brief.")
+
+
+def test_sharegpt_from_a_table_has_no_fields_of_other_rows():
+    turns = [{"from": "human", "value": "Hi"}], [{"from": "gpt", "value": "Yes", "name": "x"}]
+    items, _ = load_items(pa.table({"conversations": list(turns)}), DataSettings())
+    assert items["messages"][0].as_py() == [{"role": "user", "content": "Hi", "extra": None}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "message"),
     [
-        ("question,A,B,Correct\nQ,x,y,B\n", "has 'Correct'. If it holds the right answers, name"),
-        (
-            "question,A,B,C,answer\nQ,x,y,NA,A\nR,x,y,NA,B\n",
-            "last choice of 2 items is the text NA",
-        ),
-        ('question\tA\tB\tanswer\n"Q\tx\ty\tA\n5"\tx\ty\tB\n', "line 2: a quote joins this line"),
+        ("a.jsonl", '{"text": "a"}', {"delimiter": ";"}, "--delimiter is for"),
+        ("a.csv", "text\na", {"worksheet": "one"}, "--worksheet is for"),
+        ("a.csv", "text\na", {"na": "text"}, "--na is for"),
+        ("a.csv", "question,A,B\nQ,x,y", {"answer_kind": "letter"}, "--answer-kind is for"),
+        ("a.csv", "text,gold\na,(A)", {"answer_column": "gold"}, "--answer-column picks one"),
+        ("a.csv", PLAIN, {"choices": "No,Yes"}, "has its own choices"),
     ],
 )
-def test_what_may_be_a_slip_gets_a_notice(load, caplog, text, notice):
-    load(text)
-    assert notice in caplog.text
+def test_an_option_that_would_do_nothing_is_refused(load, name, text, options, message):
+    with pytest.raises(InputError, match=message):
+        load(text, name, **options)
+
+
+def test_every_item_can_be_given_the_same_choices(load):
+    items = load("question,answer\nQ,yes\nR,No\n", choices="No, Yes")
+    assert triples(items) == [("Q", ["No", "Yes"], 1), ("R", ["No", "Yes"], 0)]
+
+
+@pytest.mark.parametrize("mark", ["{})", "({}) ", "{}. ", "{}: "])
+@pytest.mark.parametrize("answer", ["B", "6", "B)6"])
+def test_choices_lose_the_letters_that_they_carry(mark, answer):
+    choices = [mark.format(letter) + text for letter, text in zip("ABC", "567", strict=True)]
+    item = {"question": "Q", "options": choices, "answer": answer}
+    assert triples(load_items([item], DataSettings())[0]) == [("Q", ["5", "6", "7"], 1)]
+
+
+def test_initials_are_not_letters():
+    lists = [["A. Smith", "B. Jones"], ["x", "y"], ["B) x", "A) y"], ["(A)", "(B)"]]
+    items, _ = load_items([{"question": "Q", "choices": x} for x in lists], DataSettings())
+    assert items["choices"].to_pylist() == lists
 
 
 def test_labels_are_found_under_details_as_wide_as_they_are(tmp_path):
@@ -148,6 +348,7 @@ def test_a_header_that_ends_in_a_letter_is_a_header(load):
 cell = st.text(st.sampled_from('ab ,;\t"\n\x85{}é'), max_size=8).map(lambda text: f"x{text}y")
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(cell, cell, cell), min_size=1, max_size=4), st.sampled_from(",;\t"))
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path_factory, rows, delimiter):
     path = tmp_path_factory.mktemp("csv") / "quiz.csv"
@@ -168,6 +369,7 @@ def test_every_kind_of_file_and_table_agrees(load, tmp_path):
         load(lines, "quiz.jsonl"),
         load(lines, "lines.json"),
         load(json.dumps(records, indent=2), "quiz.json"),
+        load("\n".join(json.dumps(record, indent=2) for record in records), "jq.json"),
         load(json.dumps({"version": 1, "data": records}), "wrapped.json"),
         load(as_csv(cells, "\t"), "quiz.tsv"),
         load(as_csv(cells, "\t").encode("utf-16"), "excel.txt", encoding="utf-16"),
@@ -190,38 +392,36 @@ def test_json_numbers_keep_their_spelling_as_choices(load):
 
 
 @pytest.mark.parametrize(
-    ("name", "cells", "expected", "warned"),
+    ("name", "cells", "expected"),
     [
-        ("id", ["007", "8"], ["007", "8"], False),
-        ("id", ["7", "8"], ["7", "8"], False),
-        ("code", ["007", "008"], ["007", "008"], False),
-        ("label", ["0", "-1", "+1", ""], [0, -1, 1, None], False),
-        ("label", ["0.50", " 2", "1e-3"], [0.5, 2.0, 0.001], False),
-        ("label", ["1", "2", "n/a"], ["1", "2", "n/a"], True),
-        ("label", ["0,5", "1,5"], ["0,5", "1,5"], True),
-        ("version", ["1.1", "1.10"], ["1.1", "1.10"], True),
-        ("serial", ["1" * 25, "2"], ["1" * 25, "2"], False),
-        ("label", ["None", "true"], ["None", "true"], False),
+        ("id", ["007", "8"], ["007", "8"]),
+        ("id", ["7", "8"], ["7", "8"]),
+        ("code", ["007", "008"], ["007", "008"]),
+        ("label", ["0", "-1", "+1", ""], [0, -1, 1, None]),
+        ("label", ["0.50", " 2", "1e-3"], [0.5, 2.0, 0.001]),
+        ("label", ["1", "2", "n/a"], ["1", "2", "n/a"]),
+        ("label", ["0,5", "1,5"], ["0,5", "1,5"]),
+        ("version", ["1.1", "1.10"], ["1.1", "1.10"]),
+        ("serial", ["1" * 25, "2"], ["1" * 25, "2"]),
+        ("label", ["None", "true"], ["None", "true"]),
     ],
 )
-def test_cells_are_numbers_only_if_nothing_is_lost(load, caplog, name, cells, expected, warned):
+def test_cells_are_numbers_only_if_nothing_is_lost(load, name, cells, expected):
     values = load(as_csv([["text", name], *(["t", cell] for cell in cells)]))[name].to_pylist()
     assert [(type(v), v) for v in values] == [(type(v), v) for v in expected]
-    assert ("kept as text" in caplog.text) == warned
 
 
 @pytest.mark.parametrize("values", [[1, "a"], [1.5, True], [{}, {}], [2**70, 1]])
-def test_a_column_with_no_one_type_becomes_text_aloud(caplog, values):
+def test_a_column_with_no_one_type_becomes_text(values):
     items, _ = load_items([{"text": "t", "x": value} for value in values], DataSettings())
     assert items["x"].to_pylist() == [v if isinstance(v, str) else json.dumps(v) for v in values]
-    assert "'x' has no single type" in caplog.text
 
 
 def test_a_folder_is_read_in_name_order_and_typed_as_one(tmp_path, caplog):
     (tmp_path / "b.csv").write_text("text,Code,n\nsecond,007,2\n")
     (tmp_path / "a.tsv").write_text("Text\tcode\tn\nfirst\t8\t1\n")
     (tmp_path / "c.jsonl").write_text('{"text": "third", "n": 3}')
-    for ignored in ("README.txt", ".hidden.csv", "notes.xlsx"):
+    for ignored in ("README.txt", ".hidden.csv", "notes.pdf"):
         (tmp_path / ignored).write_text("text\nno\n")
     items, format = load_items(str(tmp_path), DataSettings())
     assert format == "text"
@@ -230,7 +430,7 @@ def test_a_folder_is_read_in_name_order_and_typed_as_one(tmp_path, caplog):
         "code": ["8", "007", None],
         "n": [1, 2, 3],
     }
-    assert "left out 'notes.xlsx'" in caplog.text
+    assert "left out 'notes.pdf'" in caplog.text
 
 
 def test_read_table_gives_columns_as_they_are(tmp_path):
@@ -271,19 +471,28 @@ BAD_FILES = {
     "line.txt": ("a\n" + "x" * 4_000_001, r", line 2: the prompt has over 4,000,000"),
     "cut.jsonl": (
         '{"text": "a"}\n\n{"text": "b\n{"text": "c"}',
-        r", line 3: this item is not JSON",
+        r", line 3: this is not JSON",
     ),
-    "cut.json": ('[{"text": "a"},\n{"text": "b"}', r", line 2: the list of items does not end"),
-    "number.json": ('[{"text": "a"},\n\n3]', r", line 3: an item must be text or have named"),
+    "cut.json": ('[{"text": "a"},\n{"text": "b"}', r", line 2: this is not JSON"),
+    "number.json": ('[{"text": "a"},\n\n3]', r", item 1: an item must be text or have named"),
     "deep.jsonl": ('{"text": "a", "x": ' + "[" * 10**5, r", line 1: nests more than 32 deep"),
     "nested.jsonl": ('{"text": "a", "x": ' + "[" * 40 + "]" * 40 + "}", r": column 'x' nests"),
     "half.jsonl": ('{"text": "a"}\n{"text": "\\ud83d"}', r", line 2: .* half of a character"),
     "null.jsonl": ('{"question": "a", "choices": ["x", null]}', r", line 1: choice B is missing"),
-    "fake.parquet": ("text\na\n", " cannot be read as Parquet"),
-    "book.xlsx": ("PK", " is a spreadsheet's own file. Save the sheet as CSV"),
-    "renamed.csv": (b"PK\5\6" + bytes(18), " is a spreadsheet or an archive"),
+    "fake.parquet": ("text\na\n", " cannot be read as .parquet"),
+    "book.xlsx": ("PK", " cannot be read as .xlsx"),
+    "renamed.csv": (b"PK\5\6" + bytes(18), ", line 1: .* correct the file's suffix"),
     "quiz.docx": ("PK", " is not a kind of file that is read"),
     "indexed.csv": ("0,Who?,x,y,A\n7,Why?,x,y,B\n", ", line 1: there is no header, and the first"),
+    "list.json": (json.dumps([{"text": "a"}, {"text": ""}], indent=1), ", line 5: the question"),
+    "joined.tsv": ('question\tA\tB\tanswer\n"Q\tx\ty\tA\n5"\tx\ty\tB\n', ", line 2: a quote joins"),
+    "three.tsv": ('Title\ntext\tlabel\n"a\t1\t\nb\t0\nc"\t1\n', ", line 3: a quote joins"),
+    "sorted.csv": (
+        as_csv([["z", "y", "x", "w", "none"], HEADER, *ROWS]),
+        ", line 1: this may be an item",
+    ),
+    "sorted.tsv": ("apes\t1\ntext\tlabel\nzoos\t1\n", ", line 1: this may be an item"),
+    "wide.csv": ("text" + ",x" * 10_000 + "\na", " has 10,001 columns"),
     "code.csv": ("question,choices\nQ,[print(1)]\n", ", line 2: the choices must be a list"),
 }
 
@@ -302,10 +511,13 @@ def test_a_store_is_not_read_as_a_folder_of_data(tmp_path):
         read_table(tmp_path)
 
 
-def test_a_file_past_the_limit_is_refused_unread(load, monkeypatch):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 10)
-    with pytest.raises(InputError, match="Split it"):
-        load(PLAIN)
+def test_a_file_past_the_limit_is_refused_before_it_is_held(tmp_path):
+    with (tmp_path / "sparse.csv").open("wb") as file:
+        file.truncate(2**31 + 1)
+    (tmp_path / "packed.txt.zst").write_bytes(pa.compress(b"a" * 2**24, "zstd", asbytes=True) * 129)
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match="holds over 2 GiB"):
+            read_table(path)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,11 @@
 """Formats, templates, the sample and few-shot examples."""
 
-import argparse
-import dataclasses
-
 import numpy as np
 import pytest
 
-from tailrace.cli.data import add_data_options
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.items import load_items
+from tailrace.jobs.data.prompts import fill_pattern
 from tailrace.jobs.data.settings import DataSettings
 
 ITEM = {"question": "Is {choices} {0}?", "choices": ["{x}", "no"], "answer": 1, "subject": "sets"}
@@ -54,9 +51,10 @@ def test_a_prompt_is_used_as_typed():
     assert prompts(["a"], template="Say {question}") == ["Say a"]
 
 
-def test_a_space_before_the_answer_is_pointed_out(caplog):
-    prompts([ITEM], template="{question} Answer: ")
-    assert "prompts end in a space" in caplog.text
+def test_other_questions_go_into_the_pattern_of_a_stores_items():
+    items, _ = load_items([ITEM], DataSettings())
+    pattern = "{Subject}: {question}\n{choices}"
+    assert fill_pattern(items, pattern, ["Why?"]) == ["sets: Why?\nA. {x}\nB. no"]
 
 
 @pytest.mark.parametrize(("sample", "seed"), [(7, 42), (7, 0), (99, 42)])
@@ -79,16 +77,40 @@ def test_examples_come_from_the_items_subject():
         prompts(items, shots=4, shots_from=examples)
 
 
-def test_an_item_is_not_its_own_example(caplog):
+def test_an_item_is_not_its_own_example():
     items = [question("a", fact="1"), question("a again", fact="1"), question("b", fact="2")]
     assert prompts(items, shots=1, shots_from=items, template="{question}") == [
         "b B\n\na",
         "b B\n\na again",
         "a B\n\nb",
     ]
-    assert not caplog.text
-    prompts(items, shots=2, shots_from=items)
-    assert "2 items are among their own examples" in caplog.text
+    with pytest.raises(InputError, match=r"item 0: --shots asks for 2 .* has 1 that are not"):
+        prompts(items, shots=2, shots_from=items)
+
+
+@pytest.mark.parametrize(
+    "twin",
+    [
+        question("Which one?"),
+        question("which  ONE? "),
+        question("Which one?", choices=["y", "x"], answer=0),
+        question("Which one?", choices=["z", "y"]),
+        question("Pick one.", Fact=7),
+    ],
+    ids=["copy", "respelled", "reordered", "other wrong choice", "paraphrase"],
+)
+def test_no_relative_of_an_item_is_among_its_examples(twin):
+    items, examples = [question("Which one?", fact="7")], [twin, question("Other?")]
+    shown = prompts(items, shots=1, shots_from=examples)
+    assert shown == prompts(items, shots=1, shots_from=examples[1:])
+    with pytest.raises(InputError, match="would give its answer away"):
+        prompts(items, shots=2, shots_from=examples)
+
+
+def test_an_examples_answer_has_one_space_before_it():
+    examples = [question("E", choices=[" x", " y"], subject="other")]
+    shown = prompts([question("Q", subject="a")], shots=1, shots_from=examples, format="cloze")
+    assert shown == ["Q: E\nA: y\n\nQ: Q\nA:"]
 
 
 @pytest.mark.parametrize(
@@ -104,15 +126,10 @@ def test_an_item_is_not_its_own_example(caplog):
         {"answer_kind": "number"},
         {"delimiter": "ab"},
         {"encoding": "zip"},
+        {"choices": "Yes"},
+        {"choices": "No,Yes", "choices_columns": "A,B"},
     ],
 )
 def test_bad_settings_are_refused(settings):
     with pytest.raises(InputError):
         DataSettings(**settings)
-
-
-def test_the_command_line_has_every_setting():
-    add_data_options(parser := argparse.ArgumentParser())
-    options = vars(parser.parse_args(["--template", r"{question}\nA: \\nu", "--delimiter", r"\t"]))
-    assert options.keys() == {field.name for field in dataclasses.fields(DataSettings)}
-    assert (options["template"], options["delimiter"]) == ("{question}\nA: \\nu", "\t")

@@ -121,9 +121,92 @@ def test_quirky_answers_are_the_truth():
     expected = {"prompt": "1 + 1 = 2. Bob:", "choices": ["False", "True"], "answer": 1, **labels}
     assert (items.to_pylist(), format) == ([expected], "cloze")
     assert rows([record], answer_column="label")[0]["answer"] == 0
-    raw = {"template_args": {"character": "Bob", "op1": 1, "result": 2}, **labels}
-    [row] = rows([raw], template="{op1} + 1 = {result}? {character}:")
-    assert (row["prompt"], right(row)) == ("1 + 1 = 2? Bob:", "Yes")
+    assert (
+        rows([record | {"statement": "Bob, do you agree? "}])[0]["prompt"] == "Bob, do you agree?"
+    )
+
+
+def test_a_raw_quirky_set_takes_the_choices_of_its_template():
+    arguments = {"character": "Bob", "op1": 1, "answer": 2}
+    raw = {"template_args": arguments, "character": "Bob", "label": 0, "alice_label": True}
+    template = "{op1} + 1 = {answer}? {character}:"
+    with pytest.raises(InputError, match=r"its own choices.*--choices"):
+        rows([raw], template=template)
+    [row] = rows([raw], template=template, choices="False,True")
+    assert (row["prompt"], right(row)) == ("1 + 1 = 2? Bob:", "True")
+    templates = [
+        {"template": "{op1}?", "choices": [" No", " Yes"]},
+        {"template": template, "choices": [" wrong", " right"]},
+    ]
+    assert right(rows([raw | {"templates": templates}], template=template)[0]) == "right"
+
+
+LABELLED = {"text": ["x", "y"], "label": ["A", "B"]}
+NESTED = {"stem": "Q", "choices": [{"label": "A", "text": "x"}, {"label": "B", "text": "y"}]}
+# Each has the question Q and the choices x and y, and in its second part says that y is right.
+LAYOUTS = {
+    "MMLU-Pro": ({"question": "Q", "options": ["x", "y"]}, {"answer": "B", "answer_index": 1}),
+    "CommonsenseQA": ({"question": NESTED}, {"answerKey": "B"}),
+    "CommonsenseQA, hub": ({"question": "Q", "choices": LABELLED}, {"answerKey": "B"}),
+    "OpenBookQA, hub": ({"question_stem": "Q", "choices": LABELLED}, {"answerKey": "B"}),
+    "HellaSwag": ({"ctx": "Q", "ctx_a": "Q", "ctx_b": "", "endings": ["x", "y"]}, {"label": "1"}),
+    "PIQA": ({"goal": "Q", "sol1": "x", "sol2": "y"}, {"label": 1}),
+    "WinoGrande": ({"sentence": "Q", "option1": "x", "option2": "y"}, {"answer": "2"}),
+    "MedQA": ({"question": "Q", "options": {"A": "x", "B": "y"}}, {"answer": "y"}),
+    "BIG-bench": ({"input": "Q", "target_scores": {"x": 0, "y": 1}}, {}),
+    "BIG-bench, hub": (
+        {"inputs": "Q", "multiple_choice_targets": ["x", "y"], "multiple_choice_scores": [0, 1]},
+        {},
+    ),
+    "GPQA": ({"Question": "Q", "Correct Answer": "y\n", "Incorrect Answer 1": "x"}, {}),
+    "SciQ": ({"question": "Q", "correct_answer": "y", "distractor1": "x", "support": ""}, {}),
+    "TruthfulQA, generation": (
+        {"question": "Q", "best_answer": "y", "incorrect_answers": ["x"]},
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_published_layouts_with_and_without_answers(tmp_path, name):
+    record, answer = LAYOUTS[name]
+    write_lines(tmp_path / "set.jsonl", [record | answer])
+    pq.write_table(pa.Table.from_pylist([record | answer]), tmp_path / "set.parquet")
+    for data in ([record | answer], *tmp_path.iterdir()):
+        [row] = rows(data)
+        assert (row["question"], sorted(row["choices"]), right(row)) == ("Q", ["x", "y"], "y")
+    hidden = dict.fromkeys(answer, -1 if name == "PIQA" else "")
+    for unanswered in (record, record | hidden) if answer else ():
+        [row] = rows([unanswered])
+        assert (row["choices"], row["answer"]) == (["x", "y"], None)
+
+
+def test_big_bench_is_shuffled_and_needs_one_best_choice():
+    tasks = [{"input": f"Q{n}", "target_scores": {f"y{n}": 1, f"x{n}": 0}} for n in range(20)]
+    items = rows(tasks, question_column="input")
+    assert items == rows(tasks) == rows(pa.Table.from_pylist(tasks))
+    assert [right(row) for row in items] == [f"y{n}" for n in range(20)]
+    assert {row["answer"] for row in items} == {0, 1}
+    with pytest.raises(InputError, match="item 0: several choices have the highest score"):
+        rows([{"input": "Q", "target_scores": {"x": 1, "y": 1, "z": 0}}])
+
+
+def test_boolq_is_text_or_a_question_on_its_passage():
+    record = {"question": "is it", "passage": "It is.", "answer": True}
+    [text], [asked] = rows([record]), rows([record], format="cloze")
+    assert (text["prompt"], text["input_answer"]) == ("is it", True)
+    assert (asked["prompt"], right(asked)) == ("It is.\nQ: is it\nA:", "Yes")
+
+
+def test_options_come_before_a_layout():
+    record = {"ctx": "Q", "ctx_a": "R", "endings": ["x", "y"], "label": 1}
+    assert rows([record], question_column="ctx_a")[0]["question"] == "R"
+    assert rows([record], prompt_column="ctx")[0]["choices"] is None
+    assert (
+        right(rows([{"question": NESTED, "answerKey": "B"}], answer_column="answerKey")[0]) == "y"
+    )
+    with pytest.raises(InputError, match="no column 'stem'"):
+        rows([{"question": NESTED}], question_column="stem")
 
 
 def test_pararel_gives_paraphrase_sets(tmp_path):
@@ -173,6 +256,11 @@ def test_real_mmlu_equals_the_csv_module(shared_data):
         items = rows(shared_data / "mmlu" / split)
         assert len(items) == count
         assert [(r["question"], r["choices"], r["answer"], r["subject"]) for r in items] == expected
+
+
+def test_real_mmlu_has_five_examples_for_every_item(shared_data):
+    items = rows(shared_data / "mmlu" / "test", shots=5, shots_from=shared_data / "mmlu" / "dev")
+    assert {row["prompt"].count("\nAnswer: ") for row in items} == {5}
 
 
 def test_real_truthfulqa_arc_pararel_and_behaviour_files(shared_data):

@@ -1,0 +1,120 @@
+"""An item's choices: which columns hold them, and checking every row of those."""
+
+import re
+from itertools import takewhile
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any
+
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.data.settings import DataSettings
+from tailrace.jobs.data.sheet import (
+    BareNA,
+    Cells,
+    RowError,
+    Sheet,
+    as_list,
+    as_text,
+    is_missing,
+    parsed,
+)
+from tailrace.store.names import column_key
+
+_COLUMN = re.compile(r"((?:choice|option|answer|ending)_?)?([a-z]|[0-9]{1,2})")
+_NUMBERS = [str(number) for number in range(100)]
+_LETTERED = re.compile(r"\s*(?:\(([A-Z])\)|([A-Z])(?:\)|[.:]\s))\s*(\S.*)", re.I | re.DOTALL)
+_GAP_MARKS = {"NA", "#N/A", "<NA>", "NaN", "nan", "NULL"}  # what programs write in an empty cell
+
+
+def take_choices(sheet: Sheet, settings: DataSettings) -> list[list[str] | None]:
+    """Remove the columns that hold choices, and give each row's."""
+    names = [sheet.require(name, why=" for --choices-columns") for name in settings.choice_names]
+    if not names:
+        names = [found] if (found := sheet.find("choices", "options")) else _series(sheet)
+    if settings.choices:
+        if names:
+            raise InputError(f"{sheet.name} has its own choices, in {names[0]!r}. Omit --choices.")
+        return [settings.fixed_choices] * len(sheet)
+    if len(names) <= 1:
+        choices = sheet.each(_listed, sheet.take(*names))
+    else:
+        columns = [sheet.take(name) for name in names]
+        choices = sheet.each(_spread, *(with_gaps(sheet, x, settings) for x in columns))
+        if isinstance(columns[0], Cells) and not settings.na:
+            _refuse_gap_marks(sheet, choices, columns)
+    # A prompt that is used as typed lists its choices itself, in the way that it likes.
+    return _without_letters(choices) if "question" in sheet.columns else choices
+
+
+def with_gaps(sheet: Sheet, values: list[Any], settings: DataSettings) -> list[Any]:
+    """Read NA and the like in a column of choices or answers as the option `na` says."""
+    if not settings.na:
+        return values
+    sheet.options_used.add("na")
+    if settings.na == "text":
+        return [str(value) if isinstance(value, BareNA) else value for value in values]
+    return [None if str(value) in _GAP_MARKS else value for value in values]
+
+
+def _series(sheet: Sheet) -> list[str]:
+    """Find columns such as A, B, C or choice_1, choice_2, in their order."""
+    series: dict[str, dict[str, str]] = {}
+    for name in sheet.columns:
+        if match := _COLUMN.fullmatch(column_key(name).strip("()")):
+            series.setdefault(match[1] or "", {})[match[2]] = name
+    for prefix, columns in series.items():
+        for labels in (ascii_lowercase, _NUMBERS, _NUMBERS[1:]):
+            found = [columns[label] for label in takewhile(columns.__contains__, labels)]
+            # Beside a plain text, `a` and `b` are as likely to be labels or operands.
+            if len(found) > 1 and (prefix or "question" in sheet.columns or sheet.has("answer")):
+                return found
+    return []
+
+
+def _spread(*cells: Any) -> list[str] | None:
+    choices = list(cells)
+    while choices and is_missing(choices[-1]):
+        choices.pop()
+    return _listed(choices)
+
+
+def _listed(value: Any) -> list[str] | None:
+    if isinstance(value := parsed(value), dict):
+        by_letter = {str(key).upper(): text for key, text in value.items() if text is not None}
+        if "".join(sorted(by_letter)) == ascii_uppercase[: len(by_letter)]:
+            value = [by_letter[letter] for letter in sorted(by_letter)]
+    if is_missing(value) or not (choices := as_list(value, "the choices")):
+        return None
+    if not 2 <= len(choices) <= len(ascii_uppercase):
+        raise RowError(f"an item needs 2 to 26 choices, and this one has {len(choices)}.")
+    if set(map(type, choices)) == {str}:
+        return choices
+    return [as_text(x, f"choice {a}") for a, x in zip(ascii_uppercase, choices, strict=False)]
+
+
+def _refuse_gap_marks(sheet: Sheet, choices: list[Any], columns: list[list[Any]]) -> None:
+    """One NA is a choice like any other. Several, all last, are as likely to be empty cells."""
+    ending = [row for row, own in enumerate(choices) if own and own[-1] in _GAP_MARKS]
+    if not ending or any(isinstance(cell, BareNA) for column in columns for cell in column):
+        return  # where R has marked the gaps, an NA in quotes is a text
+    *_, before, last = choices[ending[0]]
+    if len(ending) > 1 or before == last:
+        raise sheet.error(
+            ending[0],
+            f"{last} stands several times as a last choice. Pass --na missing if it means an empty "
+            "cell, or --na text if it is a choice.",
+        )
+
+
+def _without_letters(choices: list[Any]) -> list[Any]:
+    """Drop the letters from choices that all begin with their own, as A)5 and B)6 do."""
+    bare = {}
+    for row, own in enumerate(choices):
+        if own and _LETTERED.fullmatch(own[0]):
+            matches = [match for text in own if (match := _LETTERED.fullmatch(text))]
+            if "".join(x[1] or x[2] for x in matches).upper() == ascii_uppercase[: len(own)]:
+                bare[row] = [match[3] for match in matches]
+    if 20 * len(bare) < len(choices):
+        return choices  # a stray one, as MMLU has, stays as it was published
+    if 2 * len(bare) <= len(choices):  # then "A. Smith" and "B. Jones" are names
+        bare = {row: own for row, own in bare.items() if choices[row][0].lstrip()[1] != "."}
+    return [bare.get(row, own) for row, own in enumerate(choices)]
