@@ -5,7 +5,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist load
 SMOL := HuggingFaceTB/SmolLM2-135M
 BENCHMARKS := $(basename $(notdir $(shell grep -l __main__ benchmarks/*.py)))
 
-.PHONY: demo test test-pretend-gpu bench gpu-check
+.PHONY: demo test test-pretend-gpu reference bench gpu-check
 
 demo: .venv/product
 	$(BIN)/tailrace study $(SMOL) $(SMOL)-Instruct facts runs/demo
@@ -14,10 +14,14 @@ test: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(PYTEST)
 
 test-pretend-gpu: .venv/dev
 	$(PYTEST) -p tests.pretend_gpu.plugin -m gpu $$(grep -rlE 'mark\.gpu|GPUS' tests --include='test_*.py')
+
+reference: .venv/product
+	$(BIN)/python -m tailrace.cli.reference > docs/reference.md
 
 bench: .venv/dev
 	set -e; for name in $(filter-out gpu_% vllm_%,$(BENCHMARKS)); do \

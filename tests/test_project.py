@@ -1,11 +1,13 @@
-"""The project's own rules: the direction of imports, its dependencies, its public names."""
+"""The project's own rules: its dependencies, its names, and its options."""
 
 import ast
 import importlib
+import inspect
 import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from importlib import metadata
 from pathlib import Path
 
@@ -13,14 +15,11 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import tailrace
+from tailrace.cli.parser import all_commands
+from tailrace.jobs.core.settings import options_of
 
 ROOT = Path(__file__).parents[1]
-MAY_IMPORT = {
-    "kernels": {"kernels"},
-    "store": {"store", "kernels"},
-    "engine": {"engine", "kernels"},
-    "jobs": {"jobs", "engine", "store", "kernels"},
-}
+SOURCE = ("tailrace", "jobs", "engine", "store", "kernels")
 # What is not a dependency, and the files that may import it.
 ONLY_IN = {
     "cupy": "_cuda.py",  # the gpu extra
@@ -46,17 +45,6 @@ def imported(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_go_one_way():
-    wrong = [
-        (path.name, name)
-        for folder, allowed in MAY_IMPORT.items()
-        for path in (ROOT / folder).rglob("*.py")
-        for name in imported(path)
-        if name.split(".")[0] == "tailrace" and f"{name}.".split(".")[1] not in allowed
-    ]
-    assert not wrong
-
-
 def requirements(*extras):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     optional = [line for extra in extras for line in project["optional-dependencies"][extra]]
@@ -66,7 +54,7 @@ def requirements(*extras):
 
 def test_the_source_imports_exactly_what_is_declared():
     users = {}
-    for name in tracked("tailrace", *MAY_IMPORT):
+    for name in tracked(*SOURCE):
         for module in imported(ROOT / name) if name.endswith(".py") else ():
             users.setdefault(module.split(".")[0], set()).add(name)
     providers = metadata.packages_distributions()
@@ -94,3 +82,34 @@ def test_every_public_name_is_there_and_type_checkers_see_the_same_one():
         found = getattr(tailrace, name)
         assert found is getattr(importlib.import_module(module), name)
         assert callable(found) and found.__doc__, name
+
+
+def test_no_two_classes_have_one_name():
+    files = [ROOT / name for name in tracked(*SOURCE) if name.endswith(".py")]
+    nodes = [node for file in files for node in ast.parse(file.read_bytes()).body]
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
+
+
+def public_functions():
+    for name in dir(tailrace):
+        if inspect.isclass(found := getattr(tailrace, name)):
+            methods = inspect.getmembers(found, inspect.isfunction)
+            yield from (method for name, method in methods if not name.startswith("_"))
+        else:
+            yield found
+
+
+def test_no_public_function_hides_its_keywords():
+    def hides(function):
+        parameters = inspect.signature(function).parameters.values()
+        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+    assert not list(filter(hides, public_functions()))
+
+
+def test_every_option_is_explained_in_a_sentence():
+    kinds = [function.settings for function in public_functions() if hasattr(function, "settings")]
+    kinds += [kind for command in all_commands() for kind in command.settings]
+    options = [option for kind in kinds for option in options_of(kind)]
+    assert not {(o.group, o.name) for o in options if not re.search(r"\w.*[.…]$", o.meaning)}

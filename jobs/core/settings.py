@@ -12,7 +12,7 @@ import inspect
 import sys
 import textwrap
 from collections.abc import Callable, Iterable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
 from itertools import pairwise
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -67,8 +67,8 @@ class Option:
     """What a field declares."""
 
     name: str
-    type: Any
-    default: Any  # MISSING if it must be given
+    type: Any = field(compare=False)
+    default: Any = field(compare=False)  # MISSING if it must be given
     keyword_only: bool
     meaning: str
     group: Any  # the class that declares it
@@ -86,15 +86,15 @@ def options_of(kind: Any) -> list[Option]:
 @functools.cache
 def _options_of(kind: Any) -> list[Option]:
     options = []
-    for field in fields(kind):
-        group = next(c for c in kind.__mro__ if field.name in inspect.get_annotations(c))
+    for declared in fields(kind):
+        group = next(c for c in kind.__mro__ if declared.name in inspect.get_annotations(c))
         options.append(
             Option(
-                name=field.name,
-                type=field.type,
-                default=field.default,
-                keyword_only=bool(field.kw_only),
-                meaning=_docstrings(group.__module__).get((group.__name__, field.name), ""),
+                name=declared.name,
+                type=declared.type,
+                default=declared.default,
+                keyword_only=bool(declared.kw_only),
+                meaning=_docstrings(group.__module__).get((group.__name__, declared.name), ""),
                 group=group,
             )
         )

@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import simple_parsing
@@ -27,22 +27,33 @@ class Section(NamedTuple):
 
 def sections(command: Command) -> Iterator[Section]:
     """The positional arguments, and then the flags of each group of settings."""
-    options, positional = command.options, command.positional_names
+    options, positional = typable_options(command), command.positional_names
     grouped = {"arguments": [options[name] for name in positional]}
     for option in options.values():
         if option.name not in positional:
-            grouped.setdefault(_title(option.group), []).append(option)
+            grouped.setdefault(title_of(option.group), []).append(option)
     for title, members in grouped.items():
-        fields = []
-        for option in members:
-            flag = command.flags.get(option.name) or _USUAL.get(option.name) or Flag()
-            if kind := flag.type or _typable(option.type):
-                fields.append(_field(option, flag, kind, positional=option.name in positional))
+        fields = [_field(o, _flag(command, o), positional=o.name in positional) for o in members]
         if fields:
             yield Section(title, make_dataclass("Arguments", fields, kw_only=True))
 
 
-def _title(group: type) -> str:
+def typable_options(command: Command) -> dict[str, Option]:
+    """The options that the command takes, less those whose values only Python can give."""
+    return {name: option for name, option in command.options.items() if _flag(command, option).type}
+
+
+def flag_name(option: Option) -> str:
+    name = (NEGATED if option.default is True else "") + option.name
+    return ("-" if len(name) == 1 else "--") + name.replace("_", "-")
+
+
+def _flag(command: Command, option: Option) -> Flag:
+    flag = command.flags.get(option.name) or _USUAL.get(option.name) or Flag()
+    return replace(flag, type=flag.type or _typable(option.type))
+
+
+def title_of(group: type) -> str:
     """The first line of the group's own docstring. A dataclass without one is given its fields."""
     text = inspect.getdoc(group) or ""
     if text.startswith(f"{group.__name__}("):
@@ -65,8 +76,8 @@ def _typable(kind: Any) -> Any:
     return None
 
 
-def _field(option: Option, flag: Flag, kind: Any, *, positional: bool) -> tuple[str, Any, Any]:
-    name, meaning = option.name, option.meaning
+def _field(option: Option, flag: Flag, *, positional: bool) -> tuple[str, Any, Any]:
+    name, meaning, kind = option.name, option.meaning, flag.type
     # The library would read this from the defaults, which it is not given.
     settings: dict[str, Any] = {"required": option.required}
     if positional:

@@ -54,6 +54,13 @@ def parse(argv: Sequence[str]) -> Call:
     return Call(run, typed, as_json)
 
 
+def all_commands() -> list[Command]:
+    names = [name for modules in HEADINGS.values() for name in modules]
+    names = [name for name in names if importlib.util.find_spec(f"tailrace.cli.{name}")]
+    modules = [importlib.import_module(f"tailrace.cli.{name}") for name in names]
+    return [command for module in modules for command in getattr(module, "COMMANDS", ())]
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="tailrace",

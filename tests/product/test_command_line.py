@@ -11,24 +11,15 @@ import sys
 import pytest
 
 import tailrace
-from tailrace.cli import stores
 from tailrace.cli.main import main
 from tailrace.cli.output import show
-from tailrace.cli.parser import make_parser
+from tailrace.cli.parser import all_commands, parse
 from tailrace.notebook import brief_traceback
 from tests.product.pages import ROOT
 
 STORE = str(ROOT / "tests/store/version_1/plain")
+RELEASED_FLAGS = json.loads((ROOT / "tests/product/released_flags.json").read_text())
 COMMAND = (sys.executable, "-m", "tailrace")
-
-
-def commands(parser):
-    """It, and every parser under it."""
-    yield parser
-    for action in parser._actions:
-        if isinstance(action.choices, dict):
-            for child in action.choices.values():
-                yield from commands(child)
 
 
 def refusal(capsys, *arguments):
@@ -43,30 +34,43 @@ def with_info(body, *arguments, **options):
     """The real process, with `body` in place of a job."""
     script = (
         "import os, signal, sys, threading, time, warnings\n"
-        "from tailrace.cli import main, stores\n"
-        f"def info(**_):\n    {body}\n"
-        "stores.info = info\n"
+        "from tailrace.cli import command, main, stores\n"
+        f"def info(typed):\n    {body}\n"
+        "stores.COMMANDS = [command.Command(name='info', summary='', run=info, settings=[])]\n"
         "sys.exit(main.main())"
     )
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-    command = [sys.executable, "-c", script, "info", "store", *arguments]
+    command = [sys.executable, "-c", script, "info", *arguments]
     return subprocess.run(command, timeout=60, **options)
 
 
-@pytest.mark.parametrize("parser", [*commands(make_parser())], ids=lambda parser: parser.prog)
-def test_help_fits_80_columns_and_explains_every_argument(parser, monkeypatch):
+@pytest.mark.parametrize("command", all_commands(), ids=lambda command: command.name)
+def test_help_fits_80_columns_and_has_each_flag(command, monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "80")
-    assert max(map(len, parser.format_help().splitlines())) <= 80
-    assert parser.description
-    bare = [a.dest for a in parser._actions if not a.help and not isinstance(a.choices, dict)]
-    assert not bare
+    with pytest.raises(SystemExit, match="0"):
+        main([*command.name.split(), "--help"])
+    shown = capsys.readouterr().out
+    assert max(map(len, shown.splitlines())) <= 80
+    assert command.summary in " ".join(shown.split())
+    assert set(RELEASED_FLAGS.get(command.name, "").split()) <= set(re.findall(r"-[-\w]+", shown))
+
+
+def test_only_what_is_typed_reaches_the_job():
+    line = "capture --chat m d s --sample 3 --template {question}\\nA: --vllm-options {} --json"
+    _, typed, as_json = parse(line.split())
+    assert as_json and typed == {"model": "m", "data": "d", "path": "s"} | {
+        "chat": True,
+        "sample": 3,
+        "template": "{question}\nA:",
+        "vllm_options": {},
+    }
+    typed = parse(["sae", "train", "a", "b", "--no-splice", "-k", "4"]).typed
+    assert typed == {"source": "a", "out": "b", "splice": False, "k": 4}
 
 
 def test_no_arguments_and_version(capsys):
     shown = refusal(capsys)
-    for parser in commands(make_parser()):
-        if len(words := parser.prog.split()) == 2:
-            assert f"\n  {words[1]} " in shown
+    assert all(f"\n  {command.name.split()[0]} " in shown for command in all_commands())
     assert "encode" in refusal(capsys, "sae")
     with pytest.raises(SystemExit) as stop:
         main(["--version"])
@@ -89,6 +93,8 @@ def test_no_arguments_and_version(capsys):
         ("capture m d s --adapter=", "--adapter: it is empty."),
         ("capture m d", "required: STORE"),
         ("capture m d s --sample ten", "--sample: invalid int value: 'ten'"),
+        ("capture m d s --adapter", "--adapter: expected one argument"),
+        ("capture m d s --vllm-options {a}", "--vllm-options: write it as JSON"),
         ("info s --\x1b[2J", r"no option --\x1b[2J."),
     ],
 )
@@ -145,13 +151,11 @@ def test_ctrl_c_does_not_wait_for_threads_and_says_how_to_resume():
     assert done.stderr == "\ntailrace: stopped. Run the same command again to resume.\n"
 
 
-def test_a_mistake_is_a_message_and_a_bug_is_not(monkeypatch, capsys, tmp_path):
+def test_a_mistake_is_a_message_and_a_bug_is_not(capsys, tmp_path):
     assert main(["info", str(tmp_path / "no\x1b[2J"), "--json"]) == 1
     printed = capsys.readouterr()
     assert not printed.out and r"no\x1b[2J" in printed.err and len(printed.err.splitlines()) <= 2
-    monkeypatch.setattr(stores, "info", lambda **_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        main(["info", STORE])
+    assert "Traceback" in with_info("1 / 0").stderr
 
 
 def test_a_notebook_shows_the_users_line_and_the_message(tmp_path):
@@ -196,3 +200,8 @@ def test_no_number_is_broken_at_any_width(columns, capsys, monkeypatch):
         (line,) = (line for line in lines if f"{i}.500 ({i}.250–{i}.750)" in line)
         assert line.split()[0] == "12"
     assert "".join(lines).count("[bold]") == 3
+
+
+def test_a_share_that_is_nearly_whole_is_not_shown_as_whole(capsys, monkeypatch):
+    rows = [{"layer": 1, "accuracy": 1.0, "low": 0.9997, "high": 1.0}]
+    assert printed(rows, capsys, monkeypatch)[-1].endswith("1.000 (0.9997–1.000)")

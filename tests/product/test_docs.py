@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 
 import tailrace
+from tailrace.cli import reference
 from tailrace.cli.main import main
 from tailrace.cli.parser import parse
 from tailrace.jobs.core import figures
@@ -116,6 +117,11 @@ def test_links_resolve(page):
             target = page.parent / name if name else page
             assert target.exists(), link
             assert not anchor or anchor in pages.anchors(target), link
+
+
+def test_the_reference_is_up_to_date():
+    written = (ROOT / "docs/reference.md").read_text("utf-8")
+    assert written == reference.page() + "\n", "run `make reference`"
 
 
 def test_the_readme_lists_every_page():

@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -148,3 +149,15 @@ def test_top_examples_show_the_token_in_its_own_text(store, model, tmp_path, cap
         shown = example["before"] + example["token"] + example["after"]
         assert shown in f"<s>{item['prompt']}{answer}"
     assert main(["sae", "top", store.path, str(N)]) == 1
+
+
+def test_a_released_autoencoder_and_its_codes_open_and_are_reused(tmp_path):
+    released = shutil.copytree(Path(__file__).parent / "version_1", tmp_path / "released")
+    store = tailrace.open(Path(__file__).parents[1] / "store/version_1/plain")
+    sae, before = tailrace.load_sae(released / "layer_3"), sorted(released.rglob("*"))
+    stored = tailrace.features(store, sae=sae, out=released / "codes")
+    np.testing.assert_allclose(stored.read().toarray(), sae.encode_dense(store.read(3)), rtol=1e-4)
+    expected = pytest.approx(*json.loads((released / "summary.json").read_text()))
+    for out in (released / "codes", tmp_path / "again"):
+        assert encode_sae(store, sae, out=out).summary.to_pylist() == [expected]
+    assert sorted(released.rglob("*")) == before
