@@ -4,7 +4,9 @@ import importlib
 import sys
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+from tailrace.jobs.core.version import VERSION
+
+__version__ = VERSION
 
 # Imported on first use, so that `tailrace --help` and `tailrace info` need no torch.
 _MODULES = {
@@ -38,6 +40,7 @@ _MODULES = {
     "evaluate": "jobs.papers.mechelk.evaluate.job",
     "quirky": "jobs.papers.mechelk.quirky.job",
     "plan": "jobs.plan.job",
+    "doctor": "jobs.doctor.job",
 }
 
 if TYPE_CHECKING:  # the same names, for editors and type checkers
@@ -50,6 +53,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.jobs.core.result import Result as Result
     from tailrace.jobs.core.store import Store as Store
     from tailrace.jobs.core.store import open as open
+    from tailrace.jobs.doctor.job import doctor as doctor
     from tailrace.jobs.lens.logit_lens import lens as lens
     from tailrace.jobs.lens.tuned_lens import train_lens as train_lens
     from tailrace.jobs.papers.mechelk.audit import audit as audit

@@ -23,6 +23,8 @@ SOURCE = ("tailrace", "jobs", "engine", "store", "kernels")
 # What is not a dependency, and the files that may import it.
 ONLY_IN = {
     "cupy": "_cuda.py",  # the gpu extra
+    "liger_kernel": "kernels/",  # the gpu extra
+    "hf_xet": "hub.py",  # comes with huggingface_hub, wherever the hub uses it
     "triton": "_triton.py",  # comes with torch's CUDA build
     "vllm": "engine/vllm/",  # the vllm extra
     "ml_dtypes": "zarr_bfloat16.py",  # for those who read a store with zarr-python
@@ -76,7 +78,8 @@ def test_the_pinned_versions_meet_the_requirements():
 
 def test_every_public_name_is_there_and_type_checkers_see_the_same_one():
     declared = [name for name in imported(ROOT / "tailrace/__init__.py") if "tailrace." in name]
-    seen = dict(reversed(name.rsplit(".", 1)) for name in declared if ".notebook." not in name)
+    declared = [name for name in declared if not name.endswith((".adapt", ".VERSION"))]
+    seen = dict(reversed(name.rsplit(".", 1)) for name in declared)
     assert seen.keys() == set(dir(tailrace)) == set(tailrace.__all__)
     for name, module in seen.items():
         found = getattr(tailrace, name)

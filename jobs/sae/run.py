@@ -31,7 +31,7 @@ SAVE_SECONDS = 20.0
 _SAVING_SHARE = 0.05  # of the time, at most
 
 
-class _Batch(NamedTuple):
+class _TrainingBatch(NamedTuple):
     step: int
     buffer: dict[int, Tensor]  # by layer
     rows: Tensor  # this step's places in the buffer
@@ -116,7 +116,7 @@ class TrainingRun:
         draft.replace(self.saved(layer))  # the folder appears whole
         shutil.rmtree(self.work / str(layer), ignore_errors=True)
 
-    def _batches(self, layers: Sequence[int], start: int) -> Iterator[_Batch]:
+    def _batches(self, layers: Sequence[int], start: int) -> Iterator[_TrainingBatch]:
         """Every batch of the buffer's fill that holds step `start`, and of the later ones."""
         buffer: dict[int, Tensor] = {}
         held = None
@@ -131,7 +131,7 @@ class TrainingRun:
             rng = np.random.default_rng([self.schedule.config.seed, 1, current.steps.start])
             batches = np.array_split(rng.permutation(size), len(current.steps))
             for step, rows in zip(current.steps, batches, strict=True):
-                yield _Batch(step, buffer, torch.from_numpy(rows))
+                yield _TrainingBatch(step, buffer, torch.from_numpy(rows))
 
     def _fill(
         self, buffer: dict[int, Tensor], current: BufferFill, layers: Sequence[int], size: int

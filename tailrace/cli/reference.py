@@ -26,7 +26,7 @@ Every command also takes `--json`, which prints one JSON object and nothing else
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _Topic:
     """A public function, a command, or the two together."""
 
     name: str
@@ -58,7 +58,7 @@ def _declared(group: type) -> list[Option]:
     return [option for option in options_of(group) if option.group is group]
 
 
-def _entries() -> list[_Entry]:
+def _entries() -> list[_Topic]:
     functions = {name: getattr(tailrace, name) for name in dir(tailrace)}
     for owner in (tailrace.Model, tailrace.Store, Probe, Features):
         functions |= {f"{owner.__name__}.{name}": x for name, x in vars(owner).items()}
@@ -67,11 +67,11 @@ def _entries() -> list[_Entry]:
     for command in all_commands():
         names = [name for name, x in functions.items() if x.settings in command.settings]
         function = functions.pop(names[0]) if len(names) == 1 else None
-        entries.append(_Entry(names[0] if function else command.name, function, command))
-    return entries + [_Entry(name, function, None) for name, function in functions.items()]
+        entries.append(_Topic(names[0] if function else command.name, function, command))
+    return entries + [_Topic(name, function, None) for name, function in functions.items()]
 
 
-def _section(entry: _Entry, shared: list[type]) -> Iterator[str]:
+def _section(entry: _Topic, shared: list[type]) -> Iterator[str]:
     yield f"## {entry.name}"
     calls = []
     if entry.function:
