@@ -49,7 +49,7 @@ class Side:
 
     def create_store(self):
         store = Store.create(
-            self.folder, **arguments(self.n_rows, D_MODEL, "bfloat16", window_rows=self.shard_rows)
+            self.folder, **arguments(self.n_rows, D_MODEL, "bfloat16", shard_rows=self.shard_rows)
         )
         store.add_layers(range(LAYERS))
         return store

@@ -44,7 +44,7 @@ def build(folder, gb, d_model):
     """One bfloat16 layer whose rows begin with their own number."""
     shard_rows = SHARD_BYTES // (2 * d_model) // 64 * 64
     n_rows = int(gb * 1e9 / (2 * d_model))
-    keywords = arguments(1, d_model, "bfloat16", window_rows=shard_rows)
+    keywords = arguments(1, d_model, "bfloat16", shard_rows=shard_rows)
     rows = keywords["rows"].take(np.zeros(n_rows, int))
     store = Store.create(folder, **keywords | {"n_rows": n_rows, "rows": rows})
     store.add_layers([0])

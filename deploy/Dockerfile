@@ -9,7 +9,9 @@ RUN apt-get update \
 
 COPY . /src
 # ray[default] has the job server that KubeRay submits to. Keep its version that of rayjob.yaml.
-RUN pip install --no-cache-dir "/src[gpu]" "ray[default]==2.61.0" && rm -rf /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt \
+    "/src[gpu]" "ray[default]==2.61.0" \
+    && rm -rf /src
 
 RUN useradd --create-home --uid 1000 tailrace
 USER 1000

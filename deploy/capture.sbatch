@@ -1,11 +1,19 @@
 #!/bin/bash
 # A capture on two nodes that have no internet. It requeues itself on SIGTERM, and then resumes.
 #
-#   hf download meta-llama/Meta-Llama-3-70B --exclude 'original/*'    # on a login node
+# Run it on a login node, with Tailrace's environment active. It downloads the model and the data,
+# and then submits itself:
+#
+#   bash deploy/capture.sbatch meta-llama/Meta-Llama-3-70B mmlu/test runs/70b [OPTIONS]
+#
+# Or take those steps yourself:
+#
+#   hf download meta-llama/Meta-Llama-3-70B --exclude 'original/*'
+#   hf download cais/mmlu --repo-type dataset --include 'all/*'
 #   sbatch deploy/capture.sbatch meta-llama/Meta-Llama-3-70B mmlu/test runs/70b [OPTIONS]
 #
-# Submit it with Tailrace's environment active. That, the model cache, the data and the store must
-# be on a file system that both nodes see.
+# The environment, the hub's cache, the data and the store must be on a file system that both nodes
+# see. The store may also be on s3://.
 #
 #SBATCH --job-name=tailrace
 #SBATCH --nodes=2
@@ -19,7 +27,18 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-export HF_HUB_OFFLINE=1 HF_HOME="${HF_HOME:-$HOME/.cache/huggingface}"
+# Ray's processes get a home of their own below, so they are told where the user's files are.
+export HF_HOME="${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}"
+export AWS_CONFIG_FILE="${AWS_CONFIG_FILE:-$HOME/.aws/config}"
+export AWS_SHARED_CREDENTIALS_FILE="${AWS_SHARED_CREDENTIALS_FILE:-$HOME/.aws/credentials}"
+
+if [[ -z ${SLURM_JOB_ID:-} ]]; then
+    # `plan` reads all that the capture will: the data, its examples, the tokenizer and any adapter.
+    tailrace plan "${@:1:2}" "${@:4}" --gpus 8 --download
+    exec sbatch "$0" "$@"
+fi
+
+export HF_HUB_OFFLINE=1
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=off RAY_AUTH_MODE=token
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN

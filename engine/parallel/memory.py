@@ -8,7 +8,6 @@ import torch
 
 from tailrace.engine.models.build import empty_model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.devices import free_bytes as free_bytes
 
 # Past these, a batch is no faster: a CPU's falls out of cache, and a GPU is already full.
 _MAX_BATCH_ROWS = {"cpu": 2048, "cuda": 16384}
@@ -179,6 +178,11 @@ class Arrangement:
     @property
     def n_devices(self) -> int:
         return len(self.stages) * self.replicas
+
+    def device_bytes(self, output_bytes: int) -> int:
+        """The most that one device holds, in a job whose outputs come to `output_bytes` in all."""
+        outputs = min(self.budget.output_bytes, output_bytes // len(self.stages))
+        return self.budget.peak_bytes + outputs
 
 
 def _request_size(batch_rows: int, output_bytes: int, device: str) -> RequestSize:

@@ -29,7 +29,7 @@ class Worker:
             1, initializer=torch.set_num_threads, initargs=(threads,)
         )
         self._turn = threading.Condition()
-        self._next_ticket = 0
+        self.next_ticket = 0
         self._in_step = threading.Lock()
 
     def ping(self) -> None:
@@ -46,9 +46,9 @@ class Worker:
         """This stage's part of each plan's output, once the sinks have returned."""
         plans: list[Plan] = unpack(packed)
         with self._turn:
-            self._turn.wait_for(lambda: self._next_ticket == ticket)
+            self._turn.wait_for(lambda: self.next_ticket == ticket)
             computing = self._computer.submit(self._compute, plans)
-            self._next_ticket += 1
+            self.next_ticket += 1
             self._turn.notify_all()
         return [out.result() if isinstance(out, Delivery) else out for out in computing.result()]
 

@@ -1,11 +1,21 @@
 """A plan's token tree as vLLM runs it: one prompt for each leaf."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from tailrace.engine.request import Ints
 from tailrace.engine.tree.plan import Plan
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one leaf's prompt, as they lie in one of vLLM's batches."""
+
+    leaf: int
+    position: int  # of the first, in the prompt
+    row: int  # of the first, in the batch
+    length: int
 
 
 class Branches:
@@ -31,8 +41,8 @@ class Branches:
             tokens = tokens[:shared] + self.plan.tokens[start:stop].tolist()
             yield tokens, shared + int(self.wanted[start:stop].argmax())
 
-    def rows(self, chunks: list[tuple[int, int, int, int]]) -> Ints:
-        """Each node's row in a batch, or -1. A chunk is (leaf, position, row, length)."""
+    def rows(self, chunks: list[Chunk]) -> Ints:
+        """Each node's row in a batch, or -1."""
         rows = np.full(len(self.wanted), -1)
         for leaf, position, row, length in chunks:
             start = self.starts[leaf]

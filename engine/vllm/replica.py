@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,8 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.plan import Plan, Planner
+from tailrace.engine.vllm.errors import NO_EDITS
 from tailrace.engine.vllm.plan import Branches
-from tailrace.engine.vllm.settings import NO_EDITS, VllmSettings
 from tailrace.engine.vllm.worker import Extension, parse_name, prompt_name
 from tailrace.kernels.log_probs import vocabulary_logits
 
@@ -43,7 +44,8 @@ class Launch:
     checkpoint: Checkpoint
     dtype: torch.dtype
     device_type: str
-    settings: VllmSettings
+    vllm_options: Mapping[str, Any]
+    tensor_parallel: int = 1
     stages: int = 1
     memory: int | None = None  # for each device
     threads: int = 1  # for each worker
@@ -51,7 +53,7 @@ class Launch:
 
     @property
     def n_workers(self) -> int:
-        return self.stages * self.settings.tensor_parallel
+        return self.stages * self.tensor_parallel
 
     def plan(self, request: Request) -> Plan:
         """The native engine's plan. Batching and caching are left to vLLM."""
@@ -71,6 +73,7 @@ class VllmReplica:
         os.environ.update(_environment(launch))
         torch.set_num_threads(launch.threads)
         self.llm = _start(launch)
+        launch.checkpoint.require_unchanged()
         self.engine = self.llm.llm_engine
         self.engine.collective_rpc("tailrace_attach", args=(launch.checkpoint.depth,))
 
@@ -137,7 +140,7 @@ class VllmReplica:
     def _step(self) -> None:
         for output in self.engine.step():
             if output.finished and (place := parse_name(output.request_id)):
-                self._unfinished[place[0]] -= 1
+                self._unfinished[place.key] -= 1
 
     def _call(self, *arguments: Any) -> list[Any]:
         return list(self.engine.collective_rpc("tailrace_call", args=arguments))
@@ -182,7 +185,7 @@ def _start(launch: Launch) -> Any:
     options = {
         "max_model_len": -1,  # the model's context, or as much of it as there is memory for
         **_memory(launch, current_platform.get_device_total_memory()),
-        **launch.settings.vllm_options,
+        **launch.vllm_options,
     }
     return LLM(
         str(launch.checkpoint.download()),  # a folder, so that vLLM never asks the hub
@@ -193,7 +196,7 @@ def _start(launch: Launch) -> Any:
         trust_remote_code=False,
         skip_tokenizer_init=True,
         enforce_eager=True,  # a compiled graph skips the hooks
-        tensor_parallel_size=launch.settings.tensor_parallel,
+        tensor_parallel_size=launch.tensor_parallel,
         pipeline_parallel_size=launch.stages,
         distributed_executor_backend="mp" if launch.n_workers > 1 else "uni",
         worker_extension_cls=f"{Extension.__module__}.Extension",

@@ -8,7 +8,7 @@ import re
 import tempfile
 import traceback
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 import ray
@@ -22,19 +22,24 @@ from tailrace.engine.parallel.memory import RequestSize
 from tailrace.engine.parallel.placement import Placement, parse_bytes
 from tailrace.engine.request import Output, Request
 from tailrace.engine.vllm.replica import PLANS_AT_ONCE, Launch, VllmReplica
-from tailrace.engine.vllm.settings import VllmSettings
 from tailrace.engine.vllm.worker import is_from_sink
 
 _STOP_S = 5.0
 
 
 class VllmSchedule:
+    """Replicas take requests in turn, and each has a few under way so that its batches are full."""
+
     def __init__(
-        self, checkpoint: Checkpoint, placement: Placement, settings: VllmSettings
+        self,
+        checkpoint: Checkpoint,
+        placement: Placement,
+        tensor_parallel: int,
+        options: Mapping[str, Any],
     ) -> None:
         self.address, self.device = placement.address, torch.device("cpu")
         self.request_size = RequestSize()  # vLLM fills its batches from several requests
-        self.launch, self.n_replicas = _arrange(checkpoint, placement, settings)
+        self.launch, self.n_replicas = _arrange(checkpoint, placement, tensor_parallel, options)
         self.actors: list[Any] = []
         self._start()
 
@@ -161,10 +166,10 @@ class _Host:
 
 
 def _arrange(
-    checkpoint: Checkpoint, placement: Placement, settings: VllmSettings
+    checkpoint: Checkpoint, placement: Placement, tensor_parallel: int, options: Mapping[str, Any]
 ) -> tuple[Launch, int]:
     """How to start a replica, and how many: by default as many as the GPUs hold."""
-    stages, split = placement.stages or 1, settings.tensor_parallel
+    stages, split = placement.stages or 1, tensor_parallel
     kind, index = placement.device_type(), torch.device(placement.device or "cpu").index
     cluster.connect(placement.address)
     nodes, gpu = cluster.nodes(), None
@@ -186,7 +191,8 @@ def _arrange(
         checkpoint=checkpoint,
         dtype=placement.precision(checkpoint),
         device_type=kind,
-        settings=settings,
+        vllm_options=options,
+        tensor_parallel=tensor_parallel,
         stages=stages,
         memory=None if placement.memory is None else parse_bytes(placement.memory),
         threads=max(1, min(sum(cores) // replicas, *cores) // (stages * split)),

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tailrace.engine.errors import ModelError
-from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.placement import Placement
-from tailrace.engine.parallel.schedule import Schedule
+from tailrace.engine.vllm.errors import NO_EDITS
+
+if TYPE_CHECKING:
+    from tailrace.engine.models.checkpoint import Checkpoint
+    from tailrace.engine.parallel.placement import Placement
+    from tailrace.engine.parallel.schedule import Schedule
 
 TESTED = "0.36"  # the `vllm` extra has the same bounds
-NO_EDITS = "vLLM cannot edit residuals or take gradients. Use --backend native for this."
 _INSTALL = "In Tailrace's folder, and best in a new environment, run: pip install '.[vllm]'"
 # Only settings of speed and memory: a store would not know of one that changed its values.
 _OPTIONS = (
@@ -49,6 +51,7 @@ class VllmSettings:
     def of(
         cls, backend: str, tensor_parallel: int | None, options: Mapping[str, Any] | None
     ) -> Self | None:
+        """The settings that these options give, or None for the native back end."""
         if backend == "vllm":
             split = 1 if tensor_parallel is None else tensor_parallel
             return cls(tensor_parallel=split, vllm_options=options or {})
@@ -59,6 +62,7 @@ class VllmSettings:
         return None
 
     def check_runs(self, *, edited: bool = False) -> None:
+        """Refuse edits, and an environment that lacks the tested version of vLLM."""
         if edited:
             raise ModelError(NO_EDITS)
         try:
@@ -68,14 +72,15 @@ class VllmSettings:
         if not found.startswith(f"{TESTED}."):
             raise ModelError(f"vLLM {found} is untested: Tailrace needs {TESTED}.\n{_INSTALL}")
 
-    def schedule(self, checkpoint: Checkpoint, placement: Placement) -> Schedule:
+    def schedule(self, checkpoint: "Checkpoint", placement: "Placement") -> "Schedule":
+        """Start vLLM, unless it cannot run this model."""
         self._check_model(checkpoint, placement.stages or 1)
         self.check_runs()
         from tailrace.engine.vllm.schedule import VllmSchedule  # Ray is slow to import
 
-        return VllmSchedule(checkpoint, placement, self)
+        return VllmSchedule(checkpoint, placement, self.tensor_parallel, self.vllm_options)
 
-    def _check_model(self, checkpoint: Checkpoint, stages: int) -> None:
+    def _check_model(self, checkpoint: "Checkpoint", stages: int) -> None:
         name, heads = checkpoint.name, checkpoint.config.num_attention_heads
         if checkpoint.adapter:
             raise ModelError(

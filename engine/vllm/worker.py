@@ -6,7 +6,7 @@ from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +15,17 @@ from torch import Tensor, nn
 from tailrace.engine.errors import ModelError
 from tailrace.engine.request import Ints, Output
 from tailrace.engine.tree.plan import Plan
-from tailrace.engine.vllm.plan import Branches
+from tailrace.engine.vllm.plan import Branches, Chunk
 
 _LOGIT_ROWS = 256  # at a time: vLLM leaves room for about that many
 _SINK_NOTE = "In the sink of a vLLM worker:"
+
+
+class PromptPlace(NamedTuple):
+    """Which plan one of vLLM's prompts belongs to, and which of its leaves it is."""
+
+    key: int
+    leaf: int
 
 
 class Extension:
@@ -27,13 +34,13 @@ class Extension:
     model_runner: Any
 
     def tailrace_attach(self, depth: int) -> None:
-        self._tailrace = Recorder(self.model_runner, depth)
+        self._tailrace = RowRecorder(self.model_runner, depth)
 
     def tailrace_call(self, method: str, *arguments: Any) -> Any:
         return getattr(self._tailrace, method)(*arguments)
 
 
-class Recorder:
+class RowRecorder:
     """Follows the plans that are open through whatever batches vLLM's scheduler makes."""
 
     def __init__(self, runner: Any, depth: int) -> None:
@@ -41,8 +48,8 @@ class Recorder:
         from vllm.model_executor.models.utils import PPMissingLayer
 
         self.model, self.device = runner.get_model(), runner.device
-        self.open_plans: dict[int, Recording] = {}
-        self.in_batch: list[Recording] = []
+        self.open_plans: dict[int, PlanRecording] = {}
+        self.in_batch: list[PlanRecording] = []
         self.writer = ThreadPoolExecutor(1)
         self.writing: dict[int, Future[Output]] = {}
 
@@ -66,7 +73,7 @@ class Recorder:
         runner.prepare_inputs = partial(self._prepare_inputs, runner.prepare_inputs)
 
     def open(self, key: int, packed: bytes) -> None:
-        self.open_plans[key] = Recording(pickle.loads(packed), self.device)
+        self.open_plans[key] = PlanRecording(pickle.loads(packed), self.device)
 
     def close(self, key: int) -> None:
         """vLLM has run all of the plan's prompts: start handing the rows to its sink."""
@@ -97,7 +104,7 @@ class Recorder:
             strict=False,
         ):
             if place := parse_name(name):
-                chunks[place[0]].append((place[1], position, row, length))
+                chunks[place.key].append(Chunk(place.leaf, position, row, length))
         self.in_batch = [self.open_plans[key] for key in chunks]
         for key, own in chunks.items():
             self.open_plans[key].locate(own)
@@ -123,7 +130,7 @@ class Recorder:
                     recording.predict(part, logits.float())
 
 
-class Recording:
+class PlanRecording:
     """One worker's part of one plan's output, filled in batch by batch, on the device."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
@@ -135,7 +142,7 @@ class Recording:
     def tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).to(self.device, non_blocking=True)
 
-    def locate(self, chunks: list[tuple[int, int, int, int]]) -> None:
+    def locate(self, chunks: list[Chunk]) -> None:
         plan, rows = self.plan, self.branches.rows(chunks)
         rows[~self.missing] = -1  # a pre-empted prompt is computed twice, and must count once
         self.missing[rows >= 0] = False
@@ -210,9 +217,9 @@ def prompt_name(key: int, leaf: int) -> str:
     return f"tailrace-{key}-{leaf}"
 
 
-def parse_name(name: str) -> tuple[int, int] | None:
+def parse_name(name: str) -> PromptPlace | None:
     """The plan and the leaf, if the prompt is one of ours. vLLM adds a random ending."""
     if not name.startswith("tailrace-"):
         return None
     _, key, leaf, *_ = name.split("-")
-    return int(key), int(leaf)
+    return PromptPlace(int(key), int(leaf))

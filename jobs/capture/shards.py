@@ -76,8 +76,7 @@ class _ShardRequests:
         if depth in store.layers and rows.choices.sizes.any():
             self.scores = store.results("scores", {})
             self.unscored = set(range(store.n_shards)) - self.scores.committed()
-        ends_on_prompt = not (rows.cloze or rows.pooled or store.identity["tokens"] == "assistant")
-        self.by_logits = ends_on_prompt and bool((rows.answers.sizes == 1).all())
+        self.by_logits = bool(self.unscored) and store.score_kind == "logit"
 
     def group(self, shards: Iterable[int], size: RequestSize) -> Iterator[range]:
         """Runs of consecutive shards that lack the same things, each as large as `size` asks."""

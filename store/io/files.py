@@ -3,10 +3,12 @@
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import quote, unquote
@@ -16,7 +18,6 @@ from tailrace.store.errors import StoreError
 from tailrace.store.io.interface import Content, Files, read_only
 from tailrace.store.io.location import Location
 from tailrace.store.io.readers import DIRECT, IOV_MAX, LocalReader, Reader
-from tailrace.store.threads import ahead
 
 __all__ = [
     "PARTIAL",
@@ -152,7 +153,20 @@ class LocalFiles:
 
 
 def _side_by_side(fn: Callable[[A], None], arguments: Sequence[A]) -> None:
-    list(ahead(fn, arguments, _WRITE_THREADS))
+    """Call `fn` on each argument, and raise an error only once all the calls have ended."""
+    if len(arguments) == 1:
+        fn(*arguments)
+        return
+    calls = [_write_pool(os.getpid()).submit(fn, argument) for argument in arguments]
+    wait(calls)
+    for call in calls:
+        call.result()
+
+
+@functools.lru_cache(maxsize=1)
+def _write_pool(pid: int) -> ThreadPoolExecutor:
+    """One for each process, since a fork inherits no threads, and for all of its writers."""
+    return ThreadPoolExecutor(_WRITE_THREADS, "tailrace-files")
 
 
 def _write(path: Path, content: Content) -> None:

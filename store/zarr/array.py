@@ -37,22 +37,11 @@ class Array:
     name: str  # within the group, such as resid/12
     shape: tuple[int, ...]
     dtype: str
-    shard_rows: int = 0
-    window_rows: int = 0
+    shard_rows: int
     chunk_rows: int
     compression: str | None
     checksum: str  # the store's
     cache: bool = True  # whether reads go through the page cache
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "shard_rows", self.shard_rows or self.window_rows)
-
-    @property
-    def n_windows(self) -> int:
-        return self.n_shards
-
-    def window(self, index: int) -> range:
-        return self.shard_range(index)
 
     @property
     def folder(self) -> str:

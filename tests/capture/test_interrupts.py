@@ -64,7 +64,7 @@ def whole(checkpoint, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "calls", "options"),
     [
-        ("engine.models.hub.file_sha256", 0, []),
+        ("engine.models.hub.ModelFiles.sha256", 0, []),
         ("engine.models.weights.Weights.run_block", 40, []),
         ("jobs.core.store.Store.write", 2, []),
         ("engine.parallel.streaming.StreamedWeights.read", 10, ["--memory", "200KiB"]),

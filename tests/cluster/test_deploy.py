@@ -13,8 +13,7 @@ import pytest
 import yaml
 from ray.scripts.scripts import start
 
-from tailrace.cli import capture
-from tailrace.cli.main import main
+from tailrace.cli.parser import parse
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SCRIPT = DEPLOY / "capture.sbatch"
@@ -24,23 +23,44 @@ STAND_INS = {
     "squeue": 'echo "$STATE"',
     "getent": 'echo "$2 STREAM"',
     "srun": 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"',
-    "ray": 'echo $$ >> "$CALLS.pids"; exec sleep 60',
+    "ray": 'env > "$CALLS.env$$"; echo $$ >> "$CALLS.pids"; exec sleep 60',
+    "sbatch": "",
     "python": "sleep 0.2; echo made-up-token",
     "tailrace": '[ -z "$EXIT" ] || exit "$EXIT"; echo $$ >> "$CALLS.pids"; exec sleep 60',
 }
 
 
-@pytest.fixture
-def options_of(monkeypatch):
-    """What the real command line makes of a capture's arguments."""
+def options_of(arguments):
+    """What the real command line makes of a command's arguments."""
+    _, typed, _ = parse(arguments)
+    return typed
 
-    def parse(arguments):
-        seen = {}
-        monkeypatch.setattr(capture, "capture", lambda **options: seen.update(options) or {})
-        assert main(arguments) == 0
-        return seen
 
-    return parse
+def stand_ins(folder):
+    """The environment in which the stand-ins are found, and log their calls in `folder`/calls."""
+    (folder / "calls").touch()
+    for name, body in STAND_INS.items():
+        (folder / name).write_text(f'#!/bin/sh\necho {name} "$@" >> "$CALLS"\n{body}\n')
+        (folder / name).chmod(0o755)
+    path = f"{folder}:{os.environ['PATH']}"
+    return {"CALLS": str(folder / "calls"), "HOME": str(folder), "PATH": path}
+
+
+@pytest.mark.parametrize("exit_code", ["0", "1"])
+def test_on_a_login_node_the_script_downloads_and_only_then_submits(tmp_path, exit_code):
+    arguments = ["model", "mmlu/test", "store", "--shots", "5", "--revision", "v2"]
+    environment = stand_ins(tmp_path) | {"EXIT": exit_code}
+    done = subprocess.run(["bash", SCRIPT, *arguments], env=environment)
+    assert done.returncode == int(exit_code)
+    plan, *submitted = map(str.split, (tmp_path / "calls").read_text().splitlines())
+    wanted = {"model": "model", "data": "mmlu/test", "shots": 5, "revision": "v2", "download": True}
+    assert wanted.items() <= options_of(plan[1:]).items()
+    assert submitted == ([["sbatch", str(SCRIPT), *arguments]] if exit_code == "0" else [])
+
+
+def test_the_image_installs_the_pinned_versions():
+    assert "--constraint /src/constraints.txt" in (DEPLOY / "Dockerfile").read_text()
+    assert "!constraints.txt" in (DEPLOY / "Dockerfile.dockerignore").read_text().split()
 
 
 def test_the_slurm_script_passes_shellcheck():
@@ -56,19 +76,13 @@ def test_the_slurm_script_passes_shellcheck():
         ("RUNNING", "1", False),
     ],
 )
-def test_the_slurm_script_requeues_only_when_preempted(
-    tmp_path, options_of, state, exit_code, requeued
-):
+def test_the_slurm_script_requeues_only_when_preempted(tmp_path, state, exit_code, requeued):
     log = tmp_path / "calls"
-    log.touch()
-    for name, body in STAND_INS.items():
-        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >> "$CALLS"\n{body}\n')
-        (tmp_path / name).chmod(0o755)
     slurm = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_CPUS_PER_TASK": "2"}
-    own = {"CALLS": str(log), "STATE": state, "EXIT": exit_code, "HOME": str(tmp_path)}
+    environment = stand_ins(tmp_path) | slurm | {"STATE": state, "EXIT": exit_code}
     job = subprocess.Popen(
         ["bash", SCRIPT, "model", "data", "store", "--layers", "even:10"],
-        env=slurm | own | {"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+        env=environment,
     )
     if not exit_code:
         while "tailrace capture" not in log.read_text() and job.poll() is None:
@@ -83,12 +97,16 @@ def test_the_slurm_script_requeues_only_when_preempted(
     assert options_of(command)["address"] == worker["address"] == f"127.0.0.1:{head['port']}"
     assert (head["head"], worker["node_ip_address"]) == (True, "127.0.0.2")
     assert not Path(head["temp_dir"]).exists()
+    for seen in (file.read_text().split() for file in tmp_path.glob("calls.env*")):
+        assert f"HOME={tmp_path}" not in seen
+        assert f"AWS_SHARED_CREDENTIALS_FILE={tmp_path}/.aws/credentials" in seen
+        assert f"AWS_CONFIG_FILE={tmp_path}/.aws/config" in seen
     assert not any(
         Path("/proc", pid).exists() for pid in (tmp_path / "calls.pids").read_text().split()
     )
 
 
-def test_the_ray_job_has_valid_pods_and_a_valid_command(options_of):
+def test_the_ray_job_has_valid_pods_and_a_valid_command():
     spec = yaml.safe_load((DEPLOY / "rayjob.yaml").read_text())["spec"]
     ray_cluster = spec["rayClusterSpec"]
     (workers,) = ray_cluster["workerGroupSpecs"]

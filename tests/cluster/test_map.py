@@ -93,7 +93,7 @@ def test_out_leaves_the_store_untouched(store, tmp_path):
         (lambda rows, x: {"a": rows, "b": rows[:1]}, "one length"),
         (lambda rows, x: object(), "cannot be saved"),
         (lambda rows, x: x[:, : 1 + int(rows[0])], "differ in type or shape"),
-        ("norm", "takes a function"),
+        ("norm", "use a function"),
     ],
 )
 def test_what_cannot_be_saved_is_explained(store, fn, message):

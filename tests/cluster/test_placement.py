@@ -73,15 +73,15 @@ def test_sizes_as_people_write_them():
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_stage_reads_its_own_weights_and_they_are_counted_right(checkpoint, family):
+def test_a_stage_holds_its_own_weights_and_they_are_counted_right(checkpoint, family):
     model = tailrace.load(checkpoint(family), device="cpu")
     sizes, eager = Sizes.of(model.checkpoint), load_eager(checkpoint(family))
     uncounted = sum(x.numel() for x in eager.parameters()) - sizes.weights(range(DEPTH + 1))
     assert uncounted in (D_MODEL, 2 * D_MODEL)  # the final norm
-    read, tensor = [], model.checkpoint.tensor
-    model.checkpoint.tensor = lambda *args: read.append(tensor(*args)) or read[-1]
-    Stage(model.checkpoint, range(2, 4), torch.device("cpu"), torch.float32)
-    assert sum(x.numel() for x in read) == sizes.weights(range(2, 4))
+    stage = Stage(model.checkpoint, range(2, 4), torch.device("cpu"), torch.float32)
+    blocks = stage.weights.blocks.values()
+    held = sum(x.numel() for block in blocks for x in block.state_dict().values())
+    assert held == sizes.weights(range(2, 4))
 
 
 @pytest.mark.parametrize("options", [{}, {"tokens": "all", "format": "cloze"}, {"pool": "mean"}])

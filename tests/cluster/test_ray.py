@@ -131,7 +131,7 @@ def test_three_stages_and_a_stage_that_fails_half_way(load, one_device, expected
 def test_replicas_of_stages_outlive_an_actor(load, one_device, expected, tmp_path, caplog):
     model = load(stages=2, replicas=2)
     assert_same_outputs(model, one_device)
-    assert all(ask(model, lambda worker: worker._next_ticket > 1))
+    assert all(ask(model, lambda worker: worker.next_ticket > 1))
     victim, before = pids(model)[1], {}
 
     def kill():
@@ -243,6 +243,7 @@ PRIVATE = """
 import json, os, subprocess, sys, psutil, ray
 from tailrace.jobs.core.runner import fan_out
 
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 home = os.environ["HOME"]
 assert list(fan_out(lambda _: os.environ["HOME"], range(2), workers=2)) == [home, home]
 processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -252,6 +253,8 @@ wrong = os.environ | {"RAY_AUTH_TOKEN": "wrong"}
 refused = subprocess.run([sys.executable, "-c", stranger], env=wrong, capture_output=True)
 print(json.dumps({
     "listening": [c.laddr.ip for c in sockets],
+    "cores": ray.cluster_resources()["CPU"],
+    "runtime_env": list(ray.get_runtime_context().runtime_env),
     "refusal": refused.stderr.decode(),
     "pids": [process.pid for process in processes],
     "folder": ray._private.worker._global_node.get_temp_dir_path(),
@@ -265,7 +268,7 @@ def users_environment(home):
     return kept | {"HOME": str(home)}
 
 
-def test_a_private_ray_keeps_to_loopback_wants_its_token_and_leaves_nothing(tmp_path):
+def test_a_private_ray_keeps_to_loopback_and_its_allowance_and_leaves_nothing(tmp_path):
     # In a network of its own, so that if this test fails, nothing was reached.
     sealed = [
         "unshare",
@@ -280,8 +283,13 @@ def test_a_private_ray_keeps_to_loopback_wants_its_token_and_leaves_nothing(tmp_
     if not shutil.which("unshare") or subprocess.run([*sealed, *trace, "true"]).returncode:
         pytest.skip("needs strace and network namespaces")
     (tmp_path / "home").mkdir()
-    command = [*sealed, *trace, sys.executable, "-c", PRIVATE]
-    report = json.loads(subprocess.check_output(command, env=users_environment(tmp_path / "home")))
+    # Ray knows `uv run` by the command line of a parent process: here a shell with that name.
+    (tmp_path / "run").write_text('"$@"; exit $?')
+    under_uv = ["bash", "-c", 'exec -a uv bash run "$@"', "-"]
+    command = [*sealed, *trace, *under_uv, sys.executable, "-c", PRIVATE]
+    environment = users_environment(tmp_path / "home")
+    report = json.loads(subprocess.check_output(command, env=environment, cwd=tmp_path))
+    assert (report["cores"], report["runtime_env"]) == (1, ["env_vars"])  # and no working_dir
     aimed_at = re.findall(r'(?:inet_addr\(|AF_INET6, )"(.+?)"', (tmp_path / "trace").read_text())
     for addresses in (report["listening"], aimed_at):
         assert addresses

@@ -10,11 +10,13 @@ import torch
 import tailrace
 from tailrace.engine.parallel.memory import RequestSize
 from tailrace.engine.request import Request
+from tailrace.kernels.buffers import aligned
 from tests.capture.questions import questions
 from tests.cluster.checks import CAPTURE, DATA, assert_close, assert_same_outputs, assert_same_store
 from tests.gpus import GPUS
 from tests.models import D_MODEL, DEPTH
 from tests.pretend_gpu.counts import counting
+from tests.store import making
 
 KINDS = [CAPTURE, {}, {"tokens": "all"}, {"format": "cloze"}, {"pool": "mean"}]
 
@@ -138,3 +140,15 @@ def test_bulk_work_spreads_over_the_gpus(checkpoint, one_device, small_shards, t
     expected = tailrace.capture(one_device, DATA, tmp_path / "one", **CAPTURE)
     assert_same_store(tailrace.capture(model, DATA, tmp_path / "two", **CAPTURE), expected)
     assert computed and second.device == torch.device("cuda:1")
+
+
+@pytest.mark.parametrize("offset", [0, 64], ids=["aligned", "not aligned"])
+def test_a_large_shard_has_the_same_bytes_by_either_way_to_the_disk(tmp_path, offset):
+    """Aligned rows go past the page cache, where the file system allows it."""
+    keywords = making.arguments(1024, 512, "float32", shard_rows=1024)
+    values = torch.randn(1024, 512, generator=torch.Generator().manual_seed(0))
+    placed = torch.from_numpy(aligned(values.nbytes + offset)[offset:]).view(torch.float32)
+    store = tailrace.Store.create(tmp_path, **keywords)
+    store.add_layers([1])
+    store.write(0, {1: placed.view_as(values).copy_(values)})
+    assert store.verify() == [] and torch.equal(store.read(1), values)

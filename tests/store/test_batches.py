@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from tailrace.store.errors import StoreError
-from tailrace.store.zarr.batches import permute
+from tailrace.store.zarr.batches import permute, read_ahead
 from tests.store.making import expected, make_store
 
 N_ROWS, ROW_BYTES = 3001, 512
@@ -17,7 +17,7 @@ N_ROWS, ROW_BYTES = 3001, 512
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     path = tmp_path_factory.mktemp("store")
-    return make_store(path, n_rows=N_ROWS, d_model=256, dtype="bfloat16", window_rows=448)
+    return make_store(path, n_rows=N_ROWS, d_model=256, dtype="bfloat16", shard_rows=448)
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +53,15 @@ def test_a_kept_view_is_never_overwritten(store, want, seed):
         assert np.array_equal(view, want[0, row, 1:9].view(torch.int16))
 
 
+@pytest.mark.parametrize("pinned", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_reading_ahead_gives_each_part_and_overwrites_none(store, want, pinned):
+    parts = [range(start, min(start + 333, N_ROWS)) for start in range(0, N_ROWS, 333)]
+    kept = list(read_ahead(store.array(2), iter(parts), pinned=pinned))
+    assert [len(x) for x in kept] == [len(part) for part in parts]
+    assert torch.equal(torch.cat(kept), want[0])
+    assert not pinned or all(x.is_pinned() for x in kept)
+
+
 def order_of(batches):
     return torch.cat([rows for rows, _ in batches])
 
@@ -65,7 +74,7 @@ def test_the_seed_decides_the_order(store):
 
 
 def test_a_batch_draws_on_the_whole_store(tmp_path):
-    store = make_store(tmp_path, [1], n_rows=200_000, d_model=1, window_rows=12_800)
+    store = make_store(tmp_path, [1], n_rows=200_000, d_model=1, shard_rows=12_800)
     batches = [rows for rows, _ in store.batches(1, 1000, seed=0, buffer_bytes=4 * 20_000)]
     assert min(len(torch.unique(rows // 20_000)) for rows in batches) >= 9  # of ten tenths
     assert abs(np.corrcoef(torch.cat(batches), np.arange(200_000))[0, 1]) < 0.15
@@ -84,7 +93,7 @@ def test_loader_workers_share_the_same_batches(store, want, seed):
 
 @pytest.mark.parametrize("seed", [None, 0])
 def test_memory_does_not_follow_the_store(tmp_path, seed):
-    store = make_store(tmp_path, [1], n_rows=8192, d_model=512, window_rows=4096)  # 16 MiB
+    store = make_store(tmp_path, [1], n_rows=8192, d_model=512, shard_rows=4096)  # 16 MiB
     batches = store.batches(1, 64, seed=seed, buffer_bytes=1 << 20)
     tracemalloc.start()
     try:

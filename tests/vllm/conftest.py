@@ -1,11 +1,8 @@
 import functools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from importlib.util import find_spec
 
 import pytest
-
-collect_ignore_glob = [] if find_spec("vllm") else ["test_real_*.py"]
 
 
 @pytest.fixture(scope="session")

@@ -3,15 +3,19 @@
 import json
 import shutil
 from dataclasses import replace
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace.engine.request import Request
 from tests import models
 from tests.models import DEPTH, eager_pass, relative_error
+
+needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: run `make test-vllm`")
 
 _WIDE = {"hidden_size": 128, "intermediate_size": 128}
 _BASE = {**models.FAMILIES["qwen3"], **_WIDE, "head_dim": 32, "num_experts_per_tok": 2}

@@ -14,13 +14,17 @@ import tailrace
 from tailrace import Edit, InputError, ModelError, StoreError
 from tailrace.cli.main import main
 from tailrace.engine.request import Request
+from tailrace.engine.settings import ModelSettings
 from tailrace.engine.vllm.replica import ISOLATION
 from tailrace.jobs.capture.job import repair
+from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.models import checkpoint_of, model_of
 from tests.capture.questions import questions
 from tests.capture.test_capture import assert_rows_are_right, assert_scores_are_right
 from tests.models import load_eager, relative_error
-from tests.vllm.making import CRAMPED, assert_equal_to_eager, requests
+from tests.vllm.making import CRAMPED, assert_equal_to_eager, needs_vllm, requests
+
+pytestmark = needs_vllm
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 ROOMY = {**CRAMPED, "max_num_batched_tokens": 512, "max_num_seqs": 32}
@@ -113,7 +117,7 @@ class TestOneEngine:
         shards[0].unlink()
         store = both(model, data, tmp_path)
         shards[1].write_bytes(shards[1].read_bytes()[:-9])
-        repair(store, store.verify(), model)
+        repair(Context(store, given_model=model), store.verify())
         native = tailrace.open(tmp_path / "native")
         assert_same(store, native)
         assert tailrace.lens(store).summary == tailrace.lens(native).summary
@@ -123,7 +127,7 @@ class TestOneEngine:
         with pytest.raises(StoreError, match="backend"):
             tailrace.capture(name, data, store.path, backend="native")
         with pytest.raises(InputError, match="captured with --backend vllm"):
-            repair(store, [], backend="native")
+            repair(Context(store, loading=ModelSettings(backend="native")), [])
         assert model_of(store).backend == "native"
 
     def test_it_scores_and_generates_but_takes_no_edits(self, model):

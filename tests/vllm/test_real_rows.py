@@ -16,9 +16,17 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.families import BACKENDS
 from tailrace.engine.request import Request
 from tailrace.engine.vllm.replica import ISOLATION, Launch, VllmReplica
-from tailrace.engine.vllm.settings import VllmSettings
 from tests.models import CONTEXT, eager_pass, load_eager, relative_error
-from tests.vllm.making import CRAMPED, assert_equal_to_eager, requests, save_fp8, sequences
+from tests.vllm.making import (
+    CRAMPED,
+    assert_equal_to_eager,
+    needs_vllm,
+    requests,
+    save_fp8,
+    sequences,
+)
+
+pytestmark = needs_vllm
 
 
 @contextlib.contextmanager
@@ -27,7 +35,7 @@ def started(folder, dtype=torch.float32):
         checkpoint=Checkpoint(folder, backend="vllm"),
         dtype=dtype,
         device_type="cuda" if torch.cuda.is_available() else "cpu",
-        settings=VllmSettings(vllm_options=CRAMPED),
+        vllm_options=CRAMPED,
     )
     try:
         with contextlib.closing(VllmReplica(launch)) as replica:
@@ -174,6 +182,7 @@ def at_the_edges(folder):
         weights["model.norm.weight"] = weights["model.norm.weight"] + 1
         (folder / "model.safetensors").unlink()
         save_file(weights, folder / "model.safetensors")
+        replica.launch = replace(replica.launch, checkpoint=Checkpoint(folder, backend="vllm"))
         with pytest.raises(ModelError, match="do not give vLLM's logits"):
             asyncio.run(replica.check_head())
 

@@ -1,0 +1,92 @@
+"""A whole capture whose blocks cost nothing, against the disk's own rate.
+
+python -m benchmarks.write_path [--gib 8] [--device cuda] [--folder DIR] [--rounds N]
+
+The model has Llama-3-8B's width and depth, in bfloat16, and each block returns its input. What is
+left is all that the host does: tokens, planning, reading rows out, checks, checksums and commits.
+The raw rate is the better of plain and direct writes of as many bytes, in synced files.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import tailrace
+from benchmarks.timing import seconds
+from tailrace.kernels.buffers import aligned
+from tests.models import save_model
+
+DEPTH, D_MODEL, PROMPT_TOKENS = 32, 4096, 512
+FILE_BYTES = 32 << 20  # a full shard
+
+
+def write_raw(folder, n_bytes, flags, data):
+    def write(number):
+        fd = os.open(folder / str(number), os.O_WRONLY | os.O_CREAT | flags)
+        try:
+            assert os.write(fd, data) == len(data)
+            os.fsync(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(fd)
+
+    folder.mkdir()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write, range(n_bytes // FILE_BYTES)))
+
+
+def free_model(folder, device):
+    sizes = {"hidden_size": D_MODEL, "num_hidden_layers": DEPTH, "intermediate_size": 8}
+    model = tailrace.load(save_model(folder, **sizes), device=device, dtype="bfloat16")
+    model.schedule.stage.weights.run_block = lambda layer, x, *_, **__: x
+    model.schedule.stage.graphs = None
+    return model
+
+
+def main(gib, device, rounds, folder):
+    rng, out = np.random.default_rng(0), folder / "out"
+    n_bytes, data = int(gib * 2**30), aligned(FILE_BYTES)
+    data[:] = rng.integers(256, size=FILE_BYTES)
+    model = free_model(folder / "model", device)
+    n_prompts = n_bytes // (DEPTH * D_MODEL * 2 * PROMPT_TOKENS)
+    ids = rng.integers(4, 250, (n_prompts, PROMPT_TOKENS))
+    ids[:, 0], ids[:, 1] = np.divmod(np.arange(n_prompts), 200)  # so that no prefix is shared
+    items = [{"input_ids": prompt} for prompt in ids.tolist()]
+    tailrace.capture(model, items[:1], folder / "warm", tokens="all")
+    contenders = {
+        "raw, through the page cache": partial(write_raw, out, n_bytes, 0, data),
+        "raw, direct": partial(write_raw, out, n_bytes, os.O_DIRECT, data),
+        "capture, every token and layer": partial(
+            tailrace.capture, model, items, out, tokens="all"
+        ),
+    }
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            times[name].append(seconds(function))
+            shutil.rmtree(out)
+            os.sync()  # so that the next side does not pay for this deletion
+    rates = {name: n_bytes / statistics.median(values) for name, values in times.items()}
+    raw = max(rate for name, rate in rates.items() if name.startswith("raw"))
+    print(f"{n_bytes / 1e9:.1f} GB from {device}")
+    for name, rate in rates.items():
+        print(f"  {name:<32}{rate / 1e6:8.0f} MB/s{rate / raw:8.0%}  {np.round(times[name], 2)} s")
+    return {f"{name}, MB/s": rate / 1e6 for name, rate in rates.items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gib", type=float, default=8)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
+    options = vars(parser.parse_args())
+    with tempfile.TemporaryDirectory(dir=options.pop("folder")) as temporary:
+        main(**options, folder=Path(temporary))
