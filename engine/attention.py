@@ -83,5 +83,5 @@ def _hand_over(
             f"{type(module).__name__} asks its attention for {' and '.join(unknown)}, which the "
             "native engine does not compute. It can be captured with --backend vllm."
         )
-    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    return attend(q, k, v, scaling, softcap, sliding_window)[None], None
+    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    return attend(q, k, v, scaling, softcap, sliding_window).unsqueeze(0), None

@@ -115,14 +115,15 @@ class Output:
             return self
         small = sum(x.nbytes for x in on_gpu) <= _MOST_PINNED_BYTES
 
-        def to_host(x: Tensor | None) -> Tensor | None:
-            return None if x is None else x.to("cpu", non_blocking=small)
+        # Each gets memory of its own, since pickle would write all that a view shares.
+        def to_host(x: Tensor) -> Tensor:
+            return x.to("cpu", non_blocking=small)
 
         output = Output(
-            residuals=_on_host(self.residuals, small),
-            gradients=_on_host(self.gradients, small),
-            scores=to_host(self.scores),
-            logits=to_host(self.logits),
+            residuals={layer: to_host(x) for layer, x in self.residuals.items()},
+            gradients={layer: to_host(x) for layer, x in self.gradients.items()},
+            scores=None if self.scores is None else to_host(self.scores),
+            logits=None if self.logits is None else to_host(self.logits),
         )
         if small:
             torch.cuda.current_stream(on_gpu[0].device).synchronize()
@@ -137,17 +138,6 @@ class Output:
             whole.scores = whole.scores if part.scores is None else part.scores
             whole.logits = whole.logits if part.logits is None else part.logits
         return whole
-
-
-def _on_host(layers: dict[int, Tensor], small: bool) -> dict[int, Tensor]:
-    """Each layer on the host. Small ones go in one copy, which the caller must wait for."""
-    if not small or len(layers) < 2 or not all(x.is_cuda and x.numel() for x in layers.values()):
-        return {layer: x.to("cpu", non_blocking=small) for layer, x in layers.items()}
-    stacked = torch.stack(list(layers.values())).to("cpu", non_blocking=True)
-    # Pickle writes a view's whole storage. By way of NumPy each layer gets a storage of its own
-    # size, and nothing is copied.
-    parts = (torch.from_numpy(x).view(stacked.dtype) for x in stacked.view(torch.uint8).numpy())
-    return dict(zip(layers, parts, strict=True))
 
 
 Sink: TypeAlias = Callable[[Output], None]

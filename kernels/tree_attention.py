@@ -273,7 +273,7 @@ def dense_attention(
     """
     kv_heads, group = kv.shape[2], query.shape[1] // kv.shape[2]
     q = query.unflatten(1, (kv_heads, group)).permute(1, 2, 0, 3)
-    k, v = kv.permute(1, 2, 0, 3)[:, :, None].expand(-1, -1, group, -1, -1)
+    k, v = kv.permute(1, 2, 0, 3).unsqueeze(2).expand(-1, -1, group, -1, -1)
     out = _masked_attention(q, k, v, bias[None, None], scale, softcap)
     return out.permute(2, 0, 1, 3).reshape(query.shape)
 

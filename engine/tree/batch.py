@@ -1,145 +1,278 @@
-"""One batch of a plan: a run of the tree's nodes, and the rows that each block works on."""
+"""One batch of a plan: a run of the tree's nodes, and the rows that each block works on.
 
-from contextlib import suppress
+All of it is worked out on the host. What is derived from it on the device belongs to one run of
+the batch and is never kept here, or a CUDA graph would keep the first batch's values.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from tailrace.engine.models.weights import Rotary, Weights
 from tailrace.engine.request import Ints
+from tailrace.engine.tree.forks import Updates
+from tailrace.engine.tree.indices import NO_MOVES, Indices, Lists, Moves
+from tailrace.engine.tree.padding import pad_copies, pad_steps, padded_copies, padded_rows
 from tailrace.engine.tree.plan import Plan
-from tailrace.kernels.tree_attention import Layout, to_device, tree_attention
+
+# Rows of which only the keys and values are needed; rows that go through the whole block; and rows
+# that also have their gradient taken.
+StepKind: TypeAlias = Literal["kv_only", "forward", "taped"]
+SPARE_SLOT = 0  # of the prefix cache's pool, in which slot i is row i + 1
+
+
+class OutputRows(NamedTuple):
+    """How many rows each part of an output has."""
+
+    taps: int
+    logits: int
+    targets: int
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        taps = len(next(iter(plan.taps.values()), ()))
+        if plan.pools is not None:
+            taps = int(plan.pools.max(initial=-1)) + 1
+        return cls(taps, len(plan.logit_nodes), len(plan.target_nodes))
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Some of a batch's rows going through a block together."""
+
+    kind: StepKind
+    sources: Tensor  # the rows that are read
+    targets: Tensor  # and written: the same, except for padding
+    rows: Ints  # the targets, on the host
+    live: np.ndarray  # which rows of the KV cache hold keys by then
+    whole: bool  # whether these are all the rows
+
+    def take(self, hidden: Tensor) -> Tensor:
+        return hidden if self.whole else hidden.index_select(0, self.sources)
+
+    def put(self, hidden: Tensor, values: Tensor) -> Tensor:
+        return values if self.whole else hidden.index_copy_(0, self.targets, values)
+
+    def part(self, span: slice) -> Self:
+        sources, targets, rows = self.sources[span], self.targets[span], self.rows[span]
+        return replace(self, sources=sources, targets=targets, rows=rows, whole=False)
 
 
 class Batch:
-    """Indices for `nodes`. Its table of keys and values has their ancestors, then themselves."""
+    """The indices with which `nodes` go through `layers`, of a model with `depth` blocks.
 
-    def __init__(self, plan: Plan, nodes: range, weights: Weights, device: torch.device) -> None:
-        self.plan, self.nodes, self.weights, self.device = plan, nodes, weights, device
+    Its rows are the computed nodes. The rows of its KV cache are the ancestors of `nodes`, and then
+    all of `nodes`. A `padded` batch is a whole plan, with spare rows at the end of both.
+    """
+
+    def __init__(
+        self, plan: Plan, nodes: range, layers: range, depth: int, *, padded: bool = False
+    ) -> None:
+        self.plan, self.nodes, self.padded = plan, nodes, padded
+        self.layers = range(layers.start, min(layers.stop, plan.depth + 1))
+        self.indices = Indices()
+        self.indices.signature += [self.layers, plan.gradients, tuple(plan.taps)]
         span = np.arange(nodes.start, nodes.stop)
-        self.ancestors = np.flatnonzero(plan.ends[: nodes.start] > nodes.start)
-        self.table = np.concatenate([self.ancestors, span])
-        self.rows = span[plan.computed[span]]
-        self._born, self._attended = plan.born[self.rows], plan.attended[self.rows]
-        self.forks = self._born >= 0
-        self._steps: dict[bytes, Step] = {}
-        self._found: dict[int, tuple[Ints, tuple[Tensor, Tensor] | None]] = {}
+        ancestors = np.flatnonzero(plan.ends[: nodes.start] > nodes.start)
+        self.n_ancestors, self.kv_nodes = len(ancestors), np.concatenate([ancestors, span])
+        self.row_nodes = span[plan.computed[nodes.start : nodes.stop]]
+        self.row_places = self.row_nodes + (len(ancestors) - nodes.start)  # in the KV cache
+        self.n_rows, self.n_kv_rows = len(self.row_nodes), len(self.kv_nodes)
+        self.output_rows = OutputRows.of(plan)
+        if padded:
+            self.n_rows = self.n_kv_rows = padded_rows(self.n_kv_rows + 1)
+            self.output_rows = OutputRows(*(n and padded_copies(n) + 1 for n in self.output_rows))
+            self.indices.signature.append(self.output_rows)
+        self._row_of = np.full(len(plan.ends), -1)
+        self._row_of[self.row_nodes] = np.arange(len(self.row_nodes))
+        self._steps: dict[int, list[Step]] = {}
+        self._index_rows()
+        self._index_blocks(depth)
+        self._index_edits()
+        self._index_taps()
+        self._index_head(depth)
 
-    def tensor(self, array: np.ndarray) -> Tensor:
-        return to_device(array, self.device)
+    def steps(self, layer: int) -> list[Step]:
+        """What block `layer` does, in order. The blocks of one phase share their steps."""
+        phase = self._phase_of[layer]
+        if phase not in self._steps:
+            self._steps[phase] = steps = []
+            for kind, moves in self._step_rows.items():
+                if move := moves.at(layer):
+                    live = self._live[phase]
+                    if self.plan.gradients and kind != "taped":  # which has yet to write its keys
+                        live = live & ~self._taped_kv_rows
+                    whole = len(move.host_targets) == self.n_rows
+                    whole = whole and not self.padded and kind != "taped"
+                    steps.append(
+                        Step(kind, move.sources, move.targets, move.host_targets, live, whole)
+                    )
+        return self._steps[phase]
 
-    def find(self, nodes: Ints) -> tuple[Tensor, Tensor] | None:
-        """Which of `nodes` are rows of this batch, and which rows they are. None if none is."""
-        if id(nodes) not in self._found:  # layers mostly share one array of taps
-            which = np.flatnonzero((nodes >= self.nodes.start) & (nodes < self.nodes.stop))
-            rows = np.searchsorted(self.rows, nodes[which])
-            found = (self.tensor(which), self.tensor(rows)) if len(which) else None
-            self._found[id(nodes)] = nodes, found
-        return self._found[id(nodes)][1]
+    @property
+    def taped_rows(self) -> int:
+        """The rows whose gradient is taken, summed over the blocks."""
+        lists = self._step_rows.get("taped", NO_MOVES).lists
+        return int(lists.counts @ np.array([len(layers) for layers in lists.layers], np.int64))
 
     @cached_property
-    def pools(self) -> tuple[Tensor, Tensor]:
-        """Each tap's group, and its share of that group's mean."""
-        groups = np.asarray(self.plan.pools)
-        return self.tensor(groups), self.tensor((1 / np.bincount(groups))[groups].astype("f"))
-
-    def entering(self, layer: int) -> np.ndarray:
-        """Which rows go into block `layer`."""
-        return np.asarray((self._born < layer) & (layer <= self._attended))
-
-    def run(self, layer: int, hidden: Tensor, table: Tensor) -> Tensor:
-        """Every row's residual after block `layer`. Rows that nothing reads later keep theirs."""
-        entering, finishing = self.entering(layer), self.plan.finished[self.rows] >= layer
-        if step := self.step(layer, entering & ~finishing):
-            step.run(layer, step.take(hidden), table, keys_only=True)
-        if step := self.step(layer, entering & finishing):
-            hidden = step.put(hidden, step.run(layer, step.take(hidden), table))
-        return hidden
+    def kv_ends(self) -> Ints:
+        """For each row of the KV cache, the row at which its subtree ends."""
+        return np.searchsorted(self.kv_nodes, self.plan.ends[self.kv_nodes])
 
     @cached_property
-    def fork_rows(self) -> Tensor:
-        return self.tensor(np.flatnonzero(self.forks))
+    def _phase_of(self) -> dict[int, int]:
+        return {layer: phase for phase, layers in enumerate(self._phases) for layer in layers}
 
-    def step(self, layer: int, chosen: np.ndarray) -> "Step | None":
-        """The step of block `layer` for the `chosen` rows. None if there are none."""
-        if not chosen.any():
+    @cached_property
+    def _taped_kv_rows(self) -> np.ndarray:
+        taped = np.zeros(len(self.kv_nodes), bool)
+        taped[self.row_places] = self.plan.fork_layer[self.row_nodes] >= 0
+        return taped
+
+    def _index_rows(self) -> None:
+        plan, rows = self.plan, self.n_rows
+        self.tokens = self._add("tokens", plan.tokens[self.row_nodes], rows)
+        self.positions = self._add("positions", plan.positions[self.row_nodes], rows)
+        self.places = self._add("places", self.row_places, rows, self.n_kv_rows - 1)
+        # The rows of the KV cache that are ancestors of the next batch.
+        onward = np.flatnonzero(plan.ends[self.kv_nodes] > self.nodes.stop)
+        self.onward = self.indices.add("onward", onward) if len(onward) else None
+        if self.padded:  # its mask is made on the device
+            self.mask_ends = self._add("ends", plan.ends, self.n_kv_rows)
+            self.mask_positions = self._add("kv positions", plan.positions, self.n_kv_rows)
+
+    def _index_blocks(self, depth: int) -> None:
+        """Within a phase, which is a run of blocks, no row joins or leaves."""
+        plan, blocks = self.plan, range(max(1, self.layers.start), self.layers.stop)
+        fork_layer, last_kv = plan.fork_layer[self.kv_nodes], plan.last_kv_layer[self.kv_nodes]
+        last_output = plan.last_output_layer[self.row_nodes]
+        # A graph's row runs to the end of its last block: that costs less than a second step.
+        changes = [fork_layer, last_kv] if self.padded else [fork_layer, last_kv, last_output]
+        firsts = np.flatnonzero(np.bincount(np.concatenate(changes) + 1)).tolist()
+        firsts = [*blocks[:1], *(first for first in firsts if blocks.start < first < blocks.stop)]
+        self._phases = [range(*pair) for pair in pairwise([*firsts, blocks.stop])]
+        layer = np.array(firsts, np.int64)[:, None]
+        self._live = (fork_layer < layer) & (layer <= last_kv)  # [phases, rows of the KV cache]
+
+        masks: dict[StepKind, np.ndarray] = {"forward": self._live[:, self.row_places]}
+        if plan.gradients:
+            masks["taped"] = masks["forward"] & self._taped_kv_rows[self.row_places]
+            masks["forward"] &= ~masks["taped"]
+        if not self.padded:
+            masks = {"kv_only": masks["forward"] & (layer > last_output), **masks}
+            masks["forward"] &= layer <= last_output
+        self._step_rows: dict[StepKind, Moves] = {}
+        for kind, mask in masks.items():
+            if len(rows := np.flatnonzero(mask) % mask.shape[1]):
+                lists = Lists(self._phases, np.count_nonzero(mask, axis=1), rows, rows)
+                lists = pad_steps(lists, self.n_rows - 1, depth) if self.padded else lists
+                self._step_rows[kind] = self.indices.add_moves(kind, lists)
+
+        loads = self._cached(plan.load_slots)
+        self.loads = self._moves("loads", loads, self.n_kv_rows - 1)
+        saves = self._cached(plan.save_slots)
+        saves = saves and saves._replace(sources=saves.targets, targets=saves.sources)
+        self.saves = self._moves("saves", saves, SPARE_SLOT)
+
+    def _cached(self, slots: Ints) -> Lists | None:
+        """For each phase, rows of the pool and the live rows of the KV cache that they hold."""
+        own = slots[self.nodes.start : self.nodes.stop]
+        if not len(which := np.flatnonzero(own >= 0)):
             return None
-        plan = self.plan
-        live = (plan.born[self.table] < layer) & (layer <= plan.attended[self.table])
-        key = chosen.tobytes() + live.tobytes()
-        if key not in self._steps:
-            self._steps[key] = Step(self, np.flatnonzero(chosen), np.flatnonzero(live))
-        return self._steps[key]
+        live = self._live[:, which + self.n_ancestors]
+        which = which[np.flatnonzero(live) % len(which)]
+        counts = np.count_nonzero(live, axis=1)
+        return Lists(self._phases, counts, own[which] + 1, which + self.n_ancestors)
 
-    def slots(self, slots: Ints) -> tuple[Tensor, Tensor] | None:
-        """This batch's table rows that have a cache slot, and those slots."""
-        which = np.flatnonzero(slots[self.nodes.start : self.nodes.stop] >= 0)
-        if not len(which):
-            return None
-        rows = which + len(self.ancestors)
-        return self.tensor(rows), self.tensor(slots[which + self.nodes.start])
+    def _index_edits(self) -> None:
+        changes, row_of = self.plan.changes, self._row_of
+        self.replacements = self._edits("replacements", changes.replacements)
+        self.additions = self._edits("additions", changes.additions)
+        layers, nodes, sources = changes.copies
+        has_source, has_target = row_of[sources] >= 0, row_of[nodes] >= 0
+        within = Updates(layers, nodes, row_of[sources]).select(has_source)
+        self.copies = self._edits("copies", within)
+        self.imports = self.exports = NO_MOVES
+        if (has_source != has_target).any():
+            # A base that is in an earlier batch than its fork leaves its row in a buffer.
+            numbers = np.arange(len(layers)) - layers.searchsorted(layers)
+            self.imports = self._edits("in", Updates(layers, nodes, numbers).select(~has_source))
+            leaving = has_source & ~has_target
+            lists = _by_layer(layers[leaving], row_of[sources[leaving]], numbers[leaving])
+            self.exports = self._moves("out", lists, spare=0)
+
+    def _edits(self, name: str, updates: Updates) -> Moves:
+        if not len(updates.nodes):
+            return NO_MOVES
+        rows = self._row_of[updates.nodes]
+        here = rows >= 0
+        lists = _by_layer(updates.layers[here], updates.sources[here], rows[here])
+        return self._moves(name, lists, self.n_rows - 1)
+
+    def _index_taps(self) -> None:
+        plan, spare = self.plan, self.output_rows.taps - 1
+        sharing = defaultdict(list)
+        for layer, nodes in plan.taps.items():
+            if layer in self.layers:
+                sharing[id(nodes)].append(layer)
+        groups = [tuple(layers) for layers in sharing.values()]
+        tapped = [plan.taps[layers[0]] for layers in groups]
+        reads = _in_batch(groups, [self._row_of[nodes] for nodes in tapped])
+        if reads and plan.pools is not None:
+            reads = reads._replace(targets=plan.pools[reads.targets])
+        self.reads, self.gradient_reads = self._moves("reads", reads, spare), NO_MOVES
+        if plan.gradients:  # a base's gradient would mix those of its forks
+            rows = [np.where(plan.fork_layer[x] >= 0, self._row_of[x], -1) for x in tapped]
+            self.gradient_reads = self._moves("gradients", _in_batch(groups, rows), spare)
+
+    def _index_head(self, depth: int) -> None:
+        plan, last = self.plan, [(depth,)]
+        self.logit_rows = self.scored_rows = self.targets = NO_MOVES
+        if depth in self.layers and len(plan.logit_nodes):
+            lists = _in_batch(last, [self._row_of[plan.logit_nodes]])
+            self.logit_rows = self._moves("logits", lists, self.output_rows.logits - 1)
+        targets = _in_batch(last, [self._row_of[plan.target_nodes]])
+        if depth not in self.layers or targets is None or not len(targets.sources):
+            return
+        # Each row that predicts a token is unembedded once, however many tokens follow it.
+        is_scored = np.bincount(targets.sources) > 0
+        rows = np.flatnonzero(is_scored)
+        scored = Lists(last, np.array([len(rows)]), rows, rows)
+        scored = pad_steps(scored, self.n_rows - 1, depth) if self.padded else scored
+        self.scored_rows = self.indices.add_moves("scored", scored)
+        among_scored = targets._replace(sources=(is_scored.cumsum() - 1)[targets.sources])
+        self.targets = self._moves("targets", among_scored, self.output_rows.targets - 1)
+        tokens, size = plan.target_tokens[targets.targets], len(self.targets.lists.sources)
+        self.target_tokens = self._add("target tokens", tokens, size)
+
+    def _add(self, name: str, array: Ints, size: int, fill: int = 0) -> slice:
+        if len(array) < size:
+            array = np.concatenate([array, np.full(size - len(array), fill)])
+        return self.indices.add(name, array)
+
+    def _moves(self, name: str, lists: Lists | None, spare: int) -> Moves:
+        if lists is None or not len(lists.sources):
+            return NO_MOVES
+        return self.indices.add_moves(name, pad_copies(lists, spare) if self.padded else lists)
 
 
-class _KeysOnly(Exception):
-    """Leaves a block once its keys and values are known."""
+def _by_layer(layers: Ints, sources: Ints, targets: Ints) -> Lists:
+    """A list for each of `layers`, which are ascending."""
+    counts = np.bincount(layers)
+    present = np.flatnonzero(counts)
+    return Lists([(layer,) for layer in present.tolist()], counts[present], sources, targets)
 
 
-class Step:
-    """Some of a batch's rows going through a block."""
-
-    def __init__(self, batch: Batch, rows: Ints, live: Ints) -> None:
-        self.weights, self.plan, self.device = batch.weights, batch.plan, batch.device
-        self.whole = len(rows) == len(batch.rows)
-        self.rows = batch.tensor(rows)
-        self._nodes, self._table, self._live = batch.rows[rows], batch.table, live
-        self._places = np.searchsorted(batch.table, self._nodes)
-        self.places = batch.tensor(self._places)  # in the table
-        self._layouts: dict[int | None, Layout] = {}
-
-    def take(self, hidden: Tensor) -> Tensor:
-        return hidden if self.whole else hidden.index_select(0, self.rows)
-
-    def put(self, hidden: Tensor, values: Tensor) -> Tensor:
-        return values if self.whole else hidden.index_copy_(0, self.rows, values)
-
-    def run(self, layer: int, x: Tensor, table: Tensor, *, keys_only: bool = False) -> Tensor:
-        """The block's output for `x`. Its keys and values are written into `table`."""
-
-        def attend(
-            q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None, window: int | None
-        ) -> Tensor:
-            table.index_copy_(0, self.places, torch.stack([k, v], 1))
-            if keys_only:
-                raise _KeysOnly
-            return tree_attention(q, table, self._layout(window), scale=scale, softcap=softcap)
-
-        with suppress(_KeysOnly):
-            return self.weights.run_block(layer, x, self._rotary, attend)
-        return x
-
-    def backward(self, layer: int, x: Tensor, table: Tensor, gradient: Tensor) -> Tensor:
-        """The gradient of the block's input from that of its output, by running it again."""
-        with torch.enable_grad():
-            return torch.autograd.grad(self.run(layer, x.requires_grad_(), table), x, gradient)[0]
-
-    @cached_property
-    def _rotary(self) -> Rotary:
-        positions = to_device(self.plan.positions[self._nodes], self.device)
-        return self.weights.rotary(positions, self.plan.dtype)
-
-    def _layout(self, window: int | None) -> Layout:
-        if window not in self._layouts:
-            self._layouts[window] = Layout(
-                ends=np.searchsorted(self._table, self.plan.ends[self._table]),
-                positions=self.plan.positions[self._table],
-                live=self._live,
-                queries=self._places,
-                window=window,
-                heads=self.weights.checkpoint.config.num_attention_heads,
-                kv_heads=self.weights.checkpoint.key_shape[0],
-                device=self.device,
-                dtype=self.plan.dtype,
-            )
-        return self._layouts[window]
+def _in_batch(layers: Sequence[Sequence[int]], rows: list[Ints]) -> Lists | None:
+    """From each list of `rows`, in which -1 is another batch's: ours, and their places in it."""
+    if not rows:
+        return None
+    stacked = np.array(rows)
+    lists, places = np.nonzero(stacked >= 0)
+    return Lists(layers, np.bincount(lists, minlength=len(rows)), stacked[lists, places], places)

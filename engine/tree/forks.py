@@ -1,111 +1,112 @@
 """Edited sequences as branches of the token tree.
 
 An edit is part of a token's identity: a key is the token id plus a mark for the edits on it. So an
-edited sequence branches from its unedited twin, and sorts after it. Up to its first edited layer it
-equals the twin, so its nodes are only born there, as copies.
+edited sequence branches from its unedited base, and sorts after it. Below its first edited layer,
+the fork layer, it equals the base. Its rows therefore start there, as copies of the base's.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace.engine.request import Edit, Ints
-from tailrace.engine.tree.token_tree import Tree
+from tailrace.engine.tree.token_tree import Tree, runs
 
 MARK_SHIFT = 32
 TOKEN_MASK = (1 << MARK_SHIFT) - 1
 
+# For each edited position: its edits in order, each with the row of its vector.
+_Places: TypeAlias = dict[int, list[tuple[Edit, int]]]
+
+
+class Updates(NamedTuple):
+    """At `layers[i]`, the residual of `nodes[i]` takes `sources[i]`. They are sorted by layer."""
+
+    layers: Ints
+    nodes: Ints
+    sources: Ints
+
+    @classmethod
+    def of(cls, sources: Mapping[tuple[int, int], int]) -> Self:
+        """From the source of each (layer, node)."""
+        rows = sorted((layer, node, source) for (layer, node), source in sources.items())
+        return cls(*np.array(rows, np.int64).reshape(-1, 3).T)
+
+    def select(self, which: np.ndarray) -> "Updates":
+        return Updates(self.layers[which], self.nodes[which], self.sources[which])
+
+
+class Changes(NamedTuple):
+    """What happens to residuals. Within a layer it happens in this order."""
+
+    copies: Updates  # from unedited nodes: a fork's base, or a donor
+    replacements: Updates  # from rows of `vectors`
+    additions: Updates  # of rows of `vectors`
+    vectors: Tensor  # float32 [rows, d_model], or empty
+
+    def of_nodes(self, wanted: np.ndarray) -> "Changes":
+        """The changes to the nodes where the mask `wanted` is true."""
+        copies, replacements, additions = (
+            updates.select(wanted[updates.nodes])
+            for updates in (self.copies, self.replacements, self.additions)
+        )
+        return Changes(copies, replacements, additions, self.vectors)
+
+
+class _Fork(NamedTuple):
+    sequence: int
+    base: int  # the number of its unedited sequence in the tree
+    layer: int
+    places: _Places
+
 
 @dataclass(frozen=True)
-class Changes:
-    """What happens to residuals at one layer, in this order. Each list of nodes is ascending."""
-
-    copied: Ints
-    sources: Ints  # for each of `copied`, the unedited node that it takes its value from
-    replaced: Ints
-    replacements: Tensor
-    shifted: Ints
-    shifts: Tensor
-
-
-@dataclass
-class _Effect:
-    """The edits to one node at one layer, folded into a replacement and then an addition."""
-
-    source: int | None = None
-    replacement: Tensor | None = None
-    shift: Tensor | None = None
-
-
-@dataclass
 class Forest:
-    """The tree of some sequences, edited and not. `tree.paths` begins with their own paths."""
+    """The tree of some sequences, edited and not. The tree's first sequences are those given."""
 
     tree: Tree
     marks: list[Hashable]  # what a key's mark stands for; the same in every request
-    born: Ints  # [nodes], -1 where unedited
-    twins: Ints  # [nodes], itself where unedited
-    _effects: dict[int, dict[int, _Effect]] = field(default_factory=lambda: defaultdict(dict))
+    fork_layer: Ints  # [nodes], -1 where unedited
+    base_node: Ints  # [nodes]: the same token with no edits, so itself where unedited
+    changes: Changes
 
     @classmethod
     def of(
         cls, sequences: Sequence[Ints], lengths: Ints, edits: Mapping[int, Sequence[Edit]]
-    ) -> "Forest":
+    ) -> Self:
         """Only the first `lengths` tokens of each sequence are wanted."""
+        keys = [ids[:length] for ids, length in zip(sequences, lengths.tolist(), strict=True)]
         marks: dict[Hashable, int] = {(): 0}
-        keys = [sequence[:length] for sequence, length in zip(sequences, lengths, strict=True)]
+        bases: dict[int, int] = {}  # by a sequence's identity, since a sweep forks one many times
         forks = []
         for index, own in edits.items():
-            sequence, length = sequences[index], int(lengths[index])
-            places = _places(own, len(sequence), length)
-            if not places:
+            sequence, length = sequences[index], len(keys[index])
+            if not (places := _places(own, len(sequence), length)):
                 continue
-            born = min(edit.layer for here in places.values() for edit, _ in here)
+            layer = min(edit.layer for here in places.values() for edit, _ in here)
             keys[index] = keys[index].copy()
             for position, here in places.items():
-                mark = (born, *(_identity(edit, row, sequence) for edit, row in here))
+                mark = (layer, *(_identity(edit, row, sequence) for edit, row in here))
                 keys[index][position] |= marks.setdefault(mark, len(marks)) << MARK_SHIFT
-            forks.append((index, len(keys), born, places))
-            keys.append(sequence[: max(length, *((edit.donor or 0) + 1 for edit in own))])
+            if (base := bases.setdefault(id(sequence), len(keys))) == len(keys):
+                keys.append(sequence[:0])
+            needed = max(length, len(keys[base]), *((edit.donor or 0) + 1 for edit in own))
+            keys[base] = sequence[:needed]
+            forks.append(_Fork(index, base, layer, places))
         tree = Tree.of(keys)
-        forest = cls(tree, list(marks), np.full(len(tree.keys), -1), np.arange(len(tree.keys)))
-        for index, twin_index, born, places in forks:
-            path, twin = tree.paths[index], tree.paths[twin_index]
-            first = min(places)
-            forest.born[path[first:]] = born
-            forest.twins[path[first:]] = twin[first : len(path)]
-            for position, here in places.items():
-                for layer, effect in _fold(here, twin).items():
-                    forest._effects[layer][int(path[position])] = effect
-        return forest
-
-    def changes(self, computed: np.ndarray) -> dict[int, Changes]:
-        """The births and edits of the `computed` nodes, by layer."""
-        changes = {}
-        for layer in sorted(self._effects):
-            effects = sorted(item for item in self._effects[layer].items() if computed[item[0]])
-            sources = np.where(computed & (self.born == layer), self.twins, -1)
-            for node, effect in effects:
-                if effect.source is not None:
-                    sources[node] = effect.source
-                elif effect.replacement is not None:  # so its twin need not be computed
-                    sources[node] = -1
-            copied = np.flatnonzero(sources >= 0)
-            changes[layer] = Changes(
-                copied,
-                sources[copied],
-                *_stack((node, effect.replacement) for node, effect in effects),
-                *_stack((node, effect.shift) for node, effect in effects),
-            )
-        return changes
+        fork_layer, base_node = _link_to_bases(tree, forks)
+        return cls(
+            tree, list(marks), fork_layer, base_node, _changes(tree, forks, fork_layer, base_node)
+        )
 
 
-def _places(edits: Sequence[Edit], whole: int, wanted: int) -> dict[int, list[tuple[Edit, int]]]:
-    """For each edited position before `wanted`: its edits, each with the row of its vector."""
+def _places(edits: Sequence[Edit], whole: int, wanted: int) -> _Places:
+    """Where `edits` fall among the first `wanted` tokens of a sequence of `whole`."""
     places = defaultdict(list)
     for edit in edits:
         for position, row in edit.rows_by_position(whole).items():
@@ -120,20 +121,77 @@ def _identity(edit: Edit, row: int, sequence: Ints) -> Hashable:
     return edit.layer, sequence[: edit.donor + 1].tobytes()
 
 
-def _fold(edits: list[tuple[Edit, int]], twin: Ints) -> dict[int, _Effect]:
-    effects: dict[int, _Effect] = defaultdict(_Effect)
-    for edit, row in edits:
-        if edit.donor is not None:
-            effects[edit.layer] = _Effect(source=int(twin[edit.donor]))
-        elif edit.replace is not None:
-            effects[edit.layer] = _Effect(replacement=torch.atleast_2d(edit.replace)[row])
-        else:
-            effect, shift = effects[edit.layer], torch.atleast_2d(edit.add)[row]
-            effect.shift = shift if effect.shift is None else effect.shift + shift
-    return effects
+def _link_to_bases(tree: Tree, forks: list[_Fork]) -> tuple[Ints, Ints]:
+    """Each node's fork layer and base node. A fork begins at its first edited position."""
+    fork_layer, base_node = np.full(len(tree.keys), -1), np.arange(len(tree.keys))
+    if forks:
+        rows = [(fork.sequence, fork.base, fork.layer, min(fork.places)) for fork in forks]
+        sequences, bases, layers, firsts = np.array(rows).T
+        counts = tree.starts[sequences + 1] - tree.starts[sequences] - firsts
+        nodes = tree.token_nodes[runs(tree.starts[sequences] + firsts, counts)]
+        fork_layer[nodes] = layers.repeat(counts)
+        base_node[nodes] = tree.token_nodes[runs(tree.starts[bases] + firsts, counts)]
+    return fork_layer, base_node
 
 
-def _stack(vectors: Iterable[tuple[int, Tensor | None]]) -> tuple[Ints, Tensor]:
-    present = {node: vector for node, vector in vectors if vector is not None}
-    values = torch.stack(list(present.values())) if present else torch.empty(0)
-    return np.fromiter(present, np.int64), values
+def _changes(tree: Tree, forks: list[_Fork], fork_layer: Ints, base_node: Ints) -> Changes:
+    """Each node's edits at a layer, folded into a copy or a replacement and then one addition."""
+    vectors, node_at, starts = _Vectors(), tree.token_nodes.item, tree.starts.item
+    donors: dict[tuple[int, int], int] = {}  # each by (layer, node)
+    replaced: dict[tuple[int, int], int] = {}
+    added: dict[tuple[int, int], int] = {}
+    seen = set()  # sequences with the same edits share nodes
+    for fork in forks:
+        for position, here in fork.places.items():
+            if (node := node_at(starts(fork.sequence) + position)) in seen:
+                continue
+            seen.add(node)
+            for edit, row in here:
+                place = edit.layer, node
+                if edit.add is not None:
+                    added[place] = vectors.sum(added.get(place), vectors.number(edit, row))
+                    continue
+                for overwritten in (donors, replaced, added):
+                    overwritten.pop(place, None)
+                if edit.donor is None:
+                    replaced[place] = vectors.number(edit, row)
+                else:
+                    donors[place] = node_at(starts(fork.base) + edit.donor)
+    from_donors, replacements = Updates.of(donors), Updates.of(replaced)
+
+    # A row that is overwritten as it forks needs no copy, so its base need not be computed.
+    from_base = fork_layer >= 0
+    for updates in (from_donors, replacements):
+        from_base[updates.nodes[updates.layers == fork_layer[updates.nodes]]] = False
+    nodes = np.flatnonzero(from_base)
+    copies = Updates(*np.hstack([[fork_layer[nodes], nodes, base_node[nodes]], from_donors]))
+    by_layer = copies.select(copies.layers.argsort(kind="stable"))
+    return Changes(by_layer, replacements, Updates.of(added), vectors.stacked())
+
+
+class _Vectors:
+    """The rows of the edits' vectors, each once however many tokens it is applied to."""
+
+    def __init__(self) -> None:
+        self._rows: list[np.ndarray] = []
+        self._numbers: dict[Hashable, int] = {}
+
+    def number(self, edit: Edit, row: int) -> int:
+        """The number of one row of an edit's vector."""
+        if edit.uid not in self._numbers:
+            assert edit.vector is not None
+            self._numbers[edit.uid] = len(self._rows)
+            self._rows.extend(np.atleast_2d(edit.vector.numpy()))
+        return self._numbers[edit.uid] + row
+
+    def sum(self, first: int | None, second: int) -> int:
+        """The number of the sum of two rows, or of the second alone."""
+        if first is None:
+            return second
+        if (first, second) not in self._numbers:
+            self._numbers[first, second] = len(self._rows)
+            self._rows.append(self._rows[first] + self._rows[second])
+        return self._numbers[first, second]
+
+    def stacked(self) -> Tensor:
+        return torch.from_numpy(np.array(self._rows, np.float32))

@@ -1,138 +1,206 @@
-"""Small batches as CUDA graphs. With few rows, launching a block's kernels outlasts running them.
+"""A small pass as one CUDA graph. With few rows, launching kernels takes longer than running them.
 
-A graph has fixed shapes and addresses, so rows are copied into a padded frame, attention is dense
-under a mask, and every row goes through every block. Rows that the plan leaves out of a block give
-values that nothing reads: their keys are zeroed, and no row that counts attends to them.
+A graph is a recording of the stage's own loop, from the embedding to the scores and their gradient,
+over a padded batch. Another batch with the same padded shapes only has its indices copied in.
 """
 
-from collections import Counter
-from collections.abc import Callable
+import itertools
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.models.weights import Rotary, Weights
-from tailrace.engine.tree.batch import Batch
-from tailrace.kernels.tree_attention import dense_attention, to_device
+from tailrace.engine.tree.batch import Batch, OutputRows
+from tailrace.engine.tree.padding import ROW_SIZES, padded_copies
+from tailrace.engine.tree.plan import Plan
+from tailrace.engine.tree.state import OutputBuffers, PassState
+from tailrace.kernels import checks
 
-Record = Callable[[Callable[[], None]], Callable[[], object]]
+Results: TypeAlias = dict[str, Tensor]
+# Runs a batch into a state, from the stage before's rows if there is one, and returns its rows.
+RunBatch: TypeAlias = Callable[[PassState, Batch, Tensor | None], Tensor]
 
-_PADDED_SIZES = (16, 64, 128, 256, 384, 512, 768)
-WARM_BATCHES = 2  # recording costs a few passes, so a shape must come up this often first
+WARM_PASSES = 2  # recording costs a few passes, so a shape must come up this often first
+_MOST_GRAPHS, _MOST_BYTES = 256, 1 << 30  # beyond either, the least recently used graph goes
+_MOST_OUTPUT_BYTES = _MOST_BYTES // 4  # of one graph
+_MOST_SHAPES_COUNTED = 4096
+_numbers = itertools.count(1)
+
+
+class Recording(NamedTuple):
+    expected: Results  # from a run that was not recorded
+    replay: Callable[[], Results]
+
+
+Recorder: TypeAlias = Callable[[Callable[[], Results]], Recording]
+
+
+class CudaRecorder:
+    """Its graphs run one at a time and are read at once, so they share one pool of memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def __call__(self, compute: Callable[[], Results]) -> Recording:
+        graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(current)
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+                expected = compute()  # libraries also set themselves up, which cannot be recorded
+                self.stream.synchronize()
+                # Other threads may be copying an earlier output.
+                graph.capture_begin(self.pool, capture_error_mode="thread_local")
+                try:
+                    results = compute()
+                finally:
+                    graph.capture_end()
+        finally:
+            current.wait_stream(self.stream)
+        for name, result in results.items():
+            result.fill_(torch.nan)  # so that what a replay fails to write shows
+            expected[name].record_stream(current)
+
+        def replay() -> Results:
+            graph.replay()
+            return results
+
+        return Recording(expected, replay)
+
+
+class _Graph:
+    """The graph buffers of one padded shape, which are its inputs, and the way to replay it."""
+
+    replay: Callable[[], Results]
+
+    def __init__(self, batch: Batch, hidden: Tensor | None, device: torch.device) -> None:
+        vectors = batch.plan.changes.vectors
+        shape = padded_copies(len(vectors)), vectors.shape[-1]
+        self.indices = torch.empty(len(batch.indices.joined()), dtype=torch.int64, device=device)
+        self.vectors = torch.empty(shape, dtype=torch.float32, device=device)
+        self.hidden = None if hidden is None else hidden.new_zeros(batch.n_rows, hidden.shape[1])
+        self.nbytes = self.indices.nbytes + self.vectors.nbytes
+
+    def load(self, batch: Batch, hidden: Tensor | None) -> None:
+        _send(torch.from_numpy(batch.indices.joined()), self.indices)
+        if len(vectors := batch.plan.changes.vectors):
+            _send(vectors, self.vectors[: len(vectors)])
+        if self.hidden is not None and hidden is not None:
+            self.hidden[: len(hidden)] = hidden
+
+
+def _send(values: Tensor, buffer: Tensor) -> None:
+    buffer.copy_(values.pin_memory() if buffer.is_cuda else values, non_blocking=True)
 
 
 class Graphs:
-    """Valid as long as `weights` stay where they are."""
+    """One stage's graphs. They hold the addresses of its weights and of its prefix cache."""
 
-    def __init__(self, weights: Weights, record: Record) -> None:
-        self.weights, self.record = weights, record
-        self._seen: Counter[tuple[int, int, bool]] = Counter()
-        self._frames: dict[tuple[int, int, bool], Frame] = {}
+    def __init__(self, buffers: OutputBuffers, new_recorder: Callable[[], Recorder]) -> None:
+        self.buffers, self.new_recorder = buffers, new_recorder
+        self.failed = False
+        self.clear()
 
-    def frame(self, batch: Batch, rows: np.ndarray, *, backward: bool = False) -> "Frame | None":
-        """A frame that holds the chosen `rows` of a batch, or None if it should run plainly."""
-        fits = rows.any() and len(batch.table) < _PADDED_SIZES[-1]
-        if not fits or batch.plan.dtype != self.weights.dtype:
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def clear(self) -> None:
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._seen: Counter[Hashable] = Counter()
+        self._record = self.new_recorder()  # a pool cannot be used again once its graphs have gone
+
+    def run(self, state: PassState, hidden: Tensor | None, run_batch: RunBatch) -> Tensor | None:
+        """As `run_batch` on the whole plan. None if no graph serves it, and nothing was done."""
+        plan, buffers = state.plan, self.buffers
+        if self.failed or not self._suits(plan):
             return None
-        # The table's last row takes the keys of the padding.
-        sizes = np.searchsorted(_PADDED_SIZES, [rows.sum(), len(batch.table) + 1])
-        key = _PADDED_SIZES[sizes[0]], _PADDED_SIZES[sizes[1]], backward
+        nodes, depth = range(len(plan.ends)), buffers.checkpoint.depth
+        batch = Batch(plan, nodes, buffers.layers, depth, padded=True)
+        if buffers.nbytes(plan, batch.output_rows) > _MOST_OUTPUT_BYTES:
+            return None
+        key = *batch.indices.signature, plan.depth, padded_copies(len(plan.changes.vectors))
+        if graph := self._graphs.get(key):
+            self._graphs.move_to_end(key)
+            graph.load(batch, hidden)
+        elif self._is_warm(key) and (graph := self._make(batch, hidden, run_batch)):
+            self._keep(key, graph)
+        else:
+            return None
+        return self._unpack(graph.replay(), state, len(batch.row_nodes))
+
+    def _suits(self, plan: Plan) -> bool:
+        """A capture's passes are left alone: they are large, and recording would stall them."""
+        layers, depth = self.buffers.layers, self.buffers.checkpoint.depth
+        if plan.sink is not None or plan.pools is not None or len(plan.ends) >= ROW_SIZES[-1]:
+            return False
+        has_work = plan.depth >= max(1, layers.start)
+        return has_work and (not plan.gradients or len(layers) > depth)
+
+    def _is_warm(self, key: Hashable) -> bool:
+        if len(self._seen) > _MOST_SHAPES_COUNTED:
+            self._seen.clear()
         self._seen[key] += 1
-        if self._seen[key] <= WARM_BATCHES:
-            return None
-        if key not in self._frames:
-            self._frames[key] = Frame(self.weights, self.record, *key)
-        self._frames[key].load(batch, batch.rows[rows])
-        return self._frames[key]
+        return self._seen[key] > WARM_PASSES
+
+    def _make(self, batch: Batch, hidden: Tensor | None, run_batch: RunBatch) -> _Graph | None:
+        """A loaded graph whose replay equals the same operations unrecorded, or else None."""
+        device, rows = self.buffers.device, OutputRows.of(batch.plan)
+        graph = _Graph(batch, hidden, device)
+        graph.load(batch, hidden)
+        batch.indices.tensor = graph.indices
+
+        def compute() -> Results:
+            state = PassState(batch.plan, vectors=graph.vectors)
+            self.buffers.give_rows(state, batch.output_rows, device)
+            return self._pack(state, run_batch(state, batch, graph.hidden))
+
+        def trial() -> checks.Comparison:
+            expected, graph.replay = self._record(compute)
+            graph.nbytes += sum(x.nbytes for x in expected.values())
+            # A gradient is NaN below its fork. Sums on a GPU may differ in order between two runs.
+            sides = (_unpadded(x, rows, len(batch.row_nodes)) for x in (graph.replay(), expected))
+            actual, reference = ([x.nan_to_num() for x in s.values() if x.numel()] for s in sides)
+            return checks.Comparison(actual, reference, 4 * checks.TOLERANCES[batch.plan.dtype])
+
+        variant = f"number {next(_numbers)}, of {batch.n_rows} rows"
+        self.failed = not checks.passes("CUDA graph", device, trial, variant=variant)
+        if self.failed:
+            self.clear()
+        return None if self.failed else graph
+
+    def _keep(self, key: Hashable, graph: _Graph) -> None:
+        graphs = self._graphs
+        graphs[key] = graph
+        while len(graphs) > _MOST_GRAPHS or sum(g.nbytes for g in graphs.values()) > _MOST_BYTES:
+            del self._seen[graphs.popitem(last=False)[0]]
+
+    def _pack(self, state: PassState, hidden: Tensor) -> Results:
+        """A pass's results as a few tensors, each of which takes one copy out of the graph."""
+        output = state.output
+        results = {"logits": output.logits, "log_probs": state.log_probs}
+        if state.plan.depth >= self.buffers.layers.stop:  # a later stage goes on from these rows
+            results["hidden"] = hidden
+        for name, layers in (("residuals", output.residuals), ("gradients", output.gradients)):
+            results[name] = torch.stack(list(layers.values())) if layers else None
+        return {name: x for name, x in results.items() if x is not None}
+
+    def _unpack(self, results: Results, state: PassState, n_rows: int) -> Tensor:
+        """Copy the results into `state`, since the next replay of any graph overwrites them."""
+        own = _unpadded(results, OutputRows.of(state.plan), n_rows)
+        own = {name: x.clone(memory_format=torch.contiguous_format) for name, x in own.items()}
+        layers = [layer for layer in state.plan.taps if layer in self.buffers.layers]
+        output = state.output
+        output.residuals = dict(zip(layers, own.get("residuals", ()), strict=False))
+        output.gradients = dict(zip(layers, own.get("gradients", ()), strict=False))
+        output.logits, state.log_probs = own.get("logits"), own.get("log_probs")
+        return own.get("hidden", torch.empty(0))
 
 
-class Frame:
-    """The fixed buffers of one padded shape, and a graph for each block that has used them."""
-
-    def __init__(
-        self, weights: Weights, record: Record, rows: int, table_rows: int, backward: bool
-    ) -> None:
-        self.weights, self.record, self.backward = weights, record, backward
-        checkpoint, like = weights.checkpoint, weights.like
-        self.x, self.out, self.gradient = (like.new_zeros(rows, checkpoint.d_model) for _ in "xyz")
-        self.table = like.new_zeros(table_rows, 2, *checkpoint.key_shape)
-        self.places = like.new_zeros(rows, dtype=torch.int64)
-        self.nodes = like.new_zeros(4, table_rows, dtype=torch.int64)
-        self.rotary: Rotary = weights.rotary(self.places, weights.dtype)
-        self.graphs: dict[int, Callable[[], object]] = {}
-
-    def load(self, batch: Batch, rows: np.ndarray) -> None:
-        plan, table, spare = batch.plan, batch.table, len(self.table) - 1
-        nodes = np.zeros(self.nodes.shape, np.int64)
-        ends = np.searchsorted(table, plan.ends[table])
-        nodes[:, : len(table)] = ends, plan.positions[table], plan.born[table], plan.attended[table]
-        nodes[0, spare] = spare + 1  # padding attends to itself
-        self.nodes.copy_(to_device(nodes, batch.device))
-        self.places.fill_(spare)[: len(rows)] = batch.tensor(np.searchsorted(table, rows))
-        self.x.zero_()
-        self.gradient.zero_()
-        for kind, angles in self.weights.rotary(self.nodes[1, self.places], plan.dtype).items():
-            for buffer, values in zip(self.rotary[kind], angles, strict=True):
-                buffer.copy_(values)
-
-    def run(self, layer: int, x: Tensor, table: Tensor, gradient: Tensor | None = None) -> Tensor:
-        """As `Batch.run`, or as `Step.backward` when given the output's `gradient`."""
-        self.x[: len(x)] = x
-        self.table[: len(table)] = table
-        if gradient is not None:
-            self.gradient[: len(x)] = gradient
-        if layer not in self.graphs:
-            self.graphs[layer] = self.record(lambda: self._compute(layer))
-        self.graphs[layer]()
-        table.copy_(self.table[: len(table)])
-        return self.out[: len(x)].clone()
-
-    def _compute(self, layer: int) -> None:
-        """Running it twice gives the same result, and it never waits for the host."""
-        ends, positions, born, attended = self.nodes
-        live = ((born < layer) & (layer <= attended))[:, None, None, None]
-        query, key = self.places[:, None], torch.arange(len(ends), device=ends.device)
-
-        def attend(
-            q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None, window: int | None
-        ) -> Tensor:
-            table = self.table.index_copy(0, self.places, torch.stack([k, v], 1))
-            self.table.copy_(table.detach())
-            visible = (key <= query) & (query < ends)
-            if window:
-                visible &= positions[query] - positions < window
-            bias = torch.where(visible, 0, -torch.inf).to(q.dtype)
-            kv = torch.where(live, table, 0)
-            return dense_attention(q, kv, bias, scale=scale, softcap=softcap)
-
-        with torch.set_grad_enabled(self.backward):
-            x = self.x.detach().requires_grad_(self.backward)
-            y = self.weights.run_block(layer, x, self.rotary, attend)
-            if self.backward:
-                (y,) = torch.autograd.grad(y, x, self.gradient)
-        # A row that the block leaves out keeps what it had, and so cannot grow past the type.
-        self.out.copy_(
-            torch.where(live[self.places, 0, 0], y, self.gradient if self.backward else x)
-        )
-
-
-def cuda_recorder(device: torch.device) -> Record:
-    """Graphs write only to their frames and run one at a time, so they share one pool."""
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-
-    def record(compute: Callable[[], None]) -> Callable[[], object]:
-        graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.device(device), torch.cuda.stream(stream):
-            compute()  # libraries set themselves up on first use, which cannot be recorded
-            stream.synchronize()
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # a sink may be copying
-            try:
-                compute()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream(device).wait_stream(stream)
-        return graph.replay
-
-    return record
+def _unpadded(results: Results, rows: OutputRows, n_rows: int) -> Results:
+    counts = {"hidden": n_rows, "logits": rows.logits, "log_probs": rows.targets}
+    return {
+        name: x[: counts[name]] if name in counts else x[:, : rows.taps]
+        for name, x in results.items()
+    }

@@ -1,8 +1,11 @@
 """From a request to a plan: which nodes each block computes. No tensor work happens here."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,33 +15,45 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Edit, Ints, Request, Sink
 from tailrace.engine.tree.forks import TOKEN_MASK, Changes, Forest
 from tailrace.engine.tree.prefix_cache import PrefixCache
+from tailrace.engine.tree.token_tree import runs
+
+
+class Limits(NamedTuple):
+    """How much a pass may hold on a device."""
+
+    batch_rows: int  # the rows whose activations fit, inside one block
+    cache_rows: int  # the prefix cache's slots
+    output_bytes: float  # a larger output is gathered on the host
+    backward_bytes: float  # what the backward pass keeps of the forward one
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """One pass over one tree, the same for every stage. Block ℓ turns layer ℓ - 1 into layer ℓ.
 
-    A node is a row of its batch where `computed`. It goes into block ℓ when
-    `born < ℓ <= attended`, and comes out of it when also `ℓ <= finished`.
+    A node is a row of its batch where `computed`. It has keys and values in block ℓ when
+    `fork_layer < ℓ <= last_kv_layer`, and comes out of that block when also
+    `ℓ <= last_output_layer`.
     """
 
     depth: int  # the pass stops at this layer
     dtype: torch.dtype
+    limits: Limits
     cuts: list[int]  # the nodes at which batches start, and then the number of nodes
     # One entry a node, depth first
     tokens: Ints
     positions: Ints
     ends: Ints
     computed: np.ndarray
-    born: Ints
-    finished: Ints
-    attended: Ints
+    fork_layer: Ints
+    last_kv_layer: Ints
+    last_output_layer: Ints
     load_slots: Ints  # where its keys and values come from when it is not computed, or -1
     save_slots: Ints  # where they go for later plans, or -1
     may_cut: np.ndarray  # whether a batch may start at it
     # What is changed and read
-    changes: dict[int, Changes]
-    taps: dict[int, Ints]  # layer -> the node of each tap
+    changes: Changes
+    taps: dict[int, Ints]  # layer -> the node of each tap; layers that agree share one array
     pools: Ints | None
     logit_nodes: Ints
     target_nodes: Ints  # for each scored token: the node that predicts it,
@@ -47,14 +62,35 @@ class Plan:
     gradients: bool
     sink: Sink | None
 
-    @property
+    @cached_property
     def batch_rows(self) -> list[int]:
         """How many rows each batch has, which is the length of what passes between stages."""
-        return [int(self.computed[start:stop].sum()) for start, stop in pairwise(self.cuts)]
+        return [self.count_rows(range(start, stop)) for start, stop in pairwise(self.cuts)]
+
+    def count_rows(self, nodes: range) -> int:
+        return int(np.count_nonzero(self.computed[nodes.start : nodes.stop]))
 
     def reaches(self, layers: range) -> bool:
         """Whether the stage that makes these layers has any work."""
         return layers.start <= self.depth
+
+
+class _Places(NamedTuple):
+    """Tokens, each as the number of its sequence and its position there."""
+
+    sequences: Ints
+    positions: Ints
+
+
+class _Work(NamedTuple):
+    """The fields of a plan that say what each node costs."""
+
+    computed: np.ndarray
+    last_kv_layer: Ints
+    last_output_layer: Ints
+    load_slots: Ints
+    save_slots: Ints
+    changes: Changes
 
 
 class Planner:
@@ -67,169 +103,185 @@ class Planner:
         *,
         batch_rows: int,
         cache_rows: int,
-        output_bytes: int | None = None,
-        backward_bytes: int | None = None,
+        output_bytes: float = math.inf,
+        backward_bytes: float = math.inf,
     ) -> None:
         self.checkpoint, self.dtype, self.batch_rows = checkpoint, dtype, batch_rows
+        self.output_bytes, self.backward_bytes = output_bytes, backward_bytes
         self.cache = PrefixCache(cache_rows)
 
     def plan(self, request: Request) -> Plan:
         sequences = [np.asarray(sequence, np.int64) for sequence in request.sequences]
         sizes = np.array([len(sequence) for sequence in sequences], np.int64)
+        ids = np.concatenate([np.empty(0, np.int64), *sequences])
         taps, scored = _places(request.taps, sizes), _places(request.scored, sizes)
         layers = sorted(set(map(int, request.layers)))
-        self._check(request, sequences, layers, scored)
-        last = self.checkpoint.depth
-        tap_depth = last if request.logits else max(layers, default=0)
-        depth = last if len(scored) else tap_depth
+        self._check(request, sequences, ids, layers, scored)
+        tap_depth = self.checkpoint.depth if request.logits else max(layers, default=0)
+        depth = self.checkpoint.depth if len(scored.sequences) else tap_depth
 
-        lengths = np.zeros_like(sizes)
-        np.maximum.at(lengths, taps[:, 0], taps[:, 1] + 1)
-        np.maximum.at(lengths, scored[:, 0], sizes[scored[:, 0]] - 1)
-        edits = request.edits
-        if request.gradients:
-            edits = self._own_rows(edits, taps, layers[0])
-        edits = {i: [edit for edit in own if edit.layer <= depth] for i, own in edits.items()}
-        forest = Forest.of(sequences, lengths, edits)
+        lengths = np.zeros_like(sizes)  # of each sequence, the tokens that anything depends on
+        np.maximum.at(lengths, taps.sequences, taps.positions + 1)
+        np.maximum.at(lengths, scored.sequences, sizes[scored.sequences] - 1)
+        edits = self._fork_taps(request.edits, taps, layers[0]) if request.gradients else None
+        reached = {
+            index: [edit for edit in own if edit.layer <= depth]
+            for index, own in (edits or request.edits).items()
+        }
+        forest = Forest.of(sequences, lengths, reached)
         tree = forest.tree
-        flat = np.concatenate([np.empty(0, np.int64), *tree.paths[: len(sequences)]])
-        starts = np.cumsum(lengths) - lengths
-        tap_nodes = flat[starts[taps[:, 0]] + taps[:, 1]]
-        target_nodes, target_tokens, target_scores = _targets(sequences, tree.paths, scored)
-
-        def tapped(layer: int) -> Ints:
-            unborn = forest.born[tap_nodes] > layer
-            return np.asarray(np.where(unborn, forest.twins[tap_nodes], tap_nodes))
+        tap_nodes = tree.token_nodes[tree.starts[taps.sequences] + taps.positions]
+        tapped = _tapped(forest, tap_nodes, layers)
+        counts = sizes[scored.sequences] - scored.positions
+        before_targets = runs(tree.starts[scored.sequences] + scored.positions - 1, counts)
+        target_nodes = tree.token_nodes[before_targets]
 
         read = np.full(len(tree.keys), -1)  # the deepest layer at which a node's own value is used
-        for layer in (*layers, tap_depth) if forest.marks[1:] else (tap_depth,):
-            read[tapped(layer)] = layer
-        read[target_nodes] = last
+        for layer, nodes in {id(x): (layer, x) for layer, x in tapped.items()}.values():
+            read[nodes] = layer
+        if request.logits:
+            read[tap_nodes] = tap_depth
+        read[target_nodes] = depth
         dtype = torch.float32 if request.float32 else self.dtype
-        keep = request.keep if dtype == self.dtype else None
-        nodes = self._assign(forest, read, keep, cached=dtype == self.dtype)
-        may_cut = ~(request.gradients & (tree.parents >= 0) & (forest.born[tree.parents] >= 0))
+        work = self._assign(forest, read, request.keep, cached=dtype == self.dtype)
+        # A gradient flows among the rows of a fork, so those stay in one batch.
+        in_fork = (tree.parents >= 0) & (forest.fork_layer[tree.parents] >= 0)
+        may_cut = ~in_fork if request.gradients else np.ones_like(in_fork)
+        rows = self._backward_rows(dtype) if request.gradients else self.batch_rows
         return Plan(
             depth=depth,
             dtype=dtype,
-            cuts=split(nodes.computed, may_cut, range(len(read)), self.batch_rows),
+            limits=self._limits(),
+            cuts=split(work.computed, may_cut, range(len(read)), rows),
             tokens=tree.keys & TOKEN_MASK,
             positions=tree.positions,
             ends=tree.ends,
-            born=forest.born,
+            fork_layer=forest.fork_layer,
             may_cut=may_cut,
-            taps={layer: tapped(layer) if forest.marks[1:] else tap_nodes for layer in layers},
+            taps=tapped,
             pools=request.pools,
             logit_nodes=tap_nodes if request.logits else tap_nodes[:0],
             target_nodes=target_nodes,
-            target_tokens=target_tokens,
-            target_scores=target_scores,
+            target_tokens=ids[runs(sizes.cumsum()[scored.sequences] - counts, counts)],
+            target_scores=np.arange(len(counts)).repeat(counts),
             gradients=request.gradients,
             sink=request.sink,
-            **vars(nodes),
+            **work._asdict(),
         )
+
+    def _limits(self) -> Limits:
+        return Limits(self.batch_rows, self.cache.capacity, self.output_bytes, self.backward_bytes)
+
+    def _backward_rows(self, dtype: torch.dtype) -> int:
+        """A batch's rows, when every block's input, keys and values are kept for its gradient."""
+        checkpoint = self.checkpoint
+        per_block = checkpoint.d_model + 2 * math.prod(checkpoint.key_shape)
+        row_bytes = checkpoint.depth * per_block * dtype.itemsize
+        return max(1, int(min(self.batch_rows, self.backward_bytes / row_bytes)))
 
     def _assign(
         self, forest: Forest, read: Ints, keep: Ints | Sequence[int] | None, *, cached: bool
-    ) -> "_Work":
+    ) -> _Work:
         """Decide what is computed and how deep, and what is loaded from or saved to the cache."""
         tree = forest.tree
         found = self.cache.find(forest) if cached else {}
-        slots, depths = np.full((2, len(read)), -1)
-        for node, entry in found.items():
-            slots[node], depths[node] = entry.slot, entry.depth
+        slots, cached_depth = np.full(len(read), -1), np.zeros(len(read), np.int64)
+        if found:
+            hits = np.array(list(found))
+            slots[hits] = [entry.slot for entry in found.values()]
+            cached_depth[hits] = [entry.depth for entry in found.values()]
 
-        def must_compute(attended: Ints) -> np.ndarray:
-            return np.asarray((read >= 0) | (attended > np.maximum(depths, 0)))
-
-        attended = tree.subtree_max(read)
+        last_kv_layer = tree.subtree_max(read)
+        computed = (read >= 0) | (last_kv_layer > cached_depth)
         # Forks are leaves of the unedited tree, so settling them first leaves them settled.
-        changes = forest.changes(must_compute(attended))
-        for layer, change in changes.items():
-            read[change.sources] = np.maximum(read[change.sources], layer)
-        attended = tree.subtree_max(read) if changes else attended
-        computed = must_compute(attended)
+        changes = forest.changes.of_nodes(computed)
+        if len(changes.copies.nodes):
+            np.maximum.at(read, changes.copies.sources, changes.copies.layers)
+            deeper = tree.subtree_max(np.where(read > last_kv_layer, read, -1))
+            last_kv_layer = np.maximum(last_kv_layer, deeper)
+            computed = (read >= 0) | (last_kv_layer > cached_depth)
+
         kept = np.zeros(len(read), bool)
-        for path, length in zip(tree.paths, () if keep is None else keep, strict=False):
-            kept[path[:length]] = kept[forest.twins[path[:length]]] = True
+        if cached and keep is not None:
+            starts = tree.starts[: len(keep) + 1]
+            counts = np.minimum(np.asarray(keep, np.int64), np.diff(starts))
+            nodes = tree.token_nodes[runs(starts[:-1], counts)]
+            kept[nodes] = kept[forest.base_node[nodes]] = True
         return _Work(
             computed=computed,
-            finished=np.maximum(read, attended - 1),
-            attended=attended,
+            last_kv_layer=last_kv_layer,
+            last_output_layer=np.maximum(read, last_kv_layer - 1),
             load_slots=np.where(computed, -1, slots),
-            save_slots=self.cache.update(forest, found, kept, np.where(computed, attended, 0)),
+            save_slots=self.cache.update(forest, found, kept, np.where(computed, last_kv_layer, 0)),
             changes=changes,
         )
 
-    def _own_rows(
-        self, edits: Mapping[int, Sequence[Edit]], taps: Ints, layer: int
+    def _fork_taps(
+        self, edits: Mapping[int, Sequence[Edit]], taps: _Places, layer: int
     ) -> Mapping[int, Sequence[Edit]]:
-        """Fork each tapped sequence, so that no row's gradient mixes two sequences' scores."""
+        """Fork each sequence at its first tap, so that no row's gradient mixes two scores."""
         zero, forked = torch.zeros(self.checkpoint.d_model), dict(edits)
-        for index, position in dict(sorted(map(tuple, taps.tolist()), reverse=True)).items():
+        pairs = zip(taps.sequences.tolist(), taps.positions.tolist(), strict=True)
+        for index, first in dict(sorted(pairs, reverse=True)).items():
             own = edits.get(index, ())
-            fork = Edit(layer=own[0].layer if own else layer, positions=position, add=zero)
+            fork = Edit(layer=own[0].layer if own else layer, positions=first, add=zero)
             forked[index] = [*own, fork]
         return forked
 
     def _check(
-        self, request: Request, sequences: list[Ints], layers: list[int], scored: Ints
+        self, request: Request, sequences: list[Ints], ids: Ints, layers: list[int], scored: _Places
     ) -> None:
         model = self.checkpoint
         model.check_lengths(sequences)
-        ids = np.concatenate([[0], *sequences])
-        if not 0 <= ids.min() <= ids.max() < model.vocab_size:
+        if len(ids) and not 0 <= ids.min() <= ids.max() < model.vocab_size:
             raise ModelError(f"{model.name} has token ids from 0 to {model.vocab_size - 1} only.")
         edits = [(index, edit) for index, own in request.edits.items() for edit in own]
-        for layer in layers:
+        for layer in layers[:1] + layers[-1:]:
             model.check_layer(layer)
-        for index, edit in edits:
-            model.check_edit(edit, len(sequences[index]))
-        if (scored[:, 1] == 0).any():
+        for edit, length in {(edit, len(sequences[index])): None for index, edit in edits}:
+            model.check_edit(edit, length)
+        if not scored.positions.all():
             raise ModelError("A sequence's first token cannot be scored: nothing predicts it.")
-        if request.gradients and (request.pools is not None or not layers or not len(scored)):
+        if not request.gradients:
+            return
+        if request.pools is not None or not layers or not len(scored.sequences):
             raise ModelError("Gradients need layers and scored sequences, and take no pools.")
-        if request.gradients and any(e.layer != request.edits[i][0].layer for i, e in edits):
+        if any(edit.layer != request.edits[index][0].layer for index, edit in edits):
             raise ModelError("With gradients, a sequence's edits must all be at one layer.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Work:
-    computed: np.ndarray
-    finished: Ints
-    attended: Ints
-    load_slots: Ints
-    save_slots: Ints
-    changes: dict[int, Changes]
 
 
 def split(computed: np.ndarray, may_cut: np.ndarray, nodes: range, rows: int) -> list[int]:
     """Cut `nodes` into even batches of about `rows` computed rows at most."""
-    span = slice(nodes.start, nodes.stop)
-    members = np.flatnonzero(computed[span]) + nodes.start
+    members = np.flatnonzero(computed[nodes.start : nodes.stop]) + nodes.start
     if not len(members):
         return [nodes.stop]
+    if len(members) <= rows:
+        return [nodes.start, nodes.stop]
     count = -(-len(members) // rows)
-    allowed = members[may_cut[members]]
+    allowed = members[1:][may_cut[members[1:]]]
+    if not len(allowed):
+        return [nodes.start, nodes.stop]
     picks = np.searchsorted(allowed, members[np.arange(1, count) * len(members) // count])
-    return [nodes.start, *np.unique(allowed[picks[picks < len(allowed)]]).tolist(), nodes.stop]
+    return [nodes.start, *np.unique(allowed.take(picks, mode="clip")).tolist(), nodes.stop]
 
 
-def _places(pairs: Ints | Sequence[tuple[int, int]], sizes: Ints) -> Ints:
-    """(sequence, position) pairs as an array, with negative positions counted from the end."""
-    places = np.array(pairs, np.int64).reshape(-1, 2)
-    limits = sizes[places[:, 0]]
-    if ((places[:, 1] < -limits) | (places[:, 1] >= limits)).any():
+def _places(pairs: Ints | Sequence[tuple[int, int]], sizes: Ints) -> _Places:
+    """From (sequence, position) pairs, whose negative positions count from the end."""
+    sequences, positions = np.array(pairs, np.int64).reshape(-1, 2).T
+    limits = sizes[sequences]
+    if ((positions < -limits) | (positions >= limits)).any():
         raise ModelError("A position lies outside its sequence. Is a prompt or an answer empty?")
-    places[:, 1] %= limits
-    return places
+    return _Places(sequences, positions % limits)
 
 
-def _targets(sequences: list[Ints], paths: list[Ints], scored: Ints) -> Ints:
-    """[3, scored tokens]: the node that predicts each, its id, and the score that it adds to."""
-    parts = [np.empty((3, 0), np.int64)]
-    for score, (index, start) in enumerate(scored.tolist()):
-        tokens = sequences[index][start:]
-        nodes = paths[index][start - 1 : start - 1 + len(tokens)]
-        parts.append(np.stack([nodes, tokens, np.full(len(tokens), score)]))
-    return np.concatenate(parts, axis=1)
+def _tapped(forest: Forest, nodes: Ints, layers: list[int]) -> dict[int, Ints]:
+    """The nodes that are read at each layer. Below its fork layer, a node is read as its base."""
+    fork_layer, base = forest.fork_layer[nodes], forest.base_node[nodes]
+    forks = np.unique(fork_layer)
+    by_forks_begun: dict[int, Ints] = {}
+    tapped = {}
+    for layer, begun in zip(layers, forks.searchsorted(layers, "right").tolist(), strict=True):
+        if begun not in by_forks_begun:
+            by_forks_begun[begun] = np.where(fork_layer > layer, base, nodes)
+        tapped[layer] = by_forks_begun[begun]
+    return tapped

@@ -16,7 +16,9 @@ from tailrace.engine.tree.token_tree import sort_by_prefix
 
 
 @dataclass(eq=False, slots=True)
-class _Entry:
+class CacheEntry:
+    """One token whose keys and values are in the pool."""
+
     key: Hashable
     slot: int
     depth: int = 0  # it has the keys and values of this many blocks
@@ -32,35 +34,35 @@ class PrefixCache:
     def clear(self) -> None:
         # By (parent entry, token, mark), oldest first. Dropping a parent makes its children
         # unreachable rather than wrong, since an entry is never reused.
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, CacheEntry] = {}
         self._free: list[int] = []
 
-    def find(self, forest: Forest) -> dict[int, _Entry]:
-        """The cached nodes, in order."""
-        found: dict[int, _Entry] = {}
-        node = 0
-        while self._entries and node < len(forest.born):
+    def find(self, forest: Forest) -> dict[int, CacheEntry]:
+        """The entry of each node that is cached, in the order of the nodes."""
+        found: dict[int, CacheEntry] = {}
+        node, ends = 0, forest.tree.ends
+        while self._entries and node < len(ends):
             if entry := self._entries.get(_key(forest, node, found)):
                 found[node] = entry
-            node = node + 1 if entry else int(forest.tree.ends[node])
+            node = node + 1 if entry else ends.item(node)
         return found
 
     def update(
-        self, forest: Forest, found: dict[int, _Entry], kept: np.ndarray, depths: Ints
+        self, forest: Forest, found: dict[int, CacheEntry], kept: np.ndarray, depths: Ints
     ) -> Ints:
         """Record that a plan computes nodes to `depths`. Gives the slot to save each in, or -1."""
         saves = np.full(len(kept), -1)
         used = {node: self._entries.pop(entry.key) for node, entry in found.items()}
         # A slot that this plan reads is in neither `_free` nor `_entries`, so it is not given out.
         for node in np.flatnonzero(kept).tolist():
-            parent = forest.tree.parents[node]
+            parent = forest.tree.parents.item(node)
             if node not in used and (parent < 0 or parent in used):
                 slot = self._take_slot(len(used))
                 if slot is None:
                     continue
-                used[node] = _Entry(_key(forest, node, used), slot)
-            if node in used and depths[node] > used[node].depth:
-                saves[node], used[node].depth = used[node].slot, int(depths[node])
+                used[node] = CacheEntry(_key(forest, node, used), slot)
+            if node in used and depths.item(node) > used[node].depth:
+                saves[node], used[node].depth = used[node].slot, depths.item(node)
         for node in sorted(used, reverse=True):
             if kept[node]:
                 self._entries[used[node].key] = used[node]
@@ -76,9 +78,9 @@ class PrefixCache:
         return self._entries.pop(next(iter(self._entries))).slot if self._entries else None
 
 
-def _key(forest: Forest, node: int, entries: dict[int, _Entry]) -> Hashable:
-    key = int(forest.tree.keys[node])
-    parent = entries.get(int(forest.tree.parents[node]))
+def _key(forest: Forest, node: int, entries: dict[int, CacheEntry]) -> Hashable:
+    key = forest.tree.keys.item(node)
+    parent = entries.get(forest.tree.parents.item(node))
     return parent, key & TOKEN_MASK, forest.marks[key >> MARK_SHIFT]
 
 
@@ -92,8 +94,9 @@ def worth_keeping(sequences: Sequence[Ints], requests: Ints, *, users: int = 8) 
     if len(sequences) < users:
         return keep
     order, shared = sort_by_prefix(sequences)
-    runs = sliding_window_view(np.array(shared[1:]), users - 1).min(axis=1)
-    popular = sliding_window_view(np.pad(runs, users - 1), users).max(axis=1)
+    # What each run of `users` neighbours shares, and then the best run that each sequence is in.
+    common = sliding_window_view(np.array(shared[1:]), users - 1).min(axis=1)
+    popular = sliding_window_view(np.pad(common, users - 1), users).max(axis=1)
     times = requests[order].tolist()
     before = _shared_with_later(shared, times)
     after = _shared_with_later([0, *shared[:0:-1]], times[::-1])[::-1]

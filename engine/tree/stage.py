@@ -1,50 +1,37 @@
 """A stage: consecutive layers of a model on one device, and its part of a pass."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.weights import Weights
-from tailrace.engine.request import Output
+from tailrace.engine.tree.backward import Tape
 from tailrace.engine.tree.batch import Batch
-from tailrace.engine.tree.graphs import Graphs, cuda_recorder
-from tailrace.engine.tree.kv_cache import Tables
+from tailrace.engine.tree.blocks import blocks_for
+from tailrace.engine.tree.graphs import CudaRecorder, Graphs
+from tailrace.engine.tree.hooks import Hooks
+from tailrace.engine.tree.kv_cache import KVCache, PrefixPool
 from tailrace.engine.tree.plan import Plan, split
-from tailrace.kernels.log_probs import log_probs, vocabulary_logits
+from tailrace.engine.tree.predict import predict
+from tailrace.engine.tree.state import Empty, OutputBuffers, PassState
+from tailrace.kernels.checks import out_of_memory
+from tailrace.kernels.precision import full_float32
+from tailrace.kernels.tree_attention import to_device
 
-Emit = Callable[[Tensor], object]
-
-
-@dataclass
-class Trace:
-    """What the backward pass needs of one batch. It holds no weights."""
-
-    nodes: range
-    inputs: dict[int, Tensor] = field(default_factory=dict)  # each block's, for the forks' rows
-    tables: dict[int, Tensor] = field(default_factory=dict)  # each block's keys and values
-    seed: Tensor | None = None  # the scores' gradient at the last layer
-
-
-@dataclass
-class Pass:
-    """One stage's state while it runs one plan, and then its result."""
-
-    plan: Plan
-    output: Output = field(default_factory=Output)  # still on the device
-    tape: list[Trace] = field(default_factory=list)
-    ancestors: dict[int, Tensor] = field(default_factory=dict)  # the next batch's keys and values
-    sources: dict[int, Tensor] = field(default_factory=dict)  # what forks will be born from
-    log_probs: Tensor | None = None
+Pass = PassState
 
 
 class Stage:
-    """Makes `layers`: `range(0, depth + 1)` is the whole model, with its embedding and head."""
+    """Makes `layers`: `range(0, depth + 1)` is the whole model, with its embedding and head.
+
+    A schedule that streams weights gives its own as `streamed`, and sets `layers` for each turn.
+    """
 
     def __init__(
         self,
@@ -55,202 +42,167 @@ class Stage:
         *,
         streamed: Weights | None = None,
     ) -> None:
-        self.checkpoint, self.layers, self.device = checkpoint, layers, device
+        self.checkpoint, self.layers, self.device, self.dtype = checkpoint, layers, device, dtype
         self.weights = streamed or Weights(checkpoint, layers, device, dtype)
-        self.cache: dict[int, Tensor] = {}  # layer -> [slots, 2, kv_heads, d_head]
-        self.graphs: Graphs | None = None  # for a schedule whose weights stay in place
-        if device.type == "cuda" and len(layers):
-            self.graphs = Graphs(self.weights, cuda_recorder(device))
-        self.max_rows: int | None = None  # set once a batch has run out of memory
+        self.weights_stay = streamed is None and len(layers) > 0
+        self.pool = PrefixPool(checkpoint.key_shape, torch.empty(0, device=device, dtype=dtype))
+        self.graphs: Graphs | None = None
+        if device.type == "cuda" and self.weights_stay:
+            buffers = OutputBuffers(checkpoint, layers, device)
+            self.graphs = Graphs(buffers, partial(CudaRecorder, device))
+        # For each (precision, with gradients) that has run out of memory, the rows that fit.
+        self.max_rows: dict[tuple[torch.dtype, bool], int] = {}
 
-    @torch.no_grad()
     def run(
         self,
         plan: Plan,
         inputs: Iterator[Tensor] | None = None,
-        emit: Emit | None = None,
+        emit: Callable[[Tensor], object] | None = None,
         progress: Callable[[float], object] | None = None,
-    ) -> Pass:
-        """Run a plan that reaches this stage.
+        empty: Empty | None = None,
+    ) -> PassState:
+        """Run a plan that reaches this stage. The work is queued, and the device is not waited for.
 
         `inputs` gives each batch [rows, d_model] from the stage before. `emit` takes each for the
-        stage after, if the plan reaches that one.
+        stage after, if the plan reaches that one. `empty` makes the residuals' buffers.
         """
-        state = self._begin(plan)
-        for (start, stop), rows in zip(pairwise(plan.cuts), plan.batch_rows, strict=True):
-            hidden = None if inputs is None else next(inputs).to(self.device, non_blocking=True)
-            hidden = self._run_within_memory(state, range(start, stop), rows, hidden)
-            if emit is not None and plan.depth >= self.layers.stop:
-                emit(hidden)
-            if progress is not None:
-                progress(stop / plan.cuts[-1])
-        if state.log_probs is not None:
-            # Summed along rows, not by index_add, whose order on a GPU differs from run to run.
-            counts = np.bincount(plan.target_scores).tolist()
-            padded = torch.nn.utils.rnn.pad_sequence(list(state.log_probs.split(counts)), True)
-            state.output.scores = padded.sum(1)
-        state.ancestors, state.sources = {}, {}
+        state = PassState(plan)
+        buffers = OutputBuffers(self.checkpoint, self.layers, self.device, empty)
+        with self._computing():
+            for start, stop in pairwise(plan.cuts):
+                hidden = None if inputs is None else next(inputs).to(self.device, non_blocking=True)
+                hidden = self._run_within_memory(state, buffers, range(start, stop), hidden)
+                if emit is not None and plan.depth >= self.layers.stop:
+                    emit(hidden)
+                if progress is not None:
+                    progress(stop / plan.cuts[-1])
+            buffers.give(state)  # a plan with no rows has had none
+            state.sum_up()
         return state
 
-    def _begin(self, plan: Plan) -> Pass:
-        def empty(rows: int, width: int, dtype: torch.dtype) -> Tensor:
-            return torch.empty(rows, width, device=self.device, dtype=dtype)
+    def backward(self, state: PassState, gradient: Tensor | None = None) -> Tensor:
+        """Fill `state.output.gradients`, and return the gradient for the stage before.
 
-        state, d_model = Pass(plan), self.checkpoint.d_model
-        for layer in self.layers:
-            if layer in plan.taps and plan.pools is not None:
-                groups = int(plan.pools.max()) + 1
-                state.output.residuals[layer] = empty(groups, d_model, torch.float32).zero_()
-            elif layer in plan.taps:
-                state.output.residuals[layer] = empty(len(plan.taps[layer]), d_model, plan.dtype)
-            if layer in plan.changes:
-                state.sources[layer] = empty(len(plan.changes[layer].copied), d_model, plan.dtype)
-        if self.checkpoint.depth in self.layers:
-            if len(plan.target_nodes):
-                state.log_probs = torch.empty(len(plan.target_nodes), device=self.device)
-            if rows := len(plan.logit_nodes):
-                state.output.logits = empty(rows, self.checkpoint.vocab_size, torch.float32)
-        return state
+        `gradient` [the plan's rows, d_model] is what the stage after returned; the last has none.
+        A stage that is the whole model has done all this in `run`.
+        """
+        if not state.tapes:
+            return torch.empty(0)
+        tapes, state.tapes = state.tapes, []
+        with self._computing():
+            if gradient is None:
+                gradient = torch.cat([self._seed(tape) for tape in tapes])
+            else:
+                gradient = gradient.to(self.device, copy=True)
+            parts = gradient.split([tape.batch.n_rows for tape in tapes])
+            for tape, part in zip(tapes, parts, strict=True):
+                tape.backward(part, state.output.gradients)
+        return gradient
+
+    def _run_batch(self, state: PassState, batch: Batch, hidden: Tensor | None) -> Tensor:
+        """The batch's rows at this stage's last layer. If it fails, it can be run again."""
+        hooks, kv_cache = Hooks(state), KVCache(self.pool, state.ancestors)
+        tape = Tape(batch, keeps_activations=self._keeps_activations(batch))
+        hidden = torch.empty(0) if hidden is None else hidden.clone()  # it is changed in place
+
+        for block in blocks_for(self.weights, batch, tape):
+            with hooks.at(block, batch):
+                hidden = block(hidden, attend=kv_cache.attend(block, batch))
+
+        tape.seed = predict(self.weights, state, batch, hidden)
+        if batch.plan.gradients:
+            self._differentiate(state, tape)
+        state.ancestors = kv_cache.carried
+        state.output.residuals |= hooks.pooled
+        return hidden
+
+    def _differentiate(self, state: PassState, tape: Tape) -> None:
+        """Run the tape backward at once if this is the whole model, and otherwise keep it."""
+        if len(self.layers) > self.checkpoint.depth:
+            tape.backward(self._seed(tape), state.output.gradients)
+            return
+        if sum(each.nbytes for each in (*state.tapes, tape)) > state.plan.limits.backward_bytes:
+            tape.offload()
+        state.tapes.append(tape)
+
+    def _seed(self, tape: Tape) -> Tensor:
+        """The scores' gradient at the last layer, which is zero in a batch that scores nothing."""
+        if tape.seed is not None:
+            return tape.seed
+        shape = tape.batch.n_rows, self.checkpoint.d_model
+        return torch.zeros(shape, device=self.device, dtype=tape.batch.plan.dtype)
+
+    def _keeps_activations(self, batch: Batch) -> bool:
+        """Whether all its blocks' activations together are no more than a full batch's in one.
+
+        Activations refer to their weights, so streamed or upcast ones could never be freed.
+        """
+        plan = batch.plan
+        if not (plan.gradients and self.weights_stay and plan.dtype == self.dtype):
+            return False
+        alone = len(batch.nodes) == len(plan.ends)
+        return alone and batch.taped_rows <= plan.limits.batch_rows
 
     def _run_within_memory(
-        self, state: Pass, nodes: range, rows: int, hidden: Tensor | None
+        self, state: PassState, buffers: OutputBuffers, nodes: range, hidden: Tensor | None
     ) -> Tensor:
-        """Run a batch, in smaller pieces if it does not fit. A failed try leaves nothing behind."""
-        plan = state.plan
-        cuts = split(plan.computed, plan.may_cut, nodes, self.max_rows or rows)
+        """Run a batch, in smaller pieces if it does not fit."""
+        plan, rows = state.plan, state.plan.count_rows(nodes)
+        kind = plan.dtype, plan.gradients
+        cuts = split(plan.computed, plan.may_cut, nodes, self.max_rows.get(kind, rows))
         if len(cuts) == 2:
             try:
-                return self._run_batch(state, Batch(plan, nodes, self.weights, self.device), hidden)
+                return self._run_nodes(state, buffers, nodes, hidden)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-            self.max_rows = -(-rows // 2)
-            cuts = split(plan.computed, plan.may_cut, nodes, self.max_rows)
-            if len(cuts) == 2:
-                self.max_rows = None
-                raise ModelError(
-                    f"{self.device} is out of memory even for the smallest batch. "
-                    "Set --memory below what is free, or use more --stages."
-                )
+            if self.graphs is not None:
+                self.graphs.clear()
+            half = -(-rows // 2)
+            cuts = split(plan.computed, plan.may_cut, nodes, half)
+            if len(cuts) > 2:
+                self.max_rows[kind] = half
+            else:
+                self.max_rows.pop(kind, None)  # it was not the batches that were too large
+                if not buffers.move_to_host(state):
+                    raise self._no_room()
         pieces, done = [], 0
         for start, stop in pairwise(cuts):
-            count = int(plan.computed[start:stop].sum())
+            count = plan.count_rows(range(start, stop))
             piece = None if hidden is None else hidden[done : done + count]
-            pieces.append(self._run_within_memory(state, range(start, stop), count, piece))
+            pieces.append(self._run_within_memory(state, buffers, range(start, stop), piece))
             done += count
-        return torch.cat(pieces)
+        return torch.cat(pieces) if plan.depth >= self.layers.stop else pieces[-1]
 
-    def _run_batch(self, state: Pass, batch: Batch, hidden: Tensor | None) -> Tensor:
-        plan, rows = state.plan, batch.rows
-        if hidden is None:
-            tokens, positions = batch.tensor(plan.tokens[rows]), batch.tensor(plan.positions[rows])
-            hidden = self.weights.embed(tokens, positions, plan.dtype)
-        else:
-            hidden = hidden.clone()  # it is changed in place, and may be needed for another try
-        tables = Tables(self.cache, state.ancestors, batch)
-        frame = self.graphs and self.graphs.frame(batch, np.ones(len(rows), bool))
-        trace, pooled = Trace(batch.nodes), {}
-        for layer in range(self.layers.start, min(self.layers.stop, plan.depth + 1)):
-            if layer > 0 and (batch.entering(layer).any() or tables.carries):
-                table = tables.open(layer)
-                if plan.gradients and (batch.entering(layer) & batch.forks).any():
-                    trace.inputs[layer], trace.tables[layer] = hidden[batch.fork_rows], table
-                hidden = (
-                    frame.run(layer, hidden, table) if frame else batch.run(layer, hidden, table)
-                )
-                tables.close(layer, table)
-            self._edit(state, batch, layer, hidden)
-            if layer in plan.taps and (found := batch.find(plan.taps[layer])):
-                values, residuals = hidden.index_select(0, found[1]), state.output.residuals[layer]
-                if plan.pools is None:
-                    residuals.index_copy_(0, found[0], values)
-                else:
-                    groups, shares = (x[found[0]] for x in batch.pools)
-                    pooled[layer] = residuals.index_add(0, groups, values * shares[:, None])
-        if self.checkpoint.depth in self.layers:
-            self._predict(state, batch, hidden, trace)
-        state.ancestors = tables.carried
-        state.output.residuals |= pooled
-        if plan.gradients:
-            state.tape.append(trace)
-        return hidden
+    def _run_nodes(
+        self, state: PassState, buffers: OutputBuffers, nodes: range, hidden: Tensor | None
+    ) -> Tensor:
+        """Run one batch: by a graph if it is a small plan that has one, and otherwise plainly."""
+        plan, graphs = state.plan, self.graphs
+        if self.pool.reserve(plan, self.layers) and graphs is not None:
+            graphs.clear()
+        if graphs is not None and len(nodes) == len(plan.ends) and plan.dtype == self.dtype:
+            replayed = graphs.run(state, hidden, self._run_batch)
+            if replayed is not None:
+                return replayed
+        buffers.give(state)
+        batch = Batch(plan, nodes, self.layers, self.checkpoint.depth)
+        batch.indices.tensor = to_device(batch.indices.joined(), self.device)
+        return self._run_batch(state, batch, hidden)
 
-    def _edit(self, state: Pass, batch: Batch, layer: int, hidden: Tensor) -> None:
-        plan = state.plan
-        if changes := plan.changes.get(layer):
-            sources = state.sources[layer]
-            if found := batch.find(changes.sources):
-                sources[found[0]] = hidden[found[1]]
-            if found := batch.find(changes.copied):
-                hidden[found[1]] = sources[found[0]]
-            if found := batch.find(changes.replaced):
-                hidden[found[1]] = batch.tensor(changes.replacements.numpy())[found[0]].to(hidden)
-            if found := batch.find(changes.shifted):
-                shifts = batch.tensor(changes.shifts.numpy())[found[0]]
-                hidden[found[1]] = (hidden[found[1]] + shifts).to(hidden)
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """The same arithmetic whatever modes the caller has set, and our error for no memory."""
+        try:
+            with torch.inference_mode(False), torch.no_grad(), full_float32():
+                yield
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory(error):
+                raise
+            raise self._no_room() from None
 
-    def _predict(self, state: Pass, batch: Batch, hidden: Tensor, trace: Trace) -> None:
-        plan = state.plan
-        if state.output.logits is not None and (found := batch.find(plan.logit_nodes)):
-            normed = self.weights.head.normalize(hidden[found[1]]).to(hidden)
-            state.output.logits[found[0]] = vocabulary_logits(normed, self.weights.head)
-        which = np.flatnonzero(np.isin(plan.target_nodes, batch.rows))
-        if state.log_probs is None or not len(which):
-            return
-        nodes, inverse = np.unique(plan.target_nodes[which], return_inverse=True)
-        rows = batch.tensor(np.searchsorted(batch.rows, nodes))
-        targets = batch.tensor(inverse), batch.tensor(plan.target_tokens[which])
-        with torch.set_grad_enabled(plan.gradients):
-            x = hidden[rows].requires_grad_(plan.gradients)
-            values = log_probs(x, self.weights.head, *targets)
-            if plan.gradients:
-                (gradient,) = torch.autograd.grad(values.sum(), x)
-                trace.seed = torch.zeros_like(hidden).index_copy_(0, rows, gradient)
-        state.log_probs[batch.tensor(which)] = values
-
-    @torch.no_grad()
-    def backward(self, state: Pass, gradient: Tensor | None = None) -> Tensor:
-        """Fill `state.output.gradients`, recomputing one block at a time for the forks' rows.
-
-        `gradient` [the plan's rows, d_model] is what the stage after returned; the last has none.
-        """
-        plan, d_model = state.plan, self.checkpoint.d_model
-        if gradient is None:
-            shape = int(plan.computed.sum()), d_model
-            gradient = torch.zeros(shape, device=self.device, dtype=plan.dtype)
-        gradient = gradient.to(self.device, copy=True)
-        for layer, residuals in state.output.residuals.items():
-            state.output.gradients[layer] = torch.full_like(
-                residuals, torch.nan, dtype=torch.float32
-            )
-        done = 0
-        for trace in state.tape:
-            batch = Batch(plan, trace.nodes, self.weights, self.device)
-            self._backward_batch(state, batch, trace, gradient[done : done + len(batch.rows)])
-            done += len(batch.rows)
-        return gradient
-
-    def _backward_batch(self, state: Pass, batch: Batch, trace: Trace, gradient: Tensor) -> None:
-        plan = state.plan
-        if trace.seed is not None:
-            gradient.copy_(trace.seed)
-        forks = batch.fork_rows
-        frame = self.graphs and self.graphs.frame(batch, batch.forks, backward=True)
-        for layer in reversed(self.layers):
-            if layer in plan.taps:
-                nodes = plan.taps[layer]
-                if found := batch.find(np.where(plan.born[nodes] >= 0, nodes, -1)):
-                    state.output.gradients[layer][found[0]] = gradient[found[1]].float()
-            if layer not in trace.inputs:
-                continue
-            x, table = trace.inputs.pop(layer), trace.tables.pop(layer)
-            if frame:
-                gradient[forks] = frame.run(layer, x, table, gradient[forks])
-            elif step := batch.step(layer, chosen := batch.entering(layer) & batch.forks):
-                x = x[batch.tensor(np.flatnonzero(chosen[batch.forks]))]
-                gradient[step.rows] = step.backward(layer, x, table, gradient[step.rows])
-
-
-def out_of_memory(error: BaseException) -> bool:
-    on_a_cpu = "allocate memory" in str(error)  # torch raises a plain RuntimeError there
-    return on_a_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    def _no_room(self) -> ModelError:
+        return ModelError(
+            f"{self.device} is out of memory even for the smallest batch. "
+            "Set --memory below what is free, or use more --stages."
+        )

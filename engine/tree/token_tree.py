@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -20,41 +21,56 @@ class Tree:
     positions: Ints  # [nodes]
     parents: Ints  # [nodes], -1 at position 0
     ends: Ints  # [nodes]
-    paths: list[Ints]  # each sequence's nodes
+    token_nodes: Ints  # the node of each token of each sequence, one sequence after another
+    starts: Ints  # [sequences + 1]: where each sequence begins in `token_nodes`
 
     @classmethod
     def of(cls, sequences: Sequence[Ints]) -> "Tree":
         order, shared = sort_by_prefix(sequences)
-        size = sum(map(len, sequences)) - sum(shared)
-        keys, positions, parents, ends = np.empty((4, size), np.int64)
-        path = np.empty(0, np.int64)
-        paths = [path] * len(sequences)
-        start = 0
-        for index, common in zip(order, shared, strict=True):
-            sequence = sequences[index]
-            stop = start + len(sequence) - common
-            paths[index] = path = np.concatenate([path[:common], np.arange(start, stop)])
-            if stop > start:
-                keys[start:stop] = sequence[common:]
-                positions[start:stop] = np.arange(common, len(sequence))
-                parents[start] = path[common - 1] if common else -1
-                parents[start + 1 : stop] = path[common:-1]
-                ends[path] = start = stop
-        return cls(keys, positions, parents, ends, paths)
+        lengths = np.array([len(sequence) for sequence in sequences], np.int64)
+        starts = np.concatenate([[0], lengths.cumsum()])
+        # In lexical order, each sequence adds a node for every token after those that it shares.
+        firsts, common = starts[order], np.array(shared, np.int64)
+        added = lengths[order] - common
+        stops = added.cumsum()
+        positions = runs(common, added)
+        tokens = firsts.repeat(added) + positions
+
+        token_nodes, ends = np.empty(starts[-1], np.int64), stops.repeat(added)
+        token_nodes[tokens] = np.arange(len(tokens))
+        pairs = zip(pairwise(firsts.tolist()), shared[1:], stops[1:].tolist(), strict=True)
+        for (before, first), count, stop in pairs:
+            if count:
+                token_nodes[first : first + count] = prefix = token_nodes[before : before + count]
+                ends[prefix] = stop
+        keys = np.concatenate([np.empty(0, np.int64), *sequences])[tokens]
+        parents = np.where(positions > 0, token_nodes[tokens - 1], -1)
+        return cls(keys, positions, parents, ends, token_nodes, starts)
+
+    @cached_property
+    def paths(self) -> list[Ints]:
+        """Each sequence's nodes."""
+        return [self.token_nodes[start:stop] for start, stop in pairwise(self.starts.tolist())]
 
     def subtree_max(self, values: Ints) -> Ints:
         """For each node, the largest of `values` over itself and its descendants."""
         result = values.copy()
-        nodes = np.arange(len(values))
+        count = np.zeros(len(values) + 1, np.int64)  # of the nodes before each that have a value
         for value in np.unique(values)[1:]:
-            count = np.concatenate([[0], np.cumsum(values == value)])
-            result[count[self.ends] > count[nodes]] = value
+            np.cumsum(values == value, out=count[1:])
+            result[count[self.ends] > count[:-1]] = value
         return result
+
+
+def runs(starts: Ints, counts: Ints) -> Ints:
+    """`range(start, start + count)` for each start and count, one after another."""
+    return np.asarray(np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts))
 
 
 def sort_by_prefix(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
     """The sequences' lexical order, and how many tokens each shares with the one before it."""
     kind = np.result_type(np.int32, *{sequence.dtype for sequence in sequences}).newbyteorder(">")
+    # Big-endian, so that bytes sort as the numbers do.
     keys = [sequence.astype(kind).tobytes() for sequence in sequences]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     shared = [_shared_bytes(keys[a], keys[b]) // kind.itemsize for a, b in pairwise(order)]

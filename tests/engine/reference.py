@@ -2,8 +2,10 @@
 
 import numpy as np
 import torch
+from hypothesis import strategies as st
 
-from tests.models import D_MODEL, WINDOW, blocks_of, relative_error
+from tailrace.engine.request import Edit, Request
+from tests.models import D_MODEL, DEPTH, WINDOW, blocks_of, relative_error
 
 
 def branching(seed=0):
@@ -21,6 +23,38 @@ def every_token(sequences):
 
 def vector(seed, *rows):
     return torch.randn(*rows, D_MODEL, generator=torch.Generator().manual_seed(seed))
+
+
+@st.composite
+def requests(draw, shared_edits):
+    """Few distinct tokens, so that sequences branch everywhere and meet the cache often."""
+    stem = [5, 6, 5, 7] * draw(st.integers(0, 3))
+    tails = st.lists(st.integers(5, 6), min_size=2, max_size=7)
+    sequences = [stem + tail for tail in draw(st.lists(tails, min_size=1, max_size=4))]
+    places = st.sampled_from(every_token(sequences))
+    edits = {
+        index: draw(st.lists(st.sampled_from(shared_edits), max_size=3))
+        for index in range(len(sequences))
+        if draw(st.booleans())
+    }
+    return Request(
+        sequences=sequences,
+        layers=draw(st.lists(st.sampled_from(range(DEPTH + 1)), max_size=3)),
+        taps=draw(st.lists(places, max_size=4)),
+        scored=[place for place in draw(st.lists(places, max_size=2)) if place[1]],
+        edits=edits,
+        keep=[draw(st.sampled_from([0, 3, 99, 99])) for _ in sequences],
+    )
+
+
+EDITS = [
+    Edit(layer=0, positions=1, add=vector(1)),
+    Edit(layer=1, positions="all", add=vector(2)),
+    Edit(layer=2, positions=[0, -1], replace=vector(3, 2)),
+    Edit(layer=2, positions=0, add=vector(4)),
+    Edit(layer=3, positions=0, donor=1),
+    Edit(layer=DEPTH, positions=-2, add=vector(5)),
+]
 
 
 def hooked_pass(model, ids, edits=()):
@@ -71,3 +105,23 @@ def assert_answers(model, request, output, tolerance=1e-4):
     if request.logits:
         expected = torch.stack([passes[i][1][position] for i, position in request.taps])
         assert relative_error(output.logits, expected) < tolerance
+
+
+def assert_gradients(model, request, output, tolerance=1e-4):
+    """Each tap's gradient is that of its own sequence's score, and NaN below an edit."""
+    starts = dict(request.scored)
+    for tap, (index, position) in enumerate(request.taps):
+        ids, edits = request.sequences[index], request.edits.get(index, ())
+        residuals, logits = hooked_pass(model, ids, edits)
+        expected = torch.autograd.grad(score(logits, ids, starts[index]), residuals)
+        for layer in request.layers:
+            found = output.gradients[layer][tap]
+            if edits and layer < edits[0].layer:
+                assert found.isnan().all()
+            else:
+                assert relative_error(found, expected[layer][position]) < tolerance
+
+
+def blocks_in(model):
+    """The blocks that one of our models runs, by layer."""
+    return model.schedule.stage.weights.blocks

@@ -14,14 +14,18 @@ from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
 from tailrace.kernels import tree_attention
 from tests.engine.reference import (
+    EDITS,
     assert_answers,
+    assert_gradients,
+    blocks_in,
     branching,
     every_token,
     hooked_pass,
+    requests,
     score,
     vector,
 )
-from tests.models import DEPTH, FAMILIES, WINDOW, eager_pass, load_eager, relative_error
+from tests.models import D_MODEL, DEPTH, FAMILIES, WINDOW, eager_pass, load_eager, relative_error
 
 LAYERS = list(range(DEPTH + 1))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -72,38 +76,6 @@ def test_a_sweep_of_forks_equals_a_hook_a_layer(pair, family, device):
     assert_answers(eager, request, model.run_one(request))
 
 
-@st.composite
-def requests(draw, shared_edits):
-    """Few distinct tokens, so that sequences branch everywhere and meet the cache often."""
-    stem = [5, 6, 5, 7] * draw(st.integers(0, 3))
-    tails = st.lists(st.integers(5, 6), min_size=2, max_size=7)
-    sequences = [stem + tail for tail in draw(st.lists(tails, min_size=1, max_size=4))]
-    places = st.sampled_from(every_token(sequences))
-    edits = {
-        index: draw(st.lists(st.sampled_from(shared_edits), max_size=3))
-        for index in range(len(sequences))
-        if draw(st.booleans())
-    }
-    return Request(
-        sequences=sequences,
-        layers=draw(st.lists(st.sampled_from(LAYERS), max_size=3)),
-        taps=draw(st.lists(places, max_size=4)),
-        scored=[place for place in draw(st.lists(places, max_size=2)) if place[1]],
-        edits=edits,
-        keep=[draw(st.sampled_from([0, 3, 99, 99])) for _ in sequences],
-    )
-
-
-EDITS = [
-    Edit(layer=0, positions=1, add=vector(1)),
-    Edit(layer=1, positions="all", add=vector(2)),
-    Edit(layer=2, positions=[0, -1], replace=vector(3, 2)),
-    Edit(layer=2, positions=0, add=vector(4)),
-    Edit(layer=3, positions=0, donor=1),
-    Edit(layer=DEPTH, positions=-2, add=vector(5)),
-]
-
-
 @settings(max_examples=120)
 @given(
     series=st.lists(requests(EDITS), min_size=1, max_size=4),
@@ -143,20 +115,24 @@ def test_a_cached_prefix_is_not_computed_again_and_gives_every_later_token(pair)
     assert_answers(eager, request, model.schedule.stage.run(plan).output)
 
 
-def test_a_failed_request_leaves_no_prefix_that_was_never_saved(pair, monkeypatch):
+def test_a_failed_request_leaves_no_prefix_that_was_never_saved(pair):
     model, eager = pair("llama")
     request = Request(sequences=branching(2)[:1], layers=[DEPTH], taps=[(0, -1)], keep=[99])
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Stage, "run", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with blocks_in(model)[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         model.run_one(request)
     assert_answers(eager, request, model.run_one(request))
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("batch_rows", [20, 1024])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_gradients_equal_autograd_for_each_sequence(pair, family, device):
+def test_gradients_equal_autograd_for_each_sequence(pair, family, batch_rows, device):
     model, eager = pair(family, device)
-    model.schedule.planner.batch_rows = 20
+    model.schedule.planner.batch_rows = batch_rows
     sequences, start = branching()[:4] + branching()[:1], 3 * WINDOW
     request = Request(
         sequences=sequences,
@@ -167,20 +143,17 @@ def test_gradients_equal_autograd_for_each_sequence(pair, family, device):
     )
     output = model.run_one(request)
     assert_answers(eager, request, output)
-    for tap, (index, position) in enumerate(request.taps):
-        residuals, logits = hooked_pass(eager, sequences[index])
-        expected = torch.autograd.grad(score(logits, sequences[index], start), residuals)
-        for layer in request.layers:
-            assert relative_error(output.gradients[layer][tap], expected[layer][position]) < 1e-4
+    assert_gradients(eager, request, output)
 
 
-def test_gradients_cross_stages(pair):
+@pytest.mark.parametrize("batch_rows", [16, 1024])
+def test_gradients_cross_stages(pair, batch_rows):
     model, _ = pair("qwen3")
     request = Request(
         sequences=branching()[:2], layers=[0, 3], taps=[(0, 9), (1, 9)], scored=[(0, 20), (1, 20)],
         gradients=True,
     )  # fmt: skip
-    plan = Planner(model.checkpoint, model.dtype, batch_rows=16, cache_rows=0).plan(request)
+    plan = Planner(model.checkpoint, model.dtype, batch_rows=batch_rows, cache_rows=0).plan(request)
     (first, second), between = stages_of(model, 2), []
     early = first.run(plan, emit=between.append)
     late = second.run(plan, iter(between))
@@ -190,29 +163,10 @@ def test_gradients_cross_stages(pair):
         assert relative_error(gradients[layer], expected) < 1e-5
 
 
-def test_running_out_of_memory_shrinks_the_batch_and_goes_on(checkpoint):
-    model, eager = tailrace.load(checkpoint("gemma2")), load_eager(checkpoint("gemma2"))
-
-    def limit(_, args):
-        if args[0].shape[1] > 25:
-            torch.empty(2**60, dtype=torch.uint8)
-
-    model.schedule.stage.weights.blocks[3].mlp.register_forward_pre_hook(limit)
-    sequences = branching()
-    request = Request(
-        sequences=sequences,
-        layers=LAYERS,
-        taps=every_token(sequences),
-        edits={1: [Edit(layer=1, positions=30, add=vector(0))]},
-    )
-    assert_answers(eager, request, model.run_one(request))
-    assert model.schedule.stage.max_rows <= 25
-
-
 def test_the_last_block_finishes_only_the_rows_that_are_read(checkpoint):
     model = tailrace.load(checkpoint())
     seen = {}
-    for layer, block in model.schedule.stage.weights.blocks.items():
+    for layer, block in blocks_in(model).items():
         block.mlp.register_forward_pre_hook(
             lambda _, args, layer=layer: seen.__setitem__(layer, args[0].shape[1])
         )
@@ -220,7 +174,54 @@ def test_the_last_block_finishes_only_the_rows_that_are_read(checkpoint):
     assert seen == {1: 5, 2: 5, 3: 2}
 
 
-def test_gradients_after_an_edit_and_no_twin_for_a_replaced_row(pair):
+def test_a_small_backward_pass_runs_no_block_twice(checkpoint):
+    model, calls = tailrace.load(checkpoint(), device="cpu"), []
+    for layer, block in blocks_in(model).items():
+        block.register_forward_pre_hook(lambda *_, layer=layer: calls.append(layer))
+    edit = Edit(layer=1, positions="all", replace=vector(0))  # so that no base is computed
+    request = Request(
+        sequences=[[5, 6, 7, 8]], layers=[1], taps=[(0, 0)], scored=[(0, 1)], edits={0: [edit]},
+        gradients=True,
+    )  # fmt: skip
+    assert model.run_one(request).gradients[1].isfinite().all()
+    assert calls == [2, 3, 4]
+
+
+@pytest.mark.parametrize("positions", [[3, 3], [-1, 3], [3, -1, 3]])
+@pytest.mark.parametrize("one_each", [False, True])
+def test_an_edit_that_names_a_token_twice_adds_once(pair, positions, one_each):
+    (model, eager), ids = pair("llama"), [5, 6, 7, 8]
+    shift = vector(0).repeat(len(positions), 1) if one_each else vector(0)
+    found = model.residuals([ids], 3, edits=[Edit(layer=2, positions=positions, add=shift)])
+    expected, _ = hooked_pass(eager, ids, [Edit(layer=2, positions=3, add=vector(0))])
+    assert relative_error(found[0, 0], expected[3][3].detach()) < 1e-4
+
+
+@pytest.mark.parametrize("change", ["add", "replace"])
+def test_two_vectors_for_one_token_are_refused(pair, change):
+    edit = Edit(layer=2, positions=[3, -1], **{change: vector(0, 2)})
+    with pytest.raises(tailrace.ModelError, match="names token 3 twice"):
+        pair("llama")[0].residuals([[5, 6, 7, 8]], 3, edits=[edit])
+
+
+def test_a_request_may_ask_for_nothing(pair):
+    output = pair("llama")[0].run_one(Request(sequences=[[5, 6]], layers=[1]))
+    assert output.residuals[1].shape == (0, D_MODEL)
+
+
+def test_gradients_do_not_depend_on_the_callers_modes(checkpoint):
+    model, eager = tailrace.load(checkpoint(), device="cpu"), load_eager(checkpoint())
+    request = Request(
+        sequences=branching()[:2], layers=[1], taps=[(0, 9), (1, 9)], scored=[(0, 20), (1, 20)],
+        keep=[5, 5], gradients=True,
+    )  # fmt: skip
+    with torch.inference_mode(), torch.autocast("cpu"):
+        first = model.run_one(request)
+    for output in (first, model.run_one(request)):
+        assert_gradients(eager, request, output)
+
+
+def test_gradients_after_an_edit_and_no_base_for_a_replaced_row(pair):
     model, eager = pair("llama")
     ids = branching()[0]
     edit = Edit(layer=2, positions=range(20, len(ids)), replace=vector(1, len(ids) - 20))

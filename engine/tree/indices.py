@@ -1,0 +1,123 @@
+"""A batch's index arrays: gathered on the host, and sent to the device in one copy.
+
+For a CUDA graph they are padded to a few sizes. A padding entry reads a real row and writes to a
+spare one that nothing reads, so its values are as finite as real ones and have no effect.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.engine.request import Ints
+from tailrace.engine.tree.token_tree import runs
+
+
+class Lists(NamedTuple):
+    """Lists of (source, target) pairs, one after another, and the layers that use each list."""
+
+    layers: Sequence[Sequence[int]]  # ranges or tuples
+    counts: Ints
+    sources: Ints
+    targets: Ints
+
+    def padded(self, counts: Ints, spare: int) -> "Lists":
+        """Each list made as long as its entry in `counts`. An empty list must stay empty."""
+        firsts = self.counts.cumsum() - self.counts
+        real = runs(counts.cumsum() - counts, self.counts)
+        sources = self.sources.take(firsts, mode="clip").repeat(counts)
+        targets = np.full(len(sources), spare)
+        sources[real], targets[real] = self.sources, self.targets
+        return Lists(self.layers, counts, sources, targets)
+
+
+class Indices:
+    """Every index of one batch. Set `tensor` to `joined()`, on the device, before reading any."""
+
+    def __init__(self) -> None:
+        self.tensor = torch.empty(0)
+        self.signature: list[Hashable] = []  # batches that agree in this run the same kernels
+        self._arrays: list[Ints] = []
+        self._size = 0
+
+    def add(self, name: str, array: Ints) -> slice:
+        """Returns where the array will be in `tensor`."""
+        self.signature.append((name, len(array)))
+        self._arrays.append(array)
+        self._size += len(array)
+        return slice(self._size - len(array), self._size)
+
+    def add_moves(self, name: str, lists: Lists) -> "Moves":
+        self.signature.append((tuple(lists.layers), tuple(lists.counts.tolist())))
+        first_source, first_target = self.add(name, lists.sources), self.add(name, lists.targets)
+        return Moves(self, lists, first_source.start, first_target.start)
+
+    def joined(self) -> Ints:
+        return np.concatenate(self._arrays, dtype=np.int64)
+
+    def __getitem__(self, place: slice) -> Tensor:
+        return self.tensor[place]
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """Rows to read from one tensor, and the rows of another that they go to."""
+
+    sources: Tensor
+    targets: Tensor
+    host_targets: Ints
+
+    @cached_property
+    def run(self) -> slice | None:
+        """The targets as a slice, if they are consecutive."""
+        first, count = self.host_targets.item(0), len(self.host_targets)
+        return slice(first, first + count) if (np.diff(self.host_targets) == 1).all() else None
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        self.write(source.index_select(0, self.sources), target)
+
+    def write(self, values: Tensor, target: Tensor) -> None:
+        """Put `values` at the targets, in the precision and on the device of `target`."""
+        target.index_copy_(0, self.targets.to(target.device), values.to(target))
+
+
+@dataclass(eq=False)
+class Moves:
+    """A move for each layer that has one."""
+
+    indices: Indices
+    lists: Lists
+    first_source: int
+    first_target: int
+    _made: dict[range, Move] = field(default_factory=dict)
+
+    def at(self, layer: int) -> Move | None:
+        if (span := self._spans.get(layer)) is None:
+            return None
+        if span not in self._made:
+            self._made[span] = Move(
+                self.indices[self.first_source + span.start : self.first_source + span.stop],
+                self.indices[self.first_target + span.start : self.first_target + span.stop],
+                self.lists.targets[span.start : span.stop],
+            )
+        return self._made[span]
+
+    @cached_property
+    def _spans(self) -> dict[int, range]:
+        counts = self.lists.counts.tolist()
+        lists = zip(self.lists.layers, counts, accumulate(counts), strict=True)
+        return {
+            layer: range(stop - count, stop)
+            for layers, count, stop in lists
+            if count
+            for layer in layers
+        }
+
+
+_NONE = np.empty(0, np.int64)
+NO_MOVES = Moves(Indices(), Lists((), _NONE, _NONE, _NONE), 0, 0)

@@ -1,0 +1,116 @@
+"""What a stage holds while it runs one plan: its output, and what batches leave for each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.request import Output
+from tailrace.engine.tree.backward import Tape
+from tailrace.engine.tree.batch import OutputRows
+from tailrace.engine.tree.plan import Plan
+from tailrace.kernels.checks import out_of_memory
+from tailrace.kernels.tree_attention import to_device
+
+# Makes a buffer on the stage's device, from (rows, width, dtype).
+Empty: TypeAlias = Callable[[int, int, torch.dtype], Tensor]
+_HOST = torch.device("cpu")
+
+
+@dataclass
+class PassState:
+    """One stage's state while it runs one plan, and then its result."""
+
+    plan: Plan
+    output: Output = field(default_factory=Output)  # on the device, unless it is too large
+    log_probs: Tensor | None = None  # of each scored token
+    vectors: Tensor | None = None  # the edits', on the device
+    ancestors: dict[int, Tensor] = field(default_factory=dict)  # the next batch's keys and values
+    bases: dict[int, Tensor] = field(default_factory=dict)  # rows that later batches fork from
+    tapes: list[Tape] = field(default_factory=list)  # of batches whose backward pass is to come
+
+    def sum_up(self) -> None:
+        """After the last batch, turn log-probabilities into scores and pooled sums into means."""
+        plan, residuals = self.plan, self.output.residuals
+        self.ancestors, self.bases, self.vectors = {}, {}, None
+        if plan.pools is not None and residuals:
+            device = next(iter(residuals.values())).device
+            sizes = to_device(np.bincount(plan.pools).clip(1).astype(np.float32)[:, None], device)
+            for sums in residuals.values():
+                sums /= sizes
+        if self.log_probs is not None:
+            # Summed along rows, not by index_add, whose order on a GPU differs from run to run.
+            counts, zero = np.bincount(plan.target_scores), len(plan.target_scores)
+            table = np.full((len(counts), counts.max()), zero)
+            table[np.arange(table.shape[1]) < counts[:, None]] = np.arange(zero)
+            padded = torch.nn.functional.pad(self.log_probs, (0, 1))
+            self.output.scores = padded[to_device(table, padded.device)].sum(1)
+
+
+class OutputBuffers:
+    """Makes the tensors that a stage's part of an output is written to."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        layers: range,
+        device: torch.device,
+        empty: Empty | None = None,
+    ) -> None:
+        self.checkpoint, self.layers, self.device, self.empty = checkpoint, layers, device, empty
+
+    def nbytes(self, plan: Plan, rows: OutputRows) -> int:
+        itemsize = 4 if plan.pools is not None else plan.dtype.itemsize + 4 * plan.gradients
+        taps = len(self._tapped(plan)) * rows.taps * self.checkpoint.d_model * itemsize
+        return taps + self._has_head * rows.logits * self.checkpoint.vocab_size * 4
+
+    def give(self, state: PassState) -> None:
+        """Give `state` its buffers, once. They are on the host if the device has no room."""
+        output, rows = state.output, OutputRows.of(state.plan)
+        if output.residuals or output.logits is not None or state.log_probs is not None:
+            return
+        if self.device == _HOST or self.nbytes(state.plan, rows) <= state.plan.limits.output_bytes:
+            try:
+                self.give_rows(state, rows, self.device)
+                return
+            except (RuntimeError, MemoryError) as error:
+                if self.device == _HOST or not out_of_memory(error):
+                    raise
+        self.give_rows(state, rows, _HOST)
+
+    def give_rows(self, state: PassState, rows: OutputRows, device: torch.device) -> None:
+        plan, output, log_probs = state.plan, Output(), None
+        shape = rows.taps, self.checkpoint.d_model
+        for layer in self._tapped(plan):
+            if plan.pools is not None:
+                output.residuals[layer] = torch.zeros(shape, dtype=torch.float32, device=device)
+            elif self.empty and device == self.device:
+                output.residuals[layer] = self.empty(*shape, plan.dtype)
+            else:
+                output.residuals[layer] = torch.empty(shape, dtype=plan.dtype, device=device)
+            if plan.gradients:
+                nan = torch.full(shape, torch.nan, dtype=torch.float32, device=device)
+                output.gradients[layer] = nan
+        if self._has_head and rows.logits:
+            shape = rows.logits, self.checkpoint.vocab_size
+            output.logits = torch.empty(shape, dtype=torch.float32, device=device)
+        if self._has_head and rows.targets:
+            log_probs = torch.empty(rows.targets, dtype=torch.float32, device=self.device)
+        state.output, state.log_probs = output, log_probs
+
+    @staticmethod
+    def move_to_host(state: PassState) -> bool:
+        """Free the device of the output so far. Returns whether any of it was there."""
+        before, state.output = state.output, state.output.cpu()
+        return state.output is not before
+
+    @property
+    def _has_head(self) -> bool:
+        return self.checkpoint.depth in self.layers
+
+    def _tapped(self, plan: Plan) -> list[int]:
+        return [layer for layer in plan.taps if layer in self.layers]

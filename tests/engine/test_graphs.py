@@ -1,0 +1,163 @@
+"""Small passes as CUDA graphs. On a CPU, the recorded function stands in for its graph."""
+
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tailrace
+from tailrace.engine.request import Edit, Output, Request
+from tailrace.engine.tree.graphs import WARM_PASSES, Graphs, Recording
+from tailrace.engine.tree.plan import Planner
+from tailrace.engine.tree.stage import Stage
+from tailrace.engine.tree.state import OutputBuffers
+from tailrace.kernels import checks
+from tests.engine.reference import EDITS, assert_answers, assert_gradients, requests, vector
+from tests.gpus import GPUS
+from tests.models import DEPTH, load_eager
+from tests.pretend_gpu.counts import counting
+
+
+def rerun(compute):
+    """Like a graph, it keeps the first batch's arrays, and sees only what is in the buffers."""
+    return Recording(compute(), compute)
+
+
+def with_graphs(stage, recorder=rerun):
+    if stage.graphs is None:
+        buffers = OutputBuffers(stage.checkpoint, stage.layers, stage.device)
+        stage.graphs = Graphs(buffers, lambda: recorder)
+    return stage
+
+
+def sweep(seed):
+    """Other tokens, lengths and edits for each seed, within the same padded shapes."""
+    rng = np.random.default_rng(seed)
+    start = 36 + seed % 3
+    ids = rng.integers(4, 250, start + 3 - seed % 2)
+    edits = [[Edit(layer=layer, positions=start - 1, donor=start)] for layer in range(DEPTH + 1)]
+    edits[1].append(Edit(layer=1, positions=start, add=vector(seed)))
+    edits[2] = [Edit(layer=2, positions=range(start - 1, len(ids)), replace=vector(seed))]
+    return Request(
+        sequences=[ids] * len(edits),
+        layers=[1, DEPTH],
+        taps=[(index, start - 1) for index in range(len(edits))],
+        scored=[(index, start) for index in range(len(edits))],
+        edits=dict(enumerate(edits)),
+        logits=True,
+        keep=[5 + seed % 2] * len(edits),
+    )
+
+
+def backward(request):
+    ids, edits, (_, last) = request.sequences[0], request.edits[2], request.taps[0]
+    return Request(
+        sequences=[ids, ids],
+        layers=[1, 2],
+        taps=[(0, last), (1, last)],
+        scored=[(0, last + 1), (1, last + 1)],
+        edits={0: edits},
+        gradients=True,
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+@pytest.mark.parametrize("family", ["gemma2", "gpt2", "llama"])
+def test_a_graph_is_replayed_on_other_trees(checkpoint, family, device):
+    model, eager = tailrace.load(checkpoint(family), device=device), load_eager(checkpoint(family))
+    graphs = with_graphs(model.schedule.stage).graphs
+    outputs = []
+    for seed in range(WARM_PASSES + 4):
+        for request in (sweep(seed), backward(sweep(seed))):
+            outputs.append((request, model.run_one(request)))
+    assert len(graphs) == 2 and not graphs.failed
+    for request, output in outputs:  # only now, so that a later replay would have spoilt them
+        assert_answers(eager, request, output)
+        if request.gradients:
+            assert_gradients(eager, request, output)
+
+
+@pytest.fixture(scope="module")
+def stages(checkpoint):
+    model = tailrace.load(checkpoint("gemma2"), device="cpu")
+    spans = range(2), range(2, DEPTH + 1)
+    parts = [Stage(model.checkpoint, span, torch.device("cpu"), model.dtype) for span in spans]
+    return model, load_eager(checkpoint("gemma2")), [with_graphs(part) for part in parts]
+
+
+@settings(max_examples=30)
+@given(series=st.lists(requests(EDITS), min_size=1, max_size=3))
+def test_any_series_of_requests_through_the_graphs_of_two_stages(stages, series):
+    model, eager, (first, second) = stages
+    planner = Planner(model.checkpoint, model.dtype, batch_rows=100, cache_rows=14)
+    for request in series:
+        plan = planner.plan(request)
+        for _ in range(WARM_PASSES + 1):
+            between = []
+            parts = [first.run(plan, emit=between.append)]
+            if plan.reaches(second.layers):
+                parts.append(second.run(plan, iter(between)))
+        assert_answers(eager, request, Output.merge(part.output for part in parts))
+    assert not first.graphs.failed and not second.graphs.failed
+
+
+def test_graphs_follow_the_prefix_cache_when_it_grows(checkpoint):
+    model, eager = tailrace.load(checkpoint(), device="cpu"), load_eager(checkpoint())
+    graphs, request = with_graphs(model.schedule.stage).graphs, sweep(0)
+    for _ in range(WARM_PASSES + 2):
+        model.run_one(request)
+    assert len(graphs) == 1
+    many = list(np.random.default_rng(0).integers(4, 250, (5, 300)))
+    taps = [(index, -1) for index in range(5)]
+    model.run_one(Request(sequences=many, layers=[1], taps=taps, keep=[300] * 5))
+    assert len(graphs) == 0
+    assert_answers(eager, request, model.run_one(request))
+
+
+def stale(compute):
+    expected = compute()
+    return Recording(expected, lambda: {name: x.roll(1, -1) for name, x in expected.items()})
+
+
+def refused(compute):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize("recorder", [stale, refused])
+def test_a_faulty_graph_is_not_used_and_is_said_once(checkpoint, caplog, recorder):
+    model, eager = tailrace.load(checkpoint(), device="cpu"), load_eager(checkpoint())
+    with_graphs(model.schedule.stage, recorder)
+    checks.forget()
+    for seed in range(WARM_PASSES + 4):
+        assert_answers(eager, sweep(seed), model.run_one(sweep(seed)))
+    checks.forget()
+    assert caplog.text.count("CUDA graph is not used") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_output_pickles_at_its_own_size(checkpoint, dtype):
+    model = tailrace.load(checkpoint(), device="cuda", dtype=dtype)
+    taps = [(0, position) for position in range(200)]
+    output = model.run_one(Request(sequences=[[5] * 200], layers=range(DEPTH + 1), taps=taps))
+    nbytes = sum(x.nbytes for x in output.residuals.values())
+    assert nbytes < len(pickle.dumps(output)) < 1.1 * nbytes
+
+
+@pytest.mark.gpu
+@pytest.mark.pretend
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_stage_queues_a_captures_pass_without_waiting(checkpoint, pooled):
+    model = tailrace.load(checkpoint(), device="cuda")
+    stage, planner = model.schedule.stage, model.schedule.planner
+    planner.batch_rows = 12
+    for seed in range(2):
+        request = replace(sweep(seed), pools=np.arange(5) // 2 if pooled else None, sink=print)
+        with counting() as counts:
+            state = stage.run(planner.plan(request))
+    assert state.output.scores.is_cuda and len(counts.of("pinned copy"))
+    assert not len(counts.of("wait")) and not len(counts.of("pageable copy")), counts
