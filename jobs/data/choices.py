@@ -74,15 +74,21 @@ def _spread(*cells: Any) -> list[str] | None:
     choices = list(cells)
     while choices and is_missing(choices[-1]):
         choices.pop()
-    return _listed(choices)
+    return _checked(choices)
 
 
 def _listed(value: Any) -> list[str] | None:
+    if type(value) is list:
+        return _checked(value)
     if isinstance(value := parsed(value), dict):
         by_letter = {str(key).upper(): text for key, text in value.items() if text is not None}
         if "".join(sorted(by_letter)) == ascii_uppercase[: len(by_letter)]:
             value = [by_letter[letter] for letter in sorted(by_letter)]
-    if is_missing(value) or not (choices := as_list(value, "the choices")):
+    return None if is_missing(value) else _checked(as_list(value, "the choices"))
+
+
+def _checked(choices: list[Any]) -> list[str] | None:
+    if not choices:
         return None
     if not 2 <= len(choices) <= len(ascii_uppercase):
         raise RowError(f"an item needs 2 to 26 choices, and this one has {len(choices)}.")

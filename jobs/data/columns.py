@@ -61,8 +61,10 @@ def _prompt_sources(sheet: Sheet, settings: DataSettings) -> None:
             "Name one with --question-column or --prompt-column, or add a header."
             f"\n{sheet.listing()}"
         )
-    if found:
-        sheet.each(_check_present, *found.values())
+    gaps = zip(*(map(is_missing, values) for values in found.values()), strict=True)
+    if True in (empty := list(map(all, gaps))):
+        cause = "the question or prompt is empty. Fill it in, or delete the row."
+        raise sheet.error(empty.index(True), cause)
     checks: dict[str, Callable[[Any], Any]] = {
         "prompt": _text,
         "question": _text,
@@ -92,11 +94,6 @@ def _source_columns(sheet: Sheet, settings: DataSettings) -> dict[str, str]:
     if sharegpt and not columns and isinstance(parsed(sheet.first(sharegpt)), list):
         return {"messages": sharegpt}
     return columns
-
-
-def _check_present(*values: Any) -> None:
-    if all(map(is_missing, values)):
-        raise RowError("the question or prompt is empty. Fill it in, or delete the row.")
 
 
 def _text(value: Any) -> str | None:
