@@ -110,12 +110,18 @@ class PromptEncoder:
                 texts.append(self._answer_texts(draft, own, as_typed))
             except ModelError as error:
                 raise PromptError(index, str(error)) from None
+        self._split_line_breaks(
+            [d for d, own in zip(drafts, texts, strict=True) if not "".join(own)[:1].isspace()]
+        )
         wholes = self._tokenize(
             f"{draft.text}{text}" for draft, own in zip(drafts, texts, strict=True) for text in own
         )
         for index, (draft, own) in enumerate(zip(drafts, texts, strict=True)):
             for text in own:
-                whole = next(wholes) if draft.rendered else self._started(next(wholes))
+                whole = self._in_context(draft, next(wholes))
+                if not (text or as_typed or self._tokenizer.eos_token_id is None):
+                    # The model gives an empty answer by ending its text.
+                    whole = [*draft.encoded.ids, self._tokenizer.eos_token_id]
                 draft.encoded.answers.append(_added(index, draft.encoded.ids, whole, text))
         return self._checked(drafts)
 
@@ -241,8 +247,28 @@ class PromptEncoder:
             )
         if self._supplies_space and self._ends_in_added_token(draft):
             texts = list(map(_without_space, texts))
-        # The model gives an empty answer by ending its text.
-        return texts if as_typed else [text or self._tokenizer.eos_token or "" for text in texts]
+        return texts
+
+    def _in_context(self, draft: _Draft, ids: Ids) -> Ids:
+        """The ids of a text that begins with the draft's, with the start token if it gets one."""
+        return ids if draft.rendered else self._started(ids)
+
+    def _split_line_breaks(self, drafts: list[_Draft]) -> None:
+        """Give the line breaks that end each prompt the tokens that they have before a word.
+
+        GPT-2's rules make one token of two line breaks at the end of a text, and two before a word.
+        """
+        drafts = [d for d in drafts if d.text and d.text[-1] == "\n" and d.text[-2:].isspace()]
+        word = self.continuation("A") if drafts else []
+        wholes = self._tokenize(f"{draft.text}A" for draft in drafts)
+        for draft, whole in zip(drafts, wholes, strict=True):
+            if word and whole[-len(word) :] == word:
+                encoded = draft.encoded
+                encoded.ids = self._in_context(draft, whole[: -len(word)])
+                if encoded.roles and encoded.turns:
+                    size = len(encoded.ids)
+                    encoded.roles = (encoded.roles + encoded.roles[-1:] * size)[:size]
+                    encoded.turns = (encoded.turns + encoded.turns[-1:] * size)[:size]
 
     @cached_property
     def _supplies_space(self) -> bool:

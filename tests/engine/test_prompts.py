@@ -168,14 +168,28 @@ piece = st.text("a1: \n", min_size=1, max_size=6)
 @given(piece, piece)
 def test_an_answer_is_what_it_adds_to_its_prompt_or_is_refused(merged, prompt, answer):
     core, encoder = merged
-    before, whole = core.encode(prompt).ids, core.encode(prompt + answer).ids
-    doubled = prompt.endswith(" ") and answer.startswith(" ")
-    if whole[: len(before)] == before and not doubled:
+    before, whole = core.encode(prompt).ids, core.encode(prompt + answer)
+    try:
         [encoded] = encoder.encode_choices([prompt], [[answer]], as_typed=True)
-        assert (encoded.ids, encoded.sequences()[0].tolist()) == (before, whole)
+    except ModelError:
+        doubled = prompt.endswith(" ") and answer.startswith(" ")
+        assert doubled or whole.ids[: len(before)] != before
     else:
-        with pytest.raises(ModelError, match=r"End the prompt without"):
-            encoder.encode_choices([prompt], [[answer]], as_typed=True)
+        assert encoded.sequences()[0].tolist() == whole.ids
+        assert whole.offsets[len(encoded.ids)][0] == len(prompt)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_line_breaks_before_an_answer_are_split_as_they_are_before_a_word(folder, chat):
+    core = make_tokenizer(["\n\n"]).backend_tokenizer
+    save_tokenizer(core, folder)
+    (folder / "chat_template.jinja").write_text("<s>{{ messages[0].content }}")
+    checkpoint, whole = Checkpoint(folder), core.encode("What is\n\nA").ids
+    assert core.encode("What is\n\n").ids != whole[:-1]
+    encoder = PromptEncoder(checkpoint, chat=chat)
+    asked, donor = encoder.encode_choices(["What is\n\n"] * 2, [["A", ""], []])
+    assert (asked.ids, asked.answers, donor.ids) == (whole[:-1], [whole[-1:], [1]], whole[:-1])
+    assert not chat or len(asked.roles) == len(asked.turns) == len(asked.ids)
 
 
 def test_a_space_that_the_tokenizer_supplies_is_not_doubled(folder):
