@@ -39,7 +39,7 @@ def save_tiny(folder):
     torch.manual_seed(0)
     transformers.utils.logging.disable_progress_bar()
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(REAL).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast.from_pretrained(REAL).save_pretrained(folder)
 
 
 def words():
@@ -163,7 +163,7 @@ def long(tiny, root):
 
 if __name__ == "__main__":
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # no child has used it before it is forked
-    _ = transformers.LlamaForCausalLM, transformers.AutoTokenizer, transformers.GPT2Tokenizer
+    _ = transformers.LlamaForCausalLM, transformers.PreTrainedTokenizerFast
     parts = {"growth": growth, "commands": commands, "long": long}
     with tempfile.TemporaryDirectory() as folder:
         tiny = Path(folder, "tiny")

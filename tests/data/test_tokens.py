@@ -88,7 +88,7 @@ def saved(rows, kind, folder):
     elif kind == "parquet":
         pq.write_table(pa.Table.from_pylist(rows), path)
     elif kind == "pandas":
-        return pa.Table.from_pylist(rows).to_pandas()
+        return pa.Table.from_pylist(rows).to_pandas(integer_object_nulls=True)
     return rows if kind == "python" else path
 
 
