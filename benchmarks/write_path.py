@@ -1,6 +1,6 @@
 """A whole capture whose blocks cost nothing, against the disk's own rate.
 
-python -m benchmarks.write_path [--gib 8] [--device cuda] [--folder DIR] [--rounds N]
+python -m benchmarks.write_path [--gib 16] [--device cuda] [--folder DIR] [--rounds N]
 
 The model has Llama-3-8B's width and depth, in bfloat16, and each block returns its input. What is
 left is all that the host does: tokens, planning, reading rows out, checks, checksums and commits.
@@ -43,7 +43,12 @@ def write_raw(folder, n_bytes, flags, data):
 
 
 def free_model(folder, device):
-    sizes = {"hidden_size": D_MODEL, "num_hidden_layers": DEPTH, "intermediate_size": 8}
+    sizes = {
+        "hidden_size": D_MODEL,
+        "num_hidden_layers": DEPTH,
+        "intermediate_size": 8,
+        "head_dim": 8,
+    }
     model = tailrace.load(save_model(folder, **sizes), device=device, dtype="bfloat16")
     model.schedule.stage.weights.run_block = lambda layer, x, *_, **__: x
     model.schedule.stage.graphs = None
@@ -83,7 +88,7 @@ def main(gib, device, rounds, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gib", type=float, default=8)
+    parser.add_argument("--gib", type=float, default=16)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")

@@ -24,7 +24,7 @@ from tailrace.engine.parallel.cluster import ClusterError
 from tailrace.engine.parallel.link import LinkLost, forget
 from tailrace.engine.parallel.memory import Arrangement
 from tailrace.engine.parallel.schedule import planned, planner_for
-from tailrace.engine.parallel.streaming import Sweeps
+from tailrace.engine.parallel.streaming import SweepGrouper
 from tailrace.engine.parallel.worker import Worker
 from tailrace.engine.request import Output, Request
 
@@ -120,7 +120,9 @@ class RaySchedule:
     def _groups(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
         arrangement, requests = self.arrangement, iter(requests)
         if arrangement.streams:
-            yield from Sweeps(self.checkpoint, arrangement.dtype, arrangement.budget)(requests)
+            yield from SweepGrouper(self.checkpoint, arrangement.dtype, arrangement.budget)(
+                requests
+            )
         for request in requests:
             # A stage waits for its gradient, so only requests that travel together can overlap.
             companions = len(arrangement.stages) - 1 if request.gradients else 0

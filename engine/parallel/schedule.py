@@ -85,7 +85,7 @@ class OneDevice:
             planned(self.planner, [request]) as plans,
         ):
             (plan,) = plans
-            state = self.stage.run(plan, progress=request.progress)
+            state = self.stage.run(plan, progress=request.progress, empty=writers.buffers_for(plan))
             if plan.gradients:
                 self.stage.backward(state)
         return state.output

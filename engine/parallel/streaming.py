@@ -22,7 +22,8 @@ from tailrace.engine.parallel.schedule import planned, planner_for
 from tailrace.engine.parallel.writers import Delivery, Writers, make_room
 from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.plan import Plan, Planner
-from tailrace.engine.tree.stage import Pass, Stage
+from tailrace.engine.tree.stage import Stage
+from tailrace.engine.tree.state import PassState
 from tailrace.kernels import allowance
 
 _ROWS_A_READ = 64  # the pages round each row are mapped too, until the file is closed
@@ -38,7 +39,7 @@ class Streaming:
         self.device, self.budget, self.prefetch = device, budget, budget.streaming.prefetch
         self.n_replicas, self.request_size = 1, budget.request_size
         self.planner = planner_for(checkpoint, dtype, budget)
-        self.sweeps = Sweeps(checkpoint, dtype, budget)
+        self.sweeps = SweepGrouper(checkpoint, dtype, budget)
         self.weights = StreamedWeights(checkpoint, device, dtype, budget.streaming.whole_tables)
         self.stage = Stage(checkpoint, range(0), device, dtype, streamed=self.weights)
         layers, step = range(checkpoint.depth + 1), budget.streaming.turn_blocks
@@ -96,7 +97,7 @@ class Streaming:
             yield self.stage
 
 
-class Sweeps:
+class SweepGrouper:
     """Groups requests into as many as may wait on the device between two turns."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, budget: Budget) -> None:
@@ -136,7 +137,7 @@ class _Passage:
         self.plan = plan
         self.deliveries: list[Delivery] = []  # of each turn's part of its output
         self.hidden: list[Tensor] = []  # its batches, between two turns
-        self.states: dict[range, Pass] = {}  # of the turns that it must go back through
+        self.states: dict[range, PassState] = {}  # of the turns that it must go back through
         self.gradient: Tensor | None = None
 
     def forward(self, stage: Stage) -> Output | None:

@@ -17,7 +17,8 @@ from tailrace.engine.parallel.streaming import Streaming
 from tailrace.engine.parallel.writers import Delivery, Writers
 from tailrace.engine.request import Output
 from tailrace.engine.tree.plan import Plan
-from tailrace.engine.tree.stage import Pass, Stage
+from tailrace.engine.tree.stage import Stage
+from tailrace.engine.tree.state import PassState
 
 
 class Worker:
@@ -90,17 +91,17 @@ class Worker:
             for state in states
         ]
 
-    def _forward(self, stage: Stage, plan: Plan) -> Pass:
+    def _forward(self, stage: Stage, plan: Plan) -> PassState:
         if not plan.reaches(stage.layers):
-            return Pass(plan)
+            return PassState(plan)
         width, inputs, emit = stage.checkpoint.d_model, None, None
         if stage.layers.start:
             inputs = (self._link.receive(rows, width, plan.dtype, -1) for rows in plan.batch_rows)
         if stage.checkpoint.depth not in stage.layers:
             emit = partial(self._link.send, step=1)
-        return stage.run(plan, inputs, emit)
+        return stage.run(plan, inputs, emit, empty=self._writers.buffers_for(plan))
 
-    def _backward(self, stage: Stage, state: Pass) -> None:
+    def _backward(self, stage: Stage, state: PassState) -> None:
         plan, gradient = state.plan, None
         if stage.checkpoint.depth not in stage.layers:
             rows = sum(plan.batch_rows)

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.request import Output, Sink
+from tailrace.engine.tree.plan import Plan
+from tailrace.engine.tree.state import Empty
 from tailrace.kernels.buffers import Recycler
 
 WRITERS = 8  # enough to keep a disk's queue full while some of them check and checksum
@@ -76,11 +78,9 @@ class Writers:
         else:
             self._pool.shutdown()
 
-    def empty(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """An output buffer. On a CPU it is one that was used before, and that a disk can read."""
-        if self.device.type == "cuda" or not rows:
-            return torch.empty(rows, width, dtype=dtype, device=self.device)
-        return torch.from_numpy(self._memory.empty(rows, width * dtype.itemsize)).view(dtype)
+    def buffers_for(self, plan: Plan) -> Empty | None:
+        """On a CPU, rows for a sink go in memory that was used before, and that a disk can read."""
+        return self._recycled if plan.sink is not None and self.device.type == "cpu" else None
 
     def submit(self, output: Output, sink: Sink | None) -> Delivery:
         """Start delivering `output`. Call this from the thread that queued its computation."""
@@ -101,6 +101,11 @@ class Writers:
             self._recent.popleft()
         self._recent.append(delivery)
         return delivery
+
+    def _recycled(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        if not rows:
+            return torch.empty(0, width, dtype=dtype)
+        return torch.from_numpy(self._memory.empty(rows, width * dtype.itemsize)).view(dtype)
 
     def _write(self, part: Part, computed: torch.cuda.Event | None) -> None:
         part.sink(self._to_host(part.output, computed))

@@ -35,7 +35,7 @@ class _Rate(NamedTuple):
     source: str
 
 
-class _Work(NamedTuple):
+class _TokenCounts(NamedTuple):
     tokens: int  # that are computed
     keys: int  # that those tokens attend to, in all
 
@@ -104,7 +104,7 @@ def _count_autoencoders(saes: SAESource, checkpoint: Checkpoint) -> dict[str, in
     return {"count": len(opened), "bytes": opened.nbytes, "resident_bytes": opened.resident_bytes}
 
 
-def _work(rows: RowMap, *, scored: bool) -> _Work:
+def _work(rows: RowMap, *, scored: bool) -> _TokenCounts:
     """A prefix that sequences share is computed once."""
     answered = rows.cloze or (scored and bool((rows.answers.sizes > 1).any()))
     sequences = [rows.prompts[item] for item in range(len(rows))]
@@ -113,4 +113,4 @@ def _work(rows: RowMap, *, scored: bool) -> _Work:
     order, shared = sort_by_prefix(sequences)
     stops = np.array([len(sequences[index]) for index in order], np.int64)
     starts = np.array(shared, np.int64)
-    return _Work(int((stops - starts).sum()), int((stops**2 - starts**2).sum()) // 2)
+    return _TokenCounts(int((stops - starts).sum()), int((stops**2 - starts**2).sum()) // 2)
