@@ -57,7 +57,8 @@ def curve(
     ax: Axes, x: Sequence[float], points: Sequence[Interval], *, band: bool = True, **style: Any
 ) -> None:
     """A line with its interval as a band. `style` takes label, color, linestyle and the like."""
-    value, low, high = np.array([point[:3] for point in points], dtype=float).reshape(-1, 3).T
+    numbers = [(point.value, point.low, point.high) for point in points]
+    value, low, high = np.array(numbers, dtype=float).reshape(-1, 3).T
     (line,) = ax.plot(x, value, **{"marker": "o", "markersize": 3, "linewidth": 1.6, **style})
     if band:
         ax.fill_between(x, low, high, color=line.get_color(), alpha=0.13, linewidth=0)
@@ -91,14 +92,14 @@ def legend(ax: Axes, columns: int = 2) -> None:
 def bars(ax: Axes, rows: Sequence[Bar], *, x: str = "Accuracy") -> None:
     """Horizontal bars of shares, top to bottom, each with its interval and its value."""
     for y, (_, interval, color) in enumerate(rows):
-        value, low, high, n = interval[:4]
+        value, low, high, n, _ = interval
         text, end = (f"{value:.1%}", value) if n else ("no items", 0)
         ax.barh(y, end, height=0.66, color=color, alpha=0.85)
-        if interval.reliable and high - low > 1e-9:
+        if interval.reliable:
             ax.plot([low, high], [y, y], color=INK, linewidth=1.2)
             end = max(value, high)
         ax.text(end + 0.02, y, text, va="center", fontsize=8.5, color=INK)
-    ax.set_yticks(range(len(rows)), [row[0] for row in rows])
+    ax.set_yticks(range(len(rows)), [label for label, _, _ in rows])
     ax.set(xlim=(0, 1.18), ylim=(len(rows) - 0.4, -0.6), xticks=np.linspace(0, 1, 5))
     ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     ax.spines["bottom"].set_bounds(0, 1)
@@ -108,7 +109,7 @@ def bars(ax: Axes, rows: Sequence[Bar], *, x: str = "Accuracy") -> None:
 
 
 def plot_summary(rows: Sequence[Mapping[str, Any]]) -> Figure:
-    """A summary's first figure with its `low` and `high`: by layer, or else as a bar a row."""
+    """A summary's first metric with its `low` and `high`: by layer, or else a bar per row."""
     key, measure = list(rows[0])[:2]
     cells = np.array([[row[measure], row.get("low"), row.get("high")] for row in rows], float)
     points = [

@@ -78,10 +78,10 @@ def facts(items: pa.Table) -> Array | None:
     return codes(column(items, FACT, "paraphrases")) if FACT in items.column_names else None
 
 
-def interval_notes(n: int, clusters: Array | None) -> list[str]:
-    """A warning if the intervals of `n` scored items rest on too few draws to be relied on."""
-    draws = n if clusters is None else len(np.unique(clusters))
-    what = "items" if draws == n else "groups of related items"
+def interval_notes(groups: Array) -> list[str]:
+    """A note if the intervals of items in these `groups` rest on too few draws to be relied on."""
+    draws = len(np.unique(groups))
+    what = "items" if draws == len(groups) else "groups of related items"
     few = f"The intervals rest on only {draws} {what}, so they are too narrow to rely on."
     return [few] if 0 < draws < FEWEST_ITEMS else []
 

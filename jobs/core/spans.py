@@ -43,11 +43,16 @@ class Spans:
     def __getitem__(self, which: Array | slice) -> Self:
         return replace(self, **{name: column[which] for name, column in vars(self).items()})
 
+    @property
+    def n_rows(self) -> int:
+        return int((self.stop - self.start).sum())
+
     def last_rows(self) -> Self:
+        """Each span cut down to its last row."""
         return replace(self, start=self.stop - 1)
 
     def blocks(self, size: int) -> Iterator[tuple[Array, Array]]:
-        """Whole spans, about `size` rows at a time: each row's span, and its number."""
+        """Whole spans, about `size` rows at a time: for each row, its span and its own number."""
         lengths = self.stop - self.start
         offsets = np.cumsum(lengths) - lengths
         for chosen in np.split(np.arange(len(self)), np.flatnonzero(np.diff(offsets // size)) + 1):

@@ -135,7 +135,7 @@ def mean_intervals(
     Without `bounds`, a row of booleans is a SHARE, and one of integers within ±1 a DIFFERENCE.
     """
     given = [np.asarray(row) for row in values]
-    rows = _finite(np.array(given, dtype=np.float64))
+    rows = require_finite(np.array(given, dtype=np.float64))
     if rows.size == 0:
         return [Interval(np.nan, np.nan, np.nan, 0)] * len(rows)
     found = _percentile(
@@ -157,11 +157,11 @@ def _bounds_of(row: Array) -> Bounds | None:
     return DIFFERENCE if row.dtype.kind == "i" and np.abs(row).max() <= 1 else None
 
 
-def _finite(values: Array) -> Array:
+def require_finite(values: Array, what: str = "a score") -> Array:
+    """`values`, if none is NaN or infinite."""
     if not np.isfinite(values).all():
         raise InputError(
-            "a score is not finite, so no metric can be made of it. If the model ran in float16, "
-            "use bfloat16 or float32."
+            f"{what} is not finite. If the model ran in float16, use bfloat16 or float32."
         )
     return values
 
@@ -174,7 +174,7 @@ def detection_intervals(
     `scores` are [items], or [m, items] for those two metrics of each row in turn.
     """
     positive = positive.astype(bool)
-    rankings = [_Ranking(row, positive) for row in np.atleast_2d(_finite(scores))]
+    rankings = [_Ranking(row, positive) for row in np.atleast_2d(require_finite(scores))]
 
     def statistic(counts: Array) -> Array:
         # A resample at a time, and in small integers, its counts stay in the processor's cache.
@@ -225,7 +225,7 @@ def regression_intervals(
 ) -> list[Interval]:
     """R² and the root mean squared error: of `predictions` [items], or of each row in turn."""
     centred = truth - truth.mean()
-    terms = np.vstack([centred, centred**2, (_finite(predictions) - truth) ** 2])
+    terms = np.vstack([centred, centred**2, (require_finite(predictions) - truth) ** 2])
 
     def statistic(counts: Array) -> Array:
         means = counts @ terms.T / counts.sum(1, keepdims=True)
@@ -235,9 +235,23 @@ def regression_intervals(
     return bootstrap(statistic, len(truth), clusters=clusters)
 
 
-def mcnemar(only_first: int, only_second: int) -> float:
-    """The exact two-sided p-value, from the counts of items that only one side gets right."""
-    from scipy.special import bdtr  # here, since importing scipy takes longer than a whole lens
+def mcnemar(differences: Array, clusters: Array | None = None) -> float:
+    """The exact two-sided p-value that two models are equally accurate on the same items.
 
-    flips = only_first + only_second
-    return min(1.0, 2 * float(bdtr(min(only_first, only_second), flips, 0.5)))
+    `differences` [items] are 1 where only the first is right, and -1 where only the second is.
+    Each cluster's net difference could as well have had the other sign. With one item in each,
+    that is McNemar's test.
+    """
+    from scipy.special import gammaln  # here, since SciPy takes longer to import than a lens to run
+
+    members = np.arange(len(differences)) if clusters is None else clusters
+    nets = np.bincount(members, differences).astype(np.int64)
+    odds = np.ones(1)  # of each total that the clusters with a positive sign can have
+    for size, count in zip(*np.unique(np.abs(nets[nets != 0]), return_counts=True), strict=True):
+        log_factorials = gammaln(np.arange(count + 1) + 1)
+        log_ways = log_factorials[-1] - log_factorials - log_factorials[::-1]
+        binomial = np.zeros(size * count + 1)
+        binomial[::size] = np.exp(log_ways - count * np.log(2))
+        odds = np.convolve(odds, binomial)
+    smaller = min(nets[nets > 0].sum(), -nets[nets < 0].sum())
+    return min(1.0, 2 * float(odds[: smaller + 1].sum()))

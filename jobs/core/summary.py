@@ -35,4 +35,20 @@ def columns(name: str, interval: Interval, *, main: bool = False) -> Row:
 
 
 def left_out(count: int, total: int, reason: str) -> list[str]:
+    """A note on the items that a metric leaves out, if there are any."""
     return [f"{count:,} of {total:,} items are left out: {reason}."] if count else []
+
+
+def with_seen(details: pa.Table, seen: Array) -> pa.Table:
+    """The details of some layers, with a column that says which items were trained on."""
+    return details.append_column("seen", pa.array(np.resize(seen, len(details))))
+
+
+def seen_notes(seen: Array, group: str | None = None) -> list[str]:
+    """A note on the items that are scored but count in no metric, if there are any."""
+    related = "a copy, a paraphrase" + (f", the same {group}" if group else "")
+    note = (
+        f"{seen.sum():,} of {len(seen):,} items were in the training data or are related to it "
+        f"({related}). They have scores, marked `seen` in the details, and count in no metric."
+    )
+    return [note] if seen.any() else []

@@ -12,28 +12,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.layers import require_weights
+from tailrace.jobs.core.fingerprints import require_same_model
 from tailrace.jobs.core.result import Result
+from tailrace.jobs.core.splits import Relations
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
+from tailrace.jobs.lens.settings import TunedLens
 from tailrace.kernels.hashing import digest
 from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
-from tailrace.store.results import Results
+from tailrace.store.results import RECORD, Results
 
 READOUT = "translators"
 
 
 @dataclass(frozen=True)
 class Translators:
+    """The affine maps of a tuned lens. Each layer is a part of `results`, with its checksum."""
+
     results: Results
 
     @classmethod
-    def open(cls, tuned: Location | Result, store: Store, layers: Sequence[int]) -> Self:
+    def open(cls, tuned: TunedLens, store: Store, layers: Sequence[int]) -> Self:
         """The tuned lens, if it is for the model of `store` and has all of `layers`."""
         results = Results(str(tuned.path) if isinstance(tuned, Result) else _folder(tuned))
         if results.settings.get("readout") != READOUT:
             raise InputError(f"{results.path} is not a tuned lens. Make one with train-lens.")
-        require_weights(results.store, store.identity, "the lens", "Train one for this model.")
+        require_same_model(results.store, store, "the lens", "Train one for this model.")
         trained = results.committed()
         if missing := set(layers) - trained - {results.settings["depth"]}:
             raise InputError(
@@ -45,6 +50,13 @@ class Translators:
     @property
     def fingerprint(self) -> str:
         return digest([self.results.settings, self.results.store])
+
+    def seen(self, relations: Relations) -> Array:
+        """Whether each item is related to one that this lens was trained on."""
+        part = self.results.read([min(self.results.committed())])
+        if "trained_on" not in part.column_names:  # Tailrace 0.2 kept no record
+            return np.zeros(len(relations.groups), bool)
+        return relations.among(np.asarray(pc.list_flatten(part["trained_on"])))
 
     def at(self, layer: int, device: torch.device) -> Callable[[Tensor], Tensor]:
         """What to do to a layer's residuals before the final norm. The last layer needs nothing."""
@@ -59,21 +71,26 @@ class Translators:
 
 
 def _folder(path: Location) -> Location:
-    """A lens's own folder, or the only one in the store that it was trained on."""
+    """A lens's own folder, or that of the store's only lens from the latest algorithm."""
     if not Store.exists(path):
         return path
     files = open_files(f"{open_files(path).path}/results")
-    names = sorted(name for name in files.folders("") if name.startswith(f"{READOUT}-"))
+    versions = {
+        name: Results(f"{files.path}/{name}").settings.get("algorithm", 0)
+        for name in files.folders("")
+        if name.startswith(f"{READOUT}-") and files.exists(f"{name}/{RECORD}")
+    }
+    names = sorted(name for name in versions if versions[name] == max(versions.values()))
     if len(names) != 1:
         advice = f"Name one, as {files.path}/{names[0]}" if names else "Make one with train-lens"
         raise InputError(f"{path} has {len(names)} tuned lenses. {advice}.")
     return f"{files.path}/{names[0]}"
 
 
-def translator_table(layer: int, weight: Tensor, bias: Tensor, **more: Tensor) -> pa.Table:
-    """A layer's part: one row, with each tensor flattened into a list."""
+def translator_table(layer: int, **arrays: Array) -> pa.Table:
+    """A layer's part: one row, with each array flattened into a list."""
     lists = {
-        name: pa.ListArray.from_arrays([0, values.numel()], values.float().cpu().numpy().ravel())
-        for name, values in {"weight": weight, "bias": bias, **more}.items()
+        name: pa.ListArray.from_arrays([0, values.size], values.ravel())
+        for name, values in arrays.items()
     }
     return pa.table({"layer": [layer], **lists})

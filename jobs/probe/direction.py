@@ -3,25 +3,28 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 from torch import Tensor
 
 from tailrace.engine.request import Edit
+from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.layers import Workers, choose_layers
+from tailrace.jobs.core.layers import choose_layers
 from tailrace.jobs.core.result import Result
+from tailrace.jobs.core.settings import public_method
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.core.store import Store, open_store
-from tailrace.jobs.probe.apply import Reading, score_store, stored_codes
+from tailrace.jobs.probe.apply import FittedLayers
 from tailrace.jobs.probe.labels import Label
+from tailrace.jobs.probe.reading import ProbeReading
+from tailrace.jobs.probe.settings import ApplySettings
+from tailrace.jobs.probe.vectors import stored_codes
 from tailrace.kernels.hashing import array_digest
+from tailrace.store.errors import StoreError
 from tailrace.store.io.location import Location
+from tailrace.store.tensors import load_tensors, save_tensors
 
 if TYPE_CHECKING:
     from tailrace.engine.model import Model
@@ -39,18 +42,26 @@ class Probe:
 
     layer: int
     weights: Array  # float64 [d_model + 1, outputs], the bias last
-    reading: Reading
+    reading: ProbeReading
+    trained_on: Array | None = None  # hashes by which its training items are recognised
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.weights).all():
+            raise InputError("the probe's weights are not finite. Fit it again.")
 
     @property
     def classes(self) -> list[Any]:
+        """The label's values, in the order of the scores."""
         return self.reading.label.classes
 
     @property
     def weight(self) -> Tensor:
+        """Float64 [outputs, d_model], or [outputs, n_latents] for a probe on features."""
         return torch.tensor(self.weights[:-1].T)
 
     @property
     def bias(self) -> Tensor:
+        """Float64 [outputs]."""
         return torch.tensor(self.weights[-1])
 
     @property
@@ -63,25 +74,31 @@ class Probe:
     def __call__(self, x: Tensor) -> Tensor:
         """Outputs [...] or [..., classes] for residuals [..., d_model], such as each token's."""
         outputs = x.double() @ self.weight.to(x.device).T + self.bias.to(x.device)
+        if not outputs.isfinite().all():
+            raise InputError("the probe was given residuals that are not finite.")
         return outputs.float().squeeze(-1)
 
-    def apply(
-        self,
-        store: Location | Store,
-        *,
-        other_weights: bool = False,
-        features: Any = None,
-        out: Location | None = None,
-        workers: int | None = None,
-        address: str | None = None,
-    ) -> Result:
-        """Predict every item of `store`, and score those that have the probe's label."""
-        where, store = Workers(workers=workers, address=address), open_store(store)
-        layers, weights = choose_layers(store, self.layer), self.weights
-        codes = stored_codes(store, layers, features or bool(self.reading.saes), out)
-        vectors = self.reading.vectors(store, other_weights, codes)
-        source = {"weights": array_digest(weights)}
-        return score_store(self.reading, vectors, layers, lambda _: weights, source, out, where)
+    @public_method(ApplySettings)
+    def apply(self, settings: ApplySettings) -> Result:
+        """Predict every item of a store, and measure on those that have the probe's label.
+
+        Items that are related to a training item get predictions, and count in no metric.
+        """
+        context, reading, weights = Context.of(settings), self.reading, self.weights
+        store = context.store
+        if settings.features and not reading.saes:
+            raise InputError("this probe reads residuals. Leave out --features and --saes.")
+        layers = choose_layers(store, self.layer)
+        reading.check_model(store, store.d_model, settings.other_weights)
+        codes = stored_codes(store, layers, settings.features or bool(reading.saes), context.out)
+        fitted = FittedLayers(
+            reading=reading,
+            layers=layers,
+            weights_at=lambda _: weights,
+            source={"weights": array_digest(weights)},
+            trained_on=self.trained_on,
+        )
+        return fitted.score(context, reading.vectors(store, codes, settings.pool), settings.group)
 
     def steer(
         self,
@@ -92,9 +109,17 @@ class Probe:
         positions: int | Sequence[int] | Literal["all"] = "all",
         other_weights: bool = False,
     ) -> Edit:
-        """An edit for `model` that adds `strength` times the direction, or that of `towards`."""
+        """An edit that adds `strength` times the probe's direction at the probe's layer.
+
+        Args:
+            model: The loaded model that the edit is for.
+            strength: The norm of what is added.
+            towards: The class whose direction is added. Of two, by default the positive one.
+            positions: The tokens to edit.
+            other_weights: Allow a model other than the one that the probe was fitted on.
+        """
         checkpoint, direction = model.checkpoint, self.direction
-        self.reading.check(checkpoint.fingerprints, checkpoint.d_model, other_weights)
+        self.reading.check_model(checkpoint, checkpoint.d_model, other_weights)
         if towards is not None or direction.ndim == 2:
             if towards not in self.classes:
                 raise InputError(
@@ -104,30 +129,36 @@ class Probe:
             direction = each[self.classes.index(towards)]
         return Edit(layer=self.layer, positions=positions, add=strength * direction)
 
-    def save(self, path: str | Path, *, overwrite: bool = False) -> None:
-        """Write one safetensors file: `weight`, `bias`, and what they were fitted on."""
+    def save(self, path: Location, *, overwrite: bool = False) -> None:
+        """Write one safetensors file: `weight`, `bias`, and what they were fitted on.
+
+        Without `overwrite`, a file at `path` that holds anything else is refused.
+        """
         if "://" in str(path):
             raise InputError("a probe is saved to a local file. Copy it elsewhere from there.")
         record = json.dumps({"layer": self.layer, **asdict(self.reading)})
-        tensors = {"weight": self.weights[:-1].T.copy(), "bias": self.weights[-1].copy()}
-        content, path = save(tensors, {_KEY: record}), Path(path).expanduser()
-        if not overwrite and path.exists() and path.read_bytes() != content:
-            raise InputError(f"{path} exists already. Choose another name, or delete it.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        tensors = {"weight": self.weight, "bias": self.bias}
+        if self.trained_on is not None:
+            tensors["trained_on"] = torch.tensor(self.trained_on)
+        try:
+            save_tensors(path, tensors, {_KEY: record}, overwrite=overwrite)
+        except StoreError as error:
+            raise InputError(str(error)) from None
 
     def __repr__(self) -> str:
         label = self.reading.label
         return f"<Probe for {label.name!r} at layer {self.layer} of {self.reading.model}>"
 
 
-def load_probe(path: str | Path) -> Probe:
-    """A probe that `Probe.save` wrote."""
+def load_probe(path: Location) -> Probe:
+    """The probe that `Probe.save` wrote at `path`. A file that has changed since is refused."""
     try:
-        with safe_open(Path(path).expanduser(), "numpy") as file:
-            record = json.loads(file.metadata()[_KEY])
-            weights = np.vstack([file.get_tensor("weight").T, file.get_tensor("bias")])
+        tensors, metadata = load_tensors(path)
+        arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+        record = json.loads(metadata[_KEY])
         layer, label = record.pop("layer"), Label(**record.pop("label"))
-        return Probe(layer, weights, Reading(label=label, **record))
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        weights = np.vstack([arrays["weight"].T, arrays["bias"]])
+        reading = ProbeReading(label=label, **record)
+    except (StoreError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a probe that Tailrace saved, or is damaged.") from error
+    return Probe(layer, weights, reading, arrays.get("trained_on"))

@@ -5,31 +5,44 @@ comes from their covariance, which is summed block by block, so the layer need n
 An autoencoder's features get no PCA, so that they stay sparse and each keeps its own weight.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from threading import Event
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import psutil
 import torch
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 from tailrace.jobs.core.runner import fan_out
 from tailrace.jobs.core.stats import Array
+from tailrace.jobs.probe.pca import Eigenpairs, exact_eigenpairs, quick_eigenpairs
 from tailrace.jobs.probe.solver import TOLERANCE, Basis, Blocks, Target, solve
 from tailrace.jobs.probe.vectors import Block, Vectors
+from tailrace.kernels.allowance import free_memory
 
 HELD_BYTES = 256 << 20  # a layer up to this size is read once; a larger one, at every pass
 EVERYTHING = -1  # as the fold to hold out: none
 
+T = TypeVar("T")
+
+
+class _Moments(NamedTuple):
+    """Of each fold's own vectors."""
+
+    counts: Array  # [folds]
+    means: Array  # [folds, width]
+    scatters: Array  # [folds, width, width]
+
 
 @dataclass(frozen=True, kw_only=True)
-class Pipeline:
+class ProbeFitter:
+    """Fits a probe for each fold in `held_out`, on the vectors of the other folds."""
+
     vectors: Vectors
     folds: Array  # each span's fold
     held_out: Sequence[int]
@@ -40,24 +53,21 @@ class Pipeline:
     stop: Event | None = None  # Ctrl-C reaches only the main thread; this ends the others
 
     @property
-    def dtype(self) -> Any:
-        """The smallest components are below float32's rounding, and count only without PCA."""
-        return np.float32 if self.components else np.float64
-
-    @property
     def wide(self) -> bool:
+        """Whether the vectors are dense, and fewer than their dimensions."""
         return not self.vectors.codes and len(self.vectors) <= self.vectors.width
 
     def most_at_once(self) -> int:
         """How many layers or folds can be fitted side by side in the memory that is free."""
         n, width = len(self.vectors), self.vectors.width
-        cells = 2 * n * width + 3 * n * n if self.wide else (len(self.held_out) + 5) * width**2
+        cells = 2 * n * width + 4 * n * n if self.wide else (len(self.held_out) + 5) * width**2
         if self.vectors.codes:
             cells = 200 * len(self.held_out) * width  # mostly the solver's history
-        needed = cells * np.dtype(self.dtype).itemsize + HELD_BYTES
-        return max(1, int(psutil.virtual_memory().available // 2 // needed))
+        return max(1, free_memory() // 2 // (8 * cells + HELD_BYTES))
 
     def read(self, layer: int) -> Blocks:
+        """The layer's vectors: held in memory if they are small, or else read at every pass."""
+
         def stream() -> Iterator[Block]:
             return self._until_stopped(self.vectors.blocks(layer))
 
@@ -69,61 +79,106 @@ class Pipeline:
                 return stream
         return lambda: self._until_stopped(held)
 
+    def fit(self, blocks: Blocks, targets: Sequence[Target]) -> list[dict[int, Array]]:
+        """For each target and each fold held out, weights [width + 1, outputs], the bias last."""
+        if self.wide:
+            by_fold = self._each_fold(partial(self._fit_wide, blocks, targets))
+            return [{fold: by_fold[fold][i] for fold in by_fold} for i in range(len(targets))]
+        if self.vectors.codes:
+            sums = self._sparse_sums(blocks)
+            bases = {fold: _live_latents(sums, fold) for fold in self.held_out}
+        else:
+            bases = self._each_fold(partial(self._principal_axes, self._moments(blocks)))
+        return [self._solve(partial(_widened, blocks), bases, target) for target in targets]
+
     def _until_stopped(self, blocks: Iterable[Block]) -> Iterator[Block]:
         for block in blocks:
             if self.stop and self.stop.is_set():
                 raise CancelledError
             yield block
 
-    def fit(self, blocks: Blocks, targets: Sequence[Target]) -> list[dict[int, Array]]:
-        """For each target and each fold held out, weights [width + 1, outputs], the bias last."""
-        if self.wide:
-            fit = partial(self._fit_wide, blocks, targets)
-            by_fold = zip(*fan_out(fit, self.held_out, threads=self.threads), strict=True)
-            return [dict(zip(self.held_out, weights, strict=True)) for weights in by_fold]
-        if self.vectors.codes:
-            find = partial(_live_latents, self._sparse_sums(blocks))
-        else:
-            find = partial(self._principal_axes, *self._moments(blocks))
-        found = fan_out(find, self.held_out, threads=self.threads)
-        bases = dict(zip(self.held_out, found, strict=True))
-        return [self._solve(partial(_widened, blocks), bases, target) for target in targets]
+    def _each_fold(self, work: Callable[[int, Any], T | None]) -> dict[int, T]:
+        """`work(fold, dtype)`, which gives None if float32 is too coarse for that fold.
+
+        The folds are much alike, so the others try float32 only if it serves the first.
+        """
+        first = self.held_out[0]
+        quick = work(first, np.float32) if self.components else None
+
+        def finish(fold: int) -> T:
+            found = None if quick is None else work(fold, np.float32)
+            found = work(fold, np.float64) if found is None else found
+            assert found is not None
+            return found
+
+        done = {} if quick is None else {first: quick}
+        rest = [fold for fold in self.held_out if fold not in done]
+        return done | dict(zip(rest, fan_out(finish, rest, threads=self.threads), strict=True))
+
+    def _eigenpairs(self, matrix: Array, dtype: Any) -> Eigenpairs | None:
+        if self.components and dtype == np.float32:
+            return quick_eigenpairs(matrix, self.components)
+        return exact_eigenpairs(matrix, self.components)
 
     def _solve(self, blocks: Blocks, bases: dict[int, Basis], target: Target) -> dict[int, Array]:
         return solve(blocks, bases, self.folds, target, self.C, self.tolerance)
 
-    def _fit_wide(self, blocks: Blocks, targets: Sequence[Target], fold: int) -> list[Array]:
+    def _fit_wide(
+        self, blocks: Blocks, targets: Sequence[Target], fold: int, dtype: Any
+    ) -> list[Array] | None:
+        """Each target's weights for one fold, by way of its vectors' inner products."""
         kept = [(span, x, self.folds[span] != fold) for span, x in blocks()]
         span = np.concatenate([span[training] for span, _, training in kept])
-        x = np.concatenate([x[training] for _, x, training in kept], dtype=self.dtype)
+        x = np.concatenate([x[training] for _, x, training in kept])
         mean = x.mean(0, dtype=np.float64)
-        x -= mean.astype(self.dtype)
+        if x.dtype == dtype:  # in place, and so about the mean as that type rounds it
+            mean = mean.astype(dtype)
+            x -= mean
+        else:
+            x = (x - mean).astype(dtype, copy=False)
         scale = _scale(np.einsum("ij,ij->j", x, x), len(x))
-        x *= scale.astype(self.dtype)
-        energy, directions = _top_eigenpairs(x @ x.T, self.components or len(x))
-        features = directions * np.sqrt(energy)
-        basis = Basis(np.zeros(len(energy)), np.eye(len(energy)), energy, len(x))
+        x *= scale.astype(dtype)
+        if (pairs := self._eigenpairs(x @ x.T, dtype)) is None:
+            return None
+        features, k = pairs.vectors * np.sqrt(pairs.values), len(pairs.values)
+        basis = Basis(np.zeros(k), np.eye(k), pairs.values, len(x))
         fitted, passes = [], partial(self._until_stopped, [(span, features)])
         for target in targets:
             w = self._solve(passes, {fold: basis}, target)[fold]
-            mix = features @ (w[:-1] / energy[:, None])  # the weights, as a mix of the vectors
-            weight = (mix.T.astype(self.dtype) @ x).T * scale[:, None]
+            mix = features @ (w[:-1] / pairs.values[:, None])  # the weights, as a mix of vectors
+            weight = (mix.T.astype(dtype) @ x).T * scale[:, None]
             fitted.append(np.vstack([weight, w[-1] - mean @ weight]))
         return fitted
 
-    def _moments(self, blocks: Blocks) -> tuple[Array, Array, Array]:
-        """Each fold's count, mean and scatter. Two passes, as a mean can dwarf its spread."""
+    def _moments(self, blocks: Blocks) -> _Moments:
+        """This takes two passes, since a mean can dwarf its spread."""
         n_folds, width = int(self.folds.max()) + 1, self.vectors.width
         counts, sums = np.zeros(n_folds), np.zeros((n_folds, width))
         for fold, x in self._by_fold(blocks):
             counts[fold] += len(x)
             sums[fold] += x.sum(0, dtype=np.float64)
         means = sums / np.maximum(counts, 1)[:, None]
-        scatters = np.zeros((n_folds, width, width), self.dtype)
+        scatters = np.zeros((n_folds, width, width))
         for fold, x in self._by_fold(blocks):
-            centred = (x - means[fold]).astype(self.dtype, copy=False)
+            centred = x - means[fold]
             scatters[fold] += centred.T @ centred
-        return counts, means, scatters
+        return _Moments(counts, means, scatters)
+
+    def _principal_axes(self, moments: _Moments, fold: int, dtype: Any) -> Basis | None:
+        """PCA of the standardised vectors of every fold but `fold`."""
+        counts, means, scatters = moments
+        others = np.flatnonzero(np.arange(len(counts)) != fold)
+        n = int(counts[others].sum())
+        mean = counts[others] @ means[others] / n
+        between = (means[others] - mean) * np.sqrt(counts[others, None])
+        scatter = between.T @ between
+        for other in others:
+            scatter += scatters[other]
+        scale = _scale(scatter.diagonal(), n)
+        scatter *= scale
+        scatter *= scale[:, None]
+        pairs = self._eigenpairs(scatter, dtype)
+        return pairs and Basis(mean, pairs.vectors * scale[:, None], pairs.values, n)
 
     def _sparse_sums(self, blocks: Blocks) -> dict[int, Array]:
         """For each fold, the sums of each latent's zeroth, first and second powers."""
@@ -138,19 +193,8 @@ class Pipeline:
             folds = self.folds[span]
             yield from ((fold, x[folds == fold]) for fold in np.unique(folds))
 
-    def _principal_axes(self, counts: Array, means: Array, scatters: Array, fold: int) -> Basis:
-        others = np.flatnonzero(np.arange(len(counts)) != fold)
-        n = int(counts[others].sum())
-        mean = counts[others] @ means[others] / n
-        between = ((means[others] - mean) * np.sqrt(counts[others, None])).astype(self.dtype)
-        scatter = between.T @ between
-        for other in others:
-            scatter += scatters[other]
-        scale = _scale(scatter.diagonal(), n)
-        scatter *= scale
-        scatter *= scale[:, None]
-        energy, axes = _top_eigenpairs(scatter, self.components or len(scatter))
-        return Basis(mean, axes * scale[:, None], energy, n)
+
+Pipeline = ProbeFitter
 
 
 @contextmanager
@@ -170,19 +214,12 @@ def side_by_side() -> Iterator[Event]:
 
 
 def _live_latents(sums: dict[int, Array], fold: int) -> Basis:
+    """The latents that vary outside `fold`, standardised."""
     counts, totals, squares = np.sum([each for other, each in sums.items() if other != fold], 0)
     n, spread = int(counts[0]), squares - totals**2 / counts
     live = np.flatnonzero(spread > 1e-12 * squares)
     axes = sparse.diags_array(_scale(spread, n), format="csc")[:, live]
     return Basis(totals / n, axes, np.full(len(live), n), n)
-
-
-def _top_eigenpairs(matrix: Array, count: int) -> tuple[Array, Array]:
-    """Up to `count` eigenvalues [k] and vectors [n, k], less any that are only rounding error."""
-    # torch's, since scipy's holds the GIL, and numpy's works in float64 whatever it is given.
-    values, vectors = (each.numpy() for each in torch.linalg.eigh(torch.from_numpy(matrix)))
-    real = np.flatnonzero(values > 8 * np.finfo(matrix.dtype).eps * max(values[-1], 0))[-count:]
-    return values[real].astype(np.float64), vectors[:, real]
 
 
 def _scale(squares: Array, n: int) -> Array:
@@ -198,4 +235,5 @@ def _widened(blocks: Blocks) -> Iterator[Block]:
             continue
         size = max(256, (1 << 19) // x.shape[1])
         for start in range(0, len(span), size):
-            yield span[start : start + size], x[start : start + size].astype(np.float64)
+            piece = slice(start, start + size)
+            yield span[piece], x[piece].astype(np.float64, copy=False)

@@ -1,7 +1,7 @@
-"""What a probe predicts, and how its outputs become predictions and figures."""
+"""What a probe predicts, and how its outputs become predictions."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import log_softmax
 
-from tailrace.jobs.core import stats
 from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.core.items import (
     GAPS,
@@ -17,15 +16,17 @@ from tailrace.jobs.core.items import (
     answers,
     as_numbers,
     column,
+    column_name,
     is_text,
     n_choices,
-    padded,
 )
 from tailrace.jobs.core.spans import Spans
-from tailrace.jobs.core.stats import Array
+from tailrace.jobs.core.stats import Array, require_finite
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.core.summary import Row, columns, details_table
+from tailrace.jobs.core.summary import details_table
+from tailrace.jobs.probe.settings import LabelSettings
 from tailrace.jobs.probe.solver import Target
+from tailrace.store.names import find_column
 
 MOST_CLASSES = 1000
 _MOST_NUMBERED_CLASSES = 26  # whole numbers with more values than this are taken as a quantity
@@ -44,9 +45,17 @@ class Label:
     classes: list[Any]  # in the order of the probe's outputs; of two, the positive one is last
 
     @classmethod
-    def of(cls, store: Store, name: str, task: str | None, positive: Any) -> Self:
-        if task not in (None, "classify", "regress"):
-            raise InputError(f"task is classify or regress, not {task!r}.")
+    def of(cls, store: Store, name: str | None, settings: LabelSettings) -> Self:
+        """The column `name`. By default the answer, or `label` if the items have no answers."""
+        items = store.items
+        if name is None:
+            unanswered = items["answer"].null_count == len(items)
+            name = "label" if unanswered and find_column(items.column_names, "label") else "answer"
+        label = cls._of_values(store, column_name(items, name, "label"), settings.task)
+        return label if settings.positive is None else label._detecting(settings.positive)
+
+    @classmethod
+    def _of_values(cls, store: Store, name: str, task: str | None) -> Self:
         values = column(store.items, name, "label")
         classes = pc.unique(values.drop_null()).sort().to_pylist()
         if not classes:
@@ -70,18 +79,36 @@ class Label:
                 f"{name!r} has {len(classes):,} values, and a probe takes up to {MOST_CLASSES:,} "
                 "classes. Choose another label, or merge some."
             )
-        if positive is not None:
-            if len(classes) != 2 or str(positive).lower() not in [str(c).lower() for c in classes]:
-                raise InputError(
-                    f"positive must be one of two classes; {name!r} has {classes[:5]}."
-                )
-            classes.sort(key=lambda value: str(value).lower() == str(positive).lower())
+        if any(isinstance(value, float) and np.isinf(value) for value in classes):
+            raise InputError(f"{name!r} has a value that is not finite. Correct the labels.")
         by_place = name == "answer" and n_choices(store.items).any()
         return cls(name, "choice" if by_place else "class", classes)
 
+    def _detecting(self, positive: Any) -> Self:
+        """With the class `positive` last. It matches as text, since a command line has no types."""
+        if not self.detects:
+            raise InputError(
+                f"positive must be one of two classes, and {self.name!r} is not read as two. "
+                "Leave out --positive."
+            )
+        matches = [value for value in self.classes if str(value) == str(positive)] or [
+            value for value in self.classes if str(value).lower() == str(positive).lower()
+        ]
+        if len(matches) != 1:
+            raise InputError(f"positive must be one of the classes {self.classes}.")
+        return replace(self, classes=sorted(self.classes, key=matches.__contains__))
+
     @property
     def of_choices(self) -> bool:
+        """Whether the probe picks one of each item's choices."""
         return self.kind in ("choice", "candidate")
+
+    @property
+    def detects(self) -> bool:
+        """Whether there is a negative and a positive class, and so an AUROC."""
+        if self.kind == "choice":
+            return sorted(self.classes) == [0, 1]
+        return self.kind == "class" and len(self.classes) == 2
 
     def notes(self) -> list[str]:
         if self.kind == "class" and len(self.classes) == 2:
@@ -103,6 +130,7 @@ class Label:
         return numbers
 
     def target(self, truth: Array, spans: Spans) -> Target:
+        """What the solver is to predict for each span, from every item's `truth`."""
         values = truth[spans.item]
         if self.kind == "number":
             return Target(values, None)
@@ -114,6 +142,7 @@ class Label:
 
     def details(self, layer: int, spans: Spans, outputs: Array, n_options: Array) -> pa.Table:
         """From a probe's `outputs` [spans, outputs]. `n_options` is by item of the store."""
+        require_finite(outputs, f"the probe's output at layer {layer}")
         items, place = np.unique(spans.item, return_inverse=True)
         if self.kind == "number":
             return details_table(items, layer, outputs[:, 0], outputs, np.ones_like(items))
@@ -130,46 +159,17 @@ class Label:
         else:
             scores[:, self.classes] = outputs
             scores[np.arange(scores.shape[1]) >= n[:, None]] = -np.inf
+            if len(stranded := items[np.isinf(scores).all(1)]):
+                raise InputError(
+                    f"item {stranded[0]} has no choice in a place where a training item had its "
+                    "answer. Fit the probe on items whose answers are in every place."
+                )
             scores = log_softmax(scores, axis=1)
         return details_table(items, layer, scores.argmax(1), scores, n)
 
-    def measure(self, parts: list[pa.Table], truth: Array, clusters: Array | None) -> list[Row]:
-        """A summary's row for each of `parts`, the details of layers on the items of `truth`."""
-        if self.kind == "number":
-            return _regression(parts, truth, clusters)
-        right = [self._numbers(part["prediction"]) == truth for part in parts]
-        if "shuffled" in parts[0].column_names:
-            shuffled = np.asarray(parts[0]["shuffled_truth"])
-            right += [self._numbers(part["shuffled"]) == shuffled for part in parts]
-        intervals = stats.mean_intervals(right, clusters=clusters)
-        baseline = {"n": len(truth), "chance": self._chance(parts[0], truth)}
-        rows = [columns("accuracy", i, main=True) | baseline for i in intervals[: len(parts)]]
-        for row, control in zip(rows, intervals[len(parts) :], strict=False):
-            row |= columns("shuffled", control)
-        if len(self.classes) == 2 and (
-            self.kind == "class" or (self.kind == "choice" and max(self.classes) == 1)
-        ):
-            found = self._detection(parts, truth, clusters)
-            for row, auroc, recall in zip(rows, found[::2], found[1::2], strict=True):
-                row |= columns("auroc", auroc) | columns("recall_at_1pct", recall)
-        return rows
-
-    def _detection(
-        self, parts: list[pa.Table], truth: Array, clusters: Array | None
-    ) -> list[stats.Interval]:
-        no, yes = self.classes if self.of_choices else (0, 1)
-        scores = (padded(part["scores"], -np.inf).astype(np.float64) for part in parts)
-        margins = np.array([each[:, yes] - each[:, no] for each in scores])
-        return stats.detection_intervals(margins, truth == yes, clusters=clusters)
-
-    def _chance(self, part: pa.Table, truth: Array) -> float:
-        """A guess among each item's choices, or always naming the commonest class."""
-        if self.of_choices:
-            return float(np.mean(1 / np.asarray(pc.list_value_length(part["scores"]))))
-        return float(np.bincount(truth.astype(np.int64)).max() / len(truth))
-
-    def _numbers(self, predictions: pa.ChunkedArray) -> Array:
-        return np.asarray(predictions) if self.of_choices else self._class_numbers(predictions)
+    def numbers(self, predictions: pa.ChunkedArray) -> Array:
+        """Predictions as the numbers that `truth` gives."""
+        return self._class_numbers(predictions) if self.kind == "class" else np.asarray(predictions)
 
     def _class_numbers(self, values: pa.Array | pa.ChunkedArray) -> Array:
         """Classes match as text, so that 1 from a CSV file is the 1 of a JSON file."""
@@ -182,22 +182,6 @@ class Label:
         return np.asarray(places.cast(pa.float64()))
 
 
-def _regression(parts: list[pa.Table], truth: Array, clusters: Array | None) -> list[Row]:
-    def intervals(name: str, values: Array) -> list[stats.Interval]:
-        predictions = np.array([np.asarray(part[name]) for part in parts])
-        return stats.regression_intervals(predictions, values, clusters=clusters)
-
-    found = intervals("prediction", truth)
-    rows = [
-        columns("r2", r2, main=True) | {"rmse": error.value, "n": error.n}
-        for r2, error in zip(found[::2], found[1::2], strict=True)
-    ]
-    if "shuffled" in parts[0].column_names:
-        controls = intervals("shuffled", np.asarray(parts[0]["shuffled_truth"]))[::2]
-        rows = [row | columns("shuffled", r2) for row, r2 in zip(rows, controls, strict=True)]
-    return rows
-
-
 def _doubt(classes: list[str]) -> str | None:
     """Why these texts may be slips of typing or saving, and not so many classes."""
     numbers = [text.replace(",", ".") for text in classes if re.match(NUMBER, text)]
@@ -206,11 +190,12 @@ def _doubt(classes: list[str]) -> str | None:
             return "looks like numbers with a decimal comma, which --task regress reads as such"
         odd = next(text for text in classes if not re.match(NUMBER, text))
         return f"is mostly numbers, but has {excerpt(odd)}"
-    spellings: dict[str, str] = {}
+    spellings: dict[str | float, str] = {}
     for text in classes:
         if text.strip() in GAPS:
             return f"has the value {text!r}, which may mean that an item has no label"
-        if (first := spellings.setdefault(text.strip().casefold(), text)) != text:
+        plain = float(text.replace(",", ".")) if re.match(NUMBER, text) else text.strip().casefold()
+        if (first := spellings.setdefault(plain, text)) != text:
             return f"has both {excerpt(first)} and {excerpt(text)}"
     return None
 

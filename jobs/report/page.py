@@ -14,7 +14,7 @@ import jinja2
 
 @dataclass(frozen=True)
 class Table:
-    """The first `labels` columns hold words, the rest figures. Rows in `strong` stand out."""
+    """The first `labels` columns hold words, the rest numbers. Rows in `strong` stand out."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -47,7 +47,7 @@ class Callout:
 
 @dataclass(frozen=True)
 class Tiles:
-    """Headline figures, each a label, a value and a line of small print."""
+    """Headline metrics, each a label, a value and a line of small print."""
 
     tiles: Sequence[tuple[str, str, str]]
 

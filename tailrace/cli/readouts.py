@@ -1,98 +1,123 @@
 """`lens`, `probe`, `apply-probe` and `train-lens`: commands that read a store and load no model."""
 
-import argparse
-from typing import Any
+from dataclasses import dataclass
 
-from tailrace.cli.common import Commands, Report, add_command, add_worker_options
-
-
-def register(commands: Commands) -> None:
-    parser = _add(commands, "lens", "which answer each layer favours", lens)
-    add = parser.add_argument
-    add("--tokens", nargs="+", metavar="TEXT", help="compare these tokens, as in ' yes' ' no'")
-    add("--token-ids", dest="tokens", nargs="+", type=int, metavar="ID", help="or these ids")
-    add("--label", metavar="COLUMN", help="the column that names the right one of those tokens")
-    add("--tuned", metavar="PATH", help="a tuned lens, or the store that train-lens was given")
-    add("--model", help="the store's model, if it has moved")
-
-    parser = _add(commands, "probe", "how well a linear probe reads a label at each layer", probe)
-    add = parser.add_argument
-    add("--label", metavar="COLUMN", help="what to predict (default: the right answer)")
-    add("--task", choices=["classify", "regress"], help="default: by the label's values")
-    add("--positive", metavar="CLASS", help="which of two classes is to be detected")
-    add("--group", metavar="COLUMN", help="keep items with the same value in one fold")
-    add("--pool", choices=["last", "mean", "none"], help="of an item's tokens; none fits on each")
-    add("--pca", type=int, metavar="N", help="components to keep, or 0 for no PCA (default: 256)")
-    add("-C", type=float, help="the inverse of the L2 penalty (default: 1)")
-    add("--folds", type=int, metavar="N", help="default: 5")
-    add("--seed", type=int, metavar="N", help="for the folds (default: 42)")
-    add("--shuffled", action="store_true", help="also fit a control on shuffled labels")
-    _add_features(parser)
-    add("--test", metavar="STORE", help="fit on all of STORE, and score this other store")
-    add("--other-weights", action="store_true", help="allow a test store from another model")
-    add("--save", metavar="FILE", help="save the best layer's probe, fitted on all of STORE")
-
-    parser = add_command(commands, "apply-probe", "score a store with a saved probe", apply_probe)
-    parser.add_argument("path", metavar="PROBE", help="a file from probe --save")
-    parser.add_argument("--other-weights", action="store_true", help="allow another model's store")
-    _add_features(parser)
-    _add_store(parser)
-
-    summary = "train a tuned lens on an all-token store of plain text"
-    add = _add(commands, "train-lens", summary, train_lens).add_argument
-    add("--steps", type=int, metavar="N", help="of 256 tokens each, for a layer (default: 100)")
-    add("--learning-rate", type=float, metavar="RATE", help="default: 0.2")
-    add("--vocabulary", type=int, metavar="N", help="tokens sampled for a step (default: 2048)")
-    add("--held-out-rows", type=int, metavar="N", help="tokens to score on (default: 1024)")
-    add("--seed", type=int, metavar="N", help="default: 42")
-    add("--model", help="the store's model, if it has moved")
+from tailrace.cli.command import Command, Flag, Report, Typed
+from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.lens.settings import LensSettings, TrainLensSettings
+from tailrace.jobs.probe.settings import ApplySettings, ProbeSettings
 
 
-def _add(commands: Commands, name: str, summary: str, run: Any) -> argparse.ArgumentParser:
-    parser = add_command(commands, name, summary, run)
-    _add_store(parser)
-    parser.add_argument("--layers", help="even:10, 3,7,11 or 4-8 (default: all that are stored)")
-    return parser
+@dataclass(frozen=True, kw_only=True)
+class TokenIds:
+    """Tokens by number."""
+
+    token_ids: list[int] | None = None
+    """Compare the tokens with these ids."""
 
 
-def _add_features(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--features", action="store_true", help="read the features that `sae encode` stored")
-    add(
-        "--saes", dest="features", metavar="DIR", help="the same, naming whose if there are several"
-    )
+@dataclass(frozen=True, kw_only=True)
+class FeatureFlags:
+    """An autoencoder's features."""
+
+    features: bool = False
+    """Read the features that `sae encode` stored, in place of residuals."""
+    saes: str | None = None
+    """The same, naming the autoencoders if a layer has several ones' features."""
 
 
-def _add_store(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("store", metavar="STORE", help="a folder or s3://…, from capture")
-    parser.add_argument("--out", metavar="FOLDER", help="save here, not in the store's results/")
-    add_worker_options(parser)
+@dataclass(frozen=True, kw_only=True)
+class SaveProbe:
+    """Keeping the probe."""
+
+    save: str | None = None
+    """Save the probe, fitted on all of STORE at the layer that does best in cross-validation."""
 
 
-def lens(**options: Any) -> Report:
-    from tailrace.jobs.lens import logit_lens as job
+@dataclass(frozen=True)
+class SavedProbe:
+    probe: str
+    """A file from probe --save."""
 
-    return job.lens(**options).report()
+
+def lens(typed: Typed) -> Report:
+    from tailrace.jobs.lens import logit_lens
+
+    if "token_ids" in typed:
+        if "tokens" in typed:
+            raise InputError("give --tokens or --token-ids, not both.")
+        typed["tokens"] = typed.pop("token_ids")
+    return logit_lens.lens(**typed).report()
 
 
-def probe(save: str | None = None, **options: Any) -> Report:
+def probe(typed: Typed) -> Report:
     from tailrace.jobs.probe import job
 
-    result = job.probe(**options)
-    if save is None:
+    path = typed.pop("save", None)
+    result = job.probe(**_with_features(typed))
+    if path is None:
         return result.report()
     fitted = result.probe()
-    fitted.save(save)
-    return result.report() | {"saved": save, "saved_layer": fitted.layer}
+    fitted.save(path)
+    return result.report() | {"saved": path, "saved_layer": fitted.layer}
 
 
-def apply_probe(path: str, **options: Any) -> Report:
+def apply_probe(typed: Typed) -> Report:
     from tailrace.jobs.probe.direction import load_probe
 
-    return load_probe(path).apply(**options).report()
+    fitted = load_probe(typed.pop("probe"))
+    return fitted.apply(**_with_features(typed)).report()
 
 
-def train_lens(**options: Any) -> Report:
-    from tailrace.jobs.lens import tuned_lens as job
+def train_lens(typed: Typed) -> Report:
+    from tailrace.jobs.lens import tuned_lens
 
-    return job.train_lens(**options).report()
+    return tuned_lens.train_lens(**typed).report()
+
+
+def _with_features(typed: Typed) -> Typed:
+    """In Python, `features` is either the switch or the autoencoders."""
+    if "saes" in typed:
+        typed["features"] = typed.pop("saes")
+    return typed
+
+
+COMMANDS = (
+    Command(
+        name="lens",
+        summary="the logit lens: which answer each layer favours",
+        run=lens,
+        settings=(LensSettings, TokenIds),
+        flags={
+            "tokens": Flag(metavar="TEXT"),
+            "token_ids": Flag(metavar="ID"),
+            "label_values": Flag(metavar="VALUE", type=list[str]),
+            "tuned": Flag(metavar="PATH"),
+        },
+    ),
+    Command(
+        name="probe",
+        summary="how well a linear probe reads a label at each layer",
+        run=probe,
+        settings=(ProbeSettings, FeatureFlags, SaveProbe),
+        flags={
+            "positive": Flag(metavar="CLASS", type=str),
+            "test": Flag(metavar="STORE"),
+            "saes": Flag(metavar="DIR"),
+            "save": Flag(metavar="FILE"),
+        },
+    ),
+    Command(
+        name="apply-probe",
+        summary="score a store with a saved probe",
+        run=apply_probe,
+        settings=(SavedProbe, ApplySettings, FeatureFlags),
+        flags={"saes": Flag(metavar="DIR")},
+    ),
+    Command(
+        name="train-lens",
+        summary="train a tuned lens on an all-token store of plain text",
+        run=train_lens,
+        settings=(TrainLensSettings,),
+    ),
+)

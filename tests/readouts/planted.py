@@ -12,7 +12,7 @@ from tailrace.jobs.core.store import Store
 
 
 def plant(
-    path, layers, *, rows=None, format="text", weights="w", head=None, tokens=None, **columns
+    path, layers, *, rows=None, format="text", head=None, tokens=None, identity=None, **columns
 ):
     """`layers` maps a layer to its vectors; `columns` are the items', `rows` the row table's."""
     n_rows, d_model = next(iter(layers.values())).shape
@@ -33,15 +33,16 @@ def plant(
         n_rows=n_rows,
         d_model=d_model,
         dtype="float32",
-        window_rows=512,
+        shard_rows=512,
         head=head,
         provenance={"model": "planted", "depth": max(layers)},
-        identity={"weights": weights, "format": format, "tokens": kept, "pool": None},
+        identity={"weights": "w", "format": format, "tokens": kept, "pool": None}
+        | (identity or {}),
     )
     store.add_layers(layers)
-    for window in range(store.n_windows):
-        part = slice(store.window(window).start, store.window(window).stop)
-        store.write(window, {k: torch.tensor(x[part]).float() for k, x in layers.items()})
+    for shard in range(store.n_shards):
+        part = slice(store.shard_range(shard).start, store.shard_range(shard).stop)
+        store.write(shard, {k: torch.tensor(x[part]).float() for k, x in layers.items()})
     return store
 
 
@@ -61,7 +62,7 @@ def residuals(y, d_model, signal=0.5, seed=0):
 
 def exact_pipeline(pca=256, *, C=1.0, regress=False):
     """With a full decomposition, and run until it converges. Give it float64."""
-    last = Ridge(1 / C) if regress else LogisticRegression(C=C, solver="newton-cg", tol=1e-9)
+    last = Ridge(1 / C) if regress else LogisticRegression(C=C, solver="newton-cg", tol=1e-11)
     return make_pipeline(StandardScaler(), *([PCA(pca, svd_solver="full")] if pca else []), last)
 
 

@@ -72,7 +72,7 @@ def test_a_pooled_store_gives_the_lens_of_the_mean(checkpoint, tmp_path):
     result = tailrace.lens(store)
     expected = store.head.normalize(store.read(2)) @ store.head.unembed.T
     np.testing.assert_allclose(at(result, 2, "scores"), expected, atol=1e-5)
-    assert "mean vectors" in result.notes[-1]
+    assert "mean vectors" in result.notes[0]
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,9 @@ def test_other_tokens_read_only_their_rows(checkpoint, text, monkeypatch):
     np.testing.assert_allclose(at(result, 3, "scores"), expected, atol=1e-4)
     assert asked == [ids]
     assert result.summary["accuracy"][2].as_py() == (expected.argmax(1) == np.arange(24) % 2).mean()
-    assert tailrace.lens(text, tokens=ids, label="place").summary == result.summary
+    for label, values in (("place", [0, 1]), ("flag", ["true", False])):
+        told = tailrace.lens(text, tokens=ids, label=label, label_values=values)
+        assert told.summary == result.summary
     swapped = tailrace.lens(text, tokens=ids[::-1])
     np.testing.assert_allclose(at(swapped, 3, "scores"), expected[:, ::-1], atol=1e-4)
     assert swapped.summary["shares"][2].as_py()[0] == expected.argmax(1).mean()
@@ -106,14 +108,39 @@ def test_other_tokens_read_only_their_rows(checkpoint, text, monkeypatch):
         ({}, "no choices"),
         ({"tokens": [" A", "two words"]}, "tokens, not one"),
         ({"tokens": [" A", " A"]}, "must differ"),
-        ({"tokens": " A"}, "list of texts"),
+        ({"tokens": " A"}, "use a list"),
+        ({"tokens": [" Y", " N"], "label": "place"}, "may mean ' Y'"),
+        ({"tokens": [" Y", " N"], "label": "place", "label_values": [1, 2]}, "just one of"),
+        ({"tokens": [" Y", " N"], "label_values": [1, 0]}, "needs --label"),
+        ({"tokens": [" Y", " N"], "device": "tpu"}, "cpu, cuda or"),
         ({"tokens": [" Y", " N"], "label": "flag"}, "must spell"),
         ({"label": "word"}, "name its tokens"),
     ],
 )
 def test_mistakes_are_explained(text, options, message):
-    with pytest.raises(tailrace.InputError, match=message):
+    with pytest.raises((tailrace.InputError, tailrace.ModelError), match=message):
         tailrace.lens(text, **options)
+
+
+@pytest.mark.parametrize("tokens", [[" N", " Y"], [" B", " C"]])
+def test_a_number_is_a_place_where_that_is_its_only_reading(text, tokens):
+    result = tailrace.lens(text, tokens=tokens, label="place", layers=2)
+    assert result.summary["accuracy"][0].as_py() == np.mean(
+        at(result, 2, "prediction") == np.arange(24) % 2
+    )
+
+
+def test_the_answer_follows_its_letter_among_named_tokens(checkpoint, tmp_path):
+    data = [{**item, "choices": ["x", "y"], "answer": i % 3 // 2} for i, item in enumerate(DATA)]
+    store = tailrace.capture(checkpoint(), data, tmp_path, layers=2)
+    turned = tailrace.lens(store, tokens=[" B", " A"], label="answer")
+    assert turned.summary == tailrace.lens(store).summary
+
+
+def test_reorderings_of_one_question_are_resampled_together(checkpoint, tmp_path):
+    data = [{**item, "choices": item["choices"][::way]} for item in DATA for way in (1, -1)]
+    result = tailrace.lens(tailrace.capture(checkpoint(), data, tmp_path, layers=1))
+    assert "only 24 groups of related items" in result.notes[0]
 
 
 def test_another_models_head_is_refused(checkpoint, text):

@@ -12,7 +12,8 @@ from sklearn.metrics import r2_score, roc_auc_score, roc_curve
 from sklearn.model_selection import KFold, PredefinedSplit, StratifiedKFold, cross_val_predict
 
 import tailrace
-from tailrace.jobs.probe import fit, vectors
+from tailrace.jobs.core.stats import mean_interval
+from tailrace.jobs.probe import fit, solver, vectors
 from tests.readouts.planted import at, exact_pipeline, plant, residuals
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=42)
@@ -50,6 +51,61 @@ def test_numbers_are_ridge_regressed(tmp_path, shape, pca):
     )
     np.testing.assert_allclose(at(result, 1, "prediction"), expected, atol=1e-3 * y.std(), rtol=0)
     assert result.summary["r2"][0].as_py() == pytest.approx(r2_score(y, expected), abs=1e-4)
+
+
+def templated(n, width):
+    """A few directions vary a thousand times as much as the rest, as with templated statements."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, 3)) @ rng.normal(size=(3, width)) + 1e-3 * rng.normal(size=(n, width))
+    return x.astype(np.float32)
+
+
+@pytest.mark.parametrize("shape", [(130, 200), (300, 90)], ids=["wide", "tall"])
+@pytest.mark.parametrize("kind", ["spread", "templated", "separable", "rare"])
+def test_probabilities_are_within_a_thousandth_on_hard_inputs(tmp_path, shape, kind):
+    y = classes(shape[0], 12) == 0 if kind == "rare" else classes(shape[0], 2) == 0
+    x = templated(*shape) if kind == "templated" else residuals(y * 1, shape[1], signal=1)
+    C = 1 if kind == "spread" else 1e4
+    result = tailrace.probe(plant(tmp_path, {1: x}, label=y), pca=48, C=C)
+    expected = cross_val_predict(
+        exact_pipeline(48, C=C), x.astype(float), y, cv=FOLDS, method="predict_proba"
+    )
+    np.testing.assert_allclose(np.exp(at(result, 1, "scores")), expected, atol=1e-3, rtol=0)
+
+
+def test_a_probe_that_does_not_converge_is_an_error_and_is_not_saved(tmp_path, monkeypatch):
+    y = classes(60, 2)
+    store = plant(tmp_path, {1: residuals(y, 8)}, label=y)
+    monkeypatch.setattr(solver, "MOST_PASSES", 3)
+    with pytest.raises(tailrace.InputError, match="did not converge"):
+        tailrace.probe(store)
+    assert not list(tmp_path.glob("results/*/*.parquet"))
+
+
+def test_related_items_that_no_rule_knows_get_a_note_with_the_columns_to_group_by(tmp_path):
+    rng, town, y = np.random.default_rng(0), np.arange(200) // 2, np.arange(200) % 2
+    x = rng.normal(size=(100, 300))[town] + 0.1 * rng.normal(size=(200, 300))
+    others = {"id": np.arange(200), "verdict": y * 7 + town % 3, "skewed": rng.random(200) < 0.15}
+    store = plant(tmp_path, {1: x}, label=y, Town=town, **others)
+    result = tailrace.probe(store)
+    assert result.summary["high"][0].as_py() < 0.5
+    assert result.notes[-1].endswith("--group. Columns that would do: 'Town'.")
+    grouped = tailrace.probe(store, group="town")
+    assert grouped.summary["high"][0].as_py() > 0.5
+    # A noisy probe that only falls short of naming the commonest class is no sign of them.
+    skewed = tailrace.probe(store, "skewed", C=1e3)
+    assert skewed.summary["high"][0].as_py() < skewed.summary["chance"][0].as_py()
+    assert not any("chance" in note for note in [*grouped.notes, *skewed.notes])
+
+
+def test_a_label_that_changes_the_folds_gets_new_results(tmp_path):
+    y = classes(60, 2)
+    store = plant(tmp_path, {1: residuals(y, 8)}, label=y)
+    before = tailrace.probe(store)
+    store.add_labels({"item": range(60), "FACT": np.arange(60) // 2})
+    after = tailrace.probe(store)
+    assert after.path != before.path and "algorithm" in after.settings
+    assert (np.diff(at(after, 1, "fold").reshape(30, 2)) == 0).all()
 
 
 def test_an_answer_is_one_of_the_items_own_choices(tmp_path):
@@ -90,7 +146,7 @@ def test_cloze_scores_each_candidate_and_picks_the_best(tmp_path):
     assert at(result, 1, "prediction").tolist() == [np.argmax(row) for row in scores]
 
 
-@pytest.mark.parametrize("column", ["prompt", "fact", "story"])
+@pytest.mark.parametrize("column", ["prompt", "fact", "Fact ", "story"])
 def test_copies_do_not_leak_across_folds(tmp_path, column):
     """The labels are noise, so only a copy in the training folds could give one away."""
     source = np.tile(np.arange(80), 3)
@@ -101,6 +157,8 @@ def test_copies_do_not_leak_across_folds(tmp_path, column):
     folds = at(result, 1, "fold").reshape(3, 80)
     assert (folds == folds[0]).all()
     assert result.summary["accuracy"][0].as_py() < 0.7
+    row, hits = result.summary.to_pylist()[0], at(result, 1, "prediction") == y
+    assert (row["low"], row["high"]) == pytest.approx(mean_interval(hits[:80])[1:3])
     if column == "story":
         assert tailrace.probe(store).summary["accuracy"][0].as_py() > 0.9
 
@@ -113,26 +171,18 @@ def test_groups_and_equal_prompts_chain(tmp_path):
     assert (folds == folds[:, :1]).all() and len(np.unique(folds)) == 5
 
 
-@pytest.fixture
-def tokens(tmp_path):
-    y = classes(70, 2)
-    item = np.repeat(np.arange(70), 1 + classes(70, 9, seed=2))
-    x = residuals(y[item], 12)
-    return (
-        plant(tmp_path / "tokens", {1: x}, rows={"item": item}, label=y),
-        x.astype(float),
-        y,
-        item,
-    )
-
-
 @pytest.mark.parametrize("pool", ["last", "mean", "none"])
-def test_token_stores_pool_as_asked_and_stream_alike(tokens, pool, monkeypatch, tmp_path):
-    store, x, y, item = tokens
+def test_token_stores_pool_without_the_first_token_and_stream_alike(pool, monkeypatch, tmp_path):
+    y, lengths = classes(70, 2), 2 + classes(70, 9, seed=2)
+    item, position = np.repeat(np.arange(70), lengths), np.concatenate([*map(np.arange, lengths)])
+    x = residuals(y[item], 12)
+    x[position == 0] *= 100
+    store = plant(tmp_path / "tokens", {1: x}, rows={"item": item, "position": position}, label=y)
+    x, item = x[position > 0].astype(float), item[position > 0]
     parts = np.split(x, np.flatnonzero(np.diff(item)) + 1)
     if pool != "none":
         x = np.stack([part[-1] if pool == "last" else part.mean(0) for part in parts])
-        x, item = x.astype(np.float32).astype(float), np.arange(70)  # means are kept as float32
+        item = np.arange(70)
     held = tailrace.probe(store, pool=pool, pca=6)
     folds = PredefinedSplit(at(held, 1, "fold")[item])
     logits = cross_val_predict(exact_pipeline(6), x, y[item], cv=folds, method="decision_function")
@@ -145,7 +195,7 @@ def test_token_stores_pool_as_asked_and_stream_alike(tokens, pool, monkeypatch, 
     streamed = tailrace.probe(store, pool=pool, pca=6, out=tmp_path / "out")
     assert max(sizes) < 60 and sum(sizes) > 3 * len(x)
     for result in (held, streamed):
-        np.testing.assert_allclose(np.diff(at(result, 1, "scores"))[:, 0], expected, atol=5e-3)
+        np.testing.assert_allclose(np.diff(at(result, 1, "scores"))[:, 0], expected, atol=1e-3)
 
 
 def test_a_layer_that_is_constant_predicts_the_commonest_class(tmp_path):
@@ -180,8 +230,8 @@ def test_two_classes_get_auroc_and_recall_for_the_positive_one(tmp_path):
 def test_results_are_reused_only_while_the_settings_match(tmp_path, monkeypatch):
     y = classes(60, 2)
     store = plant(tmp_path, {1: residuals(y, 8), 2: residuals(y, 8, seed=1)}, label=y)
-    fitted, read = [], fit.Pipeline.read
-    monkeypatch.setattr(fit.Pipeline, "read", lambda self, n: fitted.append(n) or read(self, n))
+    fitted, read = [], fit.ProbeFitter.read
+    monkeypatch.setattr(fit.ProbeFitter, "read", lambda self, n: fitted.append(n) or read(self, n))
     first = tailrace.probe(store, layers=[2])
     both = tailrace.probe(store.path)
     assert fitted == [2, 1] and both.path == first.path
@@ -201,6 +251,12 @@ def test_results_are_reused_only_while_the_settings_match(tmp_path, monkeypatch)
         ({"group": "same"}, "5 folds need"),
         ({"positive": 7}, "positive must be"),
         ({"pool": "mean"}, "--tokens all"),
+        ({"pool": "none"}, "--tokens all"),
+        ({"label": "size", "positive": 1}, "not read as two"),
+        ({"label": "endless"}, "finite"),
+        ({"other_weights": True}, "about the test store"),
+        ({"test_pool": "mean"}, "about the test store"),
+        ({"features": True, "pca": 8}, "has no PCA"),
         ({"layers": [9]}, "no layer 9"),
         ({"folds": 1}, "folds is 1"),
         ({"pca": -1}, "pca is -1"),
@@ -210,7 +266,14 @@ def test_results_are_reused_only_while_the_settings_match(tmp_path, monkeypatch)
 )
 def test_mistakes_are_explained(tmp_path, options, message):
     y = classes(30, 2)
-    store = plant(tmp_path, {1: residuals(y, 8)}, label=y, same=["x"] * 30)
+    store = plant(
+        tmp_path,
+        {1: residuals(y, 8)},
+        label=y,
+        same=["x"] * 30,
+        size=np.arange(30) / 2,
+        endless=np.where(y, np.inf, 0),
+    )
     with pytest.raises((tailrace.InputError, tailrace.StoreError), match=message):
         tailrace.probe(store, **options)
 
@@ -232,6 +295,7 @@ def test_gaps_among_numbers_are_items_with_no_label(tmp_path):
         (["yes", "no", "NA"], "'NA', which may mean that an item has no label"),
         (["0.5", "1.5", "2.5", "#DIV/0!"], "mostly numbers, but has '#DIV/0!'"),
         (["0,5", "1,5", "2"], "decimal comma"),
+        (["0", "1", "1.0"], "has both '1' and '1.0'"),
     ],
 )
 def test_slips_in_labels_are_not_taken_for_classes_unasked(tmp_path, values, message):
@@ -260,7 +324,7 @@ def test_a_misspelt_keyword_gets_the_nearest():
 def test_ctrl_c_stops_every_thread_and_a_rerun_fits_only_the_rest(tmp_path, monkeypatch):
     y = classes(200, 2)
     store = plant(tmp_path / "store", {n: residuals(y, 8, seed=n) for n in (1, 2, 3)}, label=y)
-    read, stopped, fitted = fit.Pipeline.read, threading.Event(), []
+    read, stopped, fitted = fit.ProbeFitter.read, threading.Event(), []
 
     def endless_at_layer_3(pipeline, layer):
         blocks = read(pipeline, layer)
@@ -278,11 +342,11 @@ def test_ctrl_c_stops_every_thread_and_a_rerun_fits_only_the_rest(tmp_path, monk
 
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(fit.Pipeline, "read", endless_at_layer_3)
+    monkeypatch.setattr(fit.ProbeFitter, "read", endless_at_layer_3)
     with pytest.raises(KeyboardInterrupt):
         tailrace.probe(store)
     assert stopped.wait(10)
-    monkeypatch.setattr(fit.Pipeline, "read", lambda p, n: fitted.append(n) or read(p, n))
+    monkeypatch.setattr(fit.ProbeFitter, "read", lambda p, n: fitted.append(n) or read(p, n))
     resumed = tailrace.probe(store)
     assert fitted == [3]
     assert resumed.summary == tailrace.probe(store, out=tmp_path / "fresh").summary

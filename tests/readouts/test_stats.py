@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -95,8 +97,19 @@ def test_detection_and_regression_equal_scikit_learn(monkeypatch):
 
 @pytest.mark.parametrize(("gained", "lost"), [(165, 133), (170, 222), (0, 4), (7, 7)])
 def test_mcnemar_is_the_exact_binomial_test(gained, lost):
-    assert stats.mcnemar(gained, lost) == pytest.approx(binomtest(gained, gained + lost).pvalue)
-    assert stats.mcnemar(0, 0) == 1
+    differences, exact = np.repeat([1, -1, 0], [gained, lost, 9]), binomtest(gained, gained + lost)
+    assert stats.mcnemar(differences) == pytest.approx(exact.pvalue)
+    thrice = np.arange(3 * len(differences)) // 3
+    assert stats.mcnemar(differences[thrice], thrice) == pytest.approx(exact.pvalue)
+    assert stats.mcnemar(np.zeros(3)) == 1
+
+
+def test_mcnemar_flips_whole_clusters():
+    nets = np.array([3, 2, 2, 1, -1, 4, 0, 1])
+    totals = np.array(list(itertools.product([-1, 1], repeat=8))) @ nets
+    clusters = np.repeat(range(8), np.abs(nets))
+    p = stats.mcnemar(np.sign(nets)[clusters], clusters)
+    assert p == pytest.approx(np.mean(np.abs(totals) >= nets.sum()))
 
 
 def test_a_result_shows_users_text_as_text():

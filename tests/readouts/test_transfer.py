@@ -58,14 +58,19 @@ def test_a_saved_probe_gives_the_same_and_is_not_overwritten(stores, tmp_path):
     assert torch.equal(tailrace.load_probe(path).weight, loaded.weight)
     other.save(path, overwrite=True)
     assert torch.equal(tailrace.load_probe(path).weight, other.weight)
-    path.write_bytes(path.read_bytes()[:-9])
-    with pytest.raises(tailrace.InputError, match="not a probe"):
-        tailrace.load_probe(path)
+    whole = path.read_bytes()
+    flipped = whole[:-1] + bytes([whole[-1] ^ 1])
+    for damaged in (whole[:-9], flipped, whole.replace(b'layer\\": 1', b'layer\\": 2')):
+        path.write_bytes(damaged)
+        with pytest.raises(tailrace.InputError, match="damaged"):
+            tailrace.load_probe(path)
+    with pytest.raises(tailrace.InputError, match="not finite"):
+        loaded(torch.full((20,), torch.nan))
 
 
 def test_other_weights_are_refused_unless_meant(stores, tmp_path):
     train, test = stores
-    other = plant(tmp_path / "other", {1: X[90:]}, label=Y[90:], weights="other")
+    other = plant(tmp_path / "other", {1: X[90:]}, label=Y[90:], identity={"weights": "other"})
     fitted = tailrace.probe(train).probe(1)
     for run in (fitted.apply, lambda store, **told: tailrace.probe(train, test=store, **told)):
         with pytest.raises(tailrace.StoreError, match="other_weights=True"):
@@ -84,7 +89,79 @@ def test_test_stores_that_are_unlabelled_mislabelled_or_seen(stores, tmp_path):
     assert tailrace.probe(train, test=as_text).summary["auroc"][0].as_py() > 0.5
     with pytest.raises(tailrace.InputError, match="has the value 2"):
         tailrace.probe(train, test=plant(tmp_path / "wrong", {1: X[90:]}, label=Y[90:] + 1))
-    assert "90 test items have a prompt" in tailrace.probe(train, test=train).notes[-1]
+    itself = tailrace.probe(train, test=train)
+    assert itself.summary["accuracy"].to_pylist() == [None] * 2 and len(itself.details) == 180
+    assert itself.notes[0].startswith("90 of 90 items were in the training data")
+
+
+@pytest.mark.parametrize("column", ["prompt", "Fact", "town"])
+def test_items_that_were_trained_on_get_scores_and_count_in_no_metric(tmp_path, column):
+    names, group = np.arange(150).astype(str), "town" if column == "town" else None
+    labels = [None, *Y[1:90]]  # so the first item is not trained on
+    train = plant(tmp_path / "train", {1: X[:90]}, label=labels, **{column: names[:90]})
+    order, fresh = np.r_[0:30, 90:150], np.r_[0, 90:150]
+    mixed = plant(
+        tmp_path / "mixed", {1: X[order]}, label=Y[order], **{column.lower(): names[order]}
+    )
+    clean = plant(tmp_path / "clean", {1: X[fresh]}, label=Y[fresh])
+    tailrace.probe(train, group=group).probe().save(tmp_path / "probe")
+    expected = tailrace.probe(train, test=clean).summary
+    applied = tailrace.load_probe(tmp_path / "probe").apply(mixed)
+    for result in (applied, tailrace.probe(train, test=mixed, group=group)):
+        assert result.summary == expected
+        assert at(result, 1, "seen").tolist() == [i not in fresh for i in order]
+        assert np.isfinite(at(result, 1, "scores")).all()
+
+
+def test_the_layer_is_picked_on_the_training_store(tmp_path):
+    noise = np.random.default_rng(1).normal(size=X.shape)
+    train = plant(tmp_path / "train", {1: noise[:90], 2: X[:90]}, label=Y[:90])
+    test = plant(tmp_path / "test", {1: noise[90:], 2: X[90:]}, label=1 - Y[90:])
+    result = tailrace.probe(train, test=test)
+    assert np.argmax(result.summary["accuracy"]) == 0 and result.probe().layer == 2
+
+
+def token_store(path, kind, **identity):
+    """Fifty items of three tokens."""
+    rows = {"item": np.arange(150) // 3, "position": np.arange(150) % 3}
+    more = {"messages": [[{"role": "user"}]] * 50} if kind == "transcript" else {}
+    return plant(path, {1: X}, rows=rows, label=Y[::3], identity=identity, **more)
+
+
+@pytest.mark.parametrize("kind", ["text", "transcript", "assistant"])
+def test_a_last_token_probe_asks_which_tokens_of_a_transcript_to_score(stores, tmp_path, kind):
+    store = token_store(tmp_path / kind, kind, tokens="assistant" if kind == "assistant" else "all")
+    fitted = tailrace.probe(stores[0]).probe(1)
+    outputs = fitted(torch.tensor(X)).reshape(50, 3)
+    averaged = outputs if kind == "assistant" else outputs[:, 1:]
+    for pool, expected in (("last", outputs[:, -1]), ("mean", averaged.mean(1))):
+        direct = tailrace.probe(stores[0], test=store, test_pool=pool)
+        for result in (fitted.apply(store, pool=pool), direct):
+            np.testing.assert_allclose(np.diff(at(result, 1, "scores"))[:, 0], expected, atol=1e-4)
+    if kind == "text":
+        assert fitted.apply(store).details == fitted.apply(store, pool="last").details
+    else:
+        for run in (fitted.apply, lambda test: tailrace.probe(stores[0], test=test)):
+            with pytest.raises(tailrace.InputError, match="Say which to score"):
+                run(store)
+    assert len(tailrace.probe(store, pool="last").probe().apply(store).details) == 50
+
+
+def test_means_with_and_without_the_first_token_are_never_mixed(tmp_path):
+    pooled = {"tokens": "all", "pool": "mean"}
+    old = plant(tmp_path / "old", {1: X}, label=Y, identity=pooled)
+    new = plant(tmp_path / "new", {1: X}, label=Y, identity=pooled | {"mean_from": 1})
+    tokens = token_store(tmp_path / "tokens", "text")
+    for train, test in ((old, new), (new, old), (tokens, old)):
+        with pytest.raises(tailrace.InputError, match="include the first token"):
+            tailrace.probe(train, test=test)
+    assert tailrace.probe(tokens, test=new).summary["n"].to_pylist() == [150]
+
+
+def test_a_lone_first_token_is_refused(tmp_path):
+    rows = {"item": [0, 0, 1], "position": [0, 1, 0]}
+    with pytest.raises(tailrace.InputError, match=r"item 1 of .* has one token"):
+        tailrace.probe(plant(tmp_path, {1: X[:3]}, rows=rows, label=[0, 1]))
 
 
 def test_steering_moves_the_probes_own_output(checkpoint, tmp_path):

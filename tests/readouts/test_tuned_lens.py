@@ -61,6 +61,19 @@ def test_the_lens_uses_it_and_leaves_the_last_layer_alone(trained, checkpoint, t
         tailrace.lens(store, tuned=plain)
 
 
+def test_its_training_items_count_in_no_accuracy(trained):
+    _, text, result = trained
+    text.add_labels({"item": range(70), "letter": ["A", "B"] * 35})
+    read = tailrace.lens(text, tokens=[" A", " B"], label="letter", tuned=result, layers=2)
+    assert set(np.flatnonzero(~at(read, 2, "seen"))) == set(at(result, 2, "item"))
+    assert read.summary["n"].to_pylist() == [7]
+
+
+def test_training_that_diverges_is_an_error(trained, tmp_path):
+    with pytest.raises(tailrace.InputError, match="not finite"):
+        tailrace.train_lens(trained[1], steps=3, learning_rate=5e38, layers=1, out=tmp_path)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

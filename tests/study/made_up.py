@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from tailrace.jobs.papers.unlocked.predictions import SCHEMA, Pair, Source
+from tailrace.jobs.papers.unlocked.predictions import SCHEMA, ModelPair, StoreRecord
 
 LAYERS = [2, 4, 6, 8]
 
@@ -35,5 +35,9 @@ def made_up(n=800, k=4, *, base=0.6, tuned=0.75, second=0.5, probe=0.25, lens=0.
     columns |= changes
     table = pa.table({name: columns.get(name, pa.nulls(n)) for name in SCHEMA.names})
     common = {"revision": None, "adapter": None, "depth": 8, "layers": LAYERS, "dtype": "float32"}
-    sources = {role: Source(name=role, fingerprint=role, **common) for role in ("base", "tuned")}
-    return Pair(table=table.cast(SCHEMA), sources=sources, format="letters", data=None, notes=[])
+    sources = {
+        role: StoreRecord(name=role, fingerprint=role, **common) for role in ("base", "tuned")
+    }
+    return ModelPair(
+        table=table.cast(SCHEMA), sources=sources, format="letters", data=None, notes=[]
+    )

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import binomtest
@@ -43,6 +45,22 @@ def test_every_headline_equals_a_plain_count():
     np.testing.assert_allclose(scores["base", "probe", OTHER, "second_choice"][:3], expected)
     second = [np.argsort(row["scores_of_tuned"])[-2] == row["answer"] for row in lost]
     assert numbers.scores["lost"][None, "second_choice"].value == np.mean(second)
+
+
+def test_no_interval_has_no_width():
+    numbers = Numbers(made_up(base=1, tuned=1, probe=1))
+    assert not any(
+        row["low"] == row["high"] for row in numbers.rows() if row.get("low") is not None
+    )
+    assert numbers.scores["all"]["base", "own"].text() == "100.0% (99.5% to 100.0%)"
+
+
+def test_copies_of_a_question_are_one_piece_of_evidence():
+    once = made_up(200)
+    thrice = Numbers(replace(once, table=once.table.take(np.arange(600) // 3)))
+    assert thrice.mcnemar == pytest.approx(Numbers(once).mcnemar)
+    expected = Numbers(once).scores["all"]["base", "own"][:3]
+    assert thrice.scores["all"]["base", "own"][:3] == pytest.approx(expected)
 
 
 def test_a_layer_that_is_lucky_in_one_fold_earns_nothing():
@@ -108,7 +126,7 @@ def test_a_constant_letter_is_not_taken_for_knowledge():
 def test_the_findings_follow_the_curves():
     leads = [lead for lead, _ in findings(Numbers(made_up(probe=0.45)))]
     assert leads[0] == "The tuned model is more accurate."
-    assert "to the lens at no inner layer and to the probe from layer 6" in leads[1]
+    assert "to the logit lens at no inner layer and to the probe from layer 6" in leads[1]
     assert "falls short" in leads[2]
     leads = [lead for lead, _ in findings(Numbers(made_up(tuned=0.6)))]
     assert "no clear difference" in leads[0] and "No inner layer" in leads[1]

@@ -11,10 +11,7 @@ import tailrace
 from tailrace.cli.main import main
 from tailrace.engine.model import Model
 from tailrace.engine.tree.stage import Stage
-from tailrace.jobs.capture import rows
-from tailrace.jobs.core import figures
-from tailrace.jobs.data.tokens import tokenize
-from tailrace.jobs.probe.fit import Pipeline
+from tailrace.jobs.probe.fit import ProbeFitter
 from tests import models
 from tests.capture.questions import questions
 from tests.readouts.planted import at
@@ -25,12 +22,6 @@ DATA = [
 ]
 
 
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Drawing is most of a small study's time."""
-    monkeypatch.setattr(figures, "render", lambda *_: b"")
-
-
 @pytest.fixture(scope="module")
 def done(checkpoint, tmp_path_factory):
     out, events = tmp_path_factory.mktemp("study"), []
@@ -38,9 +29,8 @@ def done(checkpoint, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Stage, "__init__", lambda *a, **k: events.append("load") or start(*a, **k))
         patch.setattr(Model, "close", lambda self: events.append("close") or close(self))
-        patch.setattr(rows, "tokenize", lambda *a, **k: events.append("read") or tokenize(*a, **k))
         result = tailrace.study(checkpoint(), checkpoint(seed=1), iter(DATA), out, layers="1-2")
-    assert events == ["read", "read", "load", "close", "load", "close"]
+    assert events == ["load", "close", "load", "close"]
     return out, result
 
 
@@ -87,7 +77,7 @@ def test_the_predictions_alone_rebuild_every_file(done, tmp_path, capsys):
 def test_a_rerun_loads_no_model_and_fits_nothing(checkpoint, done, tmp_path, monkeypatch, undrawn):
     out = shutil.copytree(done[0], tmp_path / "copy")
     monkeypatch.setattr(Stage, "__init__", None)
-    monkeypatch.setattr(Pipeline, "fit", None)
+    monkeypatch.setattr(ProbeFitter, "fit", None)
     again = tailrace.study(checkpoint(), checkpoint(seed=1), DATA, out, layers="1-2")
     assert again.numbers == done[1].numbers
 
@@ -163,6 +153,7 @@ def test_mistakes_are_found_before_any_capture(checkpoint, tmp_path):
         (checkpoint(), DATA, {"group": "topic"}, "no column 'topic'"),
         (checkpoint(), DATA, {"layers": "4"}, "before the last"),
         (checkpoint(), DATA, {"pool": "mean"}, "last token"),
+        (checkpoint(), DATA, {"tuned_lens": DATA[:9]}, "in the tuned lens's text"),
         (checkpoint(), DATA, {"revision": "main"}, "whose revision"),
     ]:
         with pytest.raises((tailrace.InputError, tailrace.ModelError), match=message):
@@ -175,6 +166,10 @@ def test_a_file_that_is_not_a_studys_is_refused(done, tmp_path):
         tailrace.report(tmp_path)
     with pytest.raises(tailrace.InputError, match="not a study's predictions"):
         tailrace.report(done[0] / "base" / "items.parquet", tmp_path)
+    whole = (done[0] / "predictions.parquet").read_bytes()
+    (tmp_path / "renamed.parquet").write_bytes(whole.replace(b'"depth": 4', b'"depth": 5'))
+    with pytest.raises(tailrace.InputError, match="damaged"):
+        tailrace.report(tmp_path / "renamed.parquet")
     (tmp_path / "report.html").write_text("mine")
     with pytest.raises(tailrace.InputError, match="holds another report"):
         tailrace.report(done[0], tmp_path)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tailrace.jobs.core.items import subset
-from tailrace.jobs.core.stats import Array, Interval, mcnemar, mean_intervals
-from tailrace.jobs.papers.unlocked.predictions import LENSES, ROLES, Pair
+from tailrace.jobs.core.stats import DIFFERENCE, Array, Interval, mcnemar, mean_intervals
+from tailrace.jobs.core.summary import columns
+from tailrace.jobs.papers.unlocked.predictions import LENSES, ROLES, ModelPair
 
 SAME, OTHER = "same items", "other folds"  # where the best inner layer is picked
 BASELINES = ("chance", "avoiding", "second_choice", "commonest")
@@ -16,7 +16,7 @@ BASELINES = ("chance", "avoiding", "second_choice", "commonest")
 READ = {"all": "base", "unlocked": "base", "base_right": "base", "lost": "tuned"}
 NAMES = {
     "own": "Own answer",
-    "lens": "Lens",
+    "lens": "Logit lens",
     "tuned_lens": "Tuned lens",
     "probe": "Probe",
     "shuffled": "Shuffled-label probe",
@@ -52,16 +52,18 @@ class Scores:
         return self.n > 0 and self["base", "own"].reliable
 
     def has(self, role: str, readout: str) -> bool:
+        """Whether this readout of this model was run on every one of these items."""
         return Key(role, readout, OTHER) in self.intervals
 
     def readouts(self, role: str) -> list[str]:
         return [readout for readout in (*LENSES, "probe") if self.has(role, readout)]
 
     def curve(self, role: str, readout: str) -> tuple[list[int], list[Interval]]:
+        """The layers, and the readout's accuracy at each."""
         points = {
             key.layer: interval
             for key, interval in self.intervals.items()
-            if key[:2] == (role, readout) and isinstance(key.layer, int)
+            if (key.model, key.readout) == (role, readout) and isinstance(key.layer, int)
         }
         return list(points), list(points.values())
 
@@ -69,7 +71,7 @@ class Scores:
 class Numbers:
     """`scores[items]` is on all such items; `compared[items]` on those that every readout has."""
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: ModelPair) -> None:
         self.pair, self.n = pair, len(pair.table)
         base, tuned = pair.right["base"], pair.right["tuned"]
         self.groups = {
@@ -78,7 +80,7 @@ class Numbers:
             "only_base": int(pair.flipped["lost"].sum()),
             "both_wrong": int((~base & ~tuned).sum()),
         }
-        self.mcnemar = mcnemar(self.groups["only_tuned"], self.groups["only_base"])
+        self.mcnemar = mcnemar(tuned.astype(int) - base, pair.clusters)
         masks = {"all": np.ones(self.n, bool), **pair.flipped, "base_right": base}
         self.scores = {name: _score(pair, mask, READ[name]) for name, mask in masks.items()}
         self.compared = dict(self.scores)
@@ -99,7 +101,7 @@ class Numbers:
         return np.asarray(counts / counts.sum(1, keepdims=True))
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """All of it, a number a row."""
+        """The rows of numbers.csv, with one metric in each."""
         for items, scores in self.scores.items():
             yield from _rows(scores, items)
             if self.compared[items] is not scores:
@@ -122,7 +124,8 @@ def _rows(scores: Scores, items: str) -> Iterator[dict[str, Any]]:
     for key, interval in scores.intervals.items():
         best = isinstance(key.layer, str)
         layers = scores.picked.get(key._replace(minus=None), [key.layer])
-        yield interval._asdict() | {
+        yield columns("value", interval, main=True) | {
+            "n": interval.n,
             "items": items,
             "measure": f"minus_{key.minus}" if key.minus else "accuracy",
             "model": key.model,
@@ -132,7 +135,8 @@ def _rows(scores: Scores, items: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def _score(pair: Pair, mask: Array, read: str) -> Scores:
+def _score(pair: ModelPair, mask: Array, read: str) -> Scores:
+    """Everything on the items of `mask`. The model `read` is set against the baselines."""
     if not mask.any():
         return Scores(0, {}, {})
     answer, n_choices = pair.answer[mask], pair.n_choices[mask]
@@ -158,11 +162,17 @@ def _score(pair: Pair, mask: Array, read: str) -> Scores:
     rivals = baselines | {"own": right[Key(read, "own")]}
     rivals["shuffled"] = right[Key(read, "shuffled", OTHER)]
     headlines = [Key(read, r, OTHER) for r in (*LENSES, "probe") if Key(read, r, OTHER) in right]
-    for key in [*(Key(role, "own") for role in ROLES), *headlines]:
-        for name in (name for name in rivals if key[:2] != (read, name)):
-            right[key._replace(minus=name)] = right[key].astype(float) - rivals[name]
-    intervals = mean_intervals(list(right.values()), clusters=subset(pair.clusters, mask))
-    return Scores(len(answer), dict(zip(right, intervals, strict=True)), picked)
+    differences = {
+        key._replace(minus=name): right[key].astype(float) - rival
+        for key in [*(Key(role, "own") for role in ROLES), *headlines]
+        for name, rival in rivals.items()
+        if (key.model, key.readout) != (read, name)
+    }
+    # Both calls draw the same resamples. A fixed chance, such as 1/4, gets no interval.
+    clusters = pair.clusters[mask]
+    intervals = mean_intervals(right.values(), clusters=clusters)
+    intervals += mean_intervals(differences.values(), clusters=clusters, bounds=DIFFERENCE)
+    return Scores(len(answer), dict(zip(right | differences, intervals, strict=True)), picked)
 
 
 def best_layers(hits: Array, folds: Array) -> dict[str, Array]:

@@ -23,14 +23,16 @@ _LINE = {"base": "-", "tuned": "--"}
 
 
 @dataclass(frozen=True)
-class Plot:
+class StudyFigure:
+    """One of the report's figures. `draw` takes the numbers of every pair."""
+
     name: str  # of its files
     title: str
     caption: str
     draw: Callable[[Sequence[Numbers]], Figure]
 
 
-def _a_panel_each(draw: Callable[[Axes, Numbers], int]) -> Callable[[Sequence[Numbers]], Figure]:
+def _panel_per_pair(draw: Callable[[Axes, Numbers], int]) -> Callable[[Sequence[Numbers]], Figure]:
     """`draw` fills one pair's panel, and returns how many items that shows."""
 
     def figure(pairs: Sequence[Numbers]) -> Figure:
@@ -47,7 +49,7 @@ def _name_panel(ax: Axes, numbers: Numbers, n: int, more: str = "") -> None:
     ax.set_title(f"{name}{more}, n = {n:,}", loc="right", fontsize=9, color=GREY)
 
 
-@_a_panel_each
+@_panel_per_pair
 def _by_layer(ax: Axes, numbers: Numbers) -> int:
     scores = numbers.compared["all"]
     for role in ROLES:
@@ -62,7 +64,7 @@ def _by_layer(ax: Axes, numbers: Numbers) -> int:
     return scores.n
 
 
-@_a_panel_each
+@_panel_per_pair
 def _unlocked(ax: Axes, numbers: Numbers) -> int:
     scores = numbers.compared["unlocked"]
     if not scores.n:
@@ -106,7 +108,7 @@ def _probes(pairs: Sequence[Numbers]) -> Figure:
     return figure
 
 
-@_a_panel_each
+@_panel_per_pair
 def _lens_and_probe(ax: Axes, numbers: Numbers) -> int:
     scores = numbers.compared["all"]
     for readout in [*scores.readouts("base"), "shuffled"]:
@@ -118,7 +120,7 @@ def _lens_and_probe(ax: Axes, numbers: Numbers) -> int:
     return scores.n
 
 
-@_a_panel_each
+@_panel_per_pair
 def _gap(ax: Axes, numbers: Numbers) -> int:
     scores = numbers.scores["all"]
     rows = [
@@ -157,40 +159,40 @@ def _positions(pairs: Sequence[Numbers]) -> Figure:
 
 
 PLOTS = (
-    Plot(
+    StudyFigure(
         "1-by-layer",
-        "Figure 1. Lens and probe by layer, in both models",
+        "Figure 1. Logit lens and probe by layer, in both models",
         "All curves are on the same items. Bands are the base model’s intervals.",
         _by_layer,
     ),
-    Plot(
+    StudyFigure(
         "2-unlocked",
         "Figure 2. The base model on the unlocked items",
         "Dark bars pick the layer on other folds. Pale bars pick it on the items that are scored, "
         "as the paper does, which flatters them. Grey bars are baselines.",
         _unlocked,
     ),
-    Plot(
+    StudyFigure(
         "3-probes",
         "Figure 3. Probe accuracy by depth, in every model",
         "Out-of-fold accuracy on all items, with its interval.",
         _probes,
     ),
-    Plot(
+    StudyFigure(
         "4-lens-and-probe",
-        "Figure 4. Lens against probe, in the base model",
-        "The lens reads a layer as the model’s own head would. The probe is fitted, and may use "
-        "any direction. With shuffled labels it should stay at chance.",
+        "Figure 4. Logit lens against probe, in the base model",
+        "The logit lens reads a layer as the model’s own head would. The probe is fitted, and may "
+        "use any direction. With shuffled labels it should stay at chance.",
         _lens_and_probe,
     ),
-    Plot(
+    StudyFigure(
         "5-gap",
         "Figure 5. Both models, and the base model’s probe",
         "If tuning only brought out what an inner layer holds, the probe could reach the tuned "
         "model’s accuracy.",
         _gap,
     ),
-    Plot(
+    StudyFigure(
         "6-positions",
         "Figure 6. How often each position is picked",
         "A bar of one colour is a constant pick, whatever its accuracy. The last three bars are "

@@ -1,21 +1,25 @@
 """The one file that a study's report is made from: each model's and readout's pick, by item."""
 
+import io
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import answers, facts, n_choices, padded
-from tailrace.jobs.core.stats import Array
+from tailrace.jobs.core.items import answers, n_choices, padded
+from tailrace.jobs.core.splits import related_groups
+from tailrace.jobs.core.stats import Array, require_finite
 from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
+from tailrace.store.seal import CheckedBody, Seal, SealError, add_seal
 
 FILE = "predictions.parquet"
 ROLES = ("base", "tuned")
@@ -31,7 +35,7 @@ SCHEMA = pa.schema(
         "choices": pa.list_(pa.large_string()),
         "answer": pa.int8(),
         "shuffled_answer": pa.int8(),  # what the shuffled-label probes are to predict
-        "fact": pa.int64(),
+        "fact": pa.int64(),  # equal for related items; all null if there are none
         "fold": pa.int8(),
         **{f"scores_of_{role}": pa.list_(pa.float32()) for role in ROLES},
         **{f"{readout}_of_{role}": _PICKS for role in ROLES for readout in READOUTS},
@@ -40,7 +44,7 @@ SCHEMA = pa.schema(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
+class StoreRecord:
     """The store behind one model's predictions."""
 
     name: str
@@ -57,14 +61,15 @@ class Source:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pair:
+class ModelPair:
     """A base and a tuned model on the same items. `table` has the columns of SCHEMA."""
 
     table: pa.Table
-    sources: dict[str, Source]  # by role
+    sources: dict[str, StoreRecord]  # by role
     format: str
     data: str | None
     notes: list[str]
+    cautions: list[str] = field(default_factory=list)  # what the headline must carry
 
     @property
     def name(self) -> str:
@@ -83,17 +88,21 @@ class Pair:
         return np.asarray(self.table["fold"])
 
     @cached_property
-    def clusters(self) -> Array | None:
-        return None if self.table["fact"].null_count else facts(self.table)
+    def clusters(self) -> Array:
+        """Equal for related items. In a file from Tailrace 0.2, `fact` marks only paraphrases."""
+        return related_groups(self.table)
 
     @cached_property
     def ranked(self) -> dict[str, Array]:
         """Each model's choices [items, most], from its own answer down."""
+        for role in ROLES:
+            require_finite(np.asarray(pc.list_flatten(self.table[f"scores_of_{role}"])))
         scores = {role: padded(self.table[f"scores_of_{role}"], -np.inf) for role in ROLES}
         return {role: np.argsort(-each, kind="stable") for role, each in scores.items()}
 
     @cached_property
     def right(self) -> dict[str, Array]:
+        """For each model, whether its own answer to each item is right."""
         return {role: ranked[:, 0] == self.answer for role, ranked in self.ranked.items()}
 
     @cached_property
@@ -115,14 +124,14 @@ class Pair:
         return np.asarray(base & tuned)
 
 
-def as_table(pairs: Sequence[Pair]) -> pa.Table:
+def as_table(pairs: Sequence[ModelPair]) -> pa.Table:
     """All pairs' rows, with what the report says of their models as JSON in the metadata."""
     tables = [
         pair.table.add_column(0, "pair", pa.array(np.full(len(pair.table), number)))
         for number, pair in enumerate(pairs, 1)
     ]
     described = [
-        {"format": pair.format, "data": pair.data, "notes": pair.notes}
+        {"format": pair.format, "data": pair.data, "notes": pair.notes, "cautions": pair.cautions}
         | {role: asdict(source) for role, source in pair.sources.items()}
         for pair in pairs
     ]
@@ -131,9 +140,11 @@ def as_table(pairs: Sequence[Pair]) -> pa.Table:
 
 
 def encode(table: pa.Table) -> bytes:
-    buffer = pa.BufferOutputStream()
-    pq.write_table(table, buffer, compression="zstd", write_page_checksum=True)
-    return bytes(buffer.getvalue())
+    """A Parquet file with every byte under a checksum."""
+    file = io.BytesIO()
+    pq.write_table(table, file, compression="zstd", write_page_checksum=True)
+    add_seal(file)
+    return file.getvalue()
 
 
 def locate(path: Location) -> tuple[str, str]:
@@ -143,23 +154,26 @@ def locate(path: Location) -> tuple[str, str]:
     return (folder, name) if name.endswith(".parquet") else (whole, FILE)
 
 
-def read_pairs(path: Location) -> list[Pair]:
+def read_pairs(path: Location) -> list[ModelPair]:
+    """The pairs in a study's folder, or in its predictions file."""
     folder, name = locate(path)
     files = open_files(folder)
     if not files.exists(name):
         raise InputError(f"there is no {folder}/{name}. `study` and `compare` write it.")
     try:
         with files.open(name) as file:
+            if seal := Seal.read(file):  # Tailrace 0.2 wrote none, and nor do other tools
+                CheckedBody(file, seal).check_all()
             table = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
         record = json.loads(table.schema.metadata[_KEY])
         if record["format_version"] <= _VERSION:
             return [_pair(table, number, each) for number, each in enumerate(record["pairs"], 1)]
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+    except (pa.ArrowException, OSError, SealError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{folder}/{name} is not a study's predictions, or is damaged.") from error
     raise InputError(f"{folder}/{name} is from a later Tailrace. Upgrade Tailrace.")
 
 
-def _pair(table: pa.Table, number: int, record: dict[str, Any]) -> Pair:
+def _pair(table: pa.Table, number: int, record: dict[str, Any]) -> ModelPair:
     rows = table.filter(np.asarray(table["pair"]) == number).select(SCHEMA.names)
-    sources = {role: Source(**record.pop(role)) for role in ROLES}
-    return Pair(table=rows.cast(SCHEMA), sources=sources, **record)
+    sources = {role: StoreRecord(**record.pop(role)) for role in ROLES}
+    return ModelPair(table=rows.cast(SCHEMA), sources=sources, **record)

@@ -18,8 +18,8 @@ _SUPERVISED = " A probe is fitted to right answers, so it can also use patterns 
 
 def points(interval: Interval) -> str:
     """A difference between two accuracies."""
-    value, low, high = (f"{100 * x:+.1f}".replace("-", "−") for x in interval[:3])
-    return f"{value} points ({low} to {high})" if interval.reliable else f"{value} points"
+    spread = " ({} to {})".format(*interval.ends("+.1f", 100)) if interval.reliable else ""
+    return f"{100 * interval.value:+.1f} points{spread}".replace("-", "−")
 
 
 def p_value(p: float) -> str:
@@ -41,19 +41,21 @@ def skill(numbers: Numbers, role: str) -> Literal["near", "unclear", "above"]:
 
 
 def verdict(numbers: Numbers) -> Callout:
+    """The page's headline, with its evidence."""
     callout = _no_test(numbers) or Callout(*_finding(numbers, "unlocked"))
-    return replace(callout, text=f"{callout.text} {lopsided(numbers)}".strip())
+    said = callout.text, lopsided(numbers), *numbers.pair.cautions
+    return replace(callout, text=" ".join(filter(None, said)))
 
 
 def in_brief(numbers: Numbers) -> str:
     """What the terminal and a notebook say under the summary."""
     readable = int(numbers.pair.readable.sum())
     lens = (
-        f"The lens can read only {readable:,} of the {numbers.n:,} items: the others' options "
-        "share a first token."
+        f"The logit lens can read only {readable:,} of the {numbers.n:,} items: the others' "
+        "options share a first token."
     )
-    said = verdict(numbers).headline, lopsided(numbers), lens * (readable < numbers.n)
-    return " ".join(filter(None, said))
+    said = [verdict(numbers).headline, lopsided(numbers), lens if readable < numbers.n else ""]
+    return " ".join(filter(None, said + numbers.pair.cautions))
 
 
 def lopsided(numbers: Numbers) -> str:
@@ -79,7 +81,8 @@ def _no_test(numbers: Numbers) -> Callout | None:
         f"{scores['tuned', 'own'].text()}; guessing gives {scores[None, 'chance'].value:.1%}."
     )
     base, tuned = (skill(numbers, role) for role in ROLES)
-    enough = f"{FEWEST_ITEMS} {'items' if numbers.pair.clusters is None else 'distinct facts'}"
+    any_related = len(np.unique(numbers.pair.clusters)) < numbers.n
+    enough = f"{FEWEST_ITEMS} {'unrelated items' if any_related else 'items'}"
     if not scores.reliable:
         headline = f"With {_items(numbers.n)}, this run is too small to show anything."
         text = f"An interval needs {enough} or more. Run it on hundreds."
@@ -123,7 +126,8 @@ def _finding(numbers: Numbers, items: str) -> tuple[str, str]:
     informed = [r for r in scores if _beats(scores[r], role, r, *guesses)]
     hidden = [r for r in informed if _beats(scores[r], role, r, "second_choice")]
     found = " and ".join(
-        f"the {_name(r)} finds {s[role, r, OTHER].text()}" + f" of {s.n:,}" * (s.n != every.n)
+        f"the {_name(r)} finds {s[role, r, OTHER].text()}"
+        + (f" of {s.n:,}" if s.n != every.n else "")
         for r, s in scores.items()
     )
     text = (
@@ -233,8 +237,8 @@ def _habits(numbers: Numbers) -> list[tuple[str, str]]:
         stuck = (numbers.shares("base", "lens") - truth).max(1) > _LOPSIDED
         if stuck.any():
             said.append(
-                f"The base model’s lens leans heavily on one position at {stuck.sum()} of its "
-                f"{len(stuck)} layers."
+                f"The base model’s logit lens leans heavily on one position at {stuck.sum()} of "
+                f"its {len(stuck)} layers."
             )
     if not said:
         return []
@@ -250,4 +254,4 @@ def _list(readouts: list[str]) -> str:
 
 
 def _items(n: int) -> str:
-    return f"{n:,} item{'s' * (n != 1)}"
+    return "1 item" if n == 1 else f"{n:,} items"

@@ -12,12 +12,13 @@ from pyarrow import csv
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import progress_bar, waiting
 from tailrace.jobs.core.result import Result
-from tailrace.jobs.papers.unlocked.numbers import NAMES, OTHER, Numbers
+from tailrace.jobs.core.settings import public
+from tailrace.jobs.papers.unlocked.numbers import OTHER, Numbers
 from tailrace.jobs.papers.unlocked.plots import PLOTS
 from tailrace.jobs.papers.unlocked.predictions import (
     FILE,
     ROLES,
-    Pair,
+    ModelPair,
     as_table,
     encode,
     locate,
@@ -25,6 +26,7 @@ from tailrace.jobs.papers.unlocked.predictions import (
 )
 from tailrace.jobs.papers.unlocked.reading import in_brief
 from tailrace.jobs.papers.unlocked.sections import study_page
+from tailrace.jobs.papers.unlocked.settings import ReportSettings
 from tailrace.jobs.report.publish import listed, publish_figure, replace_files
 from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
@@ -42,7 +44,7 @@ _COLUMNS = pa.schema(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class StudyResult(Result):
-    """`details` are the predictions, `numbers` every figure, and `path` is the page."""
+    """`details` are the predictions, `numbers` every metric, and `path` is the page."""
 
     numbers: pa.Table = field(kw_only=True)
 
@@ -51,26 +53,19 @@ class StudyResult(Result):
         return {"summary": summary, "reading": reading, "report": self.path}
 
 
-def report(
-    predictions: Location | Sequence[Location],
-    out: Location | None = None,
-    *,
-    overwrite: bool = False,
-) -> StudyResult:
-    """Rebuild a study's numbers, figures and page from its predictions, with no store or model.
-
-    `predictions` is a study's folder or its predictions.parquet. Several give one report of all
-    their pairs. With one, `out` defaults to its folder.
-    """
-    paths = listed(predictions)
+@public(ReportSettings)
+def report(settings: ReportSettings) -> StudyResult:
+    """Rebuild a study's numbers, figures and page from its predictions, with no store or model."""
+    paths, out = listed(settings.predictions), settings.out
     if len(paths) != 1 and (out is None or not paths):
         raise InputError("give one study's folder, or several and a folder for the report (--out).")
     pairs = [pair for path in paths for pair in read_pairs(path)]
-    return write_report(pairs, locate(paths[0])[0] if out is None else out, overwrite)
+    own_folder, _ = locate(paths[0])
+    return write_report(pairs, own_folder if out is None else out, settings.overwrite)
 
 
 def check_folder(out: Location, overwrite: bool, what: str, values: Sequence[str]) -> None:
-    """A report may replace only one on the same stores. `what` is the Source field to match."""
+    """A report may replace only one on the same stores, as told by their records' field `what`."""
     files = open_files(out)
     if overwrite or not any(map(files.exists, (FILE, PAGE, NUMBERS))):
         return
@@ -83,7 +78,8 @@ def check_folder(out: Location, overwrite: bool, what: str, values: Sequence[str
     )
 
 
-def write_report(pairs: Sequence[Pair], out: Location, overwrite: bool) -> StudyResult:
+def write_report(pairs: Sequence[ModelPair], out: Location, overwrite: bool) -> StudyResult:
+    """Write the predictions, the numbers, the figures and the page into the folder `out`."""
     stores = [source.fingerprint for pair in pairs for source in pair.sources.values()]
     check_folder(out, overwrite, "fingerprint", stores)
     with waiting("resampling"):
@@ -102,36 +98,37 @@ def write_report(pairs: Sequence[Pair], out: Location, overwrite: bool) -> Study
     # A file's name may hold bytes that are not text.
     contents[PAGE] = study_page(all_numbers, pictures).encode(errors="replace")
     folder = replace_files(out, contents)
-    several = len(pairs) > 1
+    headlines, notes, several = [], [], len(pairs) > 1
+    for number, each in enumerate(all_numbers, 1):
+        headlines += _headlines(each, f"pair {number}: " if several else "")
+        notes.append(f"{each.pair.name}: {in_brief(each)}" if several else in_brief(each))
     return StudyResult(
-        pa.Table.from_pylist(
-            [row for i, each in enumerate(all_numbers, 1) for row in _headlines(each, i * several)]
-        ),
+        pa.Table.from_pylist(headlines),
         details,
         {"pairs": [{role: vars(s) for role, s in pair.sources.items()} for pair in pairs]},
         title="; ".join(pair.name for pair in pairs),
-        notes=[f"{n.pair.name}: " * several + in_brief(n) for n in all_numbers],
+        notes=notes,
         path=f"{folder}/{PAGE}",
         draw=partial(PLOTS[0].draw, all_numbers),
         numbers=numbers,
     )
 
 
-def _headlines(numbers: Numbers, pair: int) -> list[dict[str, Any]]:
+def _headlines(numbers: Numbers, prefix: str) -> list[dict[str, Any]]:
     every, unlocked = numbers.scores["all"], numbers.scores["unlocked"]
     found = {f"{role} model": every[role, "own"] for role in ROLES}
     found["chance"] = every[None, "chance"]
     for items in ("all", "unlocked"):
         for readout in numbers.compared[items].readouts("base"):
             scores = numbers.widest(items, "base", readout)
-            found[f"base {NAMES[readout].lower()}, {items}"] = scores["base", readout, OTHER]
+            found[f"base {readout.replace('_', ' ')}, {items}"] = scores["base", readout, OTHER]
     if unlocked.n:
         found["any other choice, unlocked"] = unlocked[None, "avoiding"]
         found["commonest position, unlocked"] = unlocked[None, "commonest"]
         found["second choice, unlocked"] = unlocked[None, "second_choice"]
-    prefix = f"pair {pair}: " if pair else ""
     return [
-        {"measure": prefix + name, "accuracy": i.value}
-        | {"low": i.low if i.reliable else None, "high": i.high if i.reliable else None, "n": i.n}
-        for name, i in found.items()
+        {"measure": prefix + name, "accuracy": interval.value}
+        | {end: getattr(interval, end) if interval.reliable else None for end in ("low", "high")}
+        | {"n": interval.n}
+        for name, interval in found.items()
     ]

@@ -25,7 +25,7 @@ _TERMS = (
     ("Own answer:", "the choice to which the model gives the highest summed log-probability."),
     ("Unlocked:", "items on which the tuned model’s own answer is right and the base’s is wrong."),
     (
-        "Lens:",
+        "Logit lens:",
         "a layer’s residual at the prompt’s last token, put through the model’s final norm and "
         "the unembedding of each option’s first token. Where options have several tokens, even "
         "the last layer can differ from the own answer. A tuned lens first applies an affine map "
@@ -40,14 +40,14 @@ _TERMS = (
     (
         "Best layer:",
         "the most accurate before the last. Picked on other folds, each fold is scored at the "
-        "layer that did best on the rest, so a lucky layer earns nothing. The intervals take that "
-        "choice as given, and make no allowance for trying several readouts.",
+        "layer that did best on the rest, so a lucky layer earns nothing. Each readout has its own "
+        "interval, which makes no allowance for the other readouts.",
     ),
     (
         "Source:",
         "the design is from Ephraiem Sarabamoun’s “RL-Unlocked MMLU Answers Are Only Partially "
         f"Latent in the Base Model”. The report command rebuilds this page from {FILE} alone, and "
-        "numbers.csv holds every figure.",
+        "numbers.csv holds every metric.",
     ),
 )
 
@@ -75,7 +75,11 @@ def _describe(numbers: Numbers) -> str:
 def _overview(numbers: Numbers) -> list[Block]:
     scores, groups = numbers.scores["all"], numbers.groups
     tiles = [
-        (f"{role.capitalize()} model", f"{own.value:.1%}", f"{own.low:.1%} to {own.high:.1%}")
+        (
+            f"{role.capitalize()} model",
+            f"{own.value:.1%}",
+            " to ".join(own.ends()) if own.reliable else f"of only {own.n:,}",
+        )
         for role in ROLES
         for own in [scores[role, "own"]]
     ]
