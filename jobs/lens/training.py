@@ -50,7 +50,7 @@ class LensBatch(NamedTuple):
     offsets: Tensor  # minus the log of each token's chance of being sampled
 
 
-class _Start(NamedTuple):
+class _LeastSquaresMap(NamedTuple):
     """The least-squares map: x -> weight @ whiten @ (x - mean) + bias."""
 
     mean: Tensor
@@ -90,7 +90,7 @@ class TranslatorTrainer:
         x, final = (read(self.store, n, rows).to(device).float() for n in layers)
         return x, final
 
-    def _least_squares(self, head: Head, layer: int) -> _Start:
+    def _least_squares(self, head: Head, layer: int) -> _LeastSquaresMap:
         """The fit of the normed last layer on this one, whitened."""
         d, device = self.store.d_model, head.unembed.device
         moments = torch.zeros(d + 1, 2 * d + 1, dtype=torch.float64, device=device)
@@ -108,9 +108,9 @@ class TranslatorTrainer:
         factor = torch.linalg.cholesky(covariance + ridge * eye)
         whiten = torch.linalg.solve_triangular(factor, eye, upper=False)
         weight = (whiten @ cross).T.float().contiguous()
-        return _Start(mean.float(), whiten.float(), weight, target_mean.float())
+        return _LeastSquaresMap(mean.float(), whiten.float(), weight, target_mean.float())
 
-    def _descend(self, head: Head, layer: int, start: _Start) -> tuple[Tensor, Tensor]:
+    def _descend(self, head: Head, layer: int, start: _LeastSquaresMap) -> tuple[Tensor, Tensor]:
         """Adam, in whitened coordinates. The weight and bias that it returns apply to residuals."""
         mean, whiten, weight, bias = start
         device, steps = weight.device, self.settings.steps

@@ -24,7 +24,7 @@ from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.stats import Array, require_finite
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.core.summary import details_table
-from tailrace.jobs.probe.settings import LabelSettings
+from tailrace.jobs.probe.settings import ProbeLabelSettings
 from tailrace.jobs.probe.solver import Target
 from tailrace.store.names import find_column
 
@@ -45,7 +45,7 @@ class Label:
     classes: list[Any]  # in the order of the probe's outputs; of two, the positive one is last
 
     @classmethod
-    def of(cls, store: Store, name: str | None, settings: LabelSettings) -> Self:
+    def of(cls, store: Store, name: str | None, settings: ProbeLabelSettings) -> Self:
         """The column `name`. By default the answer, or `label` if the items have no answers."""
         items = store.items
         if name is None:

@@ -13,7 +13,7 @@ Pool: TypeAlias = Literal["last", "mean", "none"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelSettings(Settings):
+class ProbeLabelSettings(Settings):
     """How the label is read."""
 
     task: Literal["classify", "regress"] | None = None
@@ -24,7 +24,7 @@ class LabelSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitSettings(LabelSettings):
+class ProbeFitSettings(ProbeLabelSettings):
     """How the probe is fitted."""
 
     group: str | None = None
@@ -50,7 +50,7 @@ class FitSettings(LabelSettings):
 
 
 @dataclass(frozen=True)
-class ProbeSettings(FitSettings, WorkerSettings, JobSettings):
+class ProbeSettings(ProbeFitSettings, WorkerSettings, JobSettings):
     """What to probe."""
 
     label: str | None = None
@@ -76,7 +76,7 @@ class ProbeSettings(FitSettings, WorkerSettings, JobSettings):
         if self.test is not None and self.shuffled:
             raise InputError("the shuffled control is for cross-validation. Leave out --test.")
         if self.features:
-            if self.pca not in (None, FitSettings.pca):
+            if self.pca not in (None, ProbeFitSettings.pca):
                 raise InputError("a probe on features has no PCA. Leave out --pca.")
             self.settle("pca", None)
 

@@ -24,7 +24,7 @@ from tailrace.jobs.probe.fit import EVERYTHING, ProbeFitter, side_by_side
 from tailrace.jobs.probe.labels import Label
 from tailrace.jobs.probe.metrics import chance
 from tailrace.jobs.probe.reading import ProbeReading, ending_of, require_pool
-from tailrace.jobs.probe.settings import FitSettings
+from tailrace.jobs.probe.settings import ProbeFitSettings
 from tailrace.jobs.probe.solver import Target
 from tailrace.jobs.probe.vectors import Codes, Vectors, means_include_first_token
 from tailrace.kernels.hashing import array_digest
@@ -37,7 +37,11 @@ class TrainingSet:
     """A store's labelled items, ready to be fitted on."""
 
     def __init__(
-        self, context: Context, label: str | None, settings: FitSettings, codes: Codes | None = None
+        self,
+        context: Context,
+        label: str | None,
+        settings: ProbeFitSettings,
+        codes: Codes | None = None,
     ) -> None:
         self.context, self.settings = context, settings
         store = context.store

@@ -25,7 +25,7 @@ from tailrace.jobs.papers.unlocked import checks
 from tailrace.jobs.papers.unlocked.predictions import ROLES, SCHEMA, ModelPair, StoreRecord
 from tailrace.jobs.papers.unlocked.report import StudyResult, check_folder, write_report
 from tailrace.jobs.papers.unlocked.settings import CompareSettings
-from tailrace.jobs.probe.settings import FitSettings
+from tailrace.jobs.probe.settings import ProbeFitSettings
 from tailrace.jobs.probe.training import TrainingSet
 
 
@@ -84,7 +84,7 @@ def _side(settings: CompareSettings, store: Store, lens: TunedLens | None) -> _S
 
 def _predict(settings: CompareSettings, sides: Sequence[_Side]) -> ModelPair:
     """Both models' own scores and every readout's picks, on the items that have an answer."""
-    fitting = FitSettings(group=settings.group, shuffled=True)
+    fitting = ProbeFitSettings(group=settings.group, shuffled=True)
     base, tuned = (TrainingSet(side.context, "answer", fitting) for side in sides)
     tuned.relations = base.relations  # the items are the same, and the folds must be
     store = base.context.store

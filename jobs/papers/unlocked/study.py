@@ -26,7 +26,7 @@ from tailrace.jobs.papers.unlocked.compare import compare_stores
 from tailrace.jobs.papers.unlocked.predictions import ROLES
 from tailrace.jobs.papers.unlocked.report import StudyResult, check_folder
 from tailrace.jobs.papers.unlocked.settings import CompareSettings, StudySettings
-from tailrace.jobs.probe.settings import FitSettings
+from tailrace.jobs.probe.settings import ProbeFitSettings
 from tailrace.store.io.files import open_files
 
 
@@ -91,7 +91,9 @@ def _prepare(settings: StudySettings, model: Model, path: str) -> list[Prepared]
     items = questions.items
     check_study(questions.format, items, settings.tokens, settings.pool)
     groups = related_groups(items, settings.group)[answers(items) >= 0]
-    assign_folds(groups, None, FitSettings.folds, FitSettings.seed)  # which refuses too few
+    assign_folds(
+        groups, None, ProbeFitSettings.folds, ProbeFitSettings.seed
+    )  # which refuses too few
     if settings.tuned_lens is None:
         return [questions]
     text = prepare(
