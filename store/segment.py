@@ -145,12 +145,10 @@ class Segment:
         return self.provenance.get("edits", [])
 
     def edits_problem(self) -> str | None:
+        """As a file's problem: "damaged" if the edits differ from their checksum."""
         edits = self.provenance.get("edits")
-        return (
-            None
-            if self.identity.get("edits") == (short_digest(edits) if edits else None)
-            else "damaged"
-        )
+        checksum = short_digest(edits) if edits else None
+        return None if checksum == self.identity.get("edits") else "damaged"
 
     # Tables
 

@@ -176,8 +176,28 @@ def _reader(source: IO[bytes], footer: _Footer) -> pq.ParquetFile:
 
 
 def _writer(file: Any, schema: pa.Schema) -> pq.ParquetWriter:
+    """Lists of numbers, such as feature codes and token ids, are most of what is written.
+
+    A dictionary and statistics triple their cost and gain nothing. Floats compress better and
+    faster with their bytes split into streams.
+    """
     check_schema(schema)
-    return pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
+    flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
+    float_lists = [
+        f"{field.name}.list.element"
+        for field in schema
+        if isinstance(field.type, pa.ListType | pa.LargeListType)
+        and field.type.value_type in (pa.float32(), pa.float64())
+    ]
+    return pq.ParquetWriter(
+        file,
+        schema,
+        compression="zstd",
+        use_dictionary=flat,
+        write_statistics=flat,
+        use_byte_stream_split=float_lists,
+        write_page_checksum=True,
+    )
 
 
 def _unstamped(table: pa.Table) -> pa.Table:

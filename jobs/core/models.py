@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,15 +25,18 @@ _DEFAULTS = ModelSettings()
 @public(LoadSettings)
 def load(settings: LoadSettings) -> Model:
     """Load a model, to run it in several jobs or to ask it directly."""
-    model = Model.named(settings.name, settings)
-    _ = model.schedule
+    model = resolve_model(settings.name, settings)
+    _ = model.schedule  # which reads the weights
     return model
 
 
 def resolve_model(
     model: ModelOrName, settings: ModelSettings = _DEFAULTS, store: Store | None = None
 ) -> Model:
-    """A model, not yet loaded unless it came so. What is left open is as `store` was captured."""
+    """The model that `model` names. Settings that are left open are as `store` was captured.
+
+    Its weights are not read until it runs.
+    """
     values = {field.name: getattr(settings, field.name) for field in fields(ModelSettings)}
     given = {name: value for name, value in values.items() if value is not None}
     if isinstance(model, Model):
@@ -44,10 +48,13 @@ def resolve_model(
         if model.dtype == dtype:
             return model
         return Model(model.checkpoint, replace(model.placement, dtype=dtype), model.vllm)
+    if isinstance(model, Checkpoint) and (unused := given.keys() & {"revision", "adapter"}):
+        raise InputError(f"the checkpoint is already chosen. Give {min(unused)} with a name.")
     stored: dict[str, Any] = {}
     if store is not None:
         stored = {"dtype": store.identity["dtype"], "backend": store.identity["backend"]}
-        if str(model) == store.provenance["model"]:  # the hub's main branch may have moved since
+        is_hub_name = str(model) == store.provenance["model"] and not Path(str(model)).is_dir()
+        if is_hub_name:  # the hub's main branch may have moved since
             stored["revision"] = store.provenance["revision"]
     return Model.named(model, ModelSettings(**stored | given))
 
@@ -76,7 +83,7 @@ def model_of(
 
 
 def closing_own(ours: Model, given: ModelOrName | None) -> AbstractContextManager[Model]:
-    """Closes `ours` afterwards, unless it is the model that the caller gave."""
+    """A context that closes `ours` afterwards, unless it is the model that the caller gave."""
     return nullcontext(ours) if ours is given else ours
 
 
