@@ -84,7 +84,7 @@ class CheckedBody(io.RawIOBase):
         self._position = origins[whence] + offset
         return self._position
 
-    def read(self, size: int = -1) -> memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview:
         """A view, which Arrow takes with no copy."""
         start, end = self._position, self._seal.body_bytes
         stop = self._position = end if size < 0 else min(start + size, end)

@@ -88,7 +88,7 @@ def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, texts=(),
 def load_eager(folder, dtype=torch.float32):
     """Stock transformers with eager attention: the reference for every number."""
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager"
+        folder, dtype=dtype, attn_implementation="eager", use_kernels=False
     ).requires_grad_(False)
 
 

@@ -197,7 +197,7 @@ class Checkpoint:
     def read_into(self, name: str, out: Tensor) -> Tensor:
         """Copy a weight into `out`, which has its shape. The file's pages are then let go."""
         with self.weights.open(self._stored_name(name)) as (file, key):
-            return out.copy_(self._checked(key, file.get_tensor(key), out.shape))
+            return out.copy_(self._checked(key, file.view(key), out.shape))
 
     def head(self, tokens: Iterable[int] | None = None) -> Head:
         """The final norm and the unembedding's rows for `tokens`, or all of them, on the CPU."""
@@ -237,7 +237,7 @@ class Checkpoint:
     def rows(self, name: str, ids: list[int]) -> Tensor:
         """Some tokens' rows [len(ids), d_model] of the embedding or the unembedding, as stored."""
         with self.weights.open(self._stored_name(name)) as (file, key):
-            table = self._checked(key, file.get_tensor(key), (self.vocab_size, self.d_model))
+            table = self._checked(key, file.view(key), (self.vocab_size, self.d_model))
             return table[ids]  # it is mapped, so only these rows are read
 
     def _stored_name(self, name: str) -> str:
@@ -248,8 +248,8 @@ class Checkpoint:
         return name
 
     def _checked(self, key: str, weight: Tensor, shape: Iterable[int]) -> Tensor:
-        if weight.itemsize < 2 or not weight.is_floating_point():  # its scales lie elsewhere
-            raise ModelError(f"{self.name} is quantised ({weight.dtype}). Use --backend vllm.")
+        if not weight.is_floating_point():  # its scales lie elsewhere
+            raise ModelError(f"{key} of {self.name} is quantised. Use --backend vllm.")
         if weight.shape != tuple(shape):
             raise ModelError(
                 f"{key} of {self.name} has shape {tuple(weight.shape)}, "

@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
-from safetensors import SafetensorError, safe_open
 
 from tailrace.engine.errors import ModelError
 from tailrace.kernels.hashing import file_sha256
@@ -21,13 +20,18 @@ _HASH = re.compile(r"[0-9a-f]{64}")
 _RETRY_WAITS_S = (1, 2, 4, 8, 8)  # as the hub's client waits, in the calls that it retries itself
 
 
-class _Stamp(NamedTuple):
+class FileStamp(NamedTuple):
     """What changes when a file is written or replaced. Unlike the others, ctime cannot be set."""
 
     inode: int
     size: int
     mtime_ns: int
     ctime_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        status = path.stat()
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 class ModelFiles:
@@ -132,16 +136,6 @@ class ModelFiles:
         return self._json[filename]
 
     @contextmanager
-    def tensors(self, filename: str) -> Iterator[Any]:
-        """An open safetensors file. Copy what is kept: its tensors are mapped from the file."""
-        with self.unchanged(filename) as path:
-            try:
-                with safe_open(path, "pt") as file:
-                    yield file
-            except SafetensorError as error:
-                raise ModelError(f"{filename} of {self.name} is damaged: {error}") from error
-
-    @contextmanager
     def unchanged(self, filename: str) -> Iterator[Path]:
         """A file's path, which is refused if it changes before or while it is read."""
         self.require_unchanged(filename)
@@ -196,12 +190,9 @@ class ModelFiles:
     def _where(self) -> dict[str, Any]:
         return {"revision": self.revision, "repo_type": self._repo_type}
 
-    def _stamp(self, filename: str) -> _Stamp | None:
+    def _stamp(self, filename: str) -> FileStamp | None:
         path = Path(self.name, filename) if self.local else self._downloaded(filename)
-        if path is None or not path.exists():
-            return None
-        status = path.stat()
-        return _Stamp(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return FileStamp.of(path) if path and path.exists() else None
 
     def _hub_sha256(self, filename: str) -> str | None:
         if self.local:
@@ -253,9 +244,6 @@ class ModelFiles:
 
     def _not_given(self, filename: str, error: Exception | None) -> ModelError:
         return ModelError(f"{filename} of {self.name} could not be downloaded.\n{_advice(error)}")
-
-
-Files = ModelFiles
 
 
 def snapshot(repository: str, patterns: list[str], revision: str | None = None) -> Path:

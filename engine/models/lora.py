@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.hub import ModelFiles
+from tailrace.engine.models.mapped_tensors import open_tensors
 from tailrace.engine.models.skeleton import skeleton
 from tailrace.engine.models.weight_files import bare_name
 from tailrace.kernels.hashing import short_digest
@@ -53,8 +54,8 @@ class Adapter:
         import peft
 
         settings = self._peft_config()
-        with self.files.tensors(_WEIGHTS) as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.offset_keys()}
+        with open_tensors(self.files, _WEIGHTS) as file:
+            shapes = {key: tuple(entry.shape) for key, entry in file.entries.items()}
         # An adapter that was trained with no head has shorter names, which its patterns match.
         headless = all(key == f"base_model.model.{bare_name(key)}" for key in shapes)
         model = skeleton(config, causal_lm=not headless)
@@ -78,12 +79,12 @@ class Adapter:
     def factors(self, module: str) -> tuple[Tensor, Tensor]:
         """`down` [rank, d_in] and `up` [d_out, rank], with the scale folded into `up`."""
         key, scale = self.modules[module]
-        with self.files.tensors(_WEIGHTS) as file:
-            stored = [file.get_tensor(f"{key}.lora_{side}.weight") for side in "AB"]
+        with open_tensors(self.files, _WEIGHTS) as file:
+            stored = [file.view(f"{key}.lora_{side}.weight") for side in "AB"]
             down, up = (x.to(torch.float32, copy=True) for x in stored)
         up *= scale
         if not all(x.is_floating_point() for x in stored):
-            raise self._unsupported(f"factors of type {stored[0].dtype}")
+            raise self._unsupported("quantised factors")
         if not (down.isfinite().all() and up.isfinite().all()):
             raise ModelError(f"The adapter {self.name} is damaged: {key} is not finite.")
         return down, up
@@ -113,7 +114,7 @@ class Adapter:
             raise self._unsupported(f"peft_type {kind}")
         if stated.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
             raise self._unsupported(f"init_lora_weights {stated['init_lora_weights']}")
-        defaults = peft.LoraConfig().to_dict()
+        defaults = vars(peft.LoraConfig())
         for name in sorted(stated.keys() - _PLAIN_SETTINGS):
             if name in defaults:
                 is_set = (stated[name] or None) != (defaults[name] or None)

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.hub import ModelFiles
+from tailrace.engine.models.mapped_tensors import MappedTensors, open_tensors
 from tailrace.kernels.hashing import short_digest
 
 R = TypeVar("R")
@@ -45,8 +46,8 @@ class WeightFiles:
             if not isinstance(filenames, dict):
                 raise ModelError(f"{self._entry} of {self.files.name} has no weight_map.")
         else:
-            with self.files.tensors(self._entry) as file:
-                filenames = dict.fromkeys(file.keys(), self._entry)
+            with open_tensors(self.files, self._entry) as file:
+                filenames = dict.fromkeys(file.entries, self._entry)
         places: dict[str, Place] = {}
         for key, filename in filenames.items():
             other = places.setdefault(bare_name(key), Place(filename, key))
@@ -62,13 +63,13 @@ class WeightFiles:
         return sorted({place.filename for place in self.places.values()})
 
     @contextmanager
-    def open(self, name: str) -> Iterator[tuple[Any, str]]:
+    def open(self, name: str) -> Iterator[tuple[MappedTensors, str]]:
         """The open file that holds a weight, and the weight's key in it."""
         if name not in self.places:
             raise ModelError(
                 f"{self.files.name} has no weight {name}. Is it a whole language model?"
             )
-        with self.files.tensors(self.places[name].filename) as file:
+        with open_tensors(self.files, self.places[name].filename) as file:
             yield file, self.places[name].key
 
     def download(self) -> None:

@@ -63,11 +63,12 @@ def fingerprints_as_recorded(current: NamesModel, recorded: NamesModel | None) -
 
 
 def _recorded(source: NamesModel, part: str) -> str | None:
+    fingerprints: Mapping[str, Any]
     if isinstance(source, Segment):
-        source = source.identity
-    elif not isinstance(source, Mapping):
-        source = source.fingerprints
-    return source.get(part)
+        fingerprints = source.identity
+    else:
+        fingerprints = source if isinstance(source, Mapping) else source.fingerprints
+    return fingerprints.get(part)
 
 
 def _same_part(one: NamesModel, other: NamesModel, part: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -109,4 +109,4 @@ def describe_edits(edits: Sequence[Edit]) -> list[StoredEdit]:
 
 def edits_of(store: Store) -> list[Edit]:
     """The edits under which the store was captured."""
-    return [Edit(**edit) for edit in store.edits]
+    return [Edit(**cast(Any, edit)) for edit in store.edits]  # it makes tensors of the lists

@@ -58,7 +58,6 @@ def info(typed: Typed) -> Report:
     from tailrace.jobs.core.store import Store
     from tailrace.store.summary import for_people
 
-    typed = {"path": typed} if isinstance(typed, str) else typed
     facts = Store(InfoSettings(**typed).path).info()
     return Shortened(facts, for_people(facts))
 

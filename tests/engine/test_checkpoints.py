@@ -22,7 +22,6 @@ from tests.models import (
     load_eager,
     make_tokenizer,
     relative_error,
-    save_adapter,  # noqa: F401
     save_model,
 )
 
