@@ -1,4 +1,4 @@
-"""Per-item results, computed a round of items at a time and committed through the runner."""
+"""The result cache: per-item tables, computed a round of items at a time and committed by unit."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -7,40 +7,45 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
 from tailrace.engine.model import Model
 from tailrace.engine.request import Ints
 from tailrace.jobs.core.runner import run_units
-from tailrace.jobs.core.scoring import on_gpu
+from tailrace.kernels.allowance import free_memory
 from tailrace.store.results import Results
 
-ITEMS_A_UNIT = 16
-# The units that one device takes at a time: a stage's passes are batched across them.
-_UNITS_A_ROUND = {False: 1, True: 16}
+ITEMS_PER_UNIT = 16
+_UNITS_PER_GPU = 16  # a round's passes are batched, and a GPU needs this many to be full
+# Replicas wait for each other at the end of every pass, so each gets a longer run of work.
+_ROUNDS_PER_REPLICA = 4
+_MEMORY_SHARE = 0.25  # of the host's free memory, that one round may hold
 
 Compute: TypeAlias = Callable[[list[int]], pa.Table]
 
 
 class ResultCache:
-    """Tables with an `item` column, for the ascending `items`. Without `results`, in memory."""
+    """Tables with an `item` column, for the ascending `items`.
 
-    def __init__(self, results: Results | None, items: Ints) -> None:
-        self.results, self.items = results, items
+    Without `results` they are kept in memory. `item_bytes` is about how much host memory one item
+    takes while its round is computed.
+    """
+
+    def __init__(self, results: Results | None, items: Ints, *, item_bytes: int = 1) -> None:
+        self.results, self.items, self.item_bytes = results, items, item_bytes
         self.path = None if results is None else results.path
         self.done = set() if results is None else results.committed()
         self._unsaved: dict[int, pa.Table] = {}
 
     @property
     def units(self) -> range:
-        return range(-(-len(self.items) // ITEMS_A_UNIT))
+        return range(-(-len(self.items) // ITEMS_PER_UNIT))
 
     @property
     def complete(self) -> bool:
         return self.done.issuperset(self.units)
 
     def fill(self, compute: Compute, model: Model, label: str) -> pa.Table:
-        """Every item's rows, computed where they are not saved."""
+        """Return every item's rows, computing those that are not saved."""
         self.compute(compute, model, label)
         return self._read(self.units)
 
@@ -48,8 +53,7 @@ class ResultCache:
         """Call `compute` for the items that have no commit, and commit them."""
 
         def work(units: Iterator[int]) -> Iterator[int]:
-            devices = model.placement.replicas or max(1, torch.cuda.device_count())
-            size = _UNITS_A_ROUND[on_gpu(model)] * (1 if devices == 1 else 4 * devices)
+            size = units_per_round(model, self.item_bytes)
             while some := list(islice(units, size)):
                 items = np.concatenate([self._members(unit) for unit in some]).tolist()
                 self.commit(items, compute(items))
@@ -61,7 +65,7 @@ class ResultCache:
     def commit(self, items: Sequence[int], table: pa.Table) -> None:
         """Save the rows of `items`, which must make up whole units."""
         for unit in sorted(self._units(items) - self.done):
-            part = _only(table, self._members(unit))
+            part = _rows_of(table, self._members(unit))
             if self.results is None:
                 self._unsaved[unit] = part
             else:
@@ -69,16 +73,17 @@ class ResultCache:
             self.done.add(unit)
 
     def find(self, items: Sequence[int]) -> list[dict[str, Any]]:
-        """The committed rows of any of `items`."""
+        """Return the committed rows of any of `items`."""
         units = sorted(self._units(items) & self.done)
-        return list(_only(self._read(units), np.array(items)).to_pylist()) if units else []
+        return list(_rows_of(self._read(units), np.array(items)).to_pylist()) if units else []
 
     def _members(self, unit: int) -> Ints:
-        return self.items[unit * ITEMS_A_UNIT : (unit + 1) * ITEMS_A_UNIT]
+        return self.items[unit * ITEMS_PER_UNIT : (unit + 1) * ITEMS_PER_UNIT]
 
     def _units(self, items: Sequence[int]) -> set[int]:
+        """Return the units that hold any of `items`, some of which may not be ours."""
         places = np.searchsorted(self.items, items).clip(max=len(self.items) - 1)
-        return set((places[self.items[places] == items] // ITEMS_A_UNIT).tolist())
+        return set((places[self.items[places] == items] // ITEMS_PER_UNIT).tolist())
 
     def _read(self, units: Sequence[int]) -> pa.Table:
         if self.results is None:
@@ -86,12 +91,21 @@ class ResultCache:
         return self.results.read(units)
 
 
-def _only(table: pa.Table, items: Ints) -> pa.Table:
+def units_per_round(model: Model, item_bytes: int) -> int:
+    """Return enough units to fill the devices that the model runs on, if memory allows."""
+    wanted = _UNITS_PER_GPU if model.placement.device_type() == "cuda" else 1
+    if (n_replicas := model.schedule.n_replicas) > 1:
+        wanted *= _ROUNDS_PER_REPLICA * n_replicas
+    affordable = int(_MEMORY_SHARE * free_memory()) // (item_bytes * ITEMS_PER_UNIT)
+    return max(1, min(wanted, affordable))
+
+
+def _rows_of(table: pa.Table, items: Ints) -> pa.Table:
     return table.filter(pc.is_in(table["item"], pa.array(items, table["item"].type)))
 
 
 def stack_columns(parts: Sequence[Mapping[str, Any]]) -> pa.Table:
-    """One table from each item's arrays. A single value stands for a whole column."""
+    """Make one table from each item's arrays, which are broadcast against each other."""
     rows = [np.broadcast_arrays(*map(np.asarray, part.values())) for part in parts]
     columns = [np.concatenate([x.ravel() for x in column]) for column in zip(*rows, strict=True)]
     return pa.table(columns, names=list(parts[0]))
