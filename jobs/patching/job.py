@@ -1,252 +1,213 @@
 """`patch`: how much the answer's score moves when a residual is replaced by a donor's."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import torch
+from torch import Tensor
 
 from tailrace.engine.model import Model
 from tailrace.engine.request import Ints
-from tailrace.jobs.core.common_settings import ModelOrName
-from tailrace.jobs.core.context import open_results
+from tailrace.engine.scoring import SequenceRequest, run_groups
+from tailrace.engine.settings import ModelSettings
+from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import answers, facts, subset
+from tailrace.jobs.core.fingerprints import fingerprints_of
+from tailrace.jobs.core.items import answers
 from tailrace.jobs.core.layers import parse_layers
-from tailrace.jobs.core.option_types import Layers
+from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.result_cache import ResultCache, stack_columns
-from tailrace.jobs.core.scoring import Line, run_groups
-from tailrace.jobs.core.stats import bootstrap, mean_intervals
+from tailrace.jobs.core.settings import public
+from tailrace.jobs.core.splits import related_groups
 from tailrace.jobs.core.store import Store, open_store
-from tailrace.jobs.core.summary import columns, left_out
-from tailrace.jobs.data.settings import Data
-from tailrace.jobs.papers.mechelk.settings import load_keywords, require_one_of
+from tailrace.jobs.core.summary import left_out
 from tailrace.jobs.patching.answer_sweep import sweep
-from tailrace.jobs.patching.pair_inputs import Positions, listed_pairs, stored_pairs
-from tailrace.jobs.patching.pairs import Pair, approximate, sweep_pairs
-from tailrace.jobs.patching.queries import Query, StoredQueries, borrowed
+from tailrace.jobs.patching.pair_inputs import PairSet, listed_pairs, stored_pairs
+from tailrace.jobs.patching.pairs import PromptPair, attribution_patching, sweep_pairs
+from tailrace.jobs.patching.queries import Query, StoredQueries
+from tailrace.jobs.patching.settings import PatchSettings
+from tailrace.jobs.patching.summaries import by_layer, by_position
 from tailrace.kernels.hashing import array_digest, digest
-from tailrace.store.io.location import Location
 from tailrace.store.results import Results
 from tailrace.store.schema import dtype_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_APPROXIMATE = "These effects are first-order estimates. Check the large ones with method exact."
+VERSION = 1  # of the cached effects
+_ESTIMATES = (
+    "These effects are first-order estimates (attribution patching). "
+    "Check the large ones with method exact."
+)
+
+OpenResults: TypeAlias = Callable[[Mapping[str, Any]], Results | None]
 
 
-def patch(
-    source: Location | Store | ModelOrName,
-    *,
-    donor: str | None = None,
-    pairs: Data | None = None,
-    positions: Positions = None,
-    layers: Layers | None = None,
-    method: str = "exact",
-    upcast: bool = True,
-    model: ModelOrName | None = None,
-    out: Location | None = None,
-    **options: Any,
-) -> Result:
-    """Sweep a patch over layers, or over layers × positions.
+@public(PatchSettings)
+def patch(settings: PatchSettings) -> Result:
+    """Sweep activation patching over layers, or over layers and positions.
 
     patch(store): at each layer, the prompt's last token takes the residual of the last token of
         prompt + right answer (MechELK's Eq. 5).
-    patch(store, donor="column"): each position takes the residual of the prompt in that column.
+    patch(store, donor="column"): each position takes the residual of that column's prompt.
     patch(model, pairs=data): likewise `corrupted` from `clean`, scoring `answer` less any `wrong`.
-
-    positions: "all", "last" or numbers. Negative ones count from the end of each prompt.
-    method: "exact", or "gradient" for a first-order estimate from one backward pass.
-    upcast: run pairs in float32, since most of their edits are too small for half precision.
     """
-    require_one_of("method", method, ("exact", "gradient"))
-    options = load_keywords(options, "patch")
-    if pairs is not None and (donor or model or isinstance(source, Store)):
+    result = _patch_store(settings) if settings.pairs is None else _patch_listed(settings)
+    estimated = [_ESTIMATES] if settings.method == "gradient" else []
+    return replace(result, notes=[*result.notes, *estimated])
+
+
+def _patch_listed(settings: PatchSettings) -> Result:
+    source: Any = settings.source
+    if isinstance(source, Store):
         raise InputError("pairs go with a model, and a donor column with a store. Give one.")
-    if pairs is None and isinstance(source, Model):
+    model = resolve_model(source, settings.part(ModelSettings))
+
+    def open_results(inputs: Mapping[str, Any]) -> Results | None:
+        if settings.out is None:
+            return None
+        key, origin = {**inputs, "algorithm": VERSION}, fingerprints_of(model.checkpoint)
+        return Results.create(f"{settings.out}/patch-{digest([key, origin])[:12]}", key, origin)
+
+    with closing_own(model, source):
+        return _PatchSweep(model, settings, open_results).of_pairs(listed_pairs(model, settings))
+
+
+def _patch_store(settings: PatchSettings) -> Result:
+    source: Any = settings.source
+    if isinstance(source, Model):
         raise InputError("give a store, or give this model some pairs of prompts.")
-    if pairs is None and donor is None and positions is not None:
-        raise InputError("positions need a donor prompt: give --donor COLUMN or --pairs FILE.")
-    given: Any = source
-    store = None if pairs is not None else open_store(given)
-    with borrowed(given if store is None else model, options, store) as ours:
-        depth, by_position = ours.checkpoint.depth, pairs is not None or donor is not None
-        every = range(0 if by_position else 1, depth + 1)
-        chosen = list(every) if layers is None else parse_layers(layers, depth)
-        job = _Job(
-            ours, chosen, method, upcast and by_position and ours.dtype != torch.float32, out
-        )
-        if store is None:
-            assert pairs is not None
-            listed = listed_pairs(ours, pairs, positions)
-            return job.of_pairs(listed, np.arange(len(listed)), None)
-        queries, truth = StoredQueries(store, ours, chosen), answers(store.items)
-        items = np.flatnonzero(truth >= 0)
+    store, loading = open_store(source), settings.part(ModelSettings)
+    with Context(store, settings.out, given_model=settings.model, loading=loading) as context:
+        model = context.model
+        job = _PatchSweep(model, settings, partial(context.results, "patch", version=VERSION))
+        queries = StoredQueries(store, model, job.layers)
+        items = np.flatnonzero(answers(store.items) >= 0)
         if not len(items):
             raise InputError(f"no item of {store.path} has a right answer to score.")
-        if donor is None:
-            return job.of_store(queries, items, truth)
-        return job.of_pairs(stored_pairs(ours, queries, donor, items, positions), items, store)
+        if settings.donor is None:
+            result = job.of_answers(queries, items)
+        else:
+            result = job.of_pairs(stored_pairs(model, queries, items, settings))
+    unanswered = left_out(store.n_items - len(items), store.n_items, "they have no right answer")
+    return replace(result, notes=[*unanswered, *result.notes])
 
 
 @dataclass(frozen=True)
-class _Job:
-    model: Model
-    layers: list[int]
-    method: str
-    float32: bool
-    out: Location | None
+class _PatchSweep:
+    """One call's sweep, whose effects go through the result cache."""
 
-    def of_store(self, queries: StoredQueries, items: Ints, truth: Ints) -> Result:
+    model: Model
+    settings: PatchSettings
+    open_results: OpenResults
+
+    @cached_property
+    def layers(self) -> list[int]:
+        depth = self.model.checkpoint.depth
+        if self.settings.layers is not None:
+            return parse_layers(self.settings.layers, depth)
+        return list(range(0 if self.settings.has_donor_prompts else 1, depth + 1))
+
+    def of_answers(self, queries: StoredQueries, items: Ints) -> Result:
+        """Patch each prompt's last token from the last token of its right answer."""
         store, layers = queries.store, np.array(self.layers, np.int32)
+        truth, format = answers(store.items), store.identity["format"]
 
         def compute(some: list[int]) -> pa.Table:
-            effects = self._effects(queries.read(some), truth[some].tolist())
+            effects = self._answer_effects(queries.read(some), truth[some].tolist())
             rows = zip(some, effects, strict=True)
             return stack_columns(
-                [{"item": i, "layer": layers, "effect": e.float()} for i, e in rows]
+                [{"item": item, "layer": layers, "effect": own.float()} for item, own in rows]
             )
 
-        settings = self._settings(format=store.identity["format"], answers=array_digest(truth))
-        ledger = ResultCache(open_results(store, "patch", settings, self.out), items)
-        details = ledger.fill(compute, self.model, "patching")
+        inputs = self._inputs | {"format": format, "answers": array_digest(truth)}
+        item_bytes = queries.item_bytes(2 * len(layers))  # the donors, and their edits' copies
+        cache = ResultCache(self.open_results(inputs), items, item_bytes=item_bytes)
+        details = cache.fill(compute, self.model, "patching")
         effects = details["effect"].to_numpy().reshape(len(items), -1)
-        means = mean_intervals(effects.T, clusters=subset(facts(store.items), items))
-        best = np.bincount(effects.argmax(1), minlength=len(layers)) / len(items)
-        summary = [
-            {"layer": layer, **columns("effect", mean, main=True), "best_for": float(share)}
-            for layer, mean, share in zip(self.layers, means, best, strict=True)
-        ]
-        notes = left_out(store.n_items - len(items), store.n_items, "they have no right answer")
+        notes = []
         if lowered := int((effects.max(1) < 0).sum()):
             notes.append(
                 f"Every layer's patch lowers the score for {lowered:,} of {len(items):,} items: "
                 "the donor predicts what follows the answer. Try a donor prompt."
             )
-        title = f"Patching from the answer's last token ({settings['format']} format)"
-        return self._result(pa.Table.from_pylist(summary), details, settings, title, notes, ledger)
+        summary = by_layer(effects, self.layers, related_groups(store.items)[items])
+        title = f"Patching from the answer's last token ({format} format)"
+        return Result(summary, details, inputs, title=title, notes=notes, path=cache.path)
 
-    def _effects(self, queries: list[Query], truth: list[int]) -> list[torch.Tensor]:
-        if self.method == "exact":
-            tasks = [(query, [choice]) for query, choice in zip(queries, truth, strict=True)]
-            return [effects[0] for _, effects, _ in sweep(self.model, tasks, self.layers)]
-        pairs = list(map(_own_pair, queries, truth))
-        if missing := [layer for layer in self.layers if layer not in pairs[0].known]:
-            groups = [[Line(p.donor, taps=[-1], keep=len(p.prompt) - 1)] for p in pairs]
-            for pair, share in zip(
-                pairs, run_groups(self.model, groups, layers=missing), strict=True
-            ):
-                pair.known.update(share.residuals)
-        return [effects[:, 0] for effects, _ in approximate(self.model, pairs, self.layers, False)]
-
-    def of_pairs(self, pairs: Sequence[Pair], items: Ints, store: Store | None) -> Result:
-        by_item, layers = (
-            dict(zip(items.tolist(), pairs, strict=True)),
-            np.array(self.layers, np.int32),
-        )
+    def of_pairs(self, patched: PairSet) -> Result:
+        """Patch each position of each prompt from its donor prompt."""
+        model, pairs, layers = self.model, patched.pairs, np.array(self.layers, np.int32)
+        float32 = self.settings.upcast and model.needs_float32()
 
         def compute(some: list[int]) -> pa.Table:
-            own, gradient = [by_item[item] for item in some], self.method == "gradient"
-            found = sweep_pairs(
-                self.model, own, self.layers, gradient=gradient, float32=self.float32
-            )
-            parts = []
-            for item, pair, patched in zip(some, own, found, strict=True):
-                pair.known.clear()
-                place = {"layer": layers[:, None], "position": pair.positions.astype(np.int32)}
-                values = {"effect": patched.effects.float(), "gap": np.float32(patched.gap)}
-                parts.append({"item": item, **place, **values})
+            own = [pairs[index] for index in np.searchsorted(patched.items, some)]
+            found = sweep_pairs(model, own, self.layers, self.settings.method, float32=float32)
+            parts = [
+                {
+                    "item": item,
+                    "layer": layers[:, None],
+                    "position": pair.positions.astype(np.int32),
+                }
+                | {"effect": effects.float(), "gap": np.float32(gap)}
+                for item, pair, (effects, gap) in zip(some, own, found, strict=True)
+            ]
             return stack_columns(parts)
 
-        arrays = [x for p in pairs for x in (p.prompt, p.donor, p.positions, p.sources, *p.answers)]
-        tokens = array_digest(items, np.array(list(map(len, arrays))), *arrays)
-        settings, results = self._settings(pairs=tokens, upcast=self.float32), None
-        if store is not None:
-            results = open_results(store, "patch", settings, self.out)
-        elif self.out is not None:
-            origin = self.model.checkpoint.fingerprints
-            folder = f"{self.out}/patch-{digest([settings, origin])[:12]}"
-            results = Results.create(folder, settings, origin)
-        ledger = ResultCache(results, items)
-        details = ledger.fill(compute, self.model, "patching")
-        clusters = None if store is None else subset(facts(store.items), items)
-        summary = _by_position(details, pairs, items, clusters, self.model.tokenizer)
-        total = len(items) if store is None else store.n_items
-        notes = left_out(total - len(items), total, "they have no right answer")
+        inputs = self._inputs | {"pairs": _digest_of(patched), "upcast": float32}
+        donor_vectors = len(layers) * max(len(pair.positions) for pair in pairs)
+        item_bytes = donor_vectors * model.checkpoint.d_model * 4
+        cache = ResultCache(self.open_results(inputs), patched.items, item_bytes=item_bytes)
+        details = cache.fill(compute, model, "patching")
+        summary = by_position(details, patched, model.tokenizer)
         title, draw = "Patching from a donor prompt", partial(_heat_map, summary)
-        return self._result(summary, details, settings, title, notes, ledger, draw=draw)
+        return Result(summary, details, inputs, title=title, path=cache.path, draw=draw)
 
-    def _settings(self, **more: Any) -> dict[str, Any]:
-        return {
-            "layers": self.layers,
-            "method": self.method,
-            "dtype": dtype_name(self.model.dtype),
-            **more,
-        }
+    @property
+    def _inputs(self) -> dict[str, Any]:
+        dtype = dtype_name(self.model.dtype)
+        return {"layers": self.layers, "method": self.settings.method, "dtype": dtype}
 
-    def _result(
-        self,
-        summary: pa.Table,
-        details: pa.Table,
-        settings: dict[str, Any],
-        title: str,
-        notes: list[str],
-        ledger: ResultCache,
-        draw: "Callable[[], Figure] | None" = None,
-    ) -> Result:
-        notes = notes + [_APPROXIMATE] * (self.method == "gradient")
-        return Result(
-            summary, details, settings, title=title, notes=notes, path=ledger.path, draw=draw
-        )
+    def _answer_effects(self, queries: Sequence[Query], truth: Sequence[int]) -> list[Tensor]:
+        """Return each query's effects, [layers]."""
+        model, layers, answered = self.model, self.layers, list(zip(queries, truth, strict=True))
+        if self.settings.method == "exact":
+            tasks = [(query, [choice]) for query, choice in answered]
+            return [effects[0] for _, effects, _ in sweep(model, tasks, layers)]
+        pairs = [_answer_pair(query, choice) for query, choice in answered]
+        donors = [
+            {layer: x[choice, None] for layer, x in query.ends.items()}
+            for query, choice in answered
+        ]
+        if missing := [layer for layer in layers if layer not in donors[0]]:
+            groups = [[SequenceRequest(p.donor, taps=[-1], keep=len(p.prompt) - 1)] for p in pairs]
+            for donor, output in zip(
+                donors, run_groups(model, groups, layers=missing), strict=True
+            ):
+                donor.update(output.residuals)
+        return [found.effects[:, 0] for found in attribution_patching(model, pairs, donors, layers)]
 
 
-def _own_pair(query: Query, choice: int) -> Pair:
-    """Eq. 5 as a pair: the donor is the prompt with its answer."""
+def _answer_pair(query: Query, choice: int) -> PromptPair:
+    """Write Eq. 5 as a pair, whose donor is the prompt with its answer."""
     ids = query.sequences[choice]
-    return Pair(
+    return PromptPair(
         prompt=ids[: query.start],
         donor=ids,
         answers=[ids[query.start :]],
         positions=np.array([query.last]),
         sources=np.array([len(ids) - 1]),
-        known={layer: x[choice, None] for layer, x in query.ends.items()},
     )
 
 
-def _by_position(
-    details: pa.Table, pairs: Sequence[Pair], items: Ints, clusters: Ints | None, tokenizer: Any
-) -> pa.Table:
-    """The mean at each layer and position. Prompts of different lengths are aligned at the end."""
-    item = np.searchsorted(items, details["item"].to_numpy())
-    lengths = np.array([len(pair.prompt) for pair in pairs])
-    position = details["position"].to_numpy() - lengths[item] * (lengths != lengths[0]).any()
-    places = np.stack([details["layer"].to_numpy(), position], 1)
-    cells, cell = np.unique(places, axis=0, return_inverse=True)
-    effects, gaps, present = np.zeros((3, len(pairs), len(cells)))
-    effects[item, cell], gaps[item, cell] = details["effect"].to_numpy(), details["gap"].to_numpy()
-    present[item, cell] = 1
-    means = bootstrap(lambda n: (n @ effects) / (n @ present), len(pairs), clusters=clusters)
-
-    def shared_token(place: int) -> str | None:
-        ids = {int(pair.prompt[place]) for pair in pairs if -len(pair.prompt) <= place}
-        return str(tokenizer.decode(list(ids))) if len(ids) == 1 else None
-
-    tokens = {place: shared_token(place) for place in set(cells[:, 1].tolist())}
-    totals = zip(effects.sum(0).tolist(), gaps.sum(0).tolist(), present.sum(0), strict=True)
-    rows = [
-        {"layer": layer, "position": place, "token": tokens[place]}
-        | columns("effect", mean, main=True)
-        | {"recovered": effect / gap if gap else float("nan"), "n": int(n)}
-        for (layer, place), mean, (effect, gap, n) in zip(
-            cells.tolist(), means, totals, strict=True
-        )
-    ]
-    return pa.Table.from_pylist(rows)
+def _digest_of(patched: PairSet) -> str:
+    parts = [(p.prompt, p.donor, p.positions, p.sources, *p.answers) for p in patched.pairs]
+    arrays = [array for own in parts for array in own]
+    return array_digest(patched.items, np.array(list(map(len, arrays))), *arrays)
 
 
 def _heat_map(summary: pa.Table) -> "Figure":

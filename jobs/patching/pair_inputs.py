@@ -1,7 +1,6 @@
 """Pairs of prompts, from a user's data or from a column of a store's items."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,72 +8,57 @@ import pyarrow as pa
 from tailrace.engine.model import Model
 from tailrace.engine.request import Ints
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import answers
-from tailrace.jobs.data.items import read_table
-from tailrace.jobs.data.settings import Data
-from tailrace.jobs.patching.pairs import Pair
-from tailrace.jobs.patching.queries import StoredQueries, tokenize_texts
-from tailrace.store.names import find_column
+from tailrace.jobs.core.items import FACT, answers
+from tailrace.jobs.core.splits import related_groups
+from tailrace.jobs.data.items import read_typed
+from tailrace.jobs.patching.donors import donor_prompts
+from tailrace.jobs.patching.pairs import PromptPair
+from tailrace.jobs.patching.queries import StoredQueries, encode_typed
+from tailrace.jobs.patching.settings import PatchSettings, Positions
 
-Positions: TypeAlias = str | int | Sequence[int] | None
+
+class PairSet(NamedTuple):
+    """The pairs to patch. Each field has an entry for each."""
+
+    pairs: list[PromptPair]
+    items: Ints  # their numbers, ascending
+    clusters: Ints  # equal for related pairs, which intervals resample together
 
 
-def listed_pairs(model: Model, data: Data, positions: Positions) -> list[Pair]:
-    """From the columns `clean`, `corrupted`, `answer` and, if it is there, `wrong`."""
-    table = read_table(data)
-    names = ["answer", "wrong"] if find_column(table.column_names, "wrong") else ["answer"]
-    choices = list(zip(*(_texts(table, name) for name in names), strict=True))
+def listed_pairs(model: Model, settings: PatchSettings) -> PairSet:
+    """Read the columns `clean`, `corrupted`, `answer` and, if it is there, `wrong`."""
+    texts = read_typed(settings.pairs, ["clean", "corrupted", "answer"], ["wrong", FACT], settings)
+    choices = list(zip(*(texts[n] for n in ("answer", "wrong") if n in texts), strict=True))
     clean, corrupted = (
-        tokenize_texts(model, _texts(table, name), choices, chat=False)
+        encode_typed(model, texts[name], choices, settings, f"the {name} prompt of pair {{}}")
         for name in ("clean", "corrupted")
     )
-    return [
-        _pair(
-            item,
-            corrupted.prompts[item],
-            clean.prompts[item],
-            [corrupted.answers[i] for i in corrupted.choices.span(item)],
-            positions,
-        )
-        for item in range(len(table))
+    wanted = _parse_positions(settings.positions)
+    pairs = [
+        _pair(item, np.array(own.ids), np.array(donor.ids), [*map(np.array, own.answers)], wanted)
+        for item, (own, donor) in enumerate(zip(corrupted, clean, strict=True))
     ]
+    relating = {"prompt": texts["corrupted"]} | {n: texts[n] for n in texts.keys() & {FACT}}
+    return PairSet(pairs, np.arange(len(pairs)), related_groups(pa.table(relating)))
 
 
 def stored_pairs(
-    model: Model, queries: StoredQueries, column: str, items: Ints, positions: Positions
-) -> list[Pair]:
-    """Each item's prompt and right answer, and as its donor the prompt in `column`."""
-    store, rows = queries.store, queries.rows
-    texts, truth = _texts(store.items, column, items), answers(store.items)
-    chat = {name: store.provenance.get(name) for name in ("chat", "date")}
-    donors = tokenize_texts(model, texts, None, **chat).prompts
-    return [
-        _pair(
-            item,
-            rows.prompts[item],
-            donors[index],
-            [rows.answers[rows.choices.span(item)[truth[item]]]],
-            positions,
-        )
-        for index, item in enumerate(items.tolist())
-    ]
+    model: Model, queries: StoredQueries, items: Ints, settings: PatchSettings
+) -> PairSet:
+    """Pair each item's prompt and right answer with the donor that its column names."""
+    assert settings.donor is not None
+    store, rows, wanted = queries.store, queries.rows, _parse_positions(settings.positions)
+    donors, truth = donor_prompts(model, queries, settings.donor, items), answers(store.items)
+    pairs = []
+    for item, donor in zip(items.tolist(), donors, strict=True):
+        answer = rows.answers[rows.choices.span(item)[truth[item]]]
+        pairs.append(_pair(item, rows.prompts[item], donor, [answer], wanted))
+    return PairSet(pairs, items, related_groups(store.items)[items])
 
 
-def _texts(table: pa.Table, name: str, items: Ints | None = None) -> list[str]:
-    if (found := find_column(table.column_names, name)) is None:
-        raise InputError(
-            f"patching needs a column {name!r}, and there are only {', '.join(table.column_names)}."
-        )
-    values, texts = table[found].to_pylist(), []
-    for item in range(len(values)) if items is None else items.tolist():
-        if not isinstance(values[item], str | int | float) or values[item] == "":
-            raise InputError(f"item {item} has no text in the column {found!r}.")
-        texts.append(str(values[item]))
-    return texts
-
-
-def _pair(item: int, prompt: Ints, donor: Ints, scored: list[Ints], positions: Positions) -> Pair:
-    wanted = _parse(positions)
+def _pair(
+    item: int, prompt: Ints, donor: Ints, scored: list[Ints], wanted: Ints | None
+) -> PromptPair:
     if wanted is None:
         if len(prompt) != len(donor):
             raise InputError(
@@ -85,13 +69,19 @@ def _pair(item: int, prompt: Ints, donor: Ints, scored: list[Ints], positions: P
     shortest = min(len(prompt), len(donor))
     if not -shortest <= wanted.min() <= wanted.max() < shortest:
         raise InputError(f"the positions do not all lie within item {item}'s {shortest} tokens.")
-    own, firsts = np.unique(wanted % len(prompt), return_index=True)
-    sources = wanted[firsts] % len(donor)
-    return Pair(prompt=prompt, donor=donor, answers=scored, positions=own, sources=sources)
+    positions, sources = np.unique([wanted % len(prompt), wanted % len(donor)], axis=1)
+    if len(set(positions)) < len(positions):
+        raise InputError(
+            f"two positions are one token of item {item}, but two of its donor. "
+            "Count them all from one end."
+        )
+    return PromptPair(
+        prompt=prompt, donor=donor, answers=scored, positions=positions, sources=sources
+    )
 
 
-def _parse(positions: Positions) -> Ints | None:
-    """None for all of them."""
+def _parse_positions(positions: Positions | None) -> Ints | None:
+    """Return their numbers, or None for all of them."""
     if positions is None or (isinstance(positions, str) and positions == "all"):
         return None
     try:

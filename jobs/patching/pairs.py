@@ -1,7 +1,8 @@
 """Patching one prompt with another's residuals, at each layer and position."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -9,100 +10,119 @@ from torch import Tensor
 
 from tailrace.engine.model import Model
 from tailrace.engine.request import Edit, Ints
-from tailrace.jobs.core.scoring import Line, run_groups
+from tailrace.engine.scoring import SequenceRequest, choice_sequences, run_groups
+
+DonorResiduals: TypeAlias = Mapping[int, Tensor]  # layer -> [a pair's positions, d_model]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Pair:
-    """The measure is the first answer's score, less the second's if there is one."""
+class PromptPair:
+    """A prompt and its donor. The metric is the first answer's score, less any second one's."""
 
     prompt: Ints
     donor: Ints
     answers: Sequence[Ints]
     positions: Ints  # in the prompt, ascending
     sources: Ints  # for each, the donor's position
-    known: dict[int, Tensor] = field(default_factory=dict)  # the donor's residuals there, by layer
 
-    def lines(self, ids: Ints, *edits: Edit, taps: Sequence[int] = ()) -> list[Line]:
-        return [Line(np.concatenate([ids, own]), len(ids), edits, taps) for own in self.answers]
-
-    def measure(self, values: Tensor) -> Tensor:
-        """From [answers, ...] to [...]."""
+    def metric(self, values: Tensor) -> Tensor:
+        """Combine the answers' scores or gradients, from [answers, ...] to [...]."""
         return values[0] - values[1] if len(self.answers) == 2 else values[0]
 
-    def changing(self, last_layer: bool) -> list[int]:
-        """Which of `positions` can have an effect. The others have none, and are not run."""
+    def changing(self, *, last_layer: bool) -> list[int]:
+        """Return the indices of the `positions` that can have an effect. No others are run."""
         length = min(len(self.prompt), len(self.donor))
-        same = np.cumprod(self.prompt[:length] == self.donor[:length]).sum()
-        differs = (self.positions != self.sources) | (self.positions >= same)
-        reaches = self.positions == len(self.prompt) - 1 if last_layer else True
-        return list(np.flatnonzero(differs & reaches).tolist())
+        n_shared = np.cumprod(self.prompt[:length] == self.donor[:length]).sum()
+        changes = (self.positions != self.sources) | (self.positions >= n_shared)
+        if last_layer:  # no attention follows it, so only the last token's residual is read
+            changes &= self.positions == len(self.prompt) - 1
+        return list(np.flatnonzero(changes).tolist())
 
 
-@dataclass(frozen=True)
-class Patched:
-    effects: Tensor  # [layers, positions]
-    gap: float  # the measure on the donor, less that on the prompt
+class PairEffects(NamedTuple):
+    """How far each patch moves a pair's metric, and where the metric starts from."""
+
+    effects: Tensor  # float64 [layers, positions]
+    unedited: float
+
+
+class PatchedPair(NamedTuple):
+    """A pair's effects, and the whole difference that they can be compared with."""
+
+    effects: Tensor  # float64 [layers, positions]
+    gap: float  # the metric on the donor, less that on the prompt
 
 
 def sweep_pairs(
-    model: Model, pairs: Sequence[Pair], layers: Sequence[int], *, gradient: bool, float32: bool
-) -> list[Patched]:
-    """Two passes: one reads the donors, and one carries every fork or takes the gradient."""
+    model: Model, pairs: Sequence[PromptPair], layers: Sequence[int], method: str, *, float32: bool
+) -> list[PatchedPair]:
+    """Run two passes: one reads the donors, and one carries every fork or takes the gradient."""
 
-    def donor_lines(pair: Pair) -> list[Line]:
-        return [Line(pair.donor, taps=pair.sources.tolist()), *pair.lines(pair.donor)]
+    def donor_run(pair: PromptPair) -> list[SequenceRequest]:
+        read = SequenceRequest(pair.donor, taps=pair.sources.tolist())
+        return [read, *choice_sequences(pair.donor, pair.answers)]
 
-    shares = list(run_groups(model, map(donor_lines, pairs), layers=layers, float32=float32))
-    for pair, share in zip(pairs, shares, strict=True):
-        pair.known.update(share.residuals)
-    effects = (approximate if gradient else _exact)(model, pairs, layers, float32)
+    donors = list(run_groups(model, map(donor_run, pairs), layers=layers, float32=float32))
+    patch = {"exact": activation_patching, "gradient": attribution_patching}[method]
+    patched = patch(model, pairs, [donor.residuals for donor in donors], layers, float32=float32)
     return [
-        Patched(own, float(pair.measure(share.scores) - plain))
-        for pair, share, (own, plain) in zip(pairs, shares, effects, strict=True)
+        PatchedPair(found.effects, float(pair.metric(donor.scores)) - found.unedited)
+        for pair, donor, found in zip(pairs, donors, patched, strict=True)
     ]
 
 
-def _exact(
-    model: Model, pairs: Sequence[Pair], layers: Sequence[int], float32: bool
-) -> Iterator[tuple[Tensor, Tensor]]:
+def activation_patching(
+    model: Model,
+    pairs: Sequence[PromptPair],
+    donors: Sequence[DonorResiduals],
+    layers: Sequence[int],
+    *,
+    float32: bool = False,
+) -> Iterator[PairEffects]:
+    """Yield each pair's exact effects. Every patch is a fork, beside its unedited baseline."""
     depth = model.checkpoint.depth
 
-    def forks(pair: Pair, layer: int) -> list[Line]:
-        edits = [
-            Edit(layer=layer, positions=int(pair.positions[i]), replace=pair.known[layer][i])
-            for i in pair.changing(layer == depth)
-        ]
-        return pair.lines(pair.prompt) + [
-            x for edit in edits for x in pair.lines(pair.prompt, edit)
-        ]
+    def forks(pair: PromptPair, donor: DonorResiduals, layer: int) -> list[SequenceRequest]:
+        group = choice_sequences(pair.prompt, pair.answers)
+        for index in pair.changing(last_layer=layer == depth):
+            position = int(pair.positions[index])
+            edit = Edit(layer=layer, positions=position, replace=donor[layer][index])
+            group += choice_sequences(pair.prompt, pair.answers, [edit])
+        return group
 
-    # A group a layer, so that a long prompt's thousands of forks are not planned all at once.
-    groups = (forks(pair, layer) for pair in pairs for layer in layers)
-    shares = run_groups(model, groups, float32=float32)
+    # A group for each layer, so that a long prompt's thousands of forks are not planned at once.
+    groups = (forks(*each, layer) for each in zip(pairs, donors, strict=True) for layer in layers)
+    outputs = run_groups(model, groups, float32=float32)
     for pair in pairs:
         effects = torch.zeros(len(layers), len(pair.positions), dtype=torch.float64)
         for row, layer in enumerate(layers):
-            values = pair.measure(next(shares).scores.view(-1, len(pair.answers)).T)
-            effects[row, pair.changing(layer == depth)] = values[1:] - values[0]
-        yield effects, values[0]
+            metrics = pair.metric(next(outputs).scores.view(-1, len(pair.answers)).T)
+            unedited, patched = metrics[0], metrics[1:]
+            effects[row, pair.changing(last_layer=layer == depth)] = patched - unedited
+        yield PairEffects(effects, float(unedited))
 
 
-def approximate(
-    model: Model, pairs: Sequence[Pair], layers: Sequence[int], float32: bool
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each pair's effects to first order, (donor − own) · gradient, and its unedited measure."""
-    # The backward pass starts at the first tap, so places that cannot change are not tapped.
-    places = [pair.changing(False) for pair in pairs]
-    groups = (
-        pair.lines(pair.prompt, taps=pair.positions[own].tolist() or [len(pair.prompt) - 1])
-        for pair, own in zip(pairs, places, strict=True)
-    )
-    shares = run_groups(model, groups, layers=layers, gradients=True, float32=float32)
-    for pair, own, share in zip(pairs, places, shares, strict=True):
+def attribution_patching(
+    model: Model,
+    pairs: Sequence[PromptPair],
+    donors: Sequence[DonorResiduals],
+    layers: Sequence[int],
+    *,
+    float32: bool = False,
+) -> Iterator[PairEffects]:
+    """Yield each pair's effects to first order: (donor − own) · gradient."""
+
+    def group(pair: PromptPair) -> list[SequenceRequest]:
+        # The backward pass stops at the first tap, so positions that cannot change are not tapped.
+        taps = pair.positions[pair.changing(last_layer=False)].tolist()
+        return choice_sequences(pair.prompt, pair.answers, taps=taps or [len(pair.prompt) - 1])
+
+    outputs = run_groups(model, map(group, pairs), layers=layers, gradients=True, float32=float32)
+    for pair, donor, output in zip(pairs, donors, outputs, strict=True):
         effects = torch.zeros(len(layers), len(pair.positions), dtype=torch.float64)
-        for row, layer in enumerate(layers if own else ()):
-            slopes = pair.measure(share.gradient(layer).unflatten(0, (-1, len(own))))
-            change = pair.known[layer][own].double() - share.residuals[layer][: len(own)]
-            effects[row, own] = (change * slopes).sum(1)
-        yield effects, pair.measure(share.scores)
+        tapped = pair.changing(last_layer=False)
+        for row, layer in enumerate(layers if tapped else ()):
+            gradients = pair.metric(output.gradient(layer).unflatten(0, (-1, len(tapped))))
+            change = donor[layer][tapped].double() - output.residuals[layer][: len(tapped)]
+            effects[row, tapped] = (change * gradients).sum(1)
+        yield PairEffects(effects, float(pair.metric(output.scores)))

@@ -1,38 +1,41 @@
-"""A query is a prompt and its choices, as tokens. They come from a store, or are typed."""
+"""A query is a prompt and its choices, as token ids. They come from a store, or are typed."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from tailrace.engine.model import Model, Prompt
+from tailrace.engine.model import Model
+from tailrace.engine.prompts import Encoded, PromptError
 from tailrace.engine.request import Edit, Ints
+from tailrace.engine.scoring import SequenceRequest
 from tailrace.engine.settings import ModelSettings
-from tailrace.jobs.capture.rows import RowMap, Sequences
-from tailrace.jobs.core.common_settings import ModelOrName
+from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.models import closing_own, model_of, resolve_model
-from tailrace.jobs.core.scoring import Line
+from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.tokens import tokenize
+from tailrace.jobs.data.tokens import encoder_of
+from tailrace.jobs.patching.settings import PromptSettings, TypedChoices, TypedPrompt
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.features import Features, find_features
 from tailrace.store.schema import dtype_name
 
+_PLAIN = PromptSettings()
+
 
 @dataclass(eq=False)
 class Query:
+    """A prompt with its choices, and whatever is known of their unedited residuals."""
+
     sequences: list[Ints]  # the prompt followed by each choice
     start: int  # the prompt's length
     rows: Ints | None = None  # the store's row of each choice's last token
-    # By layer, what is known of the unedited residuals, so that no pass computes it again:
+    # By layer, so that no pass computes them again:
     ends: dict[int, Tensor] = field(default_factory=dict)  # [choices, d_model] at each last token
     scored: dict[int, Sequence[Tensor]] = field(default_factory=dict)  # each choice's `span`
 
@@ -46,15 +49,18 @@ class Query:
         return range(len(self.sequences))
 
     def span(self, choice: int) -> range:
-        """The positions that predict a choice's tokens."""
+        """Return the positions that predict a choice's tokens."""
         return range(self.last, len(self.sequences[choice]) - 1)
 
-    def line(self, choice: int, *edits: Edit, taps: Sequence[int] = (), keep: bool = True) -> Line:
-        """The choice, to be scored. With `keep`, the next pass need not compute the prompt."""
-        return Line(self.sequences[choice], self.start, edits, taps, self.last * keep)
+    def line(
+        self, choice: int, *edits: Edit, taps: Sequence[int] = (), keep: bool = True
+    ) -> SequenceRequest:
+        """Ask for a choice's score. With `keep`, the prompt stays in the KV cache."""
+        kept = self.last if keep else 0
+        return SequenceRequest(self.sequences[choice], self.start, edits, taps, kept)
 
     def resume(self, choice: int, layer: int) -> tuple[Edit, ...]:
-        """An edit that changes nothing, and lets a pass skip the blocks up to `layer`."""
+        """Return an edit that changes nothing, and lets a pass skip the blocks up to `layer`."""
         if layer not in self.scored:
             return ()
         return (Edit(layer=layer, positions=self.span(choice), replace=self.scored[layer][choice]),)
@@ -64,17 +70,7 @@ class StoredQueries:
     """A store's items as queries, with the residuals that it holds at the choices' last tokens."""
 
     def __init__(self, store: Store, model: Model, layers: Sequence[int]) -> None:
-        identity = store.identity
-        if identity["edits"]:
-            raise InputError(
-                f"{store.path} was captured with edits, and this job studies the unedited model.\n"
-                "Capture the same items without edits."
-            )
-        if identity["format"] == "text":
-            raise InputError(
-                f"{store.path} has the text format, so no answers to score.\n"
-                "Capture questions that have choices, with --format cloze."
-            )
+        require_queries(store)
         self.store = store
         self.rows = RowMap.of(store)
         usable = self.rows.cloze and not self.rows.pooled and store.dtype == dtype_name(model.dtype)
@@ -83,73 +79,99 @@ class StoredQueries:
         self.layers = [layer for layer in held if layer not in unfinished]
         self._features: dict[int, Features | None] = {}
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that any choice has."""
+        return int(self.rows.answers.sizes.max())
+
+    def item_bytes(self, vectors_per_choice: int) -> int:
+        """Return the memory that an item takes, with that many float32 vectors for each choice."""
+        return int(self.rows.choices.sizes.max()) * vectors_per_choice * self.store.d_model * 4
+
     def bare(self, item: int) -> Query:
+        """Return the item's query, with no residuals."""
         return Query(self.rows.answered(item), len(self.rows.prompts[item]))
 
     def read(self, items: Sequence[int]) -> list[Query]:
+        """Return the items' queries, with the residuals that the store has."""
         queries = [self.bare(item) for item in items]
-        if self.layers and queries:
-            own = [self.rows.answer_rows(item) for item in items]
-            for query, numbers in zip(queries, own, strict=True):
-                query.rows = numbers
-            ends = np.concatenate(own)
-            counts = [len(query.choices) for query in queries]
-            for layer in self.layers:
-                for query, x in zip(
-                    queries, self.store.read(layer, ends).split(counts), strict=True
-                ):
-                    query.ends[layer] = x
+        if not (self.layers and queries):
+            return queries
+        rows = [self.rows.answer_rows(item) for item in items]
+        for query, own in zip(queries, rows, strict=True):
+            query.rows = own
+        for layer in self.layers:
+            ends = self.store.read(layer, np.concatenate(rows)).split(list(map(len, rows)))
+            for query, x in zip(queries, ends, strict=True):
+                query.ends[layer] = x
         return queries
 
     def codes(self, layer: int, sae: SAE, queries: Sequence[Query]) -> Tensor | None:
-        """[choices of all the queries, n_latents], if `encode_sae` left them in the store."""
+        """Read [choices of all the queries, n_latents], if `encode_sae` left them in the store."""
         if layer not in self._features:
             self._features[layer] = find_features(self.store, sae) if layer in self.layers else None
         if (found := self._features[layer]) is None:
             return None
-        rows = np.concatenate([query.rows for query in queries if query.rows is not None])
+        rows = np.concatenate([q.rows for q in queries if q.rows is not None])
         return torch.from_numpy(found.read(rows).toarray())
 
 
+def require_queries(store: Store) -> None:
+    """Refuse a store that has no choices to score, or that is not of the unedited model."""
+    if store.identity["edits"]:
+        raise InputError(
+            f"{store.path} was captured with edits, and this job studies the unedited model.\n"
+            "Capture the same items without edits."
+        )
+    if store.identity["format"] == "text":
+        raise InputError(
+            f"{store.path} has the text format, so no answers to score.\n"
+            "Capture questions that have choices, with --format cloze."
+        )
+
+
 def typed_query(
-    model: Model, prompt: Prompt, choices: Sequence[Prompt], *, chat: bool = False
+    model: Model,
+    prompt: TypedPrompt,
+    choices: TypedChoices,
+    settings: PromptSettings = _PLAIN,
+    *,
+    chat: bool = False,
 ) -> Query:
-    """From texts, tokenised as `cloze` does, or from the token ids of the prompt and of each."""
+    """Tokenise a prompt and its choices as a `cloze` capture would. Token ids pass through."""
     if isinstance(choices, str) or len(choices) < 2:
         raise InputError("give a list of two or more choices.")
-    if any(isinstance(choice, str) != isinstance(prompt, str) for choice in choices):
-        raise InputError("give the prompt and its choices all as text, or all as token ids.")
-    if isinstance(prompt, str):
-        tokens = tokenize_texts(model, [prompt], [list(map(str, choices))], chat=chat)
-        return Query(tokens.answered(0), len(tokens.prompts[0]))
-    ids, *answers = model.encode([prompt, *choices])
-    return Query([np.concatenate([ids, answer]) for answer in answers], len(ids))
+    settings = PromptSettings(chat=True) if chat else settings
+    (encoded,) = encode_typed(model, [prompt], [choices], settings)
+    return Query(encoded.sequences(), len(encoded.ids))
 
 
-def tokenize_texts(
-    model: Model, prompts: Sequence[str], choices: Sequence[Sequence[str]] | None, **chat: Any
-) -> Sequences:
-    """Each choice follows its prompt after one space, whether or not it was typed with one.
+def encode_typed(
+    model: Model,
+    prompts: Sequence[TypedPrompt],
+    choices: Sequence[TypedChoices],
+    settings: PromptSettings,
+    name: str = "the query",
+) -> list[Encoded]:
+    """Tokenise each prompt and its choices. `name` is a refused one's, with {} for its index."""
+    try:
+        return encoder_of(vars(settings), model.checkpoint).encode_choices(prompts, choices)
+    except PromptError as error:
+        raise InputError(f"{name.format(error.index)}: {error.cause}") from None
 
-    `chat` has that setting, and perhaps the date for the template.
-    """
-    bare = [[text.removeprefix(" ") for text in own] for own in choices or [()] * len(prompts)]
-    items = pa.table({"prompt": prompts, "choices": pa.array(bare, pa.list_(pa.string()))})
-    checkpoint = model.checkpoint
-    limits: dict[str, Any] = {"context": checkpoint.context, "vocab_size": checkpoint.vocab_size}
-    format = "cloze" if choices else "text"
-    return Sequences(tokenize(items, format, DataSettings(**chat), model.tokenizer, **limits))
 
-
-def choice_index(choices: Sequence[Prompt], answer: int | str, what: str = "answer") -> int:
-    texts = [choice.strip() if isinstance(choice, str) else None for choice in choices]
-    if isinstance(answer, str) and answer.strip() in texts:
-        return texts.index(answer.strip())
-    folded = [text and text.casefold() for text in texts]
-    if isinstance(answer, str) and folded.count(answer.strip().casefold()) == 1:
-        return folded.index(answer.strip().casefold())
-    if isinstance(answer, Integral) and 0 <= int(answer) < len(choices):
-        return int(answer)
+def choice_index(choices: TypedChoices, answer: int | str, what: str = "answer") -> int:
+    """Find the choice that an index or a text names. Spaces and case count only if they must."""
+    if not isinstance(answer, str):
+        if 0 <= operator.index(answer) < len(choices):
+            return operator.index(answer)
+    else:
+        for plain in (str, str.strip, lambda text: text.strip().casefold()):
+            texts = [plain(choice) if isinstance(choice, str) else None for choice in choices]
+            if texts.count(plain(answer)) == 1:
+                return texts.index(plain(answer))
+            if plain(answer) in texts:
+                raise InputError(f"the {what} {answer!r} is several choices. Give its index.")
     raise InputError(
         f"the {what} {answer!r} is not among the choices. "
         f"Give its text, or its index from 0 to {len(choices) - 1}."
@@ -157,14 +179,6 @@ def choice_index(choices: Sequence[Prompt], answer: int | str, what: str = "answ
 
 
 @contextmanager
-def borrowed(
-    model: ModelOrName | None, options: Mapping[str, Any], store: Store | None = None
-) -> Iterator[Model]:
-    """The model to run, checked against `store`. It is closed afterwards unless it came loaded."""
-    if store is not None:
-        ours = model_of(store, model, ModelSettings(**options))
-    else:
-        assert model is not None
-        ours = resolve_model(model, ModelSettings(**options), None)
-    with closing_own(ours, model):
+def borrowed(model: Any, options: Mapping[str, Any]) -> Iterator[Model]:
+    with closing_own(resolve_model(model, ModelSettings(**options)), model) as ours:
         yield ours

@@ -1,5 +1,8 @@
 """Patching sweeps, against hooks and against TransformerLens."""
 
+import csv
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,7 +10,7 @@ import torch
 
 import tailrace
 from tailrace.jobs.capture.rows import Sequences
-from tailrace.jobs.patching import job
+from tailrace.jobs.core.context import open_results
 from tailrace.store.results import Results
 from tests.capture.questions import questions
 from tests.causal.ioi import ioi_pairs, lens_sweep, load_lens
@@ -54,7 +57,7 @@ def test_the_papers_sweep_equals_hooks_whatever_the_store_holds(pair, tmp_path, 
 
 
 @pytest.mark.parametrize("layers", ["all", [3]])
-def test_the_gradient_estimate_is_first_order(pair, tmp_path, layers):
+def test_attribution_patching_is_first_order(pair, tmp_path, layers):
     model, eager = pair()
     store = tailrace.capture(model, questions(3), tmp_path / "s", format="cloze", layers=layers)
     found = grid(tailrace.patch(store, model=model, method="gradient"))
@@ -66,23 +69,26 @@ def test_the_gradient_estimate_is_first_order(pair, tmp_path, layers):
         assert relative_error(row, torch.stack(expected[1:]).detach()) < 1e-4
 
 
-def test_a_killed_sweep_resumes_with_donors_from_the_store(pair, tmp_path, monkeypatch):
+def test_a_stopped_sweep_computes_only_what_it_lacks(pair, tmp_path):
     model, _ = pair()
     store = tailrace.capture(model, questions(20), tmp_path / "s", format="cloze")
-    whole, commit = tailrace.patch(store, model=model, out=tmp_path / "whole"), Results.commit
-
-    def die_at_the_second(self, unit, table):
-        if unit:
-            raise KeyboardInterrupt
-        commit(self, unit, table)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Results, "commit", die_at_the_second)
-        tailrace.patch(store, model=model)
-    seen, sweep = [], job.sweep
-    monkeypatch.setattr(job, "sweep", lambda m, tasks, n: seen.extend(tasks) or sweep(m, tasks, n))
+    whole = tailrace.patch(store, model=model)
+    first, second = sorted(Path(whole.path).glob("*.parquet"))
+    written = first.stat().st_mtime_ns
+    second.unlink()
     assert tailrace.patch(store, model=model).details == whole.details
-    assert [sorted(query.ends) for query, _ in seen] == [store.layers] * 4
+    assert first.stat().st_mtime_ns == written and second.exists()
+
+
+def test_effects_that_an_earlier_algorithm_cached_are_kept_but_not_reused(pair, tmp_path):
+    model, _ = pair()
+    store = tailrace.capture(model, questions(3), tmp_path / "s", format="cloze")
+    right = tailrace.patch(store, model=model, out=tmp_path / "right")
+    unversioned = open_results(store, "patch", right.settings, None)
+    wrong = right.details.set_column(2, "effect", pa.array([7.0] * len(right.details), "float32"))
+    unversioned.commit(0, wrong)
+    assert tailrace.patch(store, model=model).details == right.details
+    assert Results(unversioned.path).read() == wrong
 
 
 def test_stores_that_cannot_be_patched_are_refused(pair, checkpoint, tmp_path):
@@ -167,13 +173,83 @@ def test_a_donor_column_patches_a_stores_prompts_at_unequal_lengths(pair, tmp_pa
     torch.testing.assert_close(grid(result, 0), expected, atol=3e-5, rtol=1e-4)
     for options, message in [
         ({"donor": "other"}, "do not line up"),
-        ({"donor": "nothing"}, "needs a column"),
+        ({"donor": "nothing"}, "no column"),
         ({"donor": "other", "positions": [9]}, "do not all lie within"),
         ({"donor": "other", "positions": "first"}, "use all, last"),
         ({"positions": "last"}, "need a donor"),
     ]:
         with pytest.raises(tailrace.InputError, match=message):
             tailrace.patch(store, model=model, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "cloze"},
+        {"format": "letters"},
+        {"format": "cloze", "template": "{topic}: {question} =", "chat": True},
+        {"format": "cloze", "shots": 1, "shots_from": questions(2)},
+    ],
+    ids=lambda options: "-".join(map(str, [options["format"], *options][::2])),
+)
+def test_a_donor_is_written_as_its_prompt_is(pair, tmp_path, options):
+    """So the gap is the difference between two stores' scores, of the question and of the donor."""
+    model, _ = pair()
+    item = {"question": "ab", "other": "cd", "topic": "t", "choices": ["no", "yes"], "answer": "B"}
+    own, swapped = (
+        tailrace.capture(model, [item | {"question": text}], tmp_path / text, **options)
+        for text in ("ab", "cd")
+    )
+    scores = [
+        scores_of(pair()[1], prompt, [answer]).item()
+        for store in (own, swapped)
+        for prompt, answer in tokens_of(store)
+    ]
+    own.add_labels({"item": [0], "whole": swapped.items["prompt"].to_pylist()}, on="item")
+    for column in ("other", "whole"):
+        result = tailrace.patch(own, model=model, donor=column, layers=1)
+        assert result.details["gap"][0].as_py() == pytest.approx(scores[1] - scores[0], abs=1e-4)
+
+
+def test_a_donor_takes_the_place_of_a_conversations_last_question(pair, tmp_path):
+    model, _ = pair()
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "ab"}]
+    item = {"messages": messages, "same": "ab", "other": "ax", "choices": ["n", "y"], "answer": 1}
+    store = tailrace.capture(model, [item], tmp_path / "s", format="cloze")
+    assert not grid(tailrace.patch(store, model=model, donor="same", layers=0), 0).any()
+    effects = grid(tailrace.patch(store, model=model, donor="other", layers=0), 0)
+    assert (effects.abs() > 1e-4).sum() == 1
+
+
+def test_numbers_in_pairs_are_scored_as_typed(pair, tmp_path):
+    (model, eager), file = pair(), tmp_path / "pairs.csv"
+    file.write_text("clean,corrupted,answer,wrong\n8/2 =,6/2 =,4,3\n3/2 =,9/4 =,1.50,2.25\n")
+    rows = list(csv.DictReader(file.read_text().splitlines()))
+    found = tailrace.patch(model, pairs=file, layers=1, positions="last").details["gap"]
+    expected = [hooked_grid(eager, model.tokenizer, row, [-1])[1] for row in rows]
+    assert found.to_pylist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_one_pair_has_no_interval_however_often_it_is_listed(pair):
+    for copies in (1, 40):
+        summary = tailrace.patch(
+            pair()[0], pairs=PAIRS[:1] * copies, layers=1, positions=-1
+        ).summary
+        assert summary["effect"][0].as_py() and summary["low"].to_pylist() == [None]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"pairs": [PAIRS[0] | {"corrupted": "ab cx ef g "}]}, "pair 0: .* ends in a space"),
+        ({"pairs": PAIRS, "donor": "other"}, "Give one"),
+        ({"chat": True}, "chat is for pairs"),
+        ({"pairs": PAIRS, "method": "fast"}, "exact or gradient"),
+    ],
+)
+def test_mistakes_are_named(pair, options, message):
+    with pytest.raises(tailrace.InputError, match=message):
+        tailrace.patch(pair()[0], **options)
 
 
 def test_a_donor_has_the_date_that_its_store_was_captured_with(tmp_path):
@@ -196,10 +272,7 @@ def test_small_patches_have_their_effect_in_bfloat16(checkpoint):
 
 def test_the_indirect_object_sweep_equals_transformer_lens():
     pytest.importorskip("transformer_lens")
-    try:
-        model = tailrace.load("gpt2", device="cpu")
-    except (tailrace.ModelError, OSError):
-        pytest.skip("needs gpt2 from the hub")
+    model = tailrace.load("gpt2", device="cpu")
     (row,), layers = ioi_pairs(1), [0, 7, 10]
     expected = lens_sweep(load_lens(), [row], layers, positions=[4, 10, 11, 14])
     result = tailrace.patch(model, pairs=[row], layers=layers, positions=[4, 10, 11, 14])
