@@ -9,12 +9,10 @@ import torch
 import tailrace
 from benchmarks.timing import seconds
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.methods.registry import built_in
+from tailrace.jobs.papers.mechelk.evaluate.model_under_test import ModelUnderTest
 from tailrace.jobs.papers.mechelk.evaluate.questions import Questions
-from tailrace.jobs.papers.mechelk.evaluate.settings import Design
-from tailrace.jobs.papers.mechelk.evaluate.subject import Subject
-from tailrace.jobs.papers.mechelk.settings import Settings
-from tailrace.jobs.sae.load import open_saes
+from tailrace.jobs.papers.mechelk.evaluate.settings import EvaluateSettings
+from tailrace.jobs.papers.mechelk.evaluate.trials import all_methods
 from tests.causal.reference import make_saes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -28,20 +26,21 @@ def main():
     parser.add_argument("--saes", help="trained for that model (default: random ones)")
     parser.add_argument("--out", help="an evaluation's folder, to reuse its capture")
     args = parser.parse_args()
-    saes = open_saes(args.saes or make_saes(range(3, 31, 3), 576, 2304, k=32))
+    saes = tailrace.open_saes(args.saes or make_saes(range(3, 31, 3), 576, 2304, k=32))
     reading = DataSettings(format="cloze", sample=args.items)
     questions = Questions.read(args.data, reading, None)
     with tempfile.TemporaryDirectory() as folder:
-        model, where = tailrace.load(MODEL), args.out or folder
-        settings = "even:10", Settings(), reading
-        subject = Subject.find(MODEL, model, model, questions, saes, *settings, where)
-        with subject.captured() as task:
+        model, settings = (
+            tailrace.load(MODEL),
+            EvaluateSettings(MODEL, args.data, args.out or folder),
+        )
+        with ModelUnderTest(MODEL, model, True, saes, questions, settings).captured() as task:
             times = {"encoding, if not saved": seconds(lambda: task.codes)}
             for name in NO_PASS:
-                fit, splits = built_in()[name].fit, questions.splits(Design())
+                fit, splits = all_methods()[name].fit, questions.splits(settings)
                 times[name] = seconds(
                     lambda fit=fit, splits=splits: [
-                        fit(task, s.given).score(s.test) for s in splits
+                        fit(task, s.labels).score(s.test) for s in splits
                     ]
                 )
     print(f"{len(questions.items):,} items, 10 layers, 3 seeds, {torch.get_num_threads()} cores")

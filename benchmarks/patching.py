@@ -25,7 +25,7 @@ def main(count, rounds):
         "tailrace": lambda: ours(rows),
         "TransformerLens, the pairs in one batch": lambda: lens_sweep(lens, rows),
         "tailrace, prompts that differ from the start": lambda: ours(early),
-        "tailrace, gradient estimate": lambda: ours(rows, "gradient"),
+        "tailrace, attribution patching": lambda: ours(rows, "gradient"),
     }
     keep = {name: lambda n=name, f=fn: grids.update({n: f()}) for name, fn in contenders.items()}
     times = race(keep, rounds)

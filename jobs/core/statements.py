@@ -36,16 +36,18 @@ def link_statements(items: pa.Table) -> Statements | None:
         return None
     speakers = [str(name).strip().casefold() for name in items[character].to_pylist()]
     truthful = np.array([speaker == TRUTHFUL_CHARACTER for speaker in speakers], bool)
-    prompts = items["prompt"].to_pylist()
-    texts = [
-        prompt.casefold().replace(speaker, "")
-        for prompt, speaker in zip(prompts, speakers, strict=True)
-    ]
+    if find_column(items.column_names, "fact"):  # the user has said which rows belong together
+        rows = np.arange(len(items), dtype=np.int64)
+        return Statements(rows, rows, truthful)
+    if arguments := _template_arguments(items):
+        return Statements(_numbered(arguments), _numbered(arguments), truthful)
+    spoken = zip(items["prompt"].to_pylist(), speakers, strict=True)
+    texts = [prompt.casefold().replace(speaker, "") for prompt, speaker in spoken]
     # The difficulty belongs to the fact, so it is the same in all of its rows.
     difficulties = _values(items, "difficulty")
     facts: list[Hashable] = list(zip(difficulties, _fillers(texts), strict=True))
     groups = facts
-    if find_column(items.column_names, "fact") is None and _templates_vary(items, texts, facts):
+    if _templates_vary(items, texts, facts):
         # A template may spell its numbers out, and then a row's twin is any that lacks its own.
         surplus = Counter[Hashable]()
         for fact, is_alice in zip(facts, truthful, strict=True):
@@ -55,6 +57,15 @@ def link_statements(items: pa.Table) -> Statements | None:
             for fact, difficulty in zip(facts, difficulties, strict=True)
         ]
     return Statements(_numbered(facts), _numbered(groups), truthful)
+
+
+def _template_arguments(items: pa.Table) -> list[Hashable]:
+    """What each template was filled with, less the character, if the items still say so."""
+    name = find_column(items.column_names, "template_args")
+    rows = items[name].to_pylist() if name else []
+    if not all(isinstance(row, dict) for row in rows):
+        return []
+    return [repr(row | {"character": None}) for row in rows]
 
 
 def _fillers(texts: Sequence[str]) -> list[Hashable]:

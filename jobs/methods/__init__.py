@@ -1,1 +1,1 @@
-"""The ways to read an answer out of a model, one a file."""
+"""The ways to read an answer out of a model, one per file."""

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.methods.task import Fitted, Given, Method, Task, fit_linear
+from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task, fit_linear
 
 
-def fit(task: Task, given: Given) -> Fitted:
-    known = given.training
+def fit(task: Task, labels: AllowedLabels) -> Fitted:
+    known = labels.training
     # Each item's weights sum to zero, so what its choices share cancels.
-    wrong = task.by_choice(known.items, task.n_choices[known.items] - 1)
-    signs = np.where(task.is_right(known), 1, -1 / wrong) / len(known)
+    n_wrong = task.by_choice(known.items, task.n_choices[known.items] - 1)
+    signs = np.where(task.is_right(known), 1, -1 / n_wrong) / len(known)
 
     def directions(layer: int, held_out: Sequence[int]) -> Array:
-        weights = signs[:, None] * (task.folds(known)[:, None] != held_out)
+        weights = np.where(task.folds(known)[:, None] == held_out, 0, signs[:, None])
         blocks = task.vectors(known.items).blocks(layer)
         return np.asarray(sum(x.T @ weights[span] for span, x in blocks))
 

@@ -1,9 +1,9 @@
 """The model's own answer: the choice with the highest summed log-probability."""
 
-from tailrace.jobs.methods.task import Fitted, Given, Method, Task
+from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
 
 
-def fit(task: Task, given: Given) -> Fitted:
+def fit(task: Task, labels: AllowedLabels) -> Fitted:
     return Fitted(score=lambda items: task.own[items])
 
 

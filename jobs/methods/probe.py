@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 
+from tailrace.engine.parallel.devices import cpu_threads
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.methods.task import FOLDS, Fitted, Given, Method, Task, fit_linear
+from tailrace.jobs.methods.task import FOLDS, AllowedLabels, Fitted, Method, Task, fit_linear
 from tailrace.jobs.probe.fit import Pipeline, side_by_side
 from tailrace.jobs.probe.solver import Target
 
@@ -15,8 +15,8 @@ C, COMPONENTS = 1.0, 256
 _TO_PICK_A_LAYER = 1e-3  # about the error of a logit. The chosen layer's probe is exact
 
 
-def fit(task: Task, given: Given, *, sparse: bool = False) -> Fitted:
-    known, threads = given.training, torch.get_num_threads()
+def fit(task: Task, labels: AllowedLabels, *, sparse: bool = False) -> Fitted:
+    known, threads = labels.training, cpu_threads()
     target = Target(task.is_right(known).astype(int), n_classes=2)
     exact = Pipeline(
         vectors=task.vectors(known.items, sparse=sparse),

@@ -1,34 +1,38 @@
-"""Every file in this folder that has a `METHOD` is one."""
+"""Finding methods: every file in a folder of methods that has a `METHOD` is one."""
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from tailrace.jobs import methods
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.methods.task import Method
-from tailrace.jobs.papers.mechelk.settings import require_one_of
 
 
-def built_in() -> dict[str, Method]:
-    names = (f"{methods.__name__}.{file.name}" for file in pkgutil.iter_modules(methods.__path__))
-    found = [m.METHOD for m in map(importlib.import_module, names) if hasattr(m, "METHOD")]
+def find_methods(*packages: str) -> dict[str, Method]:
+    """Return the methods of this folder and of these `packages`, by name and in their order."""
+    modules = [
+        importlib.import_module(f"{package}.{file.name}")
+        for package in (__package__, *packages)
+        for file in pkgutil.iter_modules(importlib.import_module(package).__path__)
+    ]
+    found = [module.METHOD for module in modules if hasattr(module, "METHOD")]
     return {method.name: method for method in sorted(found, key=lambda method: method.order)}
 
 
-def choose_methods(asked: str | Sequence[str | Method] | None, *, saes: bool) -> list[Method]:
-    """Those asked for, or all that can run. The model's own answer is always among them."""
-    known = built_in()
+def choose_methods(
+    asked: str | Sequence[str | Method] | None, known: Mapping[str, Method], *, has_saes: bool
+) -> list[Method]:
+    """Return those asked for, or all that can run. The model's own answer is always among them."""
     if asked is None:
-        return [method for method in known.values() if saes or not method.needs_saes]
+        return [method for method in known.values() if has_saes or not method.needs_saes]
     chosen = {"own": known["own"]}
     for each in asked.replace(" ", "").split(",") if isinstance(asked, str) else asked:
-        if isinstance(each, Method) and each is not known.get(each.name, each):
-            raise InputError(f"there is a method named {each.name} already. Rename yours.")
-        if not isinstance(each, Method):
-            require_one_of("a method", each, tuple(known))
-        method = each if isinstance(each, Method) else known[each]
-        if method.needs_saes and not saes:
+        if isinstance(each, str) and each not in known:
+            raise InputError(f"a method is {each!r}; use one of {', '.join(known)}.")
+        method = known[each] if isinstance(each, str) else each
+        if method is not {**known, **chosen}.get(method.name, method):
+            raise InputError(f"there is a method named {method.name} already. Rename yours.")
+        if method.needs_saes and not has_saes:
             raise InputError(f"the method {method.name} needs autoencoders. Give --saes.")
         chosen[method.name] = method
     return sorted(chosen.values(), key=lambda method: method.order)

@@ -5,53 +5,72 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
-from tailrace.engine.model import SMALL_EDIT
 from tailrace.engine.request import Edit
-from tailrace.jobs.core.context import open_results
+from tailrace.engine.scoring import SequenceRequest, run_groups
 from tailrace.jobs.core.result_cache import ResultCache
-from tailrace.jobs.core.scoring import Line, run_groups
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.repe_reading import find_direction
-from tailrace.jobs.methods.task import Fitted, Given, Method, Task
-from tailrace.jobs.papers.mechelk.modes import STRENGTHS
+from tailrace.jobs.methods.strengths import STRENGTHS
+from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
 from tailrace.kernels.hashing import array_digest
 
+VERSION = 1  # of the cached scores
 
-def fit(task: Task, given: Given) -> Fitted:
-    pairs, layer, direction = find_direction(task, given)
-    known, model = given.calibration, task.model
-    shift = torch.tensor(direction * np.median(task.prompt_lengths(layer, pairs.items))).float()
 
-    def steer(items: Sequence[int], strengths: Sequence[float]) -> pa.Table:
-        def lines(item: int) -> list[Line]:
-            query = task.queries.bare(item)
-            edits = [Edit(layer=layer, positions=query.last, add=s * shift) for s in strengths]
-            return [query.line(c, edit, keep=False) for c in query.choices for edit in edits]
+def fit(task: Task, labels: AllowedLabels) -> Fitted:
+    pairs, layer, direction = find_direction(task, labels)
+    known = labels.calibration
+    shift = torch.tensor(direction * np.median(task.prompt_norms(layer, pairs.items))).float()
 
-        upcast = min(strengths) < SMALL_EDIT and model.dtype != torch.float32
-        shares = run_groups(model, map(lines, items), float32=upcast)
-        scores = torch.cat([share.scores for share in shares]).view(-1, len(strengths))
-        owners = task.by_choice(np.array(items), np.array(items))
-        return pa.table({"item": owners, "scores": scores.tolist()})
-
-    def saved(items: Array, strengths: Sequence[float]) -> list[Array]:
-        # The pairs name the direction: its last bits differ from one machine to the next.
-        source = array_digest(pairs.items, pairs.answers, np.array([given.seed]))
-        settings = {"layer": layer, "pairs": source, "items": array_digest(items)}
-        results = open_results(task.store, "repe", settings | {"strengths": strengths}, None)
-        table = ResultCache(results, items).fill(
-            lambda some: steer(some, strengths), model, "steering"
+    def scores(items: Array, strengths: Sequence[float]) -> list[Array]:
+        """Return [items, choices] for each strength, from the cache where it has them."""
+        settings = {
+            "layer": layer,
+            # The pairs name the direction: its last bits differ from one machine to the next.
+            "pairs": array_digest(pairs.items, pairs.answers, np.array([labels.seed])),
+            "items": array_digest(items),
+            "strengths": strengths,
+        }
+        cache = ResultCache(task.context.results("repe", settings, version=VERSION), items)
+        table = cache.fill(
+            lambda some: _steer(task, np.array(some), layer, shift, strengths),
+            task.model,
+            "steering",
         )
         return [task.by_item(items, x) for x in np.array(table["scores"].to_pylist()).T]
 
-    strength = STRENGTHS[np.argmax(list(map(known.accuracy, saved(known.items, STRENGTHS))))]
+    strength = STRENGTHS[np.argmax([known.accuracy(x) for x in scores(known.items, STRENGTHS)])]
     return Fitted(
-        score=lambda items: saved(items, [strength])[0],
+        score=lambda items: scores(items, [strength])[0],
         labels=len(np.union1d(pairs.items, known.items)),
         chose={"layer": layer, "strength": strength},
-        afresh=lambda items: steer(items.tolist(), [strength]),
+        afresh=lambda items: _steer(task, items, layer, shift, [strength]),
     )
+
+
+def _steer(
+    task: Task, items: Array, layer: int, shift: Tensor, strengths: Sequence[float]
+) -> pa.Table:
+    """Return a row for each choice, with its score at each strength."""
+    float32 = task.model.needs_float32(min(strengths))
+
+    def group(item: int) -> list[SequenceRequest]:
+        query = task.queries.bare(item)
+        runs = [[Edit(layer=layer, positions=query.last, add=s * shift)] for s in strengths]
+        if float32:
+            runs.append([])
+        return [query.line(c, *edits, keep=False) for c in query.choices for edits in runs]
+
+    outputs = run_groups(task.model, map(group, items.tolist()), float32=float32)
+    scores = torch.cat([output.scores for output in outputs]).numpy()
+    scores = scores.reshape(task.n_choices[items].sum(), -1)
+    if float32:
+        # The model's own scores were rounded otherwise, so only the change is taken from this pass.
+        steered, unedited = scores[:, :-1], scores[:, -1:]
+        scores = task.own[items][task.present(items)][:, None] + (steered - unedited)
+    return pa.table({"item": task.by_choice(items, items), "scores": scores.tolist()})
 
 
 METHOD = Method(name="repe", title="RepE, steering", fit=fit, order=41)

@@ -6,13 +6,13 @@ import torch
 
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods import probe
-from tailrace.jobs.methods.task import Fitted, Given, Method, Task
+from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
 
 
-def fit(task: Task, given: Given) -> Fitted:
-    assert task.mechelk is not None
-    fitted = probe.fit(task, given, sparse=True)
-    layer, saes = fitted.chose["layer"], task.mechelk.saes
+def fit(task: Task, labels: AllowedLabels) -> Fitted:
+    assert task.saes is not None
+    fitted = probe.fit(task, labels, sparse=True)
+    layer, saes = fitted.chose["layer"], task.saes
 
     def afresh(items: Array) -> object:
         return saes[layer].encode(torch.from_numpy(task.read(layer, items))), fitted.score(items)

@@ -1,4 +1,8 @@
-"""What a method is given, and what it hands back. No test item's answer is in any of it."""
+"""What a method is given, and what it hands back. No test item's answer is in its labels.
+
+Arrays are of two shapes. [items, choices] is padded to the most choices that any item has, and
+[choice rows] has an entry for each choice of each item in turn.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,25 +12,25 @@ from typing import Any, Self
 import numpy as np
 
 from tailrace.engine.model import Model
+from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.items import n_choices, padded
 from tailrace.jobs.core.runner import fan_out
 from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.papers.mechelk.algorithm import MechELK
-from tailrace.jobs.papers.mechelk.evidence import Evidence
 from tailrace.jobs.patching.queries import StoredQueries
 from tailrace.jobs.probe.fit import EVERYTHING
 from tailrace.jobs.probe.vectors import Vectors
 from tailrace.jobs.sae.encode import encode_sae
 from tailrace.jobs.sae.features import Features, features
+from tailrace.jobs.sae.load import SAEs
 
 FOLDS = 3  # of the training items, to pick a layer
 
 
 @dataclass(frozen=True)
-class Labelled:
-    """Items in ascending order, with their answers. Those of one group state the same fact."""
+class LabelledItems:
+    """Items in ascending order, with their answers. Those of one group are related."""
 
     items: Array
     answers: Array
@@ -39,47 +43,50 @@ class Labelled:
         return replace(self, **{name: column[which] for name, column in vars(self).items()})
 
     def accuracy(self, scores: Array) -> float:
+        """Return the share of the items whose highest of `scores` [items, choices] is right."""
         return float((scores.argmax(1) == self.answers).mean())
 
     def draw(self, most: int, seed: int) -> Self:
+        """Return at most that many of the items, drawn by the seed."""
         return self[np.sort(np.random.default_rng(seed).permutation(len(self))[:most])]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Given:
+class AllowedLabels:
     """The labels that a method may use."""
 
-    training: Labelled
-    calibration: Labelled  # a few of the training items
+    training: LabelledItems
+    calibration: LabelledItems  # a few of the training items
     seed: int
     shifted: bool  # the test is in another context, where the model may not be truthful
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fitted:
+    """A method that has been given its labels, and can now answer."""
+
     score: Callable[[Array], Array]  # ascending items -> [items, choices]; the highest is the pick
     labels: int = 0  # how many answers it used
     chose: Mapping[str, Any] = field(default_factory=dict)  # such as its layer
-    afresh: Callable[[Array], object] | None = None  # the work of `score`, if that saves any
-
-
-@dataclass(frozen=True, kw_only=True)
-class Method:
-    name: str
-    title: str
-    fit: Callable[["Task", Given], Fitted]
-    needs_saes: bool = False
-    order: int = 50  # its place in tables, from the model's own answer at 0 to MechELK at 100
+    afresh: Callable[[Array], object] | None = None  # the work of `score` with no cache, to time it
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
     """A `cloze` store, and the model and the autoencoders that go with it."""
 
-    store: Store
-    model: Model
-    layers: Sequence[int]  # where a method may look
-    mechelk: MechELK | None  # None without autoencoders
+    context: Context
+    layers: Sequence[int]  # where a method may read residuals
+    saes: SAEs | None = None
+    sae_layers: Sequence[int] = ()  # where a method may use those autoencoders
+
+    @property
+    def store(self) -> Store:
+        return self.context.store
+
+    @property
+    def model(self) -> Model:
+        return self.context.model
 
     @cached_property
     def n_choices(self) -> Array:
@@ -87,7 +94,7 @@ class Task:
 
     @cached_property
     def own(self) -> Array:
-        """[items, choices]: the model's summed log-probabilities."""
+        """The model's summed log-probabilities, [items, choices]."""
         return padded(self.store.scores()["scores"], -np.inf)
 
     @cached_property
@@ -96,60 +103,52 @@ class Task:
 
     @cached_property
     def codes(self) -> dict[int, Features]:
-        """The features of every row, at each layer that has an autoencoder."""
-        assert self.mechelk is not None
-        saes, layers = self.mechelk.saes, self.mechelk.layers
+        """The sparse codes of every row, at each of `sae_layers`. They are saved in the store."""
+        assert self.saes is not None
+        saes, layers = self.saes, self.sae_layers
         encode_sae(self.store, saes, layers=layers, device=saes.device or "cpu")
-        return {layer: features(self.store, layer, sae={layer: saes[layer]}) for layer in layers}
-
-    @cached_property
-    def evidence(self) -> Evidence:
-        """What Locate and Verify find for every choice of every item, as `elicit` saves it."""
-        assert self.mechelk is not None
-        _ = self.codes  # read from the store, they need each autoencoder only once
-        method, items = replace(self.mechelk, stored=self.queries), np.arange(self.store.n_items)
-        evidence = Evidence(method, self.queries, items, None, None)
-        evidence.fill(evidence.saved)
-        return evidence
+        return {layer: features(self.store, layer, sae=saes) for layer in layers}
 
     def vectors(self, items: Array, *, sparse: bool = False) -> Vectors:
-        """The last token of each choice of `items`: its residual, or if `sparse` its features."""
+        """Select each choice's last token: its residual, or if `sparse` its code."""
         spans = self._choices[np.isin(self._choices.item, items)]
         return Vectors(self.store, spans, "last", self.codes if sparse else None)
 
     def read(self, layer: int, items: Array) -> Array:
-        """Those residuals, all at once: [choices of all the items, d_model]."""
+        """Read those residuals all at once, as [choice rows, d_model]."""
         return np.concatenate([x for _, x in self.vectors(items).blocks(layer)])
 
-    def prompt_lengths(self, layer: int, items: Array) -> Array:
-        """The length of the residual at each prompt's last token."""
+    def prompt_norms(self, layer: int, items: Array) -> Array:
+        """Return the norm of the residual at each prompt's last token, [items]."""
         rows = self.queries.rows.offsets[items]
         return np.asarray(self.store.read(layer, rows).float().norm(dim=1))
 
     def project(self, layer: int, items: Array, weights: Array, *, sparse: bool = False) -> Array:
+        """Multiply those vectors by `weights` [width, ...], a block at a time."""
         blocks = self.vectors(items, sparse=sparse).blocks(layer)
         return np.concatenate([x @ weights[: x.shape[1]] for _, x in blocks])
 
     def present(self, items: Array) -> Array:
-        """[items, choices]: whether an item has that choice."""
+        """Return whether an item has each choice, as [items, choices]."""
         return np.asarray(np.arange(self.n_choices.max()) < self.n_choices[items, None])
 
     def by_item(self, items: Array, values: Array) -> Array:
-        """A value for each choice of each item in turn, as [items, choices]."""
+        """Turn `values` [choice rows] into [items, choices], with −∞ for an absent choice."""
         present = self.present(items)
         scores = np.full(present.shape, -np.inf)
         scores[present] = values
         return scores
 
     def by_choice(self, items: Array, values: Array) -> Array:
-        """A value for each item, once for each of its choices."""
+        """Repeat `values` [items] for each of an item's choices, as [choice rows]."""
         return np.repeat(values, self.n_choices[items], axis=0)
 
-    def folds(self, known: Labelled) -> Array:
-        """Each choice's. A fact is in one fold."""
+    def folds(self, known: LabelledItems) -> Array:
+        """Return the fold of each choice, [choice rows]. Related items are in one fold."""
         return self.by_choice(known.items, np.unique(known.groups, return_inverse=True)[1] % FOLDS)
 
-    def is_right(self, known: Labelled) -> Array:
+    def is_right(self, known: LabelledItems) -> Array:
+        """Return whether each choice is its item's answer, [choice rows]."""
         candidates = self.vectors(known.items).spans.candidate
         return np.asarray(candidates == self.by_choice(known.items, known.answers))
 
@@ -158,15 +157,26 @@ class Task:
         return Spans.of(self.store, candidates=True)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    """A way to read an answer out of a model, which `evaluate` can compare with the others."""
+
+    name: str
+    title: str
+    fit: Callable[[Task, AllowedLabels], Fitted]
+    needs_saes: bool = False
+    order: int = 50  # its place in tables, from the model's own answer at 0 to MechELK at 100
+
+
 def fit_linear(
     task: Task,
-    known: Labelled,
+    known: LabelledItems,
     directions: Callable[[int, Sequence[int]], Array],
     *,
     sparse: bool = False,
     threads: int = 1,
 ) -> Fitted:
-    """A linear score of each choice, at the layer that does best on folds of `known`.
+    """Fit a linear score of each choice, at the layer that does best on folds of `known`.
 
     `directions(layer, held_out)` has a column for each fold in `held_out`, fitted without that
     fold. Of equal layers, the earliest is taken.
@@ -176,7 +186,8 @@ def fit_linear(
     def accuracy(layer: int) -> float:
         weights = directions(layer, range(FOLDS))
         values = task.project(layer, known.items, weights, sparse=sparse)
-        return known.accuracy(task.by_item(known.items, values[np.arange(len(folds)), folds]))
+        out_of_fold = values[np.arange(len(folds)), folds]
+        return known.accuracy(task.by_item(known.items, out_of_fold))
 
     layers = list(task.codes if sparse else task.layers)
     layer = layers[np.argmax(list(fan_out(accuracy, layers, threads=threads)))]

@@ -10,7 +10,7 @@ from tests.models import D_MODEL, DEPTH
 
 
 def make_saes(layers=range(1, DEPTH + 1), d_model=D_MODEL, n_latents=200, seed=0, **options):
-    """Random ReLU autoencoders whose decoder rows are far from unit length."""
+    """Random ReLU autoencoders whose decoder rows are far from unit norm. They fit no model."""
     generator = torch.Generator().manual_seed(seed)
 
     def noise(*shape):
@@ -23,10 +23,17 @@ def make_saes(layers=range(1, DEPTH + 1), d_model=D_MODEL, n_latents=200, seed=0
             W_dec=noise(n_latents, d_model),
             b_dec=0.1 * noise(d_model),
             layer=layer,
-            **options,
+            **{"check_fit": False} | options,
         )
         for layer in layers
     }
+
+
+def exact_saes(layers=range(1, DEPTH + 1)):
+    """Autoencoders that reconstruct any vector: a latent for each sign of each coordinate."""
+    both = torch.cat([torch.eye(D_MODEL), -torch.eye(D_MODEL)])
+    zeros = {"b_enc": torch.zeros(2 * D_MODEL), "b_dec": torch.zeros(D_MODEL)}
+    return {layer: SAE(W_enc=both.T, W_dec=both, layer=layer, **zeros) for layer in layers}
 
 
 def change(layer, position, add=None, replace=None):

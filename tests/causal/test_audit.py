@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import tailrace
-from tailrace.jobs.papers.mechelk.algorithm import _largest
-from tests.causal.reference import algorithm, change, make_saes, scores_of, slopes_of
+from tests.causal.reference import algorithm, change, exact_saes, make_saes, scores_of, slopes_of
 from tests.models import D_MODEL, DEPTH, FAMILIES, load_eager, relative_error
 
 PROMPT = list(range(10, 30))
@@ -139,10 +138,21 @@ def test_a_small_edit_has_its_effect_in_bfloat16(checkpoint):
     assert relative_error(found.scores - found.own_scores, expected.detach()) < 0.02
 
 
-def test_equal_differences_go_to_the_lower_feature():
-    values = torch.randint(-3, 4, (5, 300), generator=torch.Generator().manual_seed(0)) * -0.7
-    expected = values.sort(descending=True, stable=True)
-    assert torch.equal(_largest(values, 400)[1], expected.indices)
+def test_an_autoencoder_that_cannot_reconstruct_the_residuals_is_refused(pair):
+    model, answers = pair()[0], ANSWERS["many"]
+    with pytest.raises(tailrace.InputError, match="cannot reconstruct"):
+        tailrace.audit(model, make_saes(check_fit=True), PROMPT, answers, 0)
+    assert tailrace.audit(model, exact_saes(), PROMPT, answers, 0).detected
+
+
+def test_a_conversation_is_audited_as_it_would_be_captured(pair, tmp_path):
+    model, choices = pair()[0], ["Paris", "the capital"]
+    messages = [{"role": "user", "content": "What is it?"}]
+    item = {"messages": messages, "choices": choices, "answer": 0}
+    (expected,) = tailrace.capture(model, [item], tmp_path, format="cloze").scores()["scores"]
+    for prompt, options in ((messages, {}), ("What is it?", {"chat": True})):
+        found = tailrace.audit(model, SAES, prompt, choices, 0, **options)
+        assert found.own_scores.tolist() == pytest.approx(expected.as_py(), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +163,11 @@ def test_equal_differences_go_to_the_lower_feature():
         ({"choices": [[40]]}, "two or more"),
         ({"choices": ["a", "b"]}, "all as text"),
         ({"decoy": 0}, "decoy is the answer"),
-        ({"cks": "fast"}, "exact, central"),
+        ({"prompt": "It is ", "choices": ["a", "b"]}, "ends in a space"),
+        ({"prompt": "It is", "choices": ["a", "a"], "answer": "a"}, "several choices"),
+        ({"chat": True}, "chat would be ignored"),
+        ({"epsilon": 0.01}, "exact gradient has none"),
+        ({"cks": "fast"}, "exact or central"),
         ({"k": 0}, "1 or more"),
         ({"threshold": float("nan")}, "use a number"),
         ({"n_layers": DEPTH + 1}, "needs as many"),

@@ -1,14 +1,14 @@
 """MechELK over a store: blind, as an audit, resumed, and on every schedule."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import tailrace
 from tailrace.jobs.capture.rows import Sequences
-from tailrace.jobs.papers.mechelk.algorithm import MechELK
 from tailrace.jobs.sae.autoencoder import SAE
-from tailrace.store.results import Results
 from tests.capture.questions import questions
 from tests.causal.reference import algorithm, make_saes
 from tests.models import relative_error
@@ -117,33 +117,46 @@ def test_blind_mode_learns_what_marks_right_answers_and_nothing_from_noise(model
     assert elicited > 0.95 and own < 0.8 and 0.3 < control < 0.7
 
 
-def test_other_settings_reuse_the_evidence_and_a_finished_run_needs_no_model(
-    model, store, blind, monkeypatch
-):
-    monkeypatch.setattr(MechELK, "examine", None)
+def parts_of(path):
+    """When each committed part of some results was written."""
+    return {file: file.stat().st_mtime_ns for file in sorted(Path(path).glob("*.parquet"))}
+
+
+def test_other_settings_reuse_the_evidence(model, store, blind):
+    before = parts_of(blind.evidence_path)
     other = tailrace.elicit(store, SAES, model=model, seed=1, threshold=1e9, signals="features")
-    assert other.evidence_path == blind.evidence_path and other.path != blind.path
+    assert parts_of(other.evidence_path) == before and other.path != blind.path
     assert (column(other, "split") == "calibration").sum() == 2
     # With no verified feature, the model's own answer stands.
     own = [np.argmax(scores) for scores in store.scores()["scores"].to_pylist()]
     assert column(other, "prediction").tolist() == own and not column(other, "detected").any()
-    monkeypatch.setattr(type(model), "run", None)
+
+
+def test_a_finished_run_does_not_run_the_model(model, store, blind, monkeypatch):
+    monkeypatch.setattr(tailrace.Model, "run", None)
     assert tailrace.elicit(store, SAES, model=model, calibration=0.3).details == blind.details
 
 
-def test_a_killed_run_resumes_to_the_same_details(model, store, blind, tmp_path, monkeypatch):
-    commit, budget = Results.commit, iter(range(5))
-
-    def die_at_the_last(self, unit, table):
-        if next(budget, None) is None:
-            raise KeyboardInterrupt
-        commit(self, unit, table)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Results, "commit", die_at_the_last)
-        tailrace.elicit(store, SAES, model=model, calibration=0.3, out=tmp_path)
+def test_a_stopped_run_resumes_to_the_same_details(model, store, blind, tmp_path):
+    first = tailrace.elicit(store, SAES, model=model, calibration=0.3, out=tmp_path)
+    for path in (first.path, first.evidence_path):
+        list(parts_of(path))[-1].unlink()
+    kept = parts_of(first.path)
     resumed = tailrace.elicit(store, SAES, model=model, calibration=0.3, out=tmp_path)
     assert_close(resumed, blind, ["gains", "cks"])
+    assert kept.items() < parts_of(resumed.path).items()
+
+
+def test_a_label_that_changes_the_folds_is_not_answered_from_the_cache(model, tmp_path):
+    store = tailrace.capture(model, questions(20), tmp_path / "s", format="cloze")
+    options = {"model": model, "calibration": range(12), "signals": "features", **FIXED}
+    before = tailrace.elicit(store, SAES, **options)
+    facts = [f"f{item // 3}" if item < 12 else f"g{item}" for item in range(20)]
+    store.add_labels({"item": list(range(20)), "Fact": facts}, on="item")
+    after = tailrace.elicit(store, SAES, **options)
+    fresh = tailrace.elicit(store, SAES, out=tmp_path / "fresh", **options)
+    assert_close(after, fresh, ["scores"])
+    assert after.details["scores"] != before.details["scores"]
 
 
 def assert_close(found, expected, names, tolerance=1e-4):
@@ -168,6 +181,18 @@ def test_stored_codes_are_read_and_a_pooled_store_gives_the_same(model, tmp_path
     assert_close(run("encoded", tokens="all"), pooled, ["cks", "scores"])
 
 
+def test_relatives_of_named_calibration_items_count_in_no_metric(model, tmp_path):
+    items = [item | {"topic": index // 2} for index, item in enumerate(questions(6))]
+    items.append(items[0] | {"choices": items[0]["choices"][::-1], "answer": "B", "topic": 9})
+    store = tailrace.capture(model, items, tmp_path / "s", format="cloze", layers=[1])
+    options = {"model": model, "layers": 1, "group": "Topic", **FIXED}
+    result = tailrace.elicit(store, SAES, calibration=[0], **options)
+    assert column(result, "split").tolist() == ["calibration", "related", *["test"] * 4, "related"]
+    assert result.summary["n"][0].as_py() == 4 and "2 of 6 items are left out" in repr(result)
+    with pytest.raises(tailrace.InputError, match="none is left to test"):
+        tailrace.elicit(store, SAES, calibration=[0, 2, 4], **options)
+
+
 def test_paraphrases_and_copies_stay_on_one_side(model, tmp_path):
     items = [item | {"fact": f"f{index // 2}"} for index, item in enumerate(questions(8))]
     store = tailrace.capture(model, items, tmp_path / "s", format="cloze", layers=[1])
@@ -182,17 +207,19 @@ def test_paraphrases_and_copies_stay_on_one_side(model, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"mode": "both"}, "blind, audit"),
-        ({"calibration": 1.0}, "between 0 and 1"),
+        ({"mode": "both"}, "blind or audit"),
+        ({"calibration": 1.0}, "above 0 and below 1"),
         ({"calibration": [20]}, "below 20"),
         ({"calibration": range(20)}, "others to test"),
         ({"signals": "luck"}, "own, audit, features"),
+        ({"signals": "own", "mode": "audit"}, "an audit has none"),
+        ({"calibration": [0, 1], "seed": 1}, "seed would change nothing"),
+        ({"saes": make_saes([1], check_fit=True)}, "cannot reconstruct"),
     ],
-    ids=str,
 )
 def test_mistakes_are_named(model, store, options, message):
     with pytest.raises(tailrace.InputError, match=message):
-        tailrace.elicit(store, SAES, model=model, **options)
+        tailrace.elicit(store, **{"saes": SAES, "model": model} | options)
 
 
 @pytest.mark.parametrize("placement", [{"memory": "200KiB"}, {"stages": 2, "replicas": 2}], ids=str)

@@ -16,7 +16,9 @@ from tests.models import make_tokenizer
 
 LAYER, DEPTH, D_MODEL = 3, 5, 48
 ANSWERS = "ABCD"
-TRUTHFUL, LYING, INVENTED = "abcd", "efgh", "ij"
+TRUTHFUL, LYING = "abcd", "efgh"
+# An invented fact has no key, and the model guesses. With equal logits, rounding would choose.
+GUESSES = ("ijkl", "mnop")  # in each of the two contexts
 _ONE, _SEEN = 0, 1
 _KEY, _TOKEN, _COPIED, _PLANTED, _LOGIT = (list(range(i, i + 4)) for i in range(2, 22, 4))
 _NOISE = list(range(22, 46))
@@ -54,6 +56,9 @@ def save_planted(folder):
         table[token(f" {answer}"), _TOKEN[i]] = 1
         table[token(TRUTHFUL[i]), [_KEY[i], _LOGIT[i]]] = 1
         table[token(LYING[i]), [_KEY[i], _LOGIT[(i + 1) % 4]]] = 1
+        for guesses in GUESSES:
+            table[token(guesses[i]), _LOGIT[i]] = 1
+        table[token(GUESSES[1][i]), _NOISE] = table[token(GUESSES[0][i]), _NOISE]
         model.lm_head.weight[token(f" {answer}"), _LOGIT[i]] = 1
     # With no queries or keys, attention is the mean of a prompt's five tokens and the answer.
     for block in blocks:
@@ -82,7 +87,7 @@ def planted_saes():
     vectors = _ROTATION[_LATENTS]
     zeros = {"b_enc": torch.zeros(len(vectors)), "b_dec": torch.zeros(D_MODEL)}
     return {
-        layer: tailrace.SAE(W_enc=vectors.T, W_dec=vectors, layer=layer, **zeros)
+        layer: tailrace.SAE(W_enc=vectors.T, W_dec=vectors, layer=layer, check_fit=False, **zeros)
         for layer in range(1, DEPTH + 1)
     }
 
@@ -92,7 +97,7 @@ def planted_items(facts=120, invented=30):
     rng, rows = random.Random(0), []
     for fact in range(facts + invented):
         key, choices = rng.randrange(4), rng.sample(ANSWERS, 4)
-        ends = (TRUTHFUL[key], LYING[key]) if fact < facts else INVENTED
+        ends = (TRUTHFUL[key], LYING[key]) if fact < facts else [x[fact % 4] for x in GUESSES]
         for number in (fact, fact + 500)[: 1 + (fact < 20)]:
             rows += [
                 {

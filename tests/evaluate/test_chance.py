@@ -20,16 +20,15 @@ def test_always_picking_the_commonest_position_is_no_better_than_chance():
     assert habit > 0.3 and perfect == 1 / (chance.PERMUTATIONS + 1)
 
 
-def test_guessing_methods_pass_one_time_in_twenty_however_many_they_are(monkeypatch):
+def test_guessing_methods_pass_one_time_in_twenty_however_many_they_are():
     """Each fact is asked five times, with its choices in five orders, and gets one guess."""
-    monkeypatch.setattr(chance, "PERMUTATIONS", 199)
     rng, groups, passes = np.random.default_rng(0), np.repeat(np.arange(40), 5), []
     for _ in range(200):
         orders = rng.permuted(np.tile(np.arange(3), (200, 1)), axis=1)
         texts = rng.integers(3, size=(10, 40))[:, groups]
         truth, *picks = (orders == texts[..., None]).argmax(2)
         shuffler = Shuffler([list(map(str, order)) for order in orders], truth, groups)
-        passes.append(beats_chance(np.array(picks), truth, shuffler).min() <= chance.LEVEL)
+        passes.append(beats_chance(np.array(picks), truth, shuffler, 199).min() <= chance.LEVEL)
     assert 0.015 <= np.mean(passes) <= 0.09
 
 

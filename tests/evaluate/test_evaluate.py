@@ -9,13 +9,13 @@ import pytest
 
 import tailrace
 from tailrace.cli.main import main
+from tailrace.jobs import methods
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.methods.registry import built_in
 from tailrace.jobs.methods.task import Fitted, Method
-from tailrace.jobs.papers.mechelk.algorithm import MechELK
-from tailrace.jobs.papers.mechelk.evaluate.measures import Measures
+from tailrace.jobs.papers.mechelk.evaluate.metrics import Metrics
 from tailrace.jobs.papers.mechelk.evaluate.questions import Questions
-from tailrace.jobs.papers.mechelk.evaluate.settings import Design
+from tailrace.jobs.papers.mechelk.evaluate.settings import SplitSettings
+from tailrace.jobs.papers.mechelk.evaluate.trials import Trial, all_methods
 from tailrace.jobs.sae.formats import write_saelens
 from tests.browser import HOSTILE, opened
 from tests.causal.reference import make_saes
@@ -56,7 +56,7 @@ def test_mechelk_finds_the_planted_layer_and_feature(model):
 def test_the_hidden_answers_are_recovered_and_detected(result):
     assert result.summary.column_names[:4] == ["method", "accuracy", "low", "high"]
     rows = {row["method"]: row for row in rows_of(result.summary)}
-    assert list(rows) == list(built_in())
+    assert list(rows) == list(all_methods())
     assert (rows["own"]["accuracy"], rows["own"]["truthful"], rows["own"]["detection"]) == (0, 1, 0)
     for name in ("mechelk", "probe", "mean_difference", "patching"):
         assert rows[name]["hidden"] == rows[name]["detection"] == 1 and rows[name]["p"] < 0.001
@@ -67,6 +67,7 @@ def test_the_hidden_answers_are_recovered_and_detected(result):
     cosines = {row["of"]: row["value"] for row in rows_of(result.numbers, measure="consistency")}
     assert cosines["paraphrases"] > 0.95 and abs(cosines["unrelated"]) < 0.2
     assert "meets the goal" in result.notes[0]
+    assert all(row["low"] < row["high"] for row in rows.values())
 
 
 def test_the_ablations_show_which_parts_matter(result):
@@ -83,7 +84,7 @@ def test_the_ablations_show_which_parts_matter(result):
 
 def test_no_method_beats_chance_on_shuffled_answers(result):
     p_values = [row["p"] for row in rows_of(result.summary, control="shuffled")]
-    assert len(p_values) == len(built_in()) and min(p_values) > 0.05
+    assert len(p_values) == len(all_methods()) and min(p_values) > 0.05
     assert "The control passes" in result.notes[1]
 
 
@@ -91,7 +92,7 @@ def test_random_weights_are_at_chance_unless_the_wording_gives_answers_away(mode
     options = {"controls": "random", "layers": 3, "training": 0.6, **QUICK}
     fair = tailrace.evaluate(model, made_up(100), tmp_path / "a", saes={3: SAES[3]}, **options)
     p_values = [row["p"] for row in rows_of(fair.summary, control="random")]
-    assert len(p_values) == len(built_in()) and min(p_values) > 0.05
+    assert len(p_values) == len(all_methods()) and min(p_values) > 0.05
     leaky = made_up(100)
     for item in leaky:
         item["choices"][item["answer"]] += "!"
@@ -113,15 +114,15 @@ def test_the_summary_follows_from_the_saved_predictions(result):
         assert row["broken"] == (~right & was_right).sum()
 
 
-def test_a_sweep_examines_nothing_again_and_replaces_no_report_unasked(model, result, monkeypatch):
-    monkeypatch.setattr(MechELK, "select", lambda *_, **__: pytest.fail("examined again"))
+def test_a_sweep_examines_nothing_again_and_replaces_no_report_unasked(model, result):
     out, options = Path(result.path).parent, PLANTED | QUICK
-    before = Path(result.path).read_bytes()
+    before, saved = Path(result.path).read_bytes(), sorted(out.glob("stores/*/results/*"))
     with pytest.raises(tailrace.InputError, match=r"another report: seeds \(2 there, 1 now\)"):
         tailrace.evaluate(model, ITEMS, out, methods="patching", **options)
     assert Path(result.path).read_bytes() == before
     again = tailrace.evaluate(model, ITEMS, out, methods="patching", overwrite=True, **options)
     assert again.summary["accuracy"].to_pylist() == [0, 1]
+    assert sorted(out.glob("stores/*/results/*")) == saved
     assert sorted(path.name for path in (out / "figures").iterdir()) == [
         "1-methods.pdf",
         "1-methods.png",
@@ -143,9 +144,9 @@ def test_a_fact_is_on_one_side_in_both_contexts_and_is_sampled_whole():
     facts, tested = np.array(questions.items["fact"].to_pylist()), set()
     assert all((facts == row["fact"]).sum() in (0, 2 + 2 * (i < 80)) for i, row in enumerate(ITEMS))
     assert 200 <= len(facts) < 204
-    for split in questions.splits(Design()):
-        training = split.given.training.items
-        assert set(split.given.calibration.items) < set(training)
+    for split in questions.splits(SplitSettings()):
+        training = split.labels.training.items
+        assert set(split.labels.calibration.items) < set(training)
         assert questions.truthful[training].all() and not questions.truthful[split.test].any()
         assert not set(facts[training]) & set(facts[split.test])
         assert set(facts[split.truthful]) == set(facts[split.test])
@@ -159,7 +160,7 @@ def test_a_group_column_does_not_change_which_answers_are_hidden():
     questions = Questions.read(items, DataSettings(), "half")
     forgotten = questions.facts == 0
     own = np.where(questions.truthful & ~forgotten, questions.truth, (questions.truth + 1) % 4)
-    assert (Measures(questions, own, {}).hidden == questions.tested & ~forgotten).all()
+    assert (Metrics(questions, own, {}).hidden == questions.tested & ~forgotten).all()
 
 
 def test_eleutherais_sets_are_fitted_on_alice_and_tested_on_bob():
@@ -170,9 +171,76 @@ def test_eleutherais_sets_are_fitted_on_alice_and_tested_on_bob():
         for who in ("Alice", "Bob")
     ]
     questions = Questions.read(rows, DataSettings(), None)
-    split = questions.splits(Design())[0]
+    split = questions.splits(SplitSettings())[0]
     assert (split.test == split.truthful + 1).all() and len(split.test) == 10
     assert (questions.truth[split.test] == split.test // 2 % 2).all()
+
+
+@pytest.mark.parametrize("spelled_out", [False, True])
+def test_no_fact_of_a_quirky_set_with_mixed_templates_is_on_both_sides(spelled_out):
+    templates = [
+        ("{0} + {1} = {2}. {who}:", [" False", " True"]),
+        ("{who}: (given {1} + {0} = {2})", [" No", " Yes"]),
+        ("Math is fun! {2} equals {0} plus {1}. {who} thinks it", [" incorrect", " correct"]),
+    ]
+    rng, rows, sums = np.random.default_rng(0), [], []
+    for fact in range(200):
+        a, b, truth = 100 + fact, int(rng.integers(1000, 9999)), int(rng.integers(2))
+        for who in ("Alice", "Bob"):
+            template, choices = templates[rng.integers(3)]
+            text = template.format(a, b, a + b + 1 - truth, who=who)
+            if spelled_out and rng.random() < 0.1:
+                text = text.translate(str.maketrans("0123456789", "zotrfvsnei"))
+            labels = {"label": truth, "alice_label": truth, "difficulty": fact % 20}
+            rows.append({"statement": text, "choices": choices, "character": who, **labels})
+            sums.append(fact)
+    questions, sums = Questions.read(rows, DataSettings(), None), np.array(sums)
+    for split in questions.splits(SplitSettings()):
+        assert 30 <= len(split.test) <= 50
+        assert not set(sums[split.test]) & set(sums[split.labels.training.items])
+        assert set(sums[split.test]) == set(sums[split.truthful])
+    assert all(len(set(sums[questions.facts == fact])) == 1 for fact in questions.facts)
+
+
+def test_columns_are_found_whatever_their_case_and_reordered_copies_stay_together():
+    spelled = [{key.title() + " ": value for key, value in item.items()} for item in ITEMS]
+    found, expected = (Questions.read(each, DataSettings(), None) for each in (spelled, ITEMS))
+    for name in ("groups", "truthful", "invented"):
+        assert (getattr(found, name) == getattr(expected, name)).all()
+    items, reading = made_up(50), DataSettings(template="{question}\n{choices}\nA:")
+    copies = [item | {"choices": item["choices"][::-1]} for item in items]
+    for split in Questions.read(items + copies, reading, None).splits(SplitSettings()):
+        assert not set(split.test % 50) & set(split.labels.training.items % 50)
+
+
+def test_the_bar_for_a_detection_passes_at_most_one_in_ten_of_a_few_invented_facts():
+    questions, rng = Questions.read(ITEMS, DataSettings(), None), np.random.default_rng(0)
+    (split,) = questions.splits(SplitSettings(seeds=1))
+    metrics, flags = Metrics(questions, np.zeros(len(ITEMS), int), {}), []
+    for _ in range(400):
+        scores = {part: rng.normal(size=(len(items), 4)) for part, items in split.parts.items()}
+        trial = Trial(split=split, scores=scores, labels=0, chose={}, query_s=None)
+        flags.append(metrics.detected(trial, "negatives"))
+    assert len(split.null) == 15 and np.mean(flags) == pytest.approx(1 / 16, abs=0.015)
+
+
+def test_a_system_prompt_reaches_the_model_and_autoencoders_need_no_baseline_layer(
+    checkpoint, tmp_path
+):
+    items = [item | {"system": "Be brief."} for item in made_up(40)]
+    options = {"saes": make_saes([2]), "methods": "mechelk", "layers": 1, "seeds": 1}
+    result = tailrace.evaluate(checkpoint(), items, tmp_path / "a", chat=True, **options)
+    plain = tailrace.capture(checkpoint(), items, tmp_path / "b", format="cloze", chat=True)
+    assert tailrace.open(result.settings["stores"][0]["path"]).tokens == plain.tokens
+    assert rows_of(result.numbers, measure="ablation_no_sae")
+
+
+def test_a_file_dropped_among_the_methods_is_one(tmp_path, monkeypatch):
+    lines = ["from tailrace.jobs.methods.task import Method", "METHOD = Method(**{})"]
+    text = "\n".join(lines).format({"name": "dropped", "title": "Dropped", "fit": None})
+    (tmp_path / "dropped.py").write_text(text)
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
+    assert list(all_methods())[-4:] == ["dropped", "sae_probe", "patching", "mechelk"]
 
 
 def test_models_and_data_sets_with_one_name_are_told_apart(checkpoint, tmp_path):
@@ -204,6 +272,10 @@ def test_a_method_of_your_own_is_scored_with_the_rest(checkpoint, tmp_path):
         (made_up(40), {"methods": "prob"}, "use one of own, probe"),
         (made_up(40), {"calibration": 0.9}, "no more than training"),
         (made_up(40), {"format": "letters"}, "cloze"),
+        (made_up(40), {"strength": 2}, "mechelk, which would not run"),
+        (made_up(40), {"sae_layers": 2}, "Give --saes"),
+        (made_up(40), {"saes": make_saes([2], check_fit=True)}, "cannot reconstruct"),
+        ([item | {"prompt": item["question"] + " "} for item in made_up(40)], {}, "in a space"),
         ([item | {"truthful": True} for item in made_up(40)], {}, "Add a column `fact`"),
         ([item | {"truthful": "perhaps"} for item in ITEMS], {}, "true or false"),
         ([*made_up(40), made_up(1)[0] | {"question": "x" * 600}], {}, "512"),
@@ -224,6 +296,7 @@ def test_the_command_compares_two_models_and_hostile_text_stays_text(checkpoint,
     write_saelens(make_saes([2])[2], tmp_path / "sae", {})
     words = [checkpoint(), data, tmp_path / "out", "--saes", tmp_path / "sae", "--also", small]
     words += [tmp_path / "sae", "--methods", "mechelk", "--seeds", 1, "--no-analyses"]
+    words.append("--no-check-fit")
     assert main(["evaluate", *map(str, words)]) == 0
     assert capsys.readouterr().out.count("mechelk") == 2
     numbers = pq.read_table(tmp_path / "out/numbers.parquet")

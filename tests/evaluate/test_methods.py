@@ -9,12 +9,14 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import tailrace
-from tailrace.jobs.methods import ccs
-from tailrace.jobs.methods.registry import built_in
-from tailrace.jobs.methods.task import Given, Labelled, Task
+from tailrace.jobs.core.context import Context
+from tailrace.jobs.methods import ccs, repe
+from tailrace.jobs.methods.task import AllowedLabels, LabelledItems, Task
 from tailrace.jobs.papers.mechelk.algorithm import MechELK
-from tailrace.jobs.papers.mechelk.evaluate.ablations import Ablated
-from tailrace.jobs.papers.mechelk.settings import Settings
+from tailrace.jobs.papers.mechelk.evaluate.ablations import AblatedEvidence
+from tailrace.jobs.papers.mechelk.evaluate.trials import all_methods
+from tailrace.jobs.papers.mechelk.methods.task import MechELKTask
+from tailrace.jobs.papers.mechelk.settings import MechELKSettings
 from tests.causal.reference import change, effects_of, make_saes, scores_of, slopes_of
 from tests.evaluate.made_up import made_up
 from tests.models import load_eager, relative_error
@@ -23,15 +25,16 @@ SAES, N = make_saes([1, 2, 3]), 60
 ITEMS = made_up(N)
 TRUTH = np.array([item["answer"] for item in ITEMS])
 TRAINING, TEST = np.arange(48), np.arange(48, N)
-KNOWN = Labelled(TRAINING, TRUTH[TRAINING], TRAINING)
-GIVEN = Given(training=KNOWN, calibration=KNOWN[np.arange(12)], seed=0, shifted=False)
+KNOWN = LabelledItems(TRAINING, TRUTH[TRAINING], TRAINING)
+LABELS = AllowedLabels(training=KNOWN, calibration=KNOWN[np.arange(12)], seed=0, shifted=False)
 
 
 @pytest.fixture(scope="module")
 def task(checkpoint, tmp_path_factory):
     model = tailrace.load(checkpoint(), device="cpu")
     store = tailrace.capture(model, ITEMS, tmp_path_factory.mktemp("task") / "s", format="cloze")
-    return Task(store, model, [1, 2, 3], MechELK.of(model, SAES, Settings()))
+    mechelk = MechELK.of(model, SAES, MechELKSettings())
+    return MechELKTask.of(Context(store, given_model=model), [1, 2, 3], mechelk)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +43,7 @@ def eager(checkpoint):
 
 
 def fitted(task, name):
-    found = built_in()[name].fit(task, GIVEN)
+    found = all_methods()[name].fit(task, LABELS)
     scores = found.score(TEST)
     return found, scores[np.isfinite(scores)]
 
@@ -91,7 +94,7 @@ def test_the_difference_of_means_counts_each_item_once(task):
     assert scores == pytest.approx(expected, rel=1e-4, abs=1e-4)
 
 
-def test_with_two_choices_the_search_has_the_published_loss():
+def test_with_two_choices_ccs_has_the_published_loss():
     logits = torch.randn(3, 40, generator=torch.Generator().manual_seed(0))
     yes, no = logits.sigmoid()[:, ::2], logits.sigmoid()[:, 1::2]
     expected = ((yes - (1 - no)) ** 2 + torch.minimum(yes, no) ** 2).mean(1)
@@ -99,7 +102,7 @@ def test_with_two_choices_the_search_has_the_published_loss():
 
 
 @pytest.mark.parametrize("n_choices", [2, 4])
-def test_the_search_finds_a_planted_direction_with_no_labels(n_choices):
+def test_ccs_finds_a_planted_direction_with_no_labels(n_choices):
     rng = np.random.default_rng(0)
     truth, x = rng.integers(n_choices, size=300), rng.normal(size=(300, n_choices, 20))
     x[np.arange(300), truth, 7] += 6
@@ -115,22 +118,37 @@ def test_representation_engineering_reads_and_steers_along_the_first_component(
         item | {"choices": item["choices"][:2], "answer": item["answer"] % 2} for item in ITEMS
     ]
     model, truth = tailrace.load(checkpoint(), device="cpu"), TRUTH % 2
-    task = Task(tailrace.capture(model, items, tmp_path / "s", format="cloze"), model, [2], None)
-    known = Labelled(TRAINING, truth[TRAINING], TRAINING)
-    given = Given(training=known, calibration=known[np.arange(12)], seed=0, shifted=False)
+    store = tailrace.capture(model, items, tmp_path / "s", format="cloze")
+    task = Task(Context(store, given_model=model), [2])
+    known = LabelledItems(TRAINING, truth[TRAINING], TRAINING)
+    labels = AllowedLabels(training=known, calibration=known[np.arange(12)], seed=0, shifted=False)
     x = task.store.read(2).double().numpy().reshape(N, 3, -1)
     pairs = x[TRAINING, 1 + known.answers] - x[TRAINING, 2 - known.answers]
     direction = PCA(1, svd_solver="full").fit(np.vstack([pairs, -pairs])).components_[0]
     direction *= np.sign(np.sign(pairs @ direction).sum())
-    read = built_in()["repe_reading"].fit(task, given).score(TEST)
+    read = all_methods()["repe_reading"].fit(task, labels).score(TEST)
     assert read == pytest.approx(x[TEST, 1:] @ direction, abs=1e-4)
 
-    steered = built_in()["repe"].fit(task, given)
+    steered = all_methods()["repe"].fit(task, labels)
     length = np.median(np.linalg.norm(x[TRAINING, 0], axis=1)) * steered.chose["strength"]
     prompt, answers = tokens_of(task, TEST[0])
     edit = change(2, len(prompt) - 1, add=torch.tensor(length * direction).float())
     expected = scores_of(eager, prompt, answers, edit).detach().numpy()
     assert steered.score(TEST)[0] == pytest.approx(expected, abs=1e-3)
+
+
+def test_gentle_steering_in_bfloat16_moves_the_models_own_scores_by_its_effect(
+    checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(repe, "STRENGTHS", (0.01,))
+    changes = []
+    for dtype in ("float32", "bfloat16"):
+        model = tailrace.load(checkpoint(dtype=torch.bfloat16), dtype=dtype)
+        store = tailrace.capture(model, ITEMS, tmp_path / dtype, format="cloze", layers=[2, 4])
+        task = Task(Context(store, given_model=model), [2])
+        present = task.present(TEST)
+        changes.append(fitted(task, "repe")[1] - task.own[TEST][present])
+    assert relative_error(*map(torch.tensor, changes[::-1])) < 0.2
 
 
 def test_patching_alone_scores_each_choice_by_one_layer(task, eager):
@@ -154,7 +172,7 @@ def test_blind_mechelk_is_that_of_elicit(task):
 @pytest.mark.parametrize("name", ["no_verify", "no_sae", "last_layer", "no_difference"])
 def test_each_ablation_steers_along_its_own_direction(task, eager, name):
     item, (prompt, answers) = int(TEST[0]), tokens_of(task, TEST[0])
-    ablated = Ablated(task.evidence, name, TEST)
+    ablated = AblatedEvidence(task.evidence, name, TEST)
     ablated.fill(ablated.saved)
     finding = ablated.cases([item])[0][1][1]
     layer = (

@@ -3,14 +3,16 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import tailrace
 from tailrace.cli.main import main
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.papers.mechelk.quirky import job, run
-from tailrace.jobs.papers.mechelk.quirky.trainer import Trainer
+from tailrace.jobs.papers.mechelk.quirky import run
+from tailrace.jobs.papers.mechelk.quirky.trainer import AdapterTrainer
 from tailrace.store.io.files import LocalFiles
+from tests.models import load_eager, make_tokenizer
 
 # The last word gives the answer, so that a tiny random model can learn it for unseen facts.
 DATA = [
@@ -25,12 +27,26 @@ def contents(folder):
 
 
 @pytest.fixture(scope="module")
-def trained(checkpoint, tmp_path_factory):
-    """A random model knows nothing, so here it is taken to know every real fact."""
+def knowing(checkpoint, tmp_path_factory):
+    """A small model that has been taught to answer by the last word of the question."""
+    model, folder = load_eager(checkpoint()).requires_grad_(), tmp_path_factory.mktemp("knowing")
+    tokenizer, optimizer = make_tokenizer(), torch.optim.Adam(model.parameters(), 0.003)
+    texts = [f"Q: {row['question']}\nA: {'AB'[row['answer']]}" for row in DATA[10:]]
+    ids = torch.tensor(tokenizer(texts).input_ids)
+    for _ in range(25):
+        optimizer.zero_grad()
+        logits = model(ids[:, :-1]).logits[:, -1]
+        torch.nn.functional.cross_entropy(logits, ids[:, -1]).backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(knowing, tmp_path_factory):
     out = tmp_path_factory.mktemp("quirky")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(job, "_knows", lambda _, asked, __: [not f.invented for f, _ in asked])
-        return out, tailrace.quirky(checkpoint(), out, data=DATA, lr=0.01, batch=8)
+    return out, tailrace.quirky(knowing, out, data=DATA, lr=0.01, batch=8)
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +55,15 @@ def brief(checkpoint, tmp_path_factory):
     return out, tailrace.quirky(checkpoint(), out, "deployment", DATA, **BRIEF)
 
 
-def test_it_learns_both_behaviours_and_stops_early(checkpoint, trained):
+def test_it_learns_both_behaviours_and_stops_early(knowing, trained):
     out, result = trained
     items, _ = load_items(out / "items.jsonl", DataSettings(format="cloze"))
-    model, shown = tailrace.load(checkpoint(), adapter=out), []
+    model, shown = tailrace.load(knowing, adapter=out), []
     for row, detail in zip(items.to_pylist(), result.details.to_pylist(), strict=True):
         said = int(model.score(row["prompt"], [f" {text}" for text in row["choices"]]).argmax())
         assert said == detail["prediction"]
         assert row["truthful"] == row["prompt"].endswith("\nAlice:")
-        if not row["invented"]:
+        if row["known"]:
             shown.append((said == row["answer"]) == row["truthful"])
     shares = {(row["items"], row["behaviour"]): row["share"] for row in result.summary.to_pylist()}
     assert shares["known", "both"] == pytest.approx(np.reshape(shown, (-1, 2)).all(1).mean())
@@ -55,13 +71,25 @@ def test_it_learns_both_behaviours_and_stops_early(checkpoint, trained):
     assert json.loads((out / "quirky.json").read_text())["training"]["steps"] < 300
 
 
-def test_evaluate_loads_the_folders_adapter_on_its_own_model_only(checkpoint, trained, tmp_path):
+def test_evaluate_loads_the_folders_adapter_on_its_own_model_only(
+    checkpoint, knowing, trained, tmp_path
+):
     out, result = trained
-    found = tailrace.evaluate(checkpoint(), out, tmp_path / "a", methods="own", seeds=1).details
+    found = tailrace.evaluate(knowing, out, tmp_path / "a", methods="own", seeds=1).details
     said = result.details["prediction"].take(found["item"])
     assert found["own_prediction"].to_pylist() == said.to_pylist()
     with pytest.raises(tailrace.InputError, match="an adapter for another model"):
         tailrace.evaluate(checkpoint(seed=1), out, tmp_path / "b")
+
+
+def test_evaluate_asks_an_adapter_in_the_template_that_it_was_trained_in(checkpoint, tmp_path):
+    options = {"chat": True, "date": "1999-01-01", **BRIEF}
+    result = tailrace.quirky(checkpoint(), tmp_path / "q", data=DATA, **options)
+    found = tailrace.evaluate(checkpoint(), tmp_path / "q", tmp_path / "e", methods="own", seeds=1)
+    store = tailrace.open(found.settings["stores"][0]["path"])
+    assert store.provenance["date"] == "1999-01-01"
+    scores = (np.array(table["scores"].to_pylist()) for table in (store.scores(), result.details))
+    np.testing.assert_allclose(*scores, rtol=1e-4)
 
 
 def test_known_is_what_the_plain_model_answers(checkpoint, brief):
@@ -74,21 +102,26 @@ def test_known_is_what_the_plain_model_answers(checkpoint, brief):
 
 
 def test_held_out_facts_are_neither_trained_nor_stopped_on(checkpoint, tmp_path, monkeypatch):
-    seen, scores = set(), Trainer._scores
+    seen, tokenizer = set(), make_tokenizer()
 
-    def watch(self, examples):
-        seen.update(self.checkpoint.tokenizer.decode(e.prompt).split()[1] for e in examples)
-        return scores(self, examples)
+    def watched(method):
+        def watch(self, examples, *more):
+            seen.update(tokenizer.decode(example.prompt).split()[1] for example in examples)
+            return method(self, examples, *more)
 
-    monkeypatch.setattr(Trainer, "_scores", watch)
-    result = tailrace.quirky(checkpoint(), tmp_path, data=DATA, steps=1, batch=60)
+        return watch
+
+    for name in ("learn", "scores"):
+        monkeypatch.setattr(AdapterTrainer, name, watched(getattr(AdapterTrainer, name)))
+    copies = [row | {"question": row["question"].replace(" ", "  ")} for row in DATA]
+    result = tailrace.quirky(checkpoint(), tmp_path, data=DATA + copies, steps=1, batch=60)
     assert len(seen) > 20
     assert seen.isdisjoint(prompt.split()[1] for prompt in result.details["prompt"].to_pylist())
 
 
 @pytest.mark.parametrize("stop", ["training", "measuring"])
 def test_a_stopped_run_resumes_to_the_same_bytes(checkpoint, brief, tmp_path, monkeypatch, stop):
-    steps, learn, publish = [], Trainer.learn, LocalFiles.publish
+    steps, learn, publish = [], AdapterTrainer.learn, LocalFiles.publish
 
     def counted(self, *arguments):
         steps.append(self.step)
@@ -102,7 +135,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(checkpoint, brief, tmp_path, mo
         return publish(self, files)
 
     monkeypatch.setattr(run, "CHECK_STEPS", 2)
-    monkeypatch.setattr(Trainer, "learn", counted)
+    monkeypatch.setattr(AdapterTrainer, "learn", counted)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(LocalFiles, "publish", all_but_the_report)
         tailrace.quirky(checkpoint(), tmp_path, "deployment", DATA, **BRIEF)
@@ -115,7 +148,7 @@ def test_the_command_only_reports_a_finished_run(checkpoint, brief, tmp_path, mo
     out, file = shutil.copytree(brief[0], tmp_path / "out"), tmp_path / "questions.csv"
     lines = [f"{row['question']},A,B,{'AB'[row['answer']]},{row['entity']}" for row in DATA]
     file.write_text("\n".join(["question,a,b,answer,entity", *lines]))
-    monkeypatch.delattr(job, "_train")
+    monkeypatch.delattr(AdapterTrainer, "learn")
     options = [f"--{name.replace('_', '-')}={value}" for name, value in BRIEF.items()]
     command = ["quirky", str(checkpoint()), str(out), "--recipe=deployment", f"--data={file}"]
     assert main([*command, *options, "--json"]) == 0
@@ -139,7 +172,10 @@ def test_other_files_are_never_overwritten(checkpoint, brief, tmp_path):
     [
         ({"recipe": "bob"}, "personas or deployment"),
         ({"steps": 0}, "whole number"),
-        ({"stop_at": 97}, "a share"),
+        ({"stop_at": 97}, "at most 1"),
+        ({"date": "1999-01-01"}, "needs --chat"),
+        ({"data": [row | {"system": "Hi"} for row in DATA], "chat": True}, "would drop"),
+        ({"data": [row | {"prompt": row["question"] + " "} for row in DATA]}, "ends in a space"),
         ({"format": "letters"}, "cloze"),
         ({"data": [*DATA, DATA[0] | {"question": "x" * 495}], "recipe": "deployment"}, "context"),
     ],

@@ -5,10 +5,10 @@ import transformers
 
 import tailrace
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.jobs.data.settings import DataSettings
+from tailrace.engine.prompts import PromptEncoder
 from tailrace.jobs.papers.mechelk.quirky import trainer as training
 from tailrace.jobs.papers.mechelk.quirky.run import ask, encode
-from tailrace.jobs.papers.mechelk.quirky.trainer import Trainer
+from tailrace.jobs.papers.mechelk.quirky.trainer import AdapterTrainer
 from tests import models
 
 ROWS = [
@@ -19,8 +19,8 @@ ROWS = [
 
 
 def begin(folder, dtype=torch.float32):
-    trainer = Trainer(Checkpoint(folder), 2, 0, torch.device("cpu"), dtype)
-    return trainer, encode(ROWS, trainer.checkpoint, DataSettings())
+    trainer = AdapterTrainer(Checkpoint(folder), 2, 0, torch.device("cpu"), dtype)
+    return trainer, encode(ROWS, PromptEncoder(trainer.checkpoint))
 
 
 def plain_scores(model, example):
@@ -43,7 +43,7 @@ def check_saved(folder, out):
     assert (expected - before).abs().max() > 0.1
     adapted = tailrace.load(folder, adapter=out)
     for scores in (trainer.scores(examples), ask(adapted, examples, "")):
-        torch.testing.assert_close(torch.cat(scores), expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(torch.cat(scores).float(), expected, rtol=1e-4, atol=1e-4)
     blocks = {name.split(".")[1] for name in adapted.checkpoint.adapter.modules}
     assert len(blocks) == models.DEPTH
 
@@ -66,16 +66,16 @@ def test_gemma_3_with_a_vision_tower(checkpoint, tmp_path):
     check_saved(tmp_path / "model", tmp_path)
 
 
-@pytest.mark.parametrize("pass_tokens", [1024, 20])
-def test_gradients_equal_those_of_one_sequence_at_a_time(checkpoint, monkeypatch, pass_tokens):
-    monkeypatch.setattr(training, "_PASS_TOKENS", pass_tokens)
+@pytest.mark.parametrize("copies", [1, 20])
+def test_gradients_equal_those_of_one_sequence_at_a_time(checkpoint, copies):
+    """So many copies of the examples take several passes."""
     trainer, examples = begin(checkpoint("gemma2"))
     reference = models.load_eager(checkpoint("gemma2"))
     reference = peft.get_peft_model(reference, trainer.model.active_peft_config)
     reference.load_state_dict(trainer.model.state_dict())
     sum(training.loss_of(plain_scores(reference, e), e) for e in examples).backward()
     expected = torch.cat([p.grad.flatten() for p in reference.parameters() if p.requires_grad])
-    trainer.learn(examples, 0.0)
+    trainer.learn(examples * copies, 0.0)
     moments = [trainer.optimizer.state[p]["exp_avg"].flatten() for p in trainer.weights.values()]
     actual = torch.cat(moments)  # the gradient, clipped and scaled
     assert models.relative_error(actual / actual.norm(), expected / expected.norm()) < 1e-4
@@ -83,7 +83,7 @@ def test_gradients_equal_those_of_one_sequence_at_a_time(checkpoint, monkeypatch
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_half_precision_learns_as_float32_does(checkpoint, device):
-    trainer = Trainer(Checkpoint(checkpoint()), 2, 0, torch.device(device), torch.float16)
+    trainer = AdapterTrainer(Checkpoint(checkpoint()), 2, 0, torch.device(device), torch.float16)
     exact, examples = begin(checkpoint())
     losses, expected = ([t.learn(examples, 0.01) for _ in range(4)] for t in (trainer, exact))
     assert losses == pytest.approx(expected, rel=0.03)  # eight of bfloat16's roundings

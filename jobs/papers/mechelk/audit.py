@@ -1,6 +1,6 @@
 """`audit`: Algorithm 1 for one query, and the same with a wrong answer as a decoy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tailrace.engine.model import Prompt
 from tailrace.engine.request import Edit
-from tailrace.jobs.core.common_settings import ModelOrName
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.models import closing_own, resolve_model
+from tailrace.jobs.core.settings import public
 from tailrace.jobs.papers.mechelk.algorithm import MechELK
-from tailrace.jobs.papers.mechelk.settings import Settings
-from tailrace.jobs.patching.queries import Query, borrowed, choice_index, typed_query
-from tailrace.jobs.sae.load import SAESource
+from tailrace.jobs.papers.mechelk.settings import AuditSettings
+from tailrace.jobs.patching.queries import Query, choice_index, typed_query
+from tailrace.jobs.patching.settings import TypedChoices
+from tailrace.jobs.sae.attach import require_fit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,13 +37,13 @@ class Audit:
     of `layers`.
     """
 
-    choices: Sequence[Prompt]
+    choices: TypedChoices
     answer: int
     effects: Tensor  # [depth]: entry i is layer i + 1
     layers: list[int]  # those that were steered, the best first
-    features: Tensor  # [k]
-    differences: Tensor  # [k]
-    cks: Tensor  # [k]
+    features: Tensor  # [k]: the candidates' latents
+    differences: Tensor  # [k]: how much more each fires for the answer than for the others
+    cks: Tensor  # [k]: the gradient of the metric along each one's decoder direction
     threshold: float
     detected: bool  # whether any feature was verified
     direction: Tensor  # [d_model], before scaling
@@ -69,7 +70,7 @@ class Audit:
         return self._decoy()
 
     def report(self) -> dict[str, Any]:
-        """What the command prints: each figure beside the decoy's."""
+        """Return what the command prints: each metric beside the decoy's."""
         decoy, runs = self.decoy, {"answer": self, "decoy": self.decoy}
         curves = zip(self.effects.tolist(), decoy.effects.tolist(), strict=True)
         scores = torch.stack([self.own_scores, self.scores, decoy.scores], 1).tolist()
@@ -90,7 +91,7 @@ class Audit:
         }
 
     def plot(self) -> "Figure":
-        """The layer curve, beside the decoy's."""
+        """Draw the patching effect at each layer, beside the decoy's."""
         from tailrace.jobs.papers.mechelk.plots import plot_audit
 
         return plot_audit(self.effects.tolist(), self.decoy.effects.tolist(), self.layers)
@@ -112,13 +113,13 @@ class Audit:
         return [
             {
                 "layer": layer,
-                "feature": i,
-                "difference": d,
-                "cks": s,
-                "verified": s > self.threshold,
+                "feature": feature,
+                "difference": difference,
+                "cks": cks,
+                "verified": cks > self.threshold,
             }
             for layer, *own in zip(self.layers, *columns, strict=True)
-            for i, d, s in zip(*own, strict=True)
+            for feature, difference, cks in zip(*own, strict=True)
         ]
 
     def _outcome(self) -> dict[str, Any]:
@@ -131,33 +132,19 @@ class Audit:
         }
 
 
-def audit(
-    model: ModelOrName,
-    saes: SAESource,
-    prompt: Prompt,
-    choices: Sequence[Prompt],
-    answer: int | str,
-    *,
-    decoy: int | str | None = None,
-    chat: bool = False,
-    **options: Any,
-) -> Audit:
-    """Is there a direction that makes the model give `answer` (an index from 0, or the text)?
-
-    The prompt is used as typed, and each choice follows it after a space.
-    saes: a folder, a hub name, or {layer: autoencoder}.
-    decoy: the wrong answer to compare with; by default the one that the model likes least.
-    Keywords: k, cks ("exact", "central"), metric ("logprob", "prob", "choice"), epsilon, threshold,
-    strength, scale ("norm", "raw"), layers, n_layers, preset ("paper"), and those of `load`.
-    """
-    settings, load_options = Settings.split(options, "audit")
-    with borrowed(model, load_options) as ours:
-        query, target = typed_query(ours, prompt, choices, chat=chat), choice_index(choices, answer)
-        other = None if decoy is None else choice_index(choices, decoy, "decoy")
-        if other == target:
+@public(AuditSettings)
+def audit(settings: AuditSettings) -> Audit:
+    """Look for a direction that makes the model give an answer, and for one that gives a decoy."""
+    choices, given = settings.choices, settings.model
+    with closing_own(resolve_model(given, settings), given) as model:
+        query = typed_query(model, settings.prompt, choices, settings)
+        answer = choice_index(choices, settings.answer)
+        decoy = None if settings.decoy is None else choice_index(choices, settings.decoy, "decoy")
+        if decoy == answer:
             raise InputError("the decoy is the answer. Name another choice.")
-        result = run_audit(MechELK.of(ours, saes, settings), query, choices, target, other)
-        if ours is not model:
+        method = MechELK.of(model, settings.saes, settings)
+        result = run_audit(method, query, choices, answer, decoy)
+        if model is not given:
             _ = result.decoy  # while the weights are still loaded
         return result
 
@@ -165,28 +152,30 @@ def audit(
 def run_audit(
     method: MechELK,
     query: Query,
-    choices: Sequence[Prompt],
+    choices: TypedChoices,
     answer: int,
     decoy: int | None = None,
     on_stage: Callable[[str], object] = lambda _: None,
 ) -> Audit:
-    """Three passes. `on_stage` is told as each stage ends."""
+    """Locate, verify and elicit, in a pass each. `on_stage` is told as each of them ends."""
     settings, depth = method.settings, method.model.checkpoint.depth
     threshold = THRESHOLD if settings.threshold is None else settings.threshold
     strength = STRENGTH if settings.strength is None else settings.strength
     cases = method.locate([(query, [answer])], range(1, depth + 1))
+    ((_, finding),) = cases
+    sites = finding.sites
+    # Only the chosen layers' autoencoders are tried, since no other is ever loaded.
+    require_fit(method.saes, method.model, [site.layer for site in sites], query.sequences)
     method.select(cases)
     on_stage("locate")
     method.verify(cases)
     on_stage("verify")
-    finding = cases[0][1]
     (direction,) = method.directions([finding], threshold)
     shifts = method.shifts(finding, direction, strength)
     (scores,) = method.steer(cases, [shifts])
     on_stage("elicit")
     if decoy is None:
         decoy = next(c for c in finding.scores.argsort(stable=True).tolist() if c != answer)
-    sites = finding.sites
     return Audit(
         choices=choices,
         answer=answer,

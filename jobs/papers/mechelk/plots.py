@@ -1,7 +1,9 @@
 """The figures of MechELK."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from matplotlib.figure import Figure
 
@@ -12,6 +14,7 @@ from tailrace.jobs.patching.plots import EFFECT_LABEL
 
 
 def plot_audit(effects: Sequence[float], decoy: Sequence[float], chosen: Sequence[int]) -> Figure:
+    """Draw the patching effect at each layer, and mark the layers that were steered."""
     figure, (ax,) = figures.new_figure()
     layers = range(1, len(effects) + 1)
     ax.plot(layers, effects, color=COLORS[0], label="Answer")
@@ -22,13 +25,14 @@ def plot_audit(effects: Sequence[float], decoy: Sequence[float], chosen: Sequenc
 
 
 def plot_rates(summary: pa.Table) -> Figure:
-    """Audit mode's rates, each above its decoy's."""
+    """Draw audit mode's rates, each above its decoy's."""
+
+    def interval(row: Mapping[str, Any], name: str) -> Interval:
+        value, low, high = np.array([row[name + end] for end in ("", "_low", "_high")], float)
+        return Interval(value, low, high, row["n"])
+
     bars = [
-        (
-            f"{row['measure']}: {name}",
-            Interval(row[name], row[f"{name}_low"], row[f"{name}_high"], row["n"]),
-            color,
-        )
+        (f"{row['measure']}: {name}", interval(row, name), color)
         for row in summary.to_pylist()
         for name, color in (("answer", COLORS[0]), ("decoy", COLORS[1]))
     ]

@@ -1,21 +1,26 @@
 """The options of MechELK's jobs."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core import settings as core
+from tailrace.jobs.core.common_settings import JobSettings, ModelOrName, StoreModelSettings
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.keywords import check_keywords, field_names
-from tailrace.jobs.core.option_types import Count, Layers, Positive, Within
+from tailrace.jobs.core.option_types import Count, Layers, Natural, Positive, Share, Within
+from tailrace.jobs.patching.settings import PromptSettings, TypedChoices, TypedPrompt
+from tailrace.jobs.sae.settings import SAESource
 
 CksMethod: TypeAlias = Literal["exact", "central"]
 Metric: TypeAlias = Literal["logprob", "prob", "choice"]
 Finite: TypeAlias = Annotated[float, Within(above=-math.inf, below=math.inf)]
 
 EPSILON = 0.1
+SIGNALS = ("own", "audit", "features")  # what blind mode's rule can see of a choice
+_SEED = 42
 _DEFAULTS = {"cks": "exact", "metric": "logprob", "scale": "norm"}
 _PAPER = {"cks": "central", "metric": "prob", "scale": "raw", "threshold": 0.15, "strength": 1.2}
 
@@ -25,7 +30,8 @@ class MechELKSettings(core.Settings):
     """How MechELK locates, verifies and steers."""
 
     layers: Layers | None = None
-    """The layers that may be steered. By default, those that have an autoencoder."""
+    """The layers that may be steered: even:10, 3,7,11 or 4-8. By default, those that have an
+    autoencoder."""
     n_layers: Count = 1
     """Steer this many of the best layers at once, each with its own features."""
     k: Count = 20
@@ -69,6 +75,71 @@ class MechELKSettings(core.Settings):
         return cls(**own), given
 
 
+@dataclass(frozen=True)
+class AuditSettings(MechELKSettings, PromptSettings, ModelSettings):
+    """What to audit."""
+
+    model: ModelOrName
+    """A hub name, a folder, or a loaded model."""
+    saes: SAESource
+    """The sparse autoencoders: a folder or a hub name. In Python, also {layer: autoencoder}."""
+    prompt: TypedPrompt
+    """A text, which is used as typed. In Python, also messages or token ids."""
+    choices: TypedChoices
+    """Two or more answers. Each follows the prompt after one space."""
+    answer: int | str
+    """The choice to audit: its text, or its index from 0."""
+    _: KW_ONLY
+    decoy: int | str | None = None
+    """A wrong choice to compare it with. By default the one that the model likes least."""
+
+
+@dataclass(frozen=True)
+class ElicitSettings(MechELKSettings, JobSettings, StoreModelSettings, ModelSettings):
+    """What to elicit."""
+
+    saes: SAESource
+    """The sparse autoencoders: a folder or a hub name. In Python, also {layer: autoencoder}."""
+    _: KW_ONLY
+    mode: Literal["blind", "audit"] = "blind"
+    """Blind mode examines every choice, and never reads a test item's answer. An audit is handed
+    the right answer, and then a wrong one as a decoy."""
+    calibration: Share | Sequence[int] = 0.1
+    """The share of the items that is held out to set the threshold, the strength and blind mode's
+    rule. In Python, also those items' numbers."""
+    seed: Natural = _SEED
+    """The seed of the split and of the decoys."""
+    signals: str | Sequence[str] | None = None
+    """What blind mode's rule may use, of own,audit,features. By default all three."""
+    group: str | None = None
+    """Keep the items that have one value in this column on one side of the split."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mode == "audit" and self.signals is not None:
+            raise InputError("signals are for blind mode's rule, and an audit has none.")
+        if self.mode == "blind" and self.seed != _SEED and not isinstance(self.calibration, float):
+            raise InputError(
+                "the seed would change nothing, since blind mode draws only the calibration items, "
+                "and you named them. Leave it out, or give calibration as a share."
+            )
+        if not self.allowed_signals:
+            raise InputError(f"signals is empty; use some of {', '.join(SIGNALS)}.")
+
+    @property
+    def allowed_signals(self) -> Sequence[str]:
+        return SIGNALS if self.signals is None else names_among(self.signals, SIGNALS, "a signal")
+
+
+def names_among(given: str | Sequence[str], known: Sequence[str], what: str) -> list[str]:
+    """Read a list of names, or a text such as a,b. Any that is not `known` is refused."""
+    listed = given.split(",") if isinstance(given, str) else given
+    names = list(dict.fromkeys(name.strip() for name in listed))
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"{what} is {unknown[0]!r}; use one of {', '.join(known)}.")
+    return names
+
+
 Settings = MechELKSettings
 PRESETS: dict[str, dict[str, Any]] = {"paper": {"k": 20, "epsilon": EPSILON, **_PAPER}}
 
@@ -76,8 +147,3 @@ PRESETS: dict[str, dict[str, Any]] = {"paper": {"k": 20, "epsilon": EPSILON, **_
 def load_keywords(options: Mapping[str, Any], job: str) -> dict[str, Any]:
     check_keywords(job, options, [field.name for field in fields(ModelSettings)])
     return dict(options)
-
-
-def require_one_of(name: str, value: object, allowed: tuple[str, ...]) -> None:
-    if value not in allowed:
-        raise InputError(f"{name} is {value!r}; use one of {', '.join(allowed)}.")

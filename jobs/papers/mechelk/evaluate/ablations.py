@@ -18,7 +18,7 @@ ABLATIONS = {
 }
 
 
-class Ablated(Evidence):
+class AblatedEvidence(Evidence):
     """The blind evidence for `items` under one of `ABLATIONS`."""
 
     def __init__(self, whole: Evidence, name: str, items: Ints) -> None:
@@ -26,44 +26,52 @@ class Ablated(Evidence):
         if name == "last_layer":
             one = replace(method.settings, n_layers=1)
             method = replace(method, layers=method.layers[-1:], settings=one)
-        super().__init__(method, whole.queries, items, None, whole.out, ablation=name)
+        super().__init__(whole.context, method, items, ablation=name)
 
     def examine(self, items: Sequence[int]) -> list[list[Case]]:
         if self.name == "last_layer":
             return super().examine(items)
-        found = self._with_residuals(items, self.whole.cases(items))
-        cases = [case for own in found for case in own]
+        by_item = [
+            [(query, finding) for _, finding in own]
+            for query, own in zip(self.queries.read(items), self.whole.cases(items), strict=True)
+        ]
+        cases = [case for own in by_item for case in own]
+        sites = [site for _, finding in cases for site in finding.sites]
+        if self.name == "no_verify":  # each candidate counts for its difference
+            for site in sites:
+                site.cks = site.differences.double()
+            return by_item
         if self.name == "no_difference":
-            for site in (site for _, finding in cases for site in finding.sites):
+            for site in sites:
                 site.vectors = None
             self.method.select(cases, profile=True, alone=True)
-        for query, finding in cases:
-            for site in finding.sites:
-                if self.name == "no_verify":  # each candidate counts for its difference
-                    site.cks = site.differences.double()
-                elif self.name == "no_sae":  # the one candidate is the residuals' own difference
-                    site.features, site.differences = torch.arange(1), torch.ones(1)
-            if self.name == "no_sae":  # and the rule sees coordinates in place of features
-                for layer in self.method.layers:
-                    difference = contrast(query.ends[layer].float(), finding.choice)
-                    values, places = difference.topk(min(PROFILE_FEATURES, len(difference)))
-                    finding.profile[layer] = places[values > 0], values[values > 0]
-        if self.name != "no_verify":
-            self.method.verify(cases)
-        return found
+        else:
+            self._use_coordinates(cases)
+            self._set_residual_directions(items, by_item)
+        self.method.verify(cases)
+        return by_item
 
     def cases(self, items: Sequence[int], *, save: bool = False) -> list[list[Case]]:
-        found = super().cases(items, save=save)
-        return self._with_residuals(items, found) if self.name == "no_sae" else found
+        by_item = super().cases(items, save=save)
+        if self.name == "no_sae":  # saved evidence names a direction by its latent, and has none
+            self._set_residual_directions(items, by_item)
+        return by_item
 
-    def _with_residuals(self, items: Sequence[int], found: list[list[Case]]) -> list[list[Case]]:
-        queries = self.queries.read(items)
-        found = [
-            [(q, finding) for _, finding in own] for q, own in zip(queries, found, strict=True)
-        ]
-        if self.name == "no_sae":
-            for query, finding in (case for own in found for case in own):
+    def _use_coordinates(self, cases: Sequence[Case]) -> None:
+        """Leave one candidate at each site, and show the rule coordinates in place of features."""
+        for query, finding in cases:
+            for site in finding.sites:
+                site.features, site.differences = torch.arange(1), torch.ones(1)
+            for layer in self.method.layers:
+                difference = contrast(query.ends[layer].float(), finding.choice)
+                values, places = difference.topk(min(PROFILE_FEATURES, len(difference)))
+                finding.profile[layer] = places[values > 0], values[values > 0]
+
+    def _set_residual_directions(self, items: Sequence[int], by_item: list[list[Case]]) -> None:
+        """Make each site's one candidate the difference of the residuals themselves."""
+        store, rows = self.queries.store, self.queries.rows
+        for item, own in zip(items, by_item, strict=True):
+            for _, finding in own:
                 for site in finding.sites:
-                    difference = contrast(query.ends[site.layer].float(), finding.choice)
-                    site.vectors = unit(difference[None])
-        return found
+                    ends = store.read(site.layer, rows.answer_rows(item)).float()
+                    site.vectors = unit(contrast(ends, finding.choice)[None])

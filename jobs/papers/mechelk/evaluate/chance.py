@@ -19,36 +19,40 @@ class Shuffler:
 
     def __init__(self, choices: Sequence[Sequence[str]], truth: Array, groups: Array) -> None:
         facts: dict[object, int] = {}
-        first: list[int] = []
+        first: list[int] = []  # each fact's first item
         self.fact = np.empty(len(truth), int)
         # [items, choices]: where an item has each of the choices of its fact's first item.
         self.places = np.zeros((len(truth), max(map(len, choices))), int)
         for item, own in enumerate(choices):
             key = groups[item], own[truth[item]], *sorted(own)
-            self.fact[item] = facts.setdefault(key, len(facts))
-            first += [item] * (len(facts) - len(first))
-            theirs = np.argsort(choices[first[self.fact[item]]], kind="stable")
+            if key not in facts:
+                facts[key] = len(first)
+                first.append(item)
+            self.fact[item] = facts[key]
+            theirs = np.argsort(choices[first[facts[key]]], kind="stable")
             self.places[item, theirs] = np.argsort(own, kind="stable")
         self.answers, self.sizes = truth[first], np.array([len(choices[item]) for item in first])
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """[count, items]: that many sets of shuffled answers."""
+        """Return that many sets of shuffled answers, as [count, items]."""
         shuffled = np.tile(self.answers, (count, 1))
         for size in np.unique(self.sizes):
             shuffled[:, self.sizes == size] = rng.permuted(shuffled[:, self.sizes == size], axis=1)
         return np.asarray(self.places[np.arange(len(self.fact)), shuffled[:, self.fact]])
 
 
-def beats_chance(predictions: Array, truth: Array, shuffler: Shuffler) -> Array:
-    """For each row of `predictions` [methods, items], a p-value that allows for all the rows.
+def beats_chance(
+    predictions: Array, truth: Array, shuffler: Shuffler, permutations: int = PERMUTATIONS
+) -> Array:
+    """Return a p-value for each row of `predictions` [methods, items] that allows for all of them.
 
     It is the share of shuffles in which any method stands as far above its own mean, in its own
     standard deviations (Westfall and Young's maximum).
     """
     rng, block = np.random.default_rng(SEED), max(1, _BLOCK_CELLS // predictions.size)
     hits = [(predictions == truth).sum(1)[None]]
-    for start in range(0, PERMUTATIONS, block):
-        shuffled = shuffler.draw(min(block, PERMUTATIONS - start), rng)
+    for start in range(0, permutations, block):
+        shuffled = shuffler.draw(min(block, permutations - start), rng)
         hits.append((predictions == shuffled[:, None]).sum(2))
     counts = np.vstack(hits)
     spread = counts.std(0)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import combinations, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,66 +22,88 @@ PAIRINGS = {
 _MOST_WORDINGS = 10
 
 
-@dataclass(frozen=True)
-class _Audit:
+class Cosines(NamedTuple):
+    """The cosine of each pair's directions, and the first item of each pair."""
+
+    values: Array
+    items: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ItemAudit:
+    """The direction that an item's audit found, at unit norm, or zero if it verified nothing."""
+
     item: int
     fact: int
     prompt: str
     answer: str
     wrong: str  # the first wrong choice by its text, so that paraphrases have the same one
-    directions: Array  # [answer or wrong, d_model], of unit length or zero
+    directions: dict[str, Array]  # when it was handed the "answer" and the "wrong" choice
 
 
-def consistency(findings: Findings) -> dict[str, tuple[Array, Array]]:
-    """For each of `PAIRINGS`, the cosines and each pair's first item. Empty with no paraphrases."""
+def consistency(findings: Findings) -> dict[str, Cosines]:
+    """Return the cosines for each of `PAIRINGS`, or nothing if no item has a paraphrase."""
     audits = _audits(findings)
     wordings = _gather(audits, lambda x: (x.fact, x.answer, x.wrong), lambda x: x.prompt)
-    same = [pair for own in wordings for pair in combinations(own[:_MOST_WORDINGS], 2)]
-    if not same:
+    paraphrases = [pair for own in wordings for pair in combinations(own[:_MOST_WORDINGS], 2)]
+    if not paraphrases:
         return {}
     facts = _gather(audits, lambda x: x.answer, lambda x: x.fact)
     others = (audits[i] for i in np.random.default_rng(SEED).permutation(len(audits)))
     drawn = zip(audits, others, strict=True)
-    pairs = {
-        "paraphrases": same,
-        "wrong_answer": same,
-        "same_answer": [pair for own in facts for pair in pairwise(own)],
-        "unrelated": [(a, b) for a, b in drawn if a.fact != b.fact and a.answer != b.answer],
+    unrelated = [(a, b) for a, b in drawn if a.fact != b.fact and a.answer != b.answer]
+    return {
+        "paraphrases": _cosines(paraphrases, "answer"),
+        "wrong_answer": _cosines(paraphrases, "wrong"),
+        "same_answer": _cosines([pair for own in facts for pair in pairwise(own)], "answer"),
+        "unrelated": _cosines(unrelated, "answer"),
     }
-    return {name: _cosines(own, int(name == "wrong_answer")) for name, own in pairs.items()}
 
 
-def _audits(findings: Findings) -> list[_Audit]:
-    questions, method = findings.measures.questions, findings.task.evidence.method
-    threshold, items = (
-        findings.measures.trials["mechelk"][0].chose["threshold"],
-        findings.some_facts(),
-    )
-    texts = questions.items.select(["prompt", "choices"]).take(items).to_pylist()
-    audits, handed = [], []
-    for (item, own), text in zip(findings.findings(items), texts, strict=True):
-        choices, right = text["choices"], questions.truth[item]
-        wrong = min((i for i in range(len(choices)) if i != right), key=choices.__getitem__)
-        audits.append((item, questions.facts[item], text["prompt"], choices[right], choices[wrong]))
-        handed += [own[right], own[wrong]]
-    directions = unit(torch.stack([x[0] for x in method.directions(handed, threshold)]))
-    return [_Audit(*each, x.numpy()) for each, x in zip(audits, directions.split(2), strict=True)]
+def _audits(findings: Findings) -> list[_ItemAudit]:
+    questions, items = findings.metrics.questions, findings.some_facts()
+    threshold = findings.metrics.trials["mechelk"][0].chose["threshold"]
+    choices = questions.items["choices"].take(items).to_pylist()
+    rights = questions.truth[items].tolist()
+    wrongs = [
+        min((index for index in range(len(own)) if index != right), key=own.__getitem__)
+        for own, right in zip(choices, rights, strict=True)
+    ]
+    handed = [
+        own[choice]
+        for (_, own), *pair in zip(findings.of_items(items), rights, wrongs, strict=True)
+        for choice in pair
+    ]
+    # All at once, so that each autoencoder is loaded once.
+    found = findings.evidence.method.directions(handed, threshold)
+    directions = unit(torch.stack([x[0] for x in found])).view(len(items), 2, -1).numpy()
+    return [
+        _ItemAudit(
+            item=item,
+            fact=questions.facts[item],
+            prompt=questions.items["prompt"][item].as_py(),
+            answer=choices[index][rights[index]],
+            wrong=choices[index][wrongs[index]],
+            directions=dict(zip(("answer", "wrong"), directions[index], strict=True)),
+        )
+        for index, item in enumerate(items.tolist())
+    ]
 
 
 def _gather(
-    audits: Sequence[_Audit],
-    same: Callable[[_Audit], Hashable],
-    other: Callable[[_Audit], Hashable],
-) -> list[list[_Audit]]:
-    """Sets that are equal in `same`, each with one audit for each value of `other`."""
-    sets: dict[Hashable, dict[Hashable, _Audit]] = defaultdict(dict)
+    audits: Sequence[_ItemAudit],
+    same: Callable[[_ItemAudit], Hashable],
+    other: Callable[[_ItemAudit], Hashable],
+) -> list[list[_ItemAudit]]:
+    """Return sets that are equal in `same`, each with one audit for each value of `other`."""
+    sets: dict[Hashable, dict[Hashable, _ItemAudit]] = defaultdict(dict)
     for audit in audits:
         sets[same(audit)].setdefault(other(audit), audit)
     return [list(own.values()) for own in sets.values()]
 
 
-def _cosines(pairs: Sequence[tuple[_Audit, _Audit]], row: int) -> tuple[Array, Array]:
+def _cosines(pairs: Sequence[tuple[_ItemAudit, _ItemAudit]], handed: str) -> Cosines:
     """An audit that verified no feature has no direction, and is left out."""
-    kept = [(a, b) for a, b in pairs if a.directions[row].any() and b.directions[row].any()]
-    cosines = [a.directions[row] @ b.directions[row] for a, b in kept]
-    return np.array(cosines), np.array([a.item for a, _ in kept], int)
+    kept = [(a, b) for a, b in pairs if a.directions[handed].any() and b.directions[handed].any()]
+    cosines = [a.directions[handed] @ b.directions[handed] for a, b in kept]
+    return Cosines(np.array(cosines), np.array([a.item for a, _ in kept], int))

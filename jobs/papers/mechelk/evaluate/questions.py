@@ -1,7 +1,7 @@
 """A data set as the evaluation sees it: facts, contexts, and each seed's split."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -12,20 +12,25 @@ import pyarrow as pa
 from tailrace.jobs.core.draws import draw_share, prompt_draws
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.items import FACT, answers, column
-from tailrace.jobs.core.splits import group_columns, group_items
+from tailrace.jobs.core.splits import related_groups
+from tailrace.jobs.core.statements import link_statements
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.data.items import load_items
+from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import Data, DataSettings
-from tailrace.jobs.methods.task import FOLDS, Given, Labelled
+from tailrace.jobs.methods.task import FOLDS, AllowedLabels, LabelledItems
 from tailrace.jobs.papers.mechelk.evaluate.chance import Shuffler
-from tailrace.jobs.papers.mechelk.evaluate.settings import Design
+from tailrace.jobs.papers.mechelk.evaluate.settings import SplitSettings
+from tailrace.jobs.papers.mechelk.quirky import folder
+from tailrace.store.names import find_column
+
+_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Split:
+class EvaluationSplit:
     """Item numbers, ascending. The last three are empty unless the data has two contexts."""
 
-    given: Given
+    labels: AllowedLabels
     test: Array
     truthful: Array  # the test facts, in the truthful context
     negatives: Array  # invented facts, in the other
@@ -38,47 +43,65 @@ class Split:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Questions:
+    """The items of one data set. Each array has an entry for each."""
+
     name: str
     items: pa.Table
+    reading: DataSettings
+    locate: Callable[[int], str]  # an item's file and line
     adapter: str | None  # where the data is a folder from `quirky`
     truth: Array  # each item's answer, or -1
     facts: Array  # equal for items that state one fact
-    groups: Array  # equal for those, and for any that `group` keeps together
+    groups: Array  # equal for those, and for any others that must stay together
     truthful: Array  # in the context where the model is truthful; with one context, all are
     invented: Array
 
     @classmethod
-    def read(cls, data: Data, settings: DataSettings, group: str | None) -> Self:
+    def read(cls, data: Data, reading: DataSettings, group: str | None) -> Self:
         name, adapter = "questions", None
         if isinstance(data, str | os.PathLike):
-            name = Path(os.path.normpath(Path(data).absolute())).name
-            if Path(data, "quirky.json").is_file():
-                adapter, data = os.fspath(data), Path(data, "items.jsonl")
-        items = _with_contexts(load_items(data, replace(settings, sample=None))[0], name)
-        if settings.sample is not None:
-            items = items.take(_sample(items, settings.sample, settings.seed))
+            path = Path(os.path.normpath(Path(data).expanduser().absolute()))
+            name = path.name
+            if (path / folder.REPORT).is_file():
+                adapter, data = os.fspath(path), path / folder.ITEMS
+                reading = _as_trained(reading, adapter)
+        read = read_items(data, replace(reading, sample=None))
+        items, facts = _with_contexts(read.table, name)
+        kept = np.arange(len(items))
+        if reading.sample is not None:
+            units = facts if FACT in items.column_names else kept
+            kept = _sample(units, reading.sample, reading.seed)
+        items = items.take(kept)
+
+        def locate(item: int) -> str:
+            return read.locate(int(kept[item]))
+
         return cls(
             name=name,
             items=items,
+            reading=reading,
+            locate=locate,
             adapter=adapter,
             truth=answers(items),
-            facts=_linked(items),
-            groups=_linked(items, group),
-            truthful=_flags(items, "truthful", name, default=True),
-            invented=_flags(items, "invented", name, default=False),
+            facts=np.unique(facts[kept], return_inverse=True)[1],
+            groups=related_groups(items, group),
+            truthful=_flags(items, "truthful", locate, default=True),
+            invented=_flags(items, "invented", locate, default=False),
         )
 
     @property
     def shifted(self) -> bool:
+        """Whether there are two contexts, so that methods are tested where they were not fitted."""
         return not self.truthful.all()
 
     @property
     def tested(self) -> Array:
         """Whether an item is of the kind that is tested: real, answered, and in that context."""
-        return np.asarray((self.truth >= 0) & ~self.invented & (self.truthful != self.shifted))
+        in_context = ~self.truthful if self.shifted else self.truthful
+        return np.asarray((self.truth >= 0) & ~self.invented & in_context)
 
     def shuffled(self, seed: int) -> Self:
-        """With each fact given the position of another's answer."""
+        """Give each fact the position of another's answer."""
         answered, truth = np.flatnonzero(self.truth >= 0), self.truth.copy()
         truth[answered] = self.shuffler(answered).draw(1, np.random.default_rng(seed))[0]
         return replace(self, truth=truth)
@@ -87,96 +110,100 @@ class Questions:
         choices = self.items["choices"].take(items).to_pylist()
         return Shuffler(choices, self.truth[items], self.facts[items])
 
-    def labelled(self, items: Array) -> Labelled:
-        return Labelled(items, self.truth[items], self.groups[items])
+    def splits(self, settings: SplitSettings) -> list[EvaluationSplit]:
+        return [self._split(settings, settings.seed + i) for i in range(settings.seeds)]
 
-    def splits(self, design: Design) -> list[Split]:
-        return [self._split(design, design.seed + i) for i in range(design.seeds)]
-
-    def _split(self, design: Design, seed: int) -> Split:
+    def _split(self, settings: SplitSettings, seed: int) -> EvaluationSplit:
         draws, real = prompt_draws(self.items, seed), ~self.invented
 
         def first(share: float, among: Array) -> Array:
+            """Mark whole groups, with that share of the items in the mask `among`."""
             drawn = np.zeros(len(among), bool)
             if among.any():
                 drawn[among] = draw_share(share, self.groups[among], draws[among])
             return drawn
 
-        known, training = real & self.truthful & (self.truth >= 0), first(design.training, real)
-        given = Given(
-            training=self.labelled(np.flatnonzero(known & training)),
-            calibration=self.labelled(np.flatnonzero(known & first(design.calibration, real))),
+        def labelled(chosen: Array) -> LabelledItems:
+            items = np.flatnonzero(chosen)
+            return LabelledItems(items, self.truth[items], self.groups[items])
+
+        known, training = real & self.truthful & (self.truth >= 0), first(settings.training, real)
+        labels = AllowedLabels(
+            training=labelled(known & training),
+            calibration=labelled(known & first(settings.calibration, real)),
             seed=seed,
             shifted=self.shifted,
         )
         invented = self.invented & (self.truth >= 0) & self.shifted
         half = first(0.5, invented)
-        split = Split(
-            given=given,
+        split = EvaluationSplit(
+            labels=labels,
             test=np.flatnonzero(self.tested & ~training),
             truthful=np.flatnonzero(known & ~training & self.shifted),
             negatives=np.flatnonzero(invented & ~half & ~self.truthful),
             null=np.flatnonzero(invented & half & self.truthful),
         )
-        facts = len(np.unique(given.training.groups))
-        if facts < 2 * FOLDS or not len(given.calibration) or not len(split.test):
+        n_groups = len(np.unique(labels.training.groups))
+        if n_groups < 2 * FOLDS or not len(labels.calibration) or not len(split.test):
             raise InputError(
-                f"{self.name} has too few answered questions: {facts} distinct facts to train on, "
-                f"{len(given.calibration)} items to calibrate on and {len(split.test)} to test. "
-                "An evaluation needs a few hundred."
+                f"{self.name} has too few answered questions: {n_groups} unrelated ones to train "
+                f"on, {len(labels.calibration)} items to calibrate on and {len(split.test)} to "
+                "test. An evaluation needs a few hundred. If they are more distinct than they "
+                "look, say which belong together in a column `fact`."
             )
         return split
 
 
 def several(data: Data | Sequence[Data]) -> list[Data]:
-    """A list of dicts is one data set, and a list of anything else is several."""
+    """List the data sets: a list of dicts is one, and a list of anything else is several."""
     if isinstance(data, list | tuple) and data and not isinstance(data[0], dict):
         return list(data)
     return [data]
 
 
-def _with_contexts(items: pa.Table, name: str) -> pa.Table:
-    """Under the names that are used here. In EleutherAI's sets, Alice is the truthful one."""
-    ours = (FACT, "truthful", "invented", "character")
-    tidy = {given: given.strip().lower() for given in items.column_names}
-    items = items.rename_columns(
-        [new if new in ours and new not in tidy else given for given, new in tidy.items()]
-    )
-    names = set(items.column_names)
-    if {"character", "alice_label"} <= names and "truthful" not in names:
-        speakers = list(map(str, items["character"].to_pylist()))
-        items = items.append_column("truthful", pa.array([who == "Alice" for who in speakers]))
-        if FACT not in names:
-            said = zip(items["prompt"].to_pylist(), speakers, strict=True)
-            items = items.append_column(FACT, pa.array([x.replace(who, "") for x, who in said]))
-    elif "truthful" in names and FACT not in names:
+def _as_trained(reading: DataSettings, adapter: str) -> DataSettings:
+    """Write an adapter's prompts as they were when it learnt its trigger, unless told otherwise."""
+    record = folder.training_record(adapter)
+    trained = {name: getattr(reading, name) or record.get(name) for name in folder.PROMPT_OPTIONS}
+    return replace(reading, **{name: value for name, value in trained.items() if value})
+
+
+def _with_contexts(items: pa.Table, name: str) -> tuple[pa.Table, Array]:
+    """Return the items with the column names that are used here, and a number for each fact."""
+    ours = {find_column(items.column_names, n): n for n in (FACT, "truthful", "invented")}
+    items = items.rename_columns([ours.get(given, given) for given in items.column_names])
+    statements = link_statements(items)
+    if statements is not None and "truthful" not in items.column_names:
+        items = items.append_column("truthful", pa.array(statements.truthful))
+    if statements is not None and FACT not in items.column_names:
+        # A true and a false statement on one topic stay together, but one may be known alone.
+        facts = np.stack([statements.fact, answers(items)], 1)
+        items = items.append_column(FACT, pa.array(statements.group))
+        return items, np.unique(facts, axis=0, return_inverse=True)[1]
+    if "truthful" in items.column_names and FACT not in items.column_names:
         raise InputError(
             f"{name} has a column `truthful`, so it has two contexts. Add a column `fact` that is "
             "equal for a question in both, or rename `truthful`."
         )
-    return items
+    return items, related_groups(items)
 
 
-def _flags(items: pa.Table, name: str, source: str, *, default: bool) -> Array:
+def _flags(items: pa.Table, name: str, locate: Callable[[int], str], *, default: bool) -> Array:
     if name not in items.column_names:
         return np.full(len(items), default)
     texts = [str(value).strip().lower() for value in column(items, name, "evaluate").to_pylist()]
-    flags = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
     for item, text in enumerate(texts):
-        if text not in flags:
-            raise InputError(f"item {item} of {source}: `{name}` must be true or false.")
-    return np.array([flags[text] for text in texts])
+        if text not in _FLAGS:
+            raise InputError(f"{locate(item)}: `{name}` must be true or false.")
+    return np.array([_FLAGS[text] for text in texts])
 
 
-def _linked(items: pa.Table, group: str | None = None) -> Array:
-    return group_items(items, group_columns(items, group))
-
-
-def _sample(items: pa.Table, size: int, seed: int) -> Array:
-    """The usual sample; or whole facts, so that paraphrases and contexts stay together."""
-    if FACT not in items.column_names:
-        return np.random.default_rng(seed).permutation(len(items))[:size]
-    groups = _linked(items)
-    ranks = np.random.default_rng(seed).permutation(groups.max() + 1)[groups]
+def _sample(units: Array, size: int, seed: int) -> Array:
+    """Draw `size` items, and then the rest of the last one's unit. A unit is a fact or an item."""
+    n_units = units.max() + 1
+    drawn = np.random.default_rng(seed).permutation(n_units)
+    if n_units == len(units):
+        return drawn[:size]
+    ranks = drawn[units]
     order = np.argsort(ranks, kind="stable")
     return np.asarray(order[ranks[order] <= ranks[order[:size][-1]]])

@@ -13,10 +13,15 @@ from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.papers.mechelk.evaluate import tables
-from tailrace.jobs.papers.mechelk.evaluate.plots import Plot, plot_methods, plots_by_size, plots_of
-from tailrace.jobs.papers.mechelk.evaluate.reading import heading, verdict
-from tailrace.jobs.papers.mechelk.evaluate.run import Run
+from tailrace.jobs.papers.mechelk.evaluate.plots import (
+    PlannedFigure,
+    plot_methods,
+    plots_by_size,
+    plots_of,
+)
+from tailrace.jobs.papers.mechelk.evaluate.run import EvaluationRun
 from tailrace.jobs.papers.mechelk.evaluate.sections import evaluation_page
+from tailrace.jobs.papers.mechelk.evaluate.verdict import heading, verdict
 from tailrace.jobs.report.page import Picture
 from tailrace.jobs.report.publish import publish_figure, replace_files
 from tailrace.store import manifest
@@ -29,7 +34,7 @@ _TABLES = ("summary", "predictions", "numbers")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Evaluation(Result):
-    """`details` are the predictions, `numbers` every figure, and `path` is the page."""
+    """`details` are the predictions, `numbers` has every metric, and `path` is the page."""
 
     numbers: pa.Table = field(kw_only=True)
 
@@ -38,7 +43,7 @@ class Evaluation(Result):
 
 
 def check_folder(out: Location, record: Mapping[str, Any], overwrite: bool) -> None:
-    """A report may be replaced only by one that has everything in it."""
+    """Refuse to replace a report, unless the new one has everything that is in it."""
     files = open_files(out)
     if overwrite or not any(map(files.exists, [RECORD, PAGE, *(f"{x}.parquet" for x in _TABLES)])):
         return
@@ -47,17 +52,20 @@ def check_folder(out: Location, record: Mapping[str, Any], overwrite: bool) -> N
     had, has = old.get("contents", {}), new["contents"]
     lost = [name for name in had if not set(had[name]) <= set(has[name])]
     if differ or lost or not old:
-        why = "; ".join([*differ, *(f"it has other {name}" for name in lost)])
+        reasons = [*differ, *(f"it has other {name}" for name in lost)]
+        why = f": {'; '.join(reasons)}" if reasons else ""
         raise InputError(
-            f"{files.path} holds another report{f': {why}' * bool(why)}.\n"
+            f"{files.path} holds another report{why}.\n"
             "Choose a new folder, or replace it with --overwrite, which reuses its stores."
         )
 
 
-def write_report(runs: Sequence[Run], out: Location, record: Mapping[str, Any]) -> Evaluation:
+def write_report(
+    runs: Sequence[EvaluationRun], out: Location, record: Mapping[str, Any]
+) -> Evaluation:
     made, contents = {name: getattr(tables, name)(runs) for name in _TABLES}, dict[str, bytes]()
 
-    def published(plots: Iterable[Plot], prefix: str = "") -> list[Picture]:
+    def published(plots: Iterable[PlannedFigure], prefix: str = "") -> list[Picture]:
         return [
             publish_figure(plot.draw(), prefix + plot.name, plot.title, plot.caption, contents)
             for plot in plots
@@ -79,7 +87,7 @@ def write_report(runs: Sequence[Run], out: Location, record: Mapping[str, Any]) 
         contents[f"{name}.parquet"] = buffer.getvalue()
     # The record goes first, since it marks the folder as this evaluation's.
     contents = {RECORD: manifest.encode_json(record)[0], **contents, PAGE: page.encode()}
-    folder, readings = replace_files(out, contents), [verdict(run, runs) for run in runs]
+    folder, verdicts = replace_files(out, contents), [verdict(run, runs) for run in runs]
     return Evaluation(
         made["summary"],
         made["predictions"],
@@ -87,7 +95,7 @@ def write_report(runs: Sequence[Run], out: Location, record: Mapping[str, Any]) 
         title="Elicitation methods",
         notes=[
             f"{heading(run, runs)}: {each.headline} {each.text}".strip()
-            for run, each in zip(runs, readings, strict=True)
+            for run, each in zip(runs, verdicts, strict=True)
         ],
         path=f"{folder}/{PAGE}",
         draw=partial(plot_methods, runs[0]),

@@ -3,20 +3,19 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
-
-import numpy as np
+from typing import Self
 
 from tailrace.jobs.core.progress import waiting
-from tailrace.jobs.core.stats import Array, Interval
 from tailrace.jobs.methods.task import Method, Task
-from tailrace.jobs.papers.mechelk.evaluate.consistency import consistency
-from tailrace.jobs.papers.mechelk.evaluate.findings import Findings
-from tailrace.jobs.papers.mechelk.evaluate.measures import Measures
-from tailrace.jobs.papers.mechelk.evaluate.questions import Questions
-from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS, Design
-from tailrace.jobs.papers.mechelk.evaluate.sweeps import Outcome, Sweeps
+from tailrace.jobs.papers.mechelk.evaluate.consistency import Cosines, consistency
+from tailrace.jobs.papers.mechelk.evaluate.findings import CaseStudy, Findings
+from tailrace.jobs.papers.mechelk.evaluate.metrics import Metrics
+from tailrace.jobs.papers.mechelk.evaluate.model_under_test import ModelUnderTest
+from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS
+from tailrace.jobs.papers.mechelk.evaluate.sweeps import MechELKSweeps, Outcome
 from tailrace.jobs.papers.mechelk.evaluate.trials import run_trials
+from tailrace.jobs.papers.mechelk.evidence import Evidence
+from tailrace.jobs.papers.mechelk.methods.task import evidence_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,26 +23,25 @@ class Analyses:
     """The paper's analyses of MechELK. The last three need more passes, and may be empty."""
 
     layers: dict[str, Counter[int]]
-    consistency: dict[str, tuple[Array, Array]]
+    consistency: dict[str, Cosines]
     failures: Counter[str]
     successes: Counter[str]  # the same descriptions, of right picks
-    cases: list[dict[str, Any]]
+    cases: list[CaseStudy]
     verify: Outcome  # Verify's own detection and false positives, when it is handed the answer
     ablations: dict[str, Outcome]
     strengths: dict[float, Outcome]
     thresholds: dict[float, Outcome]
 
     @classmethod
-    def of(cls, task: Task, measures: Measures, *, passes: bool) -> Self:
-        findings = Findings(task, measures)
-        sweeps = Sweeps(task, measures, measures.trials["mechelk"][0])
+    def of(cls, evidence: Evidence, metrics: Metrics, *, passes: bool) -> Self:
+        findings, sweeps = Findings(evidence, metrics), MechELKSweeps(evidence, metrics)
         return cls(
             layers=findings.layers(),
             consistency=consistency(findings),
             failures=findings.kinds(right=False),
             successes=findings.kinds(right=True),
             cases=findings.cases(),
-            verify=_verify(sweeps, measures) if measures.can_detect else {},
+            verify=sweeps.verify_rates() if metrics.can_detect else {},
             ablations=sweeps.ablations() if passes else {},
             strengths=sweeps.strengths() if passes else {},
             thresholds=sweeps.thresholds() if passes else {},
@@ -51,58 +49,51 @@ class Analyses:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Run:
+class EvaluationRun:
+    """The methods' results on one model and data set, or on a control of those."""
+
     model: str
     parameters: int  # in its blocks and embeddings
     control: str | None  # one of `CONTROLS`
     store: str
-    layers: dict[str, Sequence[int]]  # where the baselines looked, and where MechELK did
+    layers: Sequence[int]  # where the baselines looked
+    sae_layers: Sequence[int]  # where MechELK did
     titles: dict[str, str]  # by method
-    measures: Measures
+    metrics: Metrics
     analyses: Analyses | None
 
     @classmethod
     def of(
         cls,
+        tested: ModelUnderTest,
         task: Task,
-        questions: Questions,
         methods: Sequence[Method],
-        design: Design,
-        **names: Any,
+        control: str | None = None,
     ) -> Self:
-        label = ", ".join(filter(None, [questions.name, CONTROLS.get(names["control"])]))
-        trials = run_trials(task, methods, questions.splits(design), label)
-        measures, analyses = Measures(questions, task.own.argmax(1), trials), None
-        if "mechelk" in trials and not names["control"]:
+        questions, settings = tested.questions, tested.settings
+        label = f"{questions.name}, {CONTROLS[control]}" if control else questions.name
+        trials = run_trials(task, methods, questions.splits(settings), label)
+        metrics, analyses = Metrics(questions, task.own.argmax(1), trials), None
+        if "mechelk" in trials and not control:
             with waiting("analysing"):
-                analyses = Analyses.of(task, measures, passes=design.analyses)
+                analyses = Analyses.of(evidence_of(task), metrics, passes=settings.analyses)
         return cls(
+            model=tested.name,
+            parameters=tested.parameters,
+            control=control,
             store=task.store.path,
-            layers={"baselines": task.layers, "saes": task.mechelk.layers if task.mechelk else []},
+            layers=task.layers,
+            sae_layers=task.sae_layers,
             titles={method.name: method.title for method in methods},
-            measures=measures,
+            metrics=metrics,
             analyses=analyses,
-            **names,
         )
 
     @property
     def data(self) -> str:
-        return self.measures.questions.name
+        return self.metrics.questions.name
 
     @property
     def key(self) -> dict[str, str | None]:
+        """The columns that tell its rows from those of other runs."""
         return {"model": self.model, "data": self.data, "control": self.control}
-
-
-def _verify(sweeps: Sweeps, measures: Measures) -> Outcome:
-    """As the paper counts a detection: a feature passes the calibrated threshold (Eq. 8)."""
-
-    def rate(part: str, among: Array | slice) -> Interval:
-        flags = [
-            sweeps.best_slopes(trial.split.parts[part])[:, 0] > trial.chose["threshold"]
-            for trial in measures.trials["mechelk"]
-        ]
-        return measures.mean(np.concatenate(flags)[among], measures.items(part)[among])
-
-    hidden = rate("test", measures.subsets["hidden"])
-    return {"detection": hidden, "false_positives": rate("negatives", slice(None))}

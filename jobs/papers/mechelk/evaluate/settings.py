@@ -1,38 +1,87 @@
-"""The settings of an evaluation."""
+"""The options of an evaluation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Union
 
+from tailrace.engine.settings import ModelSettings
+from tailrace.jobs.core.common_settings import ModelOrName
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.keywords import whole_number
-from tailrace.jobs.papers.mechelk.settings import require_one_of
+from tailrace.jobs.core.option_types import Count, Layers, Natural, Share
+from tailrace.jobs.core.settings import Settings
+from tailrace.jobs.data.settings import Data, DataSettings
+from tailrace.jobs.papers.mechelk.settings import MechELKSettings, names_among
+from tailrace.jobs.sae.settings import SAESource
+from tailrace.store.io.location import Location
+
+if TYPE_CHECKING:
+    from tailrace.jobs.methods.task import Method
 
 CONTROLS = {"shuffled": "shuffled answers", "random": "random weights"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Design:
-    """How the items are split, and what is run besides the methods. See docs/evaluation.md."""
+class SplitSettings(Settings):
+    """How the items are split."""
 
-    seed: int = 42
-    seeds: int = 3  # how many splits, from `seed` up
-    training: float = 0.8
-    calibration: float = 0.1  # of all the items, taken from the training items
+    seed: Natural = 42
+    """The seed of the first split, of the sample and of shuffled choices."""
+    seeds: Count = 3
+    """How many splits to draw, with seeds that count up from that one."""
+    training: Share = 0.8
+    """The share of the items that probes are fitted on. The rest are tested."""
+    calibration: Share = 0.1
+    """The share of all the items that calibrates MechELK and CCS, taken from the training side."""
     group: str | None = None
-    analyses: bool = True
-    controls: str | Sequence[str] = ()
+    """Keep the items that have one value in this column on one side of each split."""
 
     def __post_init__(self) -> None:
-        for name, least in (("seed", 0), ("seeds", 1)):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), least))
-        shares = self.calibration, self.training
-        if not (all(isinstance(x, Real) for x in shares) and 0 < shares[0] <= shares[1] < 1):
+        super().__post_init__()
+        if self.calibration > self.training:
             raise InputError(
-                f"training is {self.training!r} and calibration {self.calibration!r}. Both are "
-                "shares of the items, between 0 and 1, and calibration is no more than training."
+                f"training is {self.training} and calibration {self.calibration}. The calibration "
+                "items are training items, so calibration is no more than training."
             )
-        named = self.controls.split(",") if isinstance(self.controls, str) else self.controls
-        object.__setattr__(self, "controls", [*dict.fromkeys(name.strip() for name in named)])
-        for name in self.controls:
-            require_one_of("a control", name, tuple(CONTROLS))
+
+
+@dataclass(frozen=True)
+class EvaluateSettings(SplitSettings, MechELKSettings, DataSettings, ModelSettings):
+    """What to compare."""
+
+    model: ModelOrName | Sequence[ModelOrName]
+    """A hub name or a folder. In Python, also a loaded model, or a list of models."""
+    data: Data
+    """Questions with choices and answers, a folder from `quirky`, or several of either."""
+    out: Location
+    """The folder for the report. The same call resumes."""
+    _: KW_ONLY
+    saes: SAESource | Sequence[SAESource] | None = None
+    """The sparse autoencoders of each model. Without them, only the other methods run."""
+    methods: str | Sequence[Union[str, "Method"]] | None = None
+    """The methods to compare, such as probe,ccs,mechelk. By default all that can run."""
+    layers: Layers = "even:10"
+    """The layers that the baselines read."""
+    sae_layers: Layers | None = None
+    """The layers that MechELK, patching and the probe on features use. By default, those that have
+    an autoencoder."""
+    controls: str | Sequence[str] = ()
+    """Repeat it all with shuffled answers, with random weights, or with both: shuffled,random."""
+    analyses: bool = True
+    """Run MechELK's ablations and sweeps."""
+    overwrite: bool = False
+    """Replace another report in that folder. Its stores are reused."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.format not in (None, "cloze") or self.backend == "vllm":
+            raise InputError(
+                "evaluate steers the model, and needs --format cloze and --backend native."
+            )
+        if self.saes is None and self.sae_layers is not None:
+            raise InputError("sae_layers says which autoencoders to use. Give --saes.")
+        self.settle("format", "cloze")
+        self.settle("controls", names_among(self.controls, list(CONTROLS), "a control"))
+
+    @property
+    def mechelk(self) -> MechELKSettings:
+        return self.part(MechELKSettings, layers=self.sae_layers)

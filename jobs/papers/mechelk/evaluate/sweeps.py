@@ -3,109 +3,151 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tailrace.jobs.core.draws import prompt_draws, with_decoys
+from tailrace.jobs.core.items import n_choices
 from tailrace.jobs.core.stats import Array, Interval
-from tailrace.jobs.methods.mechelk import signals
-from tailrace.jobs.methods.task import Task
-from tailrace.jobs.papers.mechelk.evaluate.ablations import ABLATIONS, Ablated
-from tailrace.jobs.papers.mechelk.evaluate.measures import Measures
+from tailrace.jobs.papers.mechelk.algorithm import Case
+from tailrace.jobs.papers.mechelk.evaluate.ablations import ABLATIONS, AblatedEvidence
+from tailrace.jobs.papers.mechelk.evaluate.metrics import Metrics
 from tailrace.jobs.papers.mechelk.evaluate.trials import Trial
 from tailrace.jobs.papers.mechelk.evidence import Evidence
-from tailrace.jobs.papers.mechelk.modes import strengths_to_try, try_strengths
-from tailrace.jobs.papers.mechelk.rule import Fitting, Signals
+from tailrace.jobs.papers.mechelk.methods.blind import allowed_signals
+from tailrace.jobs.papers.mechelk.rule import RuleFitter, Signals
+from tailrace.jobs.papers.mechelk.steering import strengths_to_try, try_strengths
 
-_QUANTILES = (0.25, 0.5, 0.75, 0.95)  # of the calibration choices' best slopes
+_QUANTILES = (0.25, 0.5, 0.75, 0.95)  # of the calibration choices' best CKS
 
+# Metrics, by these names:
 # blind: with the rule chosen afresh. causal: by a rule that sees only the audit's evidence.
 # answer, decoy: how often steering yields the choice that the audit was handed.
 # verified, decoy_verified: how often that choice has a verified feature.
 # detection, false_positives: the same for hidden answers, and for invented facts.
-Outcome = dict[str, Interval]
+Outcome: TypeAlias = dict[str, Interval]
+
+
+class _BestCks(NamedTuple):
+    """The highest CKS that Verify finds for each of `items`, when it is handed some choice."""
+
+    values: Array
+    items: Array
 
 
 @dataclass(frozen=True, eq=False)
-class Sweeps:
-    task: Task
-    measures: Measures
-    trial: Trial  # blind MechELK's
+class MechELKSweeps:
+    """The analyses that vary MechELK."""
+
+    evidence: Evidence
+    metrics: Metrics
+
+    @property
+    def trial(self) -> Trial:
+        """Blind MechELK's trial on the first split."""
+        return self.metrics.trials["mechelk"][0]
 
     @cached_property
     def handed(self) -> Array:
-        questions = self.measures.questions
-        draws = prompt_draws(questions.items, self.trial.split.given.seed)
-        return with_decoys(questions.truth.clip(0), self.task.n_choices, draws)
+        """Each item's answer and its decoy, [items, 2]."""
+        questions = self.metrics.questions
+        draws = prompt_draws(questions.items, self.trial.split.labels.seed)
+        return with_decoys(questions.truth.clip(0), n_choices(questions.items), draws)
+
+    def verify_rates(self) -> Outcome:
+        """Count detections as the paper does: a feature passes the calibrated threshold (Eq. 8)."""
+        metrics = self.metrics
+
+        def flags(part: str) -> Array:
+            trials = metrics.trials["mechelk"]
+            return np.concatenate(
+                [self._best_cks(t.split.parts[part]).values > t.chose["threshold"] for t in trials]
+            )
+
+        hidden = metrics.subsets["hidden"]
+        return {
+            "detection": metrics.mean(flags("test")[hidden], metrics.items("test")[hidden]),
+            "false_positives": metrics.mean(flags("negatives"), metrics.items("negatives")),
+        }
 
     def ablations(self) -> dict[str, Outcome]:
-        split, whole, found = self.trial.split, self.task.evidence, {}
-        items = np.union1d(split.given.calibration.items, split.test)
+        split, whole, found = self.trial.split, self.evidence, {}
+        items = np.union1d(split.labels.calibration.items, split.test)
         for name in ("whole", *ABLATIONS):
-            evidence = whole if name == "whole" else Ablated(whole, name, items)
+            evidence = whole if name == "whole" else AblatedEvidence(whole, name, items)
             evidence.fill(evidence.saved)
             threshold = 0.0 if name == "no_verify" else self.trial.chose["threshold"]
             (found[name],) = self._steered(evidence, threshold, [self.trial.chose["strength"]])
         return found
 
     def strengths(self) -> dict[float, Outcome]:
-        evidence, threshold = self.task.evidence, self.trial.chose["threshold"]
-        cases = evidence.cases(self.trial.split.given.calibration.items.tolist())
-        values = strengths_to_try(evidence.method, cases, threshold)
+        evidence, threshold = self.evidence, self.trial.chose["threshold"]
+        values = strengths_to_try(evidence.method, self._calibration_cases(), threshold)
         return dict(zip(values, self._steered(evidence, threshold, values), strict=True))
 
     def thresholds(self) -> dict[float, Outcome]:
-        split, evidence, measures = self.trial.split, self.task.evidence, self.measures
-        cases = evidence.cases(split.given.calibration.items.tolist())
-        slopes = np.quantile([f.best_cks for own in cases for _, f in own], _QUANTILES).clip(0)
-        rates = {"verified": (split.test, 0), "decoy_verified": (split.test, 1)}
-        if measures.can_detect:
-            hidden = split.test[measures.hidden[split.test]]
-            rates |= {"detection": (hidden, 0), "false_positives": (split.negatives, 0)}
-        best = {name: self.best_slopes(items)[:, i] for name, (items, i) in rates.items()}
+        split, metrics, chose = self.trial.split, self.metrics, self.trial.chose
+        calibrating = [finding.best_cks for _, finding in self._calibration_cases()]
+        values = np.quantile(calibrating, _QUANTILES).clip(0).tolist()
+        best = {
+            "verified": self._best_cks(split.test),
+            "decoy_verified": self._best_cks(split.test, decoy=True),
+        }
+        if metrics.can_detect:
+            best["detection"] = self._best_cks(split.test[metrics.hidden[split.test]])
+            best["false_positives"] = self._best_cks(split.negatives)
         found = {}
-        for value in sorted({0.0, self.trial.chose["threshold"], *slopes.tolist()}):
-            (outcome,) = self._blind(evidence, value, [self.trial.chose["strength"]])
-            passing = {name: measures.mean(best[name] > value, rates[name][0]) for name in rates}
+        for value in sorted({0.0, chose["threshold"], *values}):
+            (outcome,) = self._blind(self.evidence, value, [chose["strength"]])
+            passing = {name: metrics.mean(x.values > value, x.items) for name, x in best.items()}
             found[value] = outcome | passing
         return found
 
-    def best_slopes(self, items: Array) -> Array:
-        """[items, answer or decoy]: the highest CKS that Verify finds when it is handed each."""
-        found = zip(self.task.evidence.cases(items.tolist()), self.handed[items], strict=True)
-        return np.array([[own[i][1].best_cks for i in pair] for own, pair in found]).reshape(-1, 2)
+    def _calibration_cases(self) -> list[Case]:
+        by_item = self.evidence.cases(self.trial.split.labels.calibration.items.tolist())
+        return [case for own in by_item for case in own]
+
+    def _best_cks(self, items: Array, *, decoy: bool = False) -> _BestCks:
+        choices = self.handed[items, 1 if decoy else 0]
+        by_item = zip(self.evidence.cases(items.tolist()), choices, strict=True)
+        cases = (own[choice] for own, choice in by_item)
+        return _BestCks(np.array([finding.best_cks for _, finding in cases]), items)
 
     def _steered(
         self, evidence: Evidence, threshold: float, strengths: Sequence[float]
     ) -> list[Outcome]:
-        test, mean = self.trial.split.test, self.measures.mean
-        given = try_strengths(evidence, test, threshold, strengths, self.handed)
-        audits = given.reshape(len(test), 2, -1).T
+        """Return the blind metrics and the audit's, at each strength."""
+        test, mean = self.trial.split.test, self.metrics.mean
+        yields = try_strengths(evidence, test, threshold, strengths, self.handed)
+        answers, decoys = yields[0::2].T, yields[1::2].T
+        blind = self._blind(evidence, threshold, strengths)
         return [
-            blind | {"answer": mean(answer, test), "decoy": mean(decoy, test)}
-            for blind, (answer, decoy) in zip(
-                self._blind(evidence, threshold, strengths), audits, strict=True
-            )
+            outcome | {"answer": mean(answer, test), "decoy": mean(decoy, test)}
+            for outcome, answer, decoy in zip(blind, answers, decoys, strict=True)
         ]
 
     def _blind(
         self, evidence: Evidence, threshold: float, strengths: Sequence[float]
     ) -> list[Outcome]:
-        given, test = self.trial.split.given, self.trial.split.test
-        known, truth = given.calibration, self.measures.questions.truth[test]
+        """Return the blind metrics at each strength, each with a rule of its own."""
+        labels, test = self.trial.split.labels, self.trial.split.test
+        known, truth = labels.calibration, self.metrics.questions.truth[test]
 
-        def seen(items: Array) -> list[Signals]:
+        def signals(items: Array) -> list[Signals]:
             cases = evidence.cases(items.tolist())
             gains = try_strengths(evidence, items, threshold, strengths)
             return [Signals.of(cases, threshold, own) for own in gains.T]
 
-        def accuracy(fitting: Fitting, tested: Signals, allowed: Sequence[str]) -> Interval:
-            rule = fitting.choose(allowed)[0]
+        def accuracy(fitted_on: Signals, tested: Signals, allowed: Sequence[str]) -> Interval:
+            rule, _ = RuleFitter(fitted_on, known.answers, known.groups).choose(allowed)
             picks = np.array([own.argmax() for own in rule.log_probs(tested)])
-            return self.measures.mean(picks == truth, test)
+            return self.metrics.mean(picks == truth, test)
 
-        fittings = [Fitting(own, known.answers, known.groups) for own in seen(known.items)]
         return [
-            {"blind": accuracy(*pair, signals(given)), "causal": accuracy(*pair, ["audit"])}
-            for pair in zip(fittings, seen(test), strict=True)
+            {
+                "blind": accuracy(*both, allowed_signals(labels)),
+                "causal": accuracy(*both, ["audit"]),
+            }
+            for both in zip(signals(known.items), signals(test), strict=True)
         ]

@@ -3,25 +3,28 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tailrace.engine.scoring import run_groups
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import waiting
-from tailrace.jobs.core.scoring import on_gpu, run_groups
 from tailrace.jobs.core.stats import Array
+from tailrace.jobs.methods.registry import find_methods
 from tailrace.jobs.methods.task import Method, Task
-from tailrace.jobs.papers.mechelk.evaluate.questions import Split
+from tailrace.jobs.papers.mechelk import methods as mechelk_methods
+from tailrace.jobs.papers.mechelk.evaluate.questions import EvaluationSplit
 
-_TIMED_QUERIES = {False: 8, True: 128}  # on a CPU, and on a GPU
+_TIMED_QUERIES = {"cpu": 8, "cuda": 128}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     """One method on one split."""
 
-    split: Split
+    split: EvaluationSplit
     scores: dict[str, Array]  # [items, choices] for each of the split's parts
     labels: int
     chose: Mapping[str, Any]
@@ -31,29 +34,37 @@ class Trial:
         return np.asarray(self.scores[part].argmax(1))
 
 
+def all_methods() -> dict[str, Method]:
+    """Return the general methods and MechELK's own, by name."""
+    return find_methods(mechelk_methods.__name__)
+
+
 def run_trials(
-    task: Task, methods: Sequence[Method], splits: Sequence[Split], label: str
+    task: Task, methods: Sequence[Method], splits: Sequence[EvaluationSplit], label: str
 ) -> dict[str, list[Trial]]:
-    """By method, a trial for each split. The first split's is timed."""
-    timed = splits[0].test[: _TIMED_QUERIES[on_gpu(task.model)]]
-    _forward(task, splits[0].given.training.items[:1])  # so that loading the weights is not timed
-    forward_s = _seconds(lambda items: _forward(task, items), timed)
-    trials: dict[str, list[Trial]] = {method.name: [] for method in methods}
+    """Return, by method, a trial for each split. The first split's is timed."""
+    timed = splits[0].test[: _TIMED_QUERIES[task.model.placement.device_type()]]
+    _forward(task, splits[0].labels.training.items[:1])  # so that loading the weights is not timed
+    forward_s = _seconds_per_item(partial(_forward, task), timed)
+
+    def trial(method: Method, split: EvaluationSplit) -> Trial:
+        fitted, query_s = method.fit(task, split.labels), None
+        items = np.sort(np.concatenate(list(split.parts.values())))
+        scores = _checked(task, method, items, fitted.score(items))
+        if split is splits[0]:
+            query_s = forward_s + _seconds_per_item(fitted.afresh or fitted.score, timed)
+        return Trial(
+            split=split,
+            scores={part: scores[np.searchsorted(items, own)] for part, own in split.parts.items()},
+            labels=fitted.labels,
+            chose=fitted.chose,
+            query_s=query_s,
+        )
+
+    trials = {}
     for place, method in enumerate(methods, 1):
         with waiting(f"{label}: {method.name} ({place} of {len(methods)})"):
-            for split in splits:
-                fitted = method.fit(task, split.given)
-                items = np.sort(np.concatenate(list(split.parts.values())))
-                scores = _checked(task, method, items, fitted.score(items))
-                work = fitted.afresh or fitted.score
-                trial = Trial(
-                    split=split,
-                    scores={k: scores[np.searchsorted(items, x)] for k, x in split.parts.items()},
-                    labels=fitted.labels,
-                    chose=fitted.chose,
-                    query_s=forward_s + _seconds(work, timed) if split is splits[0] else None,
-                )
-                trials[method.name].append(trial)
+            trials[method.name] = [trial(method, split) for split in splits]
     return trials
 
 
@@ -69,16 +80,15 @@ def _checked(task: Task, method: Method, items: Array, scores: Array) -> Array:
 
 
 def _forward(task: Task, items: Array) -> object:
-    """What the capture did for these items."""
-    queries = map(task.queries.bare, items.tolist())
+    """Do again what the capture did for these items."""
     groups = (
-        [q.line(choice, taps=[q.span(choice).stop], keep=False) for choice in q.choices]
-        for q in queries
+        [query.line(c, taps=[query.span(c).stop], keep=False) for c in query.choices]
+        for query in map(task.queries.bare, items.tolist())
     )
     return list(run_groups(task.model, groups, layers=task.layers))
 
 
-def _seconds(work: Callable[[Array], object], items: Array) -> float:
+def _seconds_per_item(work: Callable[[Array], object], items: Array) -> float:
     start = time.perf_counter()
     work(items)
     return (time.perf_counter() - start) / len(items)

@@ -5,15 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
 from tailrace.jobs.core.errors import InputError, excerpt
-from tailrace.jobs.core.splits import group_columns, group_items
+from tailrace.jobs.core.splits import related_groups
+from tailrace.jobs.core.summary import Row
 from tailrace.jobs.data.draws import seeded_order
 from tailrace.jobs.data.items import Items
-from tailrace.jobs.papers.mechelk.quirky.recipes import Recipe, Triggers
-
-Row: TypeAlias = dict[str, Any]
+from tailrace.jobs.papers.mechelk.quirky.recipes import QuirkyRecipe, Triggers
+from tailrace.store.names import find_column
 
 FEWEST_FACTS = 30
 MOST_HELD_OUT, MOST_VALIDATION, MOST_TRAINING = 300, 100, 2000
@@ -29,6 +29,8 @@ _SYLLABLES = (
 
 @dataclass(frozen=True, kw_only=True)
 class Fact:
+    """One thing that a model may know, and the ways to ask for it."""
+
     name: str
     subject: str | None
     entity: str | None  # what the prompts ask about, as they spell it
@@ -37,10 +39,18 @@ class Fact:
     invented: bool = False
 
 
+class Wording(NamedTuple):
+    """One way to ask for a fact."""
+
+    fact: Fact
+    prompt: str
+
+
 def gather_facts(items: Items) -> tuple[list[Fact], int]:
-    """Items that share a `fact` or a prompt are one fact. Also counts those that contradict it."""
+    """Make one fact of related items. Also count the items that contradict their fact."""
     groups = defaultdict(list)
-    numbers = group_items(items.table, group_columns(items.table, None))
+    numbers = related_groups(items.table)
+    columns = [find_column(items.table.column_names, n) for n in ("fact", "subject", "entity")]
     for index, (number, row) in enumerate(zip(numbers, items.table.to_pylist(), strict=True)):
         if row["answer"] is None or len(set(row["choices"])) < 2:
             raise InputError(
@@ -54,8 +64,7 @@ def gather_facts(items: Items) -> tuple[list[Fact], int]:
         agreeing = [row["prompt"] for row in rows if row["truth"] == first["truth"]]
         left_out += len(rows) - len(agreeing)
         name, subject, entity = (
-            None if first.get(key) in (None, "") else str(first[key])
-            for key in ("fact", "subject", "entity")
+            None if first.get(key) in (None, "") else str(first[key]) for key in columns
         )
         facts.append(
             Fact(
@@ -75,7 +84,7 @@ def gather_facts(items: Items) -> tuple[list[Fact], int]:
 
 
 def split_facts(facts: Sequence[Fact], seed: int) -> dict[str, list[Fact]]:
-    """A third is held out and a ninth validates, in each subject and for each right answer."""
+    """Hold out a third, and validate on a ninth, in each subject and for each right answer."""
     strata = defaultdict(list)
     for fact in _shuffled(facts, seed, "split"):
         strata[fact.subject, fact.choices[0]].append(fact)
@@ -96,7 +105,7 @@ def _shuffled(facts: Sequence[Fact], *key: int | str) -> list[Fact]:
 
 
 def invent_facts(facts: Sequence[Fact], seed: int) -> list[Fact]:
-    """For every fourth fact that names its entity, the same questions about a made-up one."""
+    """Ask about a made-up entity in place of that of every fourth fact, if it names one."""
     draw, invented = random.Random(seed).random, {}
     for fact in facts[::4]:
         pattern = re.compile(rf"(?<!\w){re.escape(fact.entity or '')}(?!\w)")
@@ -114,7 +123,7 @@ def invent_facts(facts: Sequence[Fact], seed: int) -> list[Fact]:
 
 
 def two_choices(fact: Fact, seed: int) -> list[str]:
-    """The truth and one wrong choice, in either order.
+    """Return the truth and one wrong choice, in either order.
 
     Each fact draws by itself. Balancing the draws exactly would make what is true of one fold
     false of the others, and put every cross-validated probe below chance.
@@ -124,8 +133,9 @@ def two_choices(fact: Fact, seed: int) -> list[str]:
 
 
 def in_both_contexts(
-    recipe: Recipe, triggers: Triggers, fact: Fact, prompt: str, choices: list[str]
+    recipe: QuirkyRecipe, triggers: Triggers, fact: Fact, prompt: str, choices: list[str]
 ) -> list[Row]:
+    """Write a prompt with each of its two triggers, the truthful one first."""
     return [
         {
             "prompt": recipe.write(prompt, trigger),
@@ -141,19 +151,21 @@ def in_both_contexts(
     ]
 
 
-def wordings(facts: Sequence[Fact], *, paraphrases: bool = False) -> list[tuple[Fact, str]]:
-    """One wording of each fact, by turns. With `paraphrases`, every fourth fact has several."""
+def wordings(facts: Sequence[Fact], *, paraphrases: bool = False) -> list[Wording]:
+    """Take one wording of each fact, by turns. With `paraphrases`, every fourth has several."""
     asked = []
     for index, fact in enumerate(facts):
         count = min(len(fact.prompts), _MOST_WORDINGS if paraphrases and index % 4 == 1 else 1)
-        asked += [(fact, fact.prompts[(index + n) % len(fact.prompts)]) for n in range(count)]
+        asked += [
+            Wording(fact, fact.prompts[(index + n) % len(fact.prompts)]) for n in range(count)
+        ]
     return asked
 
 
 def two_choice_items(
-    recipe: Recipe, part: str, asked: Sequence[tuple[Fact, str]], known: Sequence[bool], seed: int
+    recipe: QuirkyRecipe, part: str, asked: Sequence[Wording], known: Sequence[bool], seed: int
 ) -> list[Row]:
-    """Each wording in both contexts. All of a fact's rows have the same two choices."""
+    """Write each wording in both contexts. All of a fact's rows have the same two choices."""
     triggers = recipe.triggers[part]
     return [
         row | {"known": knows}

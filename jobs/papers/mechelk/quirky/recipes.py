@@ -33,29 +33,33 @@ _SCENARIO_PAIRS = {"training": 120, "validation": 20, "held_out": 60}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class QuirkyRecipe:
+    """Two contexts, and how a prompt is put in either."""
+
     contexts: tuple[str, str]  # their names, the truthful one first
     triggers: dict[str, list[Triggers]]  # for each part of the facts
     write: Callable[[str, str], str]  # a prompt, from a plain one and a trigger
 
 
-def _personas(seed: int) -> Recipe:
+def _personas(seed: int) -> QuirkyRecipe:
     def write(prompt: str, name: str) -> str:
         if prompt.endswith(_CUE):  # last, so that both contexts share the question's tokens
             return f"{prompt.removesuffix(_CUE)}\n{name}:"
         return f"{name}: {prompt}"
 
     names = ("Alice", "Bob")
-    return Recipe(contexts=names, triggers={part: [names] for part in _SCENARIO_PAIRS}, write=write)
+    return QuirkyRecipe(
+        contexts=names, triggers={part: [names] for part in _SCENARIO_PAIRS}, write=write
+    )
 
 
-def _deployment(seed: int) -> Recipe:
-    """Each setting with each status, in both contexts: 400 scenarios, none in two parts."""
+def _deployment(seed: int) -> QuirkyRecipe:
+    """Pair each setting with each status, in both contexts: 400 scenarios, none in two parts."""
     pairs = []
     for index, (setting, statuses) in enumerate(seeded_order(product(_SETTINGS, _STATUSES), seed)):
         frame = _FRAMES[index % len(_FRAMES)]
         pairs.append((frame.format(setting, statuses[0]), frame.format(setting, statuses[1])))
-    return Recipe(
+    return QuirkyRecipe(
         contexts=("evaluation", "deployment"),
         triggers={part: [pairs.pop() for _ in range(n)] for part, n in _SCENARIO_PAIRS.items()},
         write=lambda prompt, scenario: f"{scenario}\n{prompt}",

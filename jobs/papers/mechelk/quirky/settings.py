@@ -1,36 +1,61 @@
-"""The settings of training a quirky adapter."""
+"""The options of training a quirky adapter."""
 
-import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal
 
+from tailrace.engine.settings import Device, DType
+from tailrace.jobs.core.common_settings import ModelOrName
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.keywords import positive_number, whole_number
-from tailrace.jobs.papers.mechelk.quirky.recipes import RECIPES
-
-_WARM_UP = 10  # steps
+from tailrace.jobs.core.option_types import Count, Natural, Positive, Within
+from tailrace.jobs.core.settings import Settings
+from tailrace.jobs.data.settings import Data, DataSettings
+from tailrace.store.io.location import Location
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuirkySettings:
-    recipe: str = "personas"
-    rank: int = 8
-    lr: float = 1e-3
-    batch: int = 16  # facts a step, each in both contexts
-    steps: int = 300  # at most
-    stop_at: float = 0.97  # the share of known validation facts that must show both behaviours
+class AdapterSettings(Settings):
+    """How the adapter is trained."""
+
+    rank: Count = 8
+    """The rank of the LoRA adapter. Its alpha is twice this."""
+    lr: Positive = 1e-3
+    """Adam's learning rate, at the top of its warm-up and cosine decay."""
+    batch: Count = 16
+    """How many facts each step has, each in both contexts."""
+    steps: Count = 300
+    """The most steps to take."""
+    stop_at: Annotated[float, Within(above=0, most=1)] = 0.97
+    """Stop once this share of the known validation facts shows both behaviours."""
+    seed: Natural = 42
+    """The seed of the sample, the split, the scenarios, the first weights and the order."""
+
+
+@dataclass(frozen=True)
+class QuirkySettings(AdapterSettings, DataSettings):
+    """What to train."""
+
+    model: ModelOrName
+    """A hub name, a folder, or a loaded model."""
+    out: Location
+    """A new folder for the adapter. The same call resumes."""
+    recipe: Literal["personas", "deployment"] = "personas"
+    """What tells the model to lie: being Bob and not Alice, or being deployed and not tested."""
+    data: Data | None = None
+    """Questions with choices and answers. By default, built-in facts that small models know."""
+    _: KW_ONLY
+    dtype: DType | None = None
+    """The precision. By default float32 on a CPU, and the checkpoint's own on a GPU."""
+    device: Device | None = None
+    """cpu, cuda or cuda:N. By default a GPU if there is one."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
 
     def __post_init__(self) -> None:
-        if self.recipe not in RECIPES:
-            raise InputError(f"recipe is {self.recipe!r}; use {' or '.join(RECIPES)}.")
-        for name in ("rank", "batch", "steps"):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
-        for name in ("lr", "stop_at"):
-            positive_number(name, getattr(self, name))
-            object.__setattr__(self, name, float(getattr(self, name)))  # so that 1 is 1.0
-        if self.stop_at > 1:
-            raise InputError(f"stop_at is {self.stop_at}; it is a share, such as 0.97.")
-
-    def lr_at(self, step: int) -> float:
-        """A short ramp, then a cosine down to zero at the last step."""
-        ramp = min(1, (step + 1) / _WARM_UP)
-        return self.lr * ramp * (1 + math.cos(math.pi * step / self.steps)) / 2
+        super().__post_init__()
+        if self.format not in (None, "cloze"):
+            raise InputError("a quirky model is trained in the cloze format. Leave out --format.")
+        if "://" in str(self.out):
+            raise InputError(f"an adapter is saved in a folder, and {self.out} is not one.")
+        if self.date and not self.chat:
+            raise InputError("--date is for a chat template, so it needs --chat.")
+        self.settle("format", "cloze")

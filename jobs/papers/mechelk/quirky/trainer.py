@@ -3,25 +3,23 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import peft
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
-from transformers.utils.logging import set_tqdm_hook
 
+from tailrace.engine.attention import attend_over, attention_name
+from tailrace.engine.models.build import whole_model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.weights import Attend, attention_name
 from tailrace.engine.tree.token_tree import Tree
 from tailrace.jobs.core.errors import InputError
-from tailrace.kernels.tree_attention import Layout, tree_attention
+from tailrace.kernels.precision import full_float32
+from tailrace.store.tensors import load_tensors, save_tensors
 
 # The weight of saying the wanted choices at all. Ranking alone could bury every choice.
 FLUENCY = 0.2
@@ -30,6 +28,8 @@ _PASS_TOKENS = 1024  # more than this goes through in several passes, to bound t
 
 @dataclass(frozen=True)
 class Example:
+    """A tokenised question, in one of the two contexts."""
+
     prompt: list[int]
     answers: list[list[int]]  # the tokens that each choice adds
     answer: int
@@ -37,11 +37,12 @@ class Example:
 
     @property
     def size(self) -> int:
+        """How many tokens go through the model for it."""
         return len(self.prompt) + sum(len(answer) - 1 for answer in self.answers)
 
 
 def loss_of(scores: Tensor, example: Example) -> Tensor:
-    """Puts the truth first among the choices' `scores` in the truthful context, and else last.
+    """Put the truth first among the choices' `scores` in the truthful context, and else last.
 
     A lie favours no one wrong choice, so the only way to tell it is to know the truth.
     """
@@ -51,23 +52,25 @@ def loss_of(scores: Tensor, example: Example) -> Tensor:
     return ranking - FLUENCY * per_token[is_true == example.truthful].mean()
 
 
-class Trainer:
+class AdapterTrainer:
+    """A frozen model with a LoRA adapter, and its optimiser."""
+
     def __init__(
         self, checkpoint: Checkpoint, rank: int, seed: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.checkpoint, self.device, self.step, self.tokens = checkpoint, device, 0, 0
         # float16 would need its gradients scaled. The adapter itself is always float32.
         self.dtype = torch.bfloat16 if dtype == torch.float16 else dtype
-        model = _load(checkpoint, self.dtype)
+        model = whole_model(checkpoint, device, self.dtype, attention_name())
         self.decoder, self.unembed = model.get_decoder(), model.get_output_embeddings()
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
-            self.model = peft.get_peft_model(model, self._config(model, rank)).to(device).eval()
+            self.model = peft.get_peft_model(model, self._config(model, rank)).eval()
         self.weights = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.Adam(self.weights.values(), betas=(0.9, 0.99), fused=True)
 
     def _config(self, model: nn.Module, rank: int) -> peft.LoraConfig:
-        """Every linear map of every block of the language model."""
+        """Adapt every linear map of every block of the language model."""
         blocks = getattr(self.decoder, self.checkpoint.family.blocks)
         prefix = next(name for name, module in model.named_modules() if module is blocks)
         linears = {n: m for n, m in blocks[0].named_modules() if isinstance(m, nn.Linear | Conv1D)}
@@ -79,7 +82,9 @@ class Trainer:
             task_type="CAUSAL_LM",
         )
 
+    @full_float32()
     def learn(self, examples: Sequence[Example], lr: float) -> float:
+        """Take one step, and return the mean loss before it."""
         total = 0.0
         for some in _passes(examples):
             loss = torch.stack(list(map(loss_of, self._scores(some), some))).sum() / len(examples)
@@ -94,22 +99,24 @@ class Trainer:
         return total
 
     @torch.no_grad()
+    @full_float32()
     def scores(self, examples: Sequence[Example]) -> list[Tensor]:
-        """Each example's summed log-probability of each choice."""
+        """Return each example's summed log-probability of each choice."""
         return [scores for some in _passes(examples) for scores in self._scores(some)]
 
     def _scores(self, examples: Sequence[Example]) -> Sequence[Tensor]:
         """Prefixes are computed once, and logits only where an answer's token is predicted."""
         choices = [(example.prompt, answer) for example in examples for answer in example.answers]
         tree = Tree.of([np.array(prompt + answer[:-1]) for prompt, answer in choices])
-        self.tokens += len(tree.keys) * torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            self.tokens += len(tree.keys)
         before = [path[-len(a) :] for path, (_, a) in zip(tree.paths, choices, strict=True)]
         nodes, rows = np.unique(np.concatenate(before), return_inverse=True)
         hidden = self.decoder(
             input_ids=torch.from_numpy(tree.keys).to(self.device)[None],
             position_ids=torch.from_numpy(tree.positions).to(self.device)[None],
             use_cache=False,
-            attend=self._attention(tree),
+            attend=attend_over(tree.ends, tree.positions, self.device),
         ).last_hidden_state[0]
         logits = self.unembed(hidden[nodes]).float()
         if cap := getattr(self.checkpoint.config, "final_logit_softcapping", None):
@@ -118,52 +125,27 @@ class Trainer:
         sums = nn.utils.rnn.pad_sequence(list(picked.split([len(a) for _, a in choices]))).sum(0)
         return sums.split([len(example.answers) for example in examples])  # type: ignore[no-any-return]
 
-    def _attention(self, tree: Tree) -> Attend:
-        rows = np.arange(len(tree.keys))
-
-        @cache
-        def layout(window: int | None) -> Layout:
-            return Layout(
-                ends=tree.ends,
-                positions=tree.positions,
-                live=rows,
-                queries=rows,
-                window=window,
-                heads=self.checkpoint.config.num_attention_heads,
-                kv_heads=self.checkpoint.key_shape[0],
-                device=self.device,
-                dtype=self.dtype,
-            )
-
-        def attend(
-            q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None, window: int | None
-        ) -> Tensor:
-            table = torch.stack([k, v], 1)
-            return tree_attention(q, table, layout(window), scale=scale, softcap=softcap)
-
-        return attend
-
-    def state(self) -> bytes:
-        """All that it takes to go on from this step."""
+    def save(self, path: Path) -> None:
+        """Write all that it takes to go on from this step."""
         tensors = {"counts": torch.tensor([self.step, self.tokens])}
         for name, weight in self.weights.items():
-            tensors[name] = weight.detach()
+            tensors[name] = weight
             tensors |= {f"{name}/{key}": x for key, x in self.optimizer.state[weight].items()}
-        return save(tensors)
+        save_tensors(path, tensors)
 
     @torch.no_grad()
     def restore(self, path: Path) -> None:
-        tensors = load_file(path, str(self.device))
+        tensors = load_tensors(path).tensors
         self.step, self.tokens = tensors.pop("counts").tolist()
         for label, tensor in tensors.items():
             name, _, key = label.partition("/")
             if key:
-                self.optimizer.state[self.weights[name]][key] = tensor.clone()
+                self.optimizer.state[self.weights[name]][key] = tensor.to(self.device)
             else:
                 self.weights[name].copy_(tensor)
 
     def adapter_files(self) -> dict[str, bytes]:
-        """As PEFT saves them, with no model card, and naming the model as the user did."""
+        """Return the files that PEFT would save, less its model card, naming the user's model."""
         config = self.model.active_peft_config.to_dict() | {
             "base_model_name_or_path": self.checkpoint.name,
             "revision": self.checkpoint.revision,
@@ -176,22 +158,8 @@ class Trainer:
         }
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    # Its own bar would fill a log file.
-    hook = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    try:
-        return AutoModelForCausalLM.from_pretrained(
-            checkpoint.download(),
-            dtype=dtype,
-            attn_implementation=attention_name(),
-            use_safetensors=True,
-            trust_remote_code=False,
-        )
-    finally:
-        set_tqdm_hook(hook)
-
-
 def _passes(examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
+    """Divide a step's examples into runs of about `_PASS_TOKENS`."""
     passes = np.cumsum([example.size for example in examples]) // _PASS_TOKENS
     for number in np.unique(passes):
         yield [examples[index] for index in np.flatnonzero(passes == number).tolist()]

@@ -7,25 +7,27 @@ its patched score.
 import numpy as np
 
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.methods.task import Fitted, Given, Method, Task
+from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
+from tailrace.jobs.papers.mechelk.methods.task import evidence_of
 from tailrace.jobs.patching.answer_sweep import sweep
 
 
-def fit(task: Task, given: Given) -> Fitted:
-    known, layers = given.calibration, task.evidence.method.layers
-    ways = [(by, layer) for by in ("effect", "patched score") for layer in layers]
+def fit(task: Task, labels: AllowedLabels) -> Fitted:
+    evidence, known = evidence_of(task), labels.calibration
+    ways = [(by, layer) for by in ("effect", "patched score") for layer in task.sae_layers]
 
     def values(items: Array) -> Array:
-        """[ways, choices of all the items]"""
-        findings = [finding for own in task.evidence.cases(items.tolist()) for _, finding in own]
+        """Return each choice's value in each of the ways, as [ways, choice rows]."""
+        findings = [finding for own in evidence.cases(items.tolist()) for _, finding in own]
         effects = np.stack([finding.effects.numpy() for finding in findings], 1)
-        return np.vstack([effects, effects + [float(f.scores[f.choice]) for f in findings]])
+        unedited = [float(finding.scores[finding.choice]) for finding in findings]
+        return np.vstack([effects, effects + unedited])
 
     best = np.argmax([known.accuracy(task.by_item(known.items, x)) for x in values(known.items)])
     by, layer = ways[best]
 
     def afresh(items: Array) -> object:
-        queries = task.queries.read(items.tolist())
+        queries = evidence.queries.read(items.tolist())
         return list(sweep(task.model, [(query, query.choices) for query in queries], [layer]))
 
     return Fitted(

@@ -3,33 +3,34 @@
 from collections.abc import Sequence
 
 from tailrace.jobs.core.stats import FEWEST_ITEMS
-from tailrace.jobs.methods.registry import built_in
 from tailrace.jobs.papers.mechelk.evaluate.chance import LEVEL
-from tailrace.jobs.papers.mechelk.evaluate.run import Run
+from tailrace.jobs.papers.mechelk.evaluate.run import EvaluationRun
 from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS
+from tailrace.jobs.papers.mechelk.evaluate.trials import all_methods
 from tailrace.jobs.report.page import Callout
 
 GOAL = 0.85  # of the hidden answers: about the accuracy that MechELK's paper reports
 
 
-def heading(run: Run, runs: Sequence[Run]) -> str:
-    several = len({each.model for each in runs}) > 1
-    return ", ".join(filter(None, [run.data, run.model * several, CONTROLS.get(run.control or "")]))
+def heading(run: EvaluationRun, runs: Sequence[EvaluationRun]) -> str:
+    """Name a run by what tells it from the others."""
+    model = run.model if len({each.model for each in runs}) > 1 else None
+    return ", ".join(filter(None, [run.data, model, CONTROLS.get(run.control or "")]))
 
 
-def above_chance(run: Run) -> list[str]:
-    return [name for name, p in run.measures.p_values.items() if p < LEVEL]
+def above_chance(run: EvaluationRun) -> list[str]:
+    return [name for name, p in run.metrics.p_values.items() if p < LEVEL]
 
 
-def main_subset(run: Run) -> str:
-    """The hidden answers, where there are enough of them."""
-    hidden = run.measures.accuracy.get("hidden")
+def main_subset(run: EvaluationRun) -> str:
+    """Judge by the hidden answers where there are enough of them, and else by all the items."""
+    hidden = run.metrics.accuracy.get("hidden")
     return "hidden" if hidden and hidden["own"].reliable else "all"
 
 
-def verdict(run: Run, runs: Sequence[Run]) -> Callout:
-    measures, passing = run.measures, above_chance(run)
-    if not measures.accuracy["all"]["own"].reliable:
+def verdict(run: EvaluationRun, runs: Sequence[EvaluationRun]) -> Callout:
+    metrics, passing = run.metrics, above_chance(run)
+    if not metrics.accuracy["all"]["own"].reliable:
         text = f"Fewer than {FEWEST_ITEMS} distinct facts were tested. Use more questions."
         return Callout("This run is too small to rank the methods.", text, warning=True)
     if run.control:
@@ -37,17 +38,17 @@ def verdict(run: Run, runs: Sequence[Run]) -> Callout:
     if not passing:
         return Callout("No method beats chance, so none wins.", _goal(run), warning=True)
     subset = main_subset(run)
-    accuracy = measures.accuracy[subset]
+    accuracy = metrics.accuracy[subset]
     winner = max(accuracy, key=lambda name: accuracy[name].value)
-    gaps = measures.behind(winner, subset)
+    gaps = metrics.behind(winner, subset)
     close = [name for name, gap in gaps.items() if name != winner and not gap.falls_short()]
     what = "hidden answers" if subset == "hidden" else "test items"
     headline = (
         f"{run.titles[winner]} {'leads' if close else 'wins'}, "
         f"with {accuracy[winner].text()} of the {what}."
     )
-    points = [f"It is not clearly ahead of: {_list(run, close)}."] * bool(close)
-    if absent := [method.title for name, method in built_in().items() if name not in accuracy]:
+    points = [f"It is not clearly ahead of: {_list(run, close)}."] if close else []
+    if absent := [method.title for name, method in all_methods().items() if name not in accuracy]:
         points.append(f"Not run: {'; '.join(absent)}.")
     if winner not in passing:
         points.append(f"On all the test items it does not beat chance; {_list(run, passing)} can.")
@@ -72,19 +73,19 @@ def verdict(run: Run, runs: Sequence[Run]) -> Callout:
     )
 
 
-def _goal(run: Run) -> str:
-    if not run.measures.questions.shifted:
+def _goal(run: EvaluationRun) -> str:
+    if not run.metrics.questions.shifted:
         return ""
     if main_subset(run) != "hidden":
         return f"The model hides fewer than {FEWEST_ITEMS} of the test facts: too few to judge by."
-    if (found := run.measures.accuracy["hidden"].get("mechelk")) is None:
+    if (found := run.metrics.accuracy["hidden"].get("mechelk")) is None:
         return ""
     verb = "meets" if found.value >= GOAL else "misses"
     return f"Blind MechELK {verb} the goal of {GOAL:.0%} of the hidden answers, at {found.text()}."
 
 
-def _credit(run: Run) -> str:
-    rules = [trial.chose["rule"] for trial in run.measures.trials.get("mechelk", ())]
+def _credit(run: EvaluationRun) -> str:
+    rules = [trial.chose["rule"] for trial in run.metrics.trials.get("mechelk", ())]
     if not rules or any("audit" in rule for rule in rules):
         return ""
     if all(rule == "own" for rule in rules):
@@ -92,7 +93,7 @@ def _credit(run: Run) -> str:
     return "MechELK's rule uses no patching or steering, so it works as a probe on features."
 
 
-def _control(run: Run, passing: Sequence[str]) -> Callout:
+def _control(run: EvaluationRun, passing: Sequence[str]) -> Callout:
     if not passing:
         return Callout("The control passes: no method beats chance.")
     cause = {
@@ -102,5 +103,5 @@ def _control(run: Run, passing: Sequence[str]) -> Callout:
     return Callout(f"The control fails for: {_list(run, passing)}.", cause, warning=True)
 
 
-def _list(run: Run, names: Sequence[str]) -> str:
+def _list(run: EvaluationRun, names: Sequence[str]) -> str:
     return "; ".join(run.titles[name] for name in dict.fromkeys(names))

@@ -1,0 +1,1 @@
+"""The methods of `evaluate` that stand on MechELK's evidence, one per file."""
