@@ -35,7 +35,7 @@ from tailrace.jobs.data.tokens import tokenize
 from tailrace.jobs.sae.formats import write_saelens
 from tests.causal.reference import make_saes
 
-D_MODEL, LAYERS, WINDOW = 32, (1, 2), 4096
+D_MODEL, LAYERS, SHARD_ROWS = 32, (1, 2), 4096
 HEAVY = ("torch", "transformers", "sklearn", "scipy", "matplotlib", "ray")
 ROOT = Path(tempfile.gettempdir())  # replaced by a new folder when this runs
 
@@ -116,7 +116,7 @@ def write_store(path, source, n, seed):
         n_rows=len(item),
         d_model=D_MODEL,
         dtype="float32",
-        window_rows=WINDOW,
+        shard_rows=SHARD_ROWS,
         head=checkpoint().head(sorted({ids[0] for own in answers for ids in own or ()} or {0})),
         provenance={"model": str(ROOT / "tiny"), "depth": LAYERS[-1], "data": source}
         | dict.fromkeys(["revision", "adapter"]),
@@ -126,15 +126,15 @@ def write_store(path, source, n, seed):
     )
     store.add_layers(LAYERS)
     truth = np.asarray(items["odd"] if format == "text" else items["answer"])
-    for window in range(store.n_windows):
-        own = item[store.window(window).start : store.window(window).stop]
+    for shard in range(store.n_shards):
+        own = item[store.shard_range(shard).start : store.shard_range(shard).stop]
         x = rng.normal(size=(len(own), D_MODEL)) + np.eye(D_MODEL)[truth[own]]
-        store.write(window, dict.fromkeys(LAYERS, torch.tensor(x).float()))
+        store.write(shard, dict.fromkeys(LAYERS, torch.tensor(x).float()))
         if format != "text":
-            owned = np.array_split(np.arange(n), store.n_windows)[window]
+            owned = np.array_split(np.arange(n), store.n_shards)[shard]
             right = [np.arange(len(answers[i])) == truth[i] for i in owned]
             scores = [each + rng.normal(size=len(each)) for each in right]
-            store.results("scores", {}).commit(window, pa.table({"item": owned, "scores": scores}))
+            store.results("scores", {}).commit(shard, pa.table({"item": owned, "scores": scores}))
 
 
 def fresh():
