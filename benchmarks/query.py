@@ -11,7 +11,7 @@ from benchmarks.timing import print_race, race
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.papers.mechelk.bench import random_saes
-from tailrace.jobs.papers.mechelk.naive_baseline import Printed
+from tailrace.jobs.papers.mechelk.naive_baseline import NaiveBaseline
 from tailrace.jobs.patching.answer_sweep import sweep
 from tailrace.jobs.patching.queries import typed_query
 from tests.models import relative_error
@@ -22,7 +22,7 @@ SHARED = Path(__file__).parents[2] / "shared" / "data" / "truthfulqa" / "mc_task
 @torch.no_grad()
 def main(name, data, count, rounds):
     model, cpu = tailrace.load(name, device="cpu"), torch.device("cpu")
-    printed = Printed(model.checkpoint, cpu, model.dtype)
+    baseline = NaiveBaseline(model.checkpoint, cpu, model.dtype)
     saes = random_saes(model, 8 * model.checkpoint.d_model, cpu)
     items = load_items(data, DataSettings(format="cloze", sample=817))[0].to_pylist()
     items = [item for item in items if len(item["choices"]) == 4][:count]
@@ -32,14 +32,15 @@ def main(name, data, count, rounds):
         results[key] = [function(i["prompt"], i["choices"], i["answer"]) for i in items]
 
     def our_sweep(prompt, choices, answer):
-        return next(sweep(model, [(typed_query(model, prompt, choices), [answer])], layers))[1][0]
+        (swept,) = sweep(model, [(typed_query(model, prompt, choices), [answer])], layers)
+        return swept.effects[0]
 
     def hooked_sweep(prompt, choices, answer):
         query = typed_query(model, prompt, choices)
-        return printed.effects(query, answer, *printed.read(query, answer))
+        return baseline.effects(query, answer, *baseline.read(query, answer))
 
     def algorithm(prompt, choices, answer):
-        return printed.run(typed_query(model, prompt, choices), answer, saes, 20)
+        return baseline.run(typed_query(model, prompt, choices), answer, saes, 20)
 
     audit = partial(tailrace.audit, model, saes, metric="prob", scale="raw", strength=1.2)
     audit(items[0]["prompt"], items[0]["choices"], 0)  # reads the embedding and the head

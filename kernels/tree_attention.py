@@ -162,10 +162,6 @@ class TreeLayout:
         return _Tiling(there, back, calls, biases)
 
 
-def Layout(*, heads: int, kv_heads: int, dtype: torch.dtype, **fields):  # type: ignore
-    return TreeLayout(**fields)
-
-
 def _round_up(keys: int) -> int:
     step = max(16, 2 ** (math.ceil(math.log2(keys)) - 4))
     return -(-keys // step) * step

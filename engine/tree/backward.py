@@ -21,7 +21,7 @@ RunStep: TypeAlias = Callable[[Step, Tensor, BlockKV], Tensor]
 
 
 @dataclass
-class _Entry:
+class _TapeEntry:
     """The forks' rows going through one block."""
 
     run: RunStep
@@ -43,7 +43,7 @@ class Tape:
         self.batch, self.keeps_activations = batch, keeps_activations
         self.seed: Tensor | None = None  # the scores' gradient at the last layer, [rows, d_model]
         self._lowest_tap = min(batch.plan.taps, default=0)
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[int, _TapeEntry] = {}
 
     @property
     def nbytes(self) -> int:
@@ -57,7 +57,7 @@ class Tape:
         keep = self.keeps_activations
         with torch.set_grad_enabled(keep):
             y = run(step, x.requires_grad_(keep), block_kv)
-        self._entries[layer] = _Entry(run, step, block_kv, x, y if keep else None)
+        self._entries[layer] = _TapeEntry(run, step, block_kv, x, y if keep else None)
         return y.detach()
 
     def offload(self) -> None:
@@ -82,7 +82,7 @@ class Tape:
                 self._through_block(entry, upstream)
                 gradient.index_copy_(0, rows, upstream)
 
-    def _through_block(self, entry: _Entry, gradient: Tensor) -> None:
+    def _through_block(self, entry: _TapeEntry, gradient: Tensor) -> None:
         """Turn the output's gradient into the input's, a few forks at a time if memory is short."""
         try:
             gradient.copy_(_input_gradient(entry, gradient))
@@ -92,7 +92,7 @@ class Tape:
             if middle is None:
                 raise
         for half in (slice(middle), slice(middle, None)):
-            part = _Entry(entry.run, entry.step.part(half), entry.block_kv, entry.x[half], None)
+            part = _TapeEntry(entry.run, entry.step.part(half), entry.block_kv, entry.x[half], None)
             self._through_block(part, gradient[half])
 
     def _middle_fork(self, step: Step) -> int | None:
@@ -103,7 +103,7 @@ class Tape:
         return int(cuts[np.abs(cuts - len(step.rows) / 2).argmin()]) if len(cuts) else None
 
 
-def _input_gradient(entry: _Entry, output_gradient: Tensor) -> Tensor:
+def _input_gradient(entry: _TapeEntry, output_gradient: Tensor) -> Tensor:
     x, y, entry.y = entry.x, entry.y, None
     if y is None:
         x = x.detach().requires_grad_()

@@ -4,10 +4,9 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tailrace.engine.model import Model
@@ -24,6 +23,9 @@ from tailrace.jobs.patching.settings import PromptSettings, TypedChoices, TypedP
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.features import Features, find_features
 from tailrace.store.schema import dtype_name
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _PLAIN = PromptSettings()
 
@@ -106,14 +108,14 @@ class StoredQueries:
                 query.ends[layer] = x
         return queries
 
-    def codes(self, layer: int, sae: SAE, queries: Sequence[Query]) -> Tensor | None:
+    def codes(self, layer: int, sae: SAE, queries: Sequence[Query]) -> "csr_array | None":
         """Read [choices of all the queries, n_latents], if `encode_sae` left them in the store."""
         if layer not in self._features:
             self._features[layer] = find_features(self.store, sae) if layer in self.layers else None
         if (found := self._features[layer]) is None:
             return None
         rows = np.concatenate([q.rows for q in queries if q.rows is not None])
-        return torch.from_numpy(found.read(rows).toarray())
+        return found.read(rows)
 
 
 def require_queries(store: Store) -> None:

@@ -1,9 +1,10 @@
 """`bench query`: how long a MechELK query takes on this device, and how long it could."""
 
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,186 +12,210 @@ import torch
 from tailrace.engine.model import Model
 from tailrace.engine.models.random_weights import SHAPES, RandomCheckpoint
 from tailrace.engine.parallel.memory import Sizes
-from tailrace.jobs.core.common_settings import ModelOrName
-from tailrace.jobs.core.errors import InputError
+from tailrace.engine.request import Ints
+from tailrace.engine.settings import ModelSettings
+from tailrace.engine.tree.graphs import WARM_PASSES
+from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.progress import progress_bar
-from tailrace.jobs.core.scoring import on_gpu
-from tailrace.jobs.papers.mechelk.algorithm import MechELK, spare_device
-from tailrace.jobs.papers.mechelk.audit import STRENGTH, THRESHOLD, Audit, run_audit
-from tailrace.jobs.papers.mechelk.naive_baseline import Printed
-from tailrace.jobs.papers.mechelk.settings import Settings
-from tailrace.jobs.patching.queries import Query, borrowed
+from tailrace.jobs.core.settings import public
+from tailrace.jobs.papers.mechelk.algorithm import MechELK
+from tailrace.jobs.papers.mechelk.audit import STRENGTH, THRESHOLD, Audit, audit, run_audit
+from tailrace.jobs.papers.mechelk.bench_settings import BenchQuerySettings
+from tailrace.jobs.papers.mechelk.naive_baseline import NaiveBaseline
+from tailrace.jobs.papers.mechelk.settings import MechELKSettings
+from tailrace.jobs.patching.queries import typed_query
 from tailrace.jobs.sae.autoencoder import SAE
-from tailrace.jobs.sae.load import SAEs
-from tailrace.kernels.linear import linear
+from tailrace.kernels.rates import memory_bandwidth, multiply_rate, seconds
 from tailrace.store.schema import dtype_name
 
 PAPER_MS = 3200.0
-_WARM_UP = {False: 1, True: 6}  # a GPU compiles kernels and records graphs in its first queries
+# A GPU compiles kernels and records graphs in its first queries.
+_WARM_UP_QUERIES = {"cpu": 1, "cuda": WARM_PASSES + 4}
+_DEFAULT_QUERIES, _DEFAULT_BATCH = {"cpu": 10, "cuda": 200}, {"cpu": 4, "cuda": 64}
+_ROUNDS = {"cpu": 1, "cuda": 3}  # of what is timed only by its best run
+
+
+class RandomQuery(NamedTuple):
+    prompt: Ints
+    choices: list[Ints]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
-    """The shape of the queries, whose tokens are random. None depends on the model or device."""
+class QueryShape:
+    """What is timed, with every default filled in."""
 
-    prompt_tokens: int = 32
-    answer_tokens: int = 10
-    choices: int = 4
-    latents: int | None = None  # 16 × d_model
-    layer: int | None = None  # ℓ* is held here, half way up, since random weights have no best
-    queries: int | None = None  # 200 on a GPU and 10 on a CPU
-    batch: int | None = None  # 64 and 4
+    prompt_tokens: int
+    answer_tokens: int
+    choices: int
+    latents: int
+    layer: int
+    queries: int
+    batch: int
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and value < (least := 2 if name == "choices" else 1):
-                raise InputError(f"{name} must be {least} or more, not {value}.")
+    @classmethod
+    def of(cls, settings: BenchQuerySettings, model: Model) -> Self:
+        device_type = model.placement.device_type()
+        return cls(
+            prompt_tokens=settings.prompt_tokens,
+            answer_tokens=settings.answer_tokens,
+            choices=settings.choices,
+            latents=settings.latents or 16 * model.checkpoint.d_model,
+            layer=settings.layer or max(1, model.checkpoint.depth // 2),
+            queries=settings.queries or _DEFAULT_QUERIES[device_type],
+            batch=settings.batch or _DEFAULT_BATCH[device_type],
+        )
 
-    def draw(self, vocab_size: int) -> Iterator[Query]:
+    def draw(self, vocab_size: int) -> Iterator[RandomQuery]:
+        """Queries without end, the same each time."""
         rng = np.random.default_rng(0)
         while True:
             prompt = rng.integers(vocab_size, size=self.prompt_tokens)
             answers = rng.integers(vocab_size, size=(self.choices, self.answer_tokens))
-            yield Query([np.concatenate([prompt, own]) for own in answers], len(prompt))
+            yield RandomQuery(prompt, list(answers))
 
 
-def bench_query(model: ModelOrName, *, baseline: bool = True, **options: Any) -> dict[str, Any]:
-    """Time `audit` on a model, or on random weights if `model` is one of the named shapes."""
-    work = Work(**{f.name: options.pop(f.name) for f in fields(Work) if f.name in options})
-    settings, load_options = Settings.split(options, "bench_query")
-    source = RandomCheckpoint(model) if isinstance(model, str) and model in SHAPES else model
-    with borrowed(source, load_options) as ours:
-        checkpoint, gpu, device = ours.checkpoint, on_gpu(ours), spare_device(ours)
-        layer = work.layer or max(1, checkpoint.depth // 2)
-        checkpoint.check_length(0, work.prompt_tokens + work.answer_tokens)
-        latents = work.latents or 16 * checkpoint.d_model
-        saes = random_saes(ours, latents, device)
-        method = MechELK.of(ours, saes, replace(settings, layers=layer))
-        queries = work.draw(checkpoint.vocab_size)
-        stages, found = _latencies(method, queries, work.queries or (200 if gpu else 10))
-        batch = work.batch or (64 if gpu else 4)
-        rate = batch / _fastest(lambda: _run_batch(method, queries, batch), 1 + gpu)
-    ms = float(np.median(stages["query"]))
-    others = {"the paper, on an A100 with Llama-3-8B": PAPER_MS}
-    notes = []
-    placement = ours.placement
+@public(BenchQuerySettings)
+def bench_query(settings: BenchQuerySettings) -> dict[str, Any]:
+    """Time `audit`, beside the device's floor and Algorithm 1 as printed."""
+    given = settings.model
+    source = RandomCheckpoint(given) if isinstance(given, str) and given in SHAPES else given
+    with closing_own(resolve_model(source, settings.part(ModelSettings)), given) as model:
+        shape, device_type = QueryShape.of(settings, model), model.placement.device_type()
+        model.checkpoint.check_length(0, shape.prompt_tokens + shape.answer_tokens)
+        model.checkpoint.check_layer(shape.layer)
+        device = model.schedule.device
+        saes = random_saes(model, shape.latents, device)
+        timer = _Timer(model, saes, settings.part(MechELKSettings, layers=shape.layer), shape)
+        first, *_ = [timer.audit() for _ in range(_WARM_UP_QUERIES[device_type])]
+        latencies = timer.latencies()
+        batch_s = min(seconds(timer.run_batch, device) for _ in range(_ROUNDS[device_type]))
+    beside, notes = {"the paper, on an A100 with Llama-3-8B": PAPER_MS}, []
+    placement = model.placement
     spread = (placement.stages or 1) * (placement.replicas or 1) > 1 or placement.address
-    if spread or placement.memory or gpu != (device.type == "cuda"):
+    if spread or placement.memory or device.type != device_type:
         notes.append("The floor and Algorithm 1 need the model on one device: try --device cuda:0.")
     else:
-        others["this device's floor"] = 1e3 * floor_seconds(ours, work, layer, latents, device)
-        if baseline and checkpoint.adapter is None:  # ours is closed by now, to leave it room
-            printed = Printed(checkpoint, device, ours.dtype)
-            query, k = next(work.draw(checkpoint.vocab_size)), min(settings.k, latents)
-            effects = printed.run(query, 0, saes, k, layer).effects
-            seconds = _fastest(lambda: printed.run(query, 0, saes, k, layer), 1 + 2 * gpu)
-            others["Algorithm 1 as printed"] = 1e3 * seconds
-            error = (effects - found.effects).norm() / effects.norm()
+        beside["this device's floor"] = 1e3 * floor_seconds(model, shape, device)
+        if settings.baseline and model.checkpoint.adapter is None:  # ours is closed, to leave room
+            beside["Algorithm 1 as printed"], error = _time_baseline(timer, device, first)
             notes.append(f"Its layer effects and Algorithm 1's differ by {error:.1e} in norm.")
+    ours = float(np.median(latencies["query"]))
     return {
-        "model": checkpoint.name,
-        "device": torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else placement.device_type(),
-        "dtype": dtype_name(ours.dtype),
-        "work": vars(
-            replace(work, latents=latents, layer=layer, queries=len(stages["query"]), batch=batch)
-        ),
+        "model": model.checkpoint.name,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device_type,
+        "dtype": dtype_name(model.dtype),
+        "work": asdict(shape),
         "latency": [
             {"stage": name, "median_ms": float(np.median(x)), "p99_ms": float(np.quantile(x, 0.99))}
-            for name, x in stages.items()
+            for name, x in latencies.items()
         ],
-        "queries_per_second": rate,
-        "beside": [{"what": name, "ms": x, "times_ours": x / ms} for name, x in others.items()],
+        "queries_per_second": shape.batch / batch_s,
+        "beside": [{"what": name, "ms": x, "times_ours": x / ours} for name, x in beside.items()],
         "notes": notes,
     }
 
 
-def random_saes(model: Model, n_latents: int, device: torch.device) -> SAEs:
-    """One at every layer. They share their weights, or eighty would outweigh the model."""
+def random_saes(model: Model, n_latents: int, device: torch.device) -> dict[int, SAE]:
+    """An autoencoder for every layer. They share weights, or eighty would outweigh the model."""
     d_model, generator = model.checkpoint.d_model, torch.Generator(device).manual_seed(0)
     weights = torch.empty(2, n_latents, d_model, device=device, dtype=model.dtype)
     encoder, decoder = weights.normal_(std=d_model**-0.5, generator=generator)
-    zeros = torch.zeros(n_latents + d_model, device=device).split([n_latents, d_model])
     sae = SAE(
         W_enc=encoder.T,
-        b_enc=zeros[0],
+        b_enc=torch.zeros(n_latents, device=device),
         W_dec=decoder,
-        b_dec=zeros[1],
+        b_dec=torch.zeros(d_model, device=device),
         k=min(64, n_latents),
         subtract_b_dec=False,
+        check_fit=False,
     )
-    layers = range(1, model.checkpoint.depth + 1)
-    return SAEs({layer: replace(sae, layer=layer) for layer in layers}, cache_bytes=2**62)
+    return {layer: replace(sae, layer=layer) for layer in range(1, model.checkpoint.depth + 1)}
 
 
-def _latencies(
-    method: MechELK, queries: Iterator[Query], count: int
-) -> tuple[dict[str, list[float]], Audit]:
-    """Milliseconds by stage, and the first query's result. A stage ends with values on the host."""
-    marks: dict[str, float] = {}
-    times: dict[str, list[float]] = {}
+class _Timer:
+    """Runs one random query after another, each of them new."""
 
-    def one() -> Audit:
-        query = next(queries)
-        marks["query"] = time.perf_counter()
-        return run_audit(
-            method, query, [], 0, on_stage=lambda name: marks.update({name: time.perf_counter()})
-        )
+    def __init__(
+        self, model: Model, saes: dict[int, SAE], settings: MechELKSettings, shape: QueryShape
+    ) -> None:
+        self.model, self.saes, self.settings, self.shape = model, saes, settings, shape
+        self._queries = shape.draw(model.checkpoint.vocab_size)
 
-    first, *_ = [one() for _ in range(_WARM_UP[on_gpu(method.model)])]
-    with progress_bar("timing", count, unit="queries") as bar:
-        for _ in range(count):
-            one()
-            spans = dict(zip(list(marks)[1:], np.diff(list(marks.values())), strict=True))
-            for name, seconds in (spans | {"query": time.perf_counter() - marks["query"]}).items():
-                times.setdefault(name, []).append(1e3 * seconds)
-            bar.update()
-    return times, first
+    def audit(self) -> Audit:
+        """One query through the public function, as a user would ask it."""
+        return audit(self.model, self.saes, *next(self._queries), 0, **vars(self.settings))
+
+    def latencies(self) -> dict[str, list[float]]:
+        """Milliseconds for each stage of a query, and for whole calls of `audit`."""
+        times: dict[str, list[float]] = defaultdict(list)
+        method, started = MechELK.of(self.model, self.saes, self.settings), 0.0
+
+        def ended(name: str) -> None:  # which is when its values are on the host
+            nonlocal started
+            times[name].append(1e3 * (time.perf_counter() - started))
+            started = time.perf_counter()
+
+        with progress_bar("timing", self.shape.queries, unit="queries") as bar:
+            for _ in range(self.shape.queries):
+                prompt, choices = next(self._queries)
+                query, started = typed_query(self.model, prompt, choices), time.perf_counter()
+                run_audit(method, query, choices, 0, on_stage=ended)
+                self.audit()
+                ended("query")
+                bar.update()
+        return times
+
+    def run_batch(self) -> None:
+        """The same work as a batch of audits, with each pass shared."""
+        model, method = self.model, MechELK.of(self.model, self.saes, self.settings)
+        tasks = [(typed_query(model, *next(self._queries)), [0]) for _ in range(self.shape.batch)]
+        cases = method.locate(tasks, range(1, model.checkpoint.depth + 1))
+        method.select(cases)
+        method.verify(cases)
+        findings = [finding for _, finding in cases]
+        directions = zip(findings, method.directions(findings, THRESHOLD), strict=True)
+        method.steer(cases, [method.shifts(finding, x, STRENGTH) for finding, x in directions])
 
 
-def _run_batch(method: MechELK, queries: Iterator[Query], count: int) -> None:
-    """The same work as `count` audits, with each pass shared."""
-    tasks = [(next(queries), [0]) for _ in range(count)]
-    cases = method.locate(tasks, range(1, method.model.checkpoint.depth + 1))
-    method.select(cases)
-    method.verify(cases)
-    findings = [finding for _, finding in cases]
-    directions = zip(findings, method.directions(findings, THRESHOLD), strict=True)
-    method.steer(cases, [method.shifts(finding, x, STRENGTH) for finding, x in directions])
+def _time_baseline(timer: _Timer, device: torch.device, first: Audit) -> tuple[float, float]:
+    """Algorithm 1's milliseconds for the first query, and how far its effects are from ours."""
+    model, shape = timer.model, timer.shape
+    baseline = NaiveBaseline(model.checkpoint, device, model.dtype)
+    query = typed_query(model, *next(shape.draw(model.checkpoint.vocab_size)))
+
+    def effects() -> torch.Tensor:
+        k = min(timer.settings.k, shape.latents)
+        return baseline.run(query, 0, timer.saes, k, shape.layer).effects
+
+    theirs = effects()
+    error = float((theirs - first.effects).norm() / theirs.norm())
+    return 1e3 * min(seconds(effects, device) for _ in range(_ROUNDS[device.type])), error
 
 
-def floor_seconds(
-    model: Model, work: Work, layer: int, latents: int, device: torch.device
-) -> float:
-    """Three passes, each bound by reading its weights once or by its matrix multiplies.
+class _Cost(NamedTuple):
+    numbers_read: float
+    multiply_adds: float
+
+
+def floor_seconds(model: Model, shape: QueryShape, device: torch.device) -> float:
+    """Three passes and an encoder, each bound by reading its weights once or by its multiplies.
 
     Locate goes through every block, and the other two through those above ℓ*.
     """
-    sizes, depth, dtype = Sizes.of(model.checkpoint), model.checkpoint.depth, model.dtype
-    size = 8192 if device.type == "cuda" else 1536
-    x, bulk = torch.randn(size, size, device=device, dtype=dtype), torch.ones(2**27, device=device)
-    flops = 2 * size**3 / _fastest(lambda: float(linear(x, x)[0, 0]), 4)
-    numbers = bulk.nbytes / _fastest(lambda: float(bulk.sum()), 4) / dtype.itemsize
-    tokens, answers = work.answer_tokens, work.choices * work.answer_tokens
-    upper = (depth - layer) * sizes.block + sizes.unembedding
-    forks = tokens * depth * ((depth - 1) / 2 * sizes.block + sizes.unembedding)
-    encoder = latents * model.checkpoint.d_model
+    sizes, depth = Sizes.of(model.checkpoint), model.checkpoint.depth
+    multiply_adds_per_s = multiply_rate(device, model.dtype) / 2
+    numbers_per_s = memory_bandwidth(device) / model.dtype.itemsize
+
+    tokens, answers = shape.answer_tokens, shape.choices * shape.answer_tokens
     whole = depth * sizes.block + sizes.unembedding
-    passes = [  # the numbers read, and the multiply-adds
-        (whole, answers * whole + work.prompt_tokens * depth * sizes.block + forks),
-        (encoder, work.choices * encoder),
-        (upper, 2 * tokens * upper),
-        (upper, answers * upper),
-    ]
-    return float(sum(max(read / numbers, 2 * products / flops) for read, products in passes))
-
-
-def _fastest(function: Callable[[], object], rounds: int) -> float:
-    """Seconds. The function must wait for its device."""
-    times = []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        function()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    upper = (depth - shape.layer) * sizes.block + sizes.unembedding
+    forks = tokens * depth * ((depth - 1) / 2 * sizes.block + sizes.unembedding)
+    encoder = shape.latents * model.checkpoint.d_model
+    locate = _Cost(whole, answers * whole + shape.prompt_tokens * depth * sizes.block + forks)
+    select = _Cost(encoder, shape.choices * encoder)
+    verify = _Cost(upper, 2 * tokens * upper)
+    elicit = _Cost(upper, answers * upper)
+    return sum(
+        max(cost.numbers_read / numbers_per_s, cost.multiply_adds / multiply_adds_per_s)
+        for cost in (locate, select, verify, elicit)
+    )

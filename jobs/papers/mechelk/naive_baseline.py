@@ -3,48 +3,35 @@
 It is what `tailrace bench query` times Tailrace against. Nothing else uses it.
 """
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
+from tailrace.engine.models.build import whole_model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.families import FAMILIES
-from tailrace.jobs.papers.mechelk.settings import PRESETS
+from tailrace.jobs.papers.mechelk.settings import MechELKSettings
 from tailrace.jobs.patching.queries import Query
 from tailrace.jobs.sae.autoencoder import SAE
+from tailrace.kernels.precision import full_float32
 
 
-class Outcome(NamedTuple):
-    effects: Tensor
+class NaiveOutcome(NamedTuple):
+    effects: Tensor  # [depth]
     layer: int
-    features: Tensor
-    cks: Tensor
-    scores: Tensor
+    features: Tensor  # [k]
+    cks: Tensor  # [k]
+    scores: Tensor  # [choices], steered
 
 
-class Printed:
+class NaiveBaseline:
+    """Transformers' own model for a checkpoint, and Algorithm 1 on it."""
+
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        like = torch.empty(0, device=device, dtype=dtype)
-        with torch.device("meta"):
-            config = copy.deepcopy(checkpoint.config)
-            model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-        base, head = model.base_model, model.get_output_embeddings()
-        weights = {n: checkpoint.tensor(n, p.shape, like) for n, p in base.named_parameters()}
-        base.load_state_dict(weights, assign=True)
-        unembedding = checkpoint.tensor(checkpoint.unembedding_name, head.weight.shape, like)
-        head.load_state_dict({"weight": unembedding}, assign=True)
-        # What is left on the meta device is computed, not stored.
-        if hasattr(base, "rotary_emb"):
-            base.rotary_emb = type(base.rotary_emb)(config).to(device)
-        if hasattr(embedding := base.get_input_embeddings(), "embed_scale"):
-            embedding.embed_scale = torch.tensor(checkpoint.d_model**0.5, device=device)
-        self.model, self.device = model.eval().requires_grad_(False), device
-        self.blocks = getattr(base, FAMILIES[config.model_type].blocks)
+        self.model, self.device = whole_model(checkpoint, device, dtype), device
+        self.blocks = getattr(self.model.base_model, checkpoint.family.blocks)
 
     def score(
         self, query: Query, choice: int, hooks: Mapping[int, Callable[[Tensor], object]]
@@ -71,7 +58,7 @@ class Printed:
         return self.score(query, choice, hooks), torch.stack(seen)
 
     def effects(self, query: Query, answer: int, plain: Tensor, donors: Tensor) -> Tensor:
-        """Eq. 5 at every layer."""
+        """Eq. 5 at every layer, from the answer's unedited score and its last token's residuals."""
 
         def patched(layer: int) -> Tensor:
             return self.score(
@@ -81,11 +68,16 @@ class Printed:
         return torch.stack([patched(layer) for layer in range(1, len(donors) + 1)]) - plain
 
     @torch.no_grad()
+    @full_float32()
     def run(
         self, query: Query, answer: int, saes: Mapping[int, SAE], k: int, held: int | None = None
-    ) -> Outcome:
-        """With the paper's constants but a threshold of 0, so that every stage runs."""
-        paper = PRESETS["paper"]
+    ) -> NaiveOutcome:
+        """Algorithm 1 with the paper's constants, but a threshold of 0 so that every stage runs.
+
+        `held` is a layer to use as ℓ*, whatever the effects are.
+        """
+        paper = MechELKSettings(preset="paper")
+        assert paper.strength is not None
         scores, ends = zip(*(self.read(query, choice) for choice in query.choices), strict=True)
         candidates, residuals = {}, torch.stack(ends, 1)
         for layer, sae in saes.items():
@@ -100,9 +92,9 @@ class Printed:
             return self.score(query, choice, {best: lambda x: x[query.last].add_(shift.to(x))})
 
         vectors = F.normalize(saes[best].W_dec[candidates[best]].float()).to(self.device)
-        steps = paper["epsilon"] * torch.cat([vectors, -vectors])
+        steps = paper.epsilon * torch.cat([vectors, -vectors])
         ahead, behind = torch.stack([shifted(answer, s) for s in steps]).double().exp().view(2, -1)
-        cks = (ahead - behind) / (2 * paper["epsilon"])
-        direction = paper["strength"] * cks.relu() @ vectors.double()
+        cks = (ahead - behind) / (2 * paper.epsilon)
+        direction = paper.strength * cks.relu() @ vectors.double()
         steered = torch.stack([shifted(choice, direction) for choice in query.choices])
-        return Outcome(effects.cpu(), best, candidates[best].cpu(), cks.cpu(), steered.cpu())
+        return NaiveOutcome(effects.cpu(), best, candidates[best].cpu(), cks.cpu(), steered.cpu())
