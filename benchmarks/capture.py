@@ -16,7 +16,7 @@ import tailrace
 from benchmarks import capture_peers
 from benchmarks.capture_peers import USUAL
 from benchmarks.timing import matmul_rate, print_race, race, seconds
-from tailrace.engine.models import weights
+from tailrace.engine.models import projections
 from tailrace.jobs.data.items import load_items
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.kernels import log_probs
@@ -87,7 +87,7 @@ def profile(capture):
         spent, flop = spent + time.perf_counter() - start, flop + 2 * x.numel() * len(weight)
         return y
 
-    with patch.object(weights, "linear", timed), patch.object(log_probs, "linear", timed):
+    with patch.object(projections, "linear", timed), patch.object(log_probs, "linear", timed):
         total = seconds(capture)
     rates = f"{flop / spent / 1e9:.0f} of {matmul_rate() / 1e9:.0f} GFLOP/s"
     print(f"  matrix multiplies: {spent / total:.0%} of our time, at {rates}", flush=True)

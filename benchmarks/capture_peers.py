@@ -14,12 +14,12 @@ from tailrace.kernels import linear
 TOKEN_BUDGET = 512  # on two cores, larger batches fall out of cache and are slower
 
 
-def run(peer, sequences, wanted):
+def run(peer, sequences, wanted, token_budget=TOKEN_BUDGET):
     """Sorted by length and batched by token budget. `wanted[i]` are positions in sequence i."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
     found = {}
     while order:
-        count = max(1, TOKEN_BUDGET // len(sequences[order[0]]))
+        count = max(1, token_budget // len(sequences[order[0]]))
         batch, order = order[:count], order[count:]
         ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(sequences[i]) for i in batch], True)
         rows = [row for row, index in enumerate(batch) for _ in wanted[index]]
@@ -32,14 +32,23 @@ def run(peer, sequences, wanted):
 
 def hand_tuned(name, *, our_linear=False):
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
-    model.norm = torch.nn.Identity()
     if our_linear:
         for module in model.modules():
             if isinstance(module, torch.nn.Linear):
                 module.forward = lambda x, m=module: linear.linear(x, m.weight, m.bias)
+    return with_hooks(model)
+
+
+def with_hooks(model):
+    """Transformers' base model on any device, with no head, final norm or KV cache."""
+    model.norm = torch.nn.Identity()
 
     def peer(ids, where):
-        seen = []
+        # Sent once and without a wait, so that the host stays ahead of a GPU.
+        ids, *where = (
+            torch.as_tensor(x).to(model.device, non_blocking=True) for x in (ids, *where)
+        )
+        seen, where = [], tuple(where)
         hooks = [
             b.register_forward_hook(lambda _, __, y: seen.append(y[where])) for b in model.layers
         ]

@@ -1,27 +1,32 @@
-"""The engine's share of a GPU's matrix-multiply rate, on random weights in Llama-3-8B's shape.
+"""The parts of `gpu_check` that time a capture, on random weights in Llama-3-8B's shape."""
 
-python -m benchmarks.gpu_capture [--toy]
-"""
-
-import argparse
+import shutil
+import time
 
 import numpy as np
 import torch
 
 import tailrace
-from benchmarks.timing import matmul_rate, race
-from tailrace.engine.models import weights
-from tailrace.engine.models.random_weights import RandomCheckpoint
+from benchmarks import capture_peers
+from benchmarks.timing import seconds
+from tailrace.engine.models.build import whole_model
 from tailrace.engine.parallel.memory import Sizes
 from tailrace.engine.request import Request
+from tailrace.kernels.checks import relative_error
 
-TOY = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3, "vocab_size": 999}
+MMLU_QUESTIONS = 14_042
+_PROMPTS_PER_REQUEST = 512
 
 
-def windows(checkpoint, count, prompts):
+def mmlu_lengths(count):
+    """Prompts' lengths as MMLU's: a median of about 85 tokens, a long tail, and 1.5M in all."""
+    return np.random.default_rng(0).lognormal(4.45, 0.65, count).astype(int).clip(20, 1000)
+
+
+def random_requests(checkpoint, count, prompts):
+    """Requests for the last token at every layer. Their outputs are dropped."""
     rng = np.random.default_rng(0)
-    for _ in range(count):  # lengths as MMLU's: a median of about 80 tokens, and a long tail
-        lengths = rng.lognormal(4.4, 0.65, prompts).astype(int).clip(20, 1000)
+    for lengths in mmlu_lengths(count * prompts).reshape(count, prompts):
         yield Request(
             sequences=[rng.integers(0, checkpoint.vocab_size, length) for length in lengths],
             layers=range(1, checkpoint.depth + 1),
@@ -30,41 +35,124 @@ def windows(checkpoint, count, prompts):
         )
 
 
+windows = random_requests
+
+
 def executed_flop(plan, checkpoint):
-    """The products that are run: a row that only gives keys stops after the first three."""
-    kv_heads, d_head = checkpoint.key_shape
+    return 2.0 * Sizes.of(checkpoint).block * checkpoint.depth * sum(plan.batch_rows)
+
+
+def needed_flop(checkpoint, sequences, layer=None, *, every_token=False):
+    """The least arithmetic that gives `layer`, by default the last. A shared prefix counts once.
+
+    In the last block, a token that is not read is needed only for its keys and values.
+    """
+    (kv_heads, d_head), layer = checkpoint.key_shape, layer or checkpoint.depth
     width = checkpoint.config.num_attention_heads * d_head
-    keys_only = checkpoint.d_model * (width + 2 * kv_heads * d_head)
-    whole_blocks, depths = plan.finished[plan.computed], plan.positions[plan.computed] + 1
-    products = whole_blocks * (Sizes.of(checkpoint).block + 2 * width * depths)
-    return 2 * float((products + (plan.attended[plan.computed] - whole_blocks) * keys_only).sum())
+    starts = np.array([ids[: min(map(len, sequences))] for ids in sequences])
+    shared = int((starts == starts[0]).all(0).cumprod().sum())
+    lengths = np.array([len(ids) for ids in sequences], float)
+    tokens = (lengths - shared).sum() + shared
+    block = Sizes.of(checkpoint).block
+    whole = tokens * block + width * (lengths**2).sum()  # the second term is attention
+    last = tokens * checkpoint.d_model * 2 * kv_heads * d_head + len(lengths) * block
+    return 2 * ((layer - 1) * whole + (whole if every_token else last))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--toy", action="store_true", help="a tiny model on the CPU")
-    toy = parser.parse_args().toy
-    device, checkpoint = (
-        "cpu" if toy else "cuda:0",
-        RandomCheckpoint("Llama-3-8B", **TOY if toy else {}),
-    )
-    model = tailrace.load(checkpoint, device=device)
-    requests = list(windows(checkpoint, 4, 16 if toy else 256))
-    flop = sum(executed_flop(model.schedule.planner.plan(r), checkpoint) for r in requests)
+def load(run, checkpoint):
+    """The model with its blocks on the device. No kernel has run yet."""
+    model, start = tailrace.load(checkpoint, device=run.device), time.perf_counter()
+    _ = model.schedule, checkpoint.tokenizer
+    torch.cuda.synchronize(run.device)
+    run.figure("loading random weights", time.perf_counter() - start, "s")
+    return model
 
-    def run(compile_after):
-        weights.COMPILE_AFTER_FLOP = compile_after
-        list(model.run(requests))
 
-    contenders = {"compiled blocks": lambda: run(0), "stock blocks": lambda: run(float("inf"))}
-    race(contenders, rounds=1)
-    best = matmul_rate(device, model.dtype)
-    print(f"{checkpoint.name} on {device if toy else torch.cuda.get_device_name()}")
-    for name, time in race(contenders).items():
-        print(
-            f"  {name:<18}{flop / time / 1e12:8.2f} TFLOP/s, {flop / time / best:.0%} of the best"
+def engine(run):
+    """The last token at every layer, warm, to the host's memory."""
+    checkpoint = run.checkpoint()
+    rng, lengths = np.random.default_rng(0), mmlu_lengths(run.size(MMLU_QUESTIONS, 4))
+    prompts = [rng.integers(checkpoint.vocab_size, size=length).tolist() for length in lengths]
+    first = prompts[:_PROMPTS_PER_REQUEST]
+    with load(run, checkpoint) as model:
+        ours = model.residuals(first)
+        ours_s = seconds(lambda: model.residuals(prompts))
+    run.figure(f"{len(prompts):,} prompts, {lengths.sum():,} tokens", ours_s, "s", at_most=33)
+    share = needed_flop(checkpoint, prompts) / ours_s / run.multiply_rate
+    run.figure("share of the multiply rate", share, "%", at_least=0.8)
+
+    peer = capture_peers.with_hooks(whole_model(checkpoint, run.device, run.dtype, "sdpa").model)
+
+    def theirs(prompts, budget):
+        wanted = [[len(ids) - 1] for ids in prompts]
+        return capture_peers.run(peer, prompts, wanted, budget).cpu()
+
+    # Two bfloat16 passes through 32 blocks differ by a few percent.
+    error = relative_error(ours, theirs(first, 8192))
+    run.figure("largest relative difference from transformers", error)
+    budgets = run.size((4096, 8192, 16_384, 32_768), (256,))
+    sample = prompts[: 4 * _PROMPTS_PER_REQUEST]
+    best = min(budgets, key=lambda budget: seconds(lambda: theirs(sample, budget)))
+    theirs_s = seconds(lambda: theirs(prompts, best))
+    run.figure(f"hand-tuned transformers, at its best batch of {best:,} tokens", theirs_s, "s")
+    run.figure("against hand-tuned transformers", theirs_s / ours_s, "×")
+    assert error < 0.15, "the residuals are not transformers'"
+
+
+def questions(checkpoint, count):
+    """Four-choice questions. The choices and the prompt's pattern add 19 tokens to each."""
+    texts = checkpoint.texts(mmlu_lengths(count) - 19)
+    words = iter(checkpoint.texts([1] * 4 * count, seed=1))
+    return [
+        {"question": text, "choices": [next(words) for _ in "ABCD"], "answer": "ABCD"[index % 4]}
+        for index, text in enumerate(texts)
+    ]
+
+
+def cold(run):
+    """As a user's first job, after loading: reading, tokenising, compiling, computing, writing."""
+    checkpoint, path = run.checkpoint(), run.folder / "mmlu"
+    data = questions(checkpoint, run.size(MMLU_QUESTIONS, 4))
+    with load(run, checkpoint) as model:
+        cold_s = seconds(lambda: tailrace.capture(model, data, path))
+        run.figure(f"{len(data):,} questions at every layer, cold", cold_s, "s", at_most=33)
+        prompts = tailrace.open(path).tokens["prompt"].to_pylist()
+        flop = needed_flop(checkpoint, prompts)
+        run.figure(
+            "share of the multiply rate", flop / cold_s / run.multiply_rate, "%", at_least=0.8
+        )
+        shutil.rmtree(path)
+        run.figure(
+            "the same again, warm", seconds(lambda: tailrace.capture(model, data, path)), "s"
         )
 
 
-if __name__ == "__main__":
-    main()
+def capture_tokens(run, model, layers, most_tokens):
+    """Every token of long texts, as many as half of the free disk holds. Returns the store and the
+    seconds."""
+    checkpoint, length = model.checkpoint, run.size(1024, 16)
+    row_bytes = len(layers) * checkpoint.d_model * run.dtype.itemsize
+    tokens = min(most_tokens, shutil.disk_usage(run.folder).free // 2 // row_bytes)
+    texts, path = checkpoint.texts([length - 1] * (tokens // length)), run.folder / "tokens"
+    shutil.rmtree(path, ignore_errors=True)
+    elapsed = seconds(lambda: tailrace.capture(model, texts, path, layers=layers, tokens="all"))
+    return tailrace.open(path), elapsed
+
+
+def every_token(run):
+    checkpoint = run.checkpoint()
+    middle, all_layers = checkpoint.depth // 2, list(range(1, checkpoint.depth + 1))
+    with load(run, checkpoint) as model:
+        capture_tokens(run, model, [middle], run.size(1 << 15, 32))  # which warms up
+        store, elapsed = capture_tokens(run, model, [middle], run.size(1 << 21, 64))
+        rate = store.n_rows / elapsed
+        run.figure(f"{store.n_rows:,} tokens at layer {middle}", rate, "tokens/s", at_least=75_000)
+        flop = needed_flop(checkpoint, store.tokens["prompt"].to_pylist(), middle, every_token=True)
+        run.figure("share of the multiply rate", flop / elapsed / run.multiply_rate, "%")
+
+        row_bytes = checkpoint.depth * checkpoint.d_model * run.dtype.itemsize
+        in_a_minute = int(min(60 * run.disk.write, 64e9) / row_bytes)
+        store, elapsed = capture_tokens(run, model, all_layers, run.size(in_a_minute, 64))
+        rate = store.n_rows / elapsed
+        run.figure(f"{store.n_rows:,} tokens at every layer", rate, "tokens/s")
+        run.figure("share of the disk's rate", rate * row_bytes / run.disk.write, "%", at_least=0.8)

@@ -1,36 +1,43 @@
-"""The Triton encoder against `addmm` and `topk`, in bfloat16. `--tiles` also tries other tiles.
+"""The parts of `gpu_check` that time sparse encoding in bfloat16: the kernel, and the whole job."""
 
-Targets on an H100: at 16,384 rows 1.5× with a tenth of the memory; at 4 rows 80% of bandwidth.
-"""
-
-import sys
-from unittest.mock import patch
+import itertools
+from functools import partial
 
 import torch
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.timing import matmul_rate, race
+import tailrace
+from benchmarks.gpu_capture import capture_tokens
+from benchmarks.timing import seconds
 from tailrace.kernels import encoder_triton
 from tailrace.kernels.encoder import Encoder, encode, reference, top_k
+from tailrace.kernels.encoder_triton import Tile
 
-D_MODEL = 4096
-# rows, latents and dimensions of a tile; warps; stages
+MANY_ROWS, FEW_ROWS = 16_384, 4
 TILES = {
-    16_384: [
-        (128, 256, 64, 8, 3),
-        (128, 256, 64, 8, 4),
-        (128, 128, 64, 4, 3),
-        (256, 128, 64, 8, 3),
+    MANY_ROWS: [
+        Tile(128, 256, 64, 8, 3),
+        Tile(128, 256, 64, 8, 4),
+        Tile(128, 128, 64, 4, 3),
+        Tile(256, 128, 64, 8, 3),
     ],
-    4: [(16, 64, 128, 4, 4), (16, 64, 256, 4, 3), (16, 128, 128, 4, 4), (16, 128, 64, 4, 6)],
+    FEW_ROWS: [
+        Tile(16, 64, 128, 4, 4),
+        Tile(16, 64, 256, 4, 3),
+        Tile(16, 128, 128, 4, 4),
+        Tile(16, 128, 64, 4, 6),
+    ],
 }
 
 
-def inputs(rows, n_latents, k):
-    x, weight = (torch.randn(n, D_MODEL, device="cuda").bfloat16() for n in (rows, n_latents))
-    bias = torch.randn(n_latents, device="cuda").bfloat16().float() / 8
+def inputs(run, rows, n_latents, k):
+    torch.manual_seed(0)
+    d_model, like = run.size(4096, 64), {"device": run.device, "dtype": run.dtype}
+    x = torch.randn(run.size(rows, min(rows, 40)), d_model, **like)
+    weight = torch.randn(run.size(n_latents, 512), d_model, **like).mul_(d_model**-0.5)
+    bias = torch.randn(len(weight), **like).float() / 8
     threshold = None if k else torch.full_like(bias, 3.0)  # one latent in 700 or so
-    return x, Encoder(weight=weight / D_MODEL**0.5, bias=bias, threshold=threshold, k=k)
+    return x, Encoder(weight=weight, bias=bias, threshold=threshold, k=k)
 
 
 def working_bytes(function):
@@ -40,54 +47,69 @@ def working_bytes(function):
     return torch.cuda.max_memory_allocated() - before
 
 
-def compare(rows, n_latents, k, rate):
-    x, encoder = inputs(rows, n_latents, k)
-    differ = (encode(x[:256], encoder).to_dense() - reference(x[:256], encoder)).abs() > 1e-3
-    assert differ.sum() <= 4  # only at near-ties
-    bias = encoder.bias.bfloat16()
+def compare(run, rows, n_latents, k):
+    x, encoder = inputs(run, rows, n_latents, k)
+    code = encode(x[:256], encoder, encoder_triton).to_dense()
+    assert ((code - reference(x[:256], encoder)).abs() > 1e-3).sum() <= 4  # only at near-ties
+    bias = encoder.bias.to(run.dtype)
 
     def baseline():
         values = torch.addmm(bias, x, encoder.weight.T)
         return values.topk(k, sorted=False) if k else torch.threshold_(values, 3.0, 0.0)
 
-    calls = {"ours": lambda: (top_k if k else encode)(x, encoder), "baseline": baseline}
-    memory = {name: working_bytes(call) for name, call in calls.items()}
-    repeats = 1 if rows > 4 else 20  # so that the wait at either end is not what is timed
-    calls["copy"] = encoder.weight.clone
-    times = race(
-        {n: lambda c=c: [c() is None for _ in range(repeats)] for n, c in calls.items()}, 7
-    )
-    ours = times["ours"] / repeats
-    limit = f"{2 * rows * D_MODEL * n_latents / ours / rate:.0%} of the multiply rate"
-    if rows <= 4:
-        limit = f"{times['copy'] / 2 / times['ours']:.0%} of bandwidth"
-    print(
-        f"{rows:>6} × {n_latents:>7,}, {f'k = {k}' if k else 'JumpReLU':<9}: {ours * 1e3:7.3f} ms, "
-        f"{times['baseline'] / times['ours']:.2f}× the baseline, {limit}; "
-        f"{memory['ours'] / 1e6:.0f} MB against {memory['baseline'] / 1e6:.0f}",
-        flush=True,
-    )
+    ours = partial(top_k if k else encode, x, encoder, encoder_triton)
+    ours_s = run.fastest(ours)
+    case = f"{rows:,} × {n_latents:,}, {f'k = {k}' if k else 'JumpReLU'}"
+    run.figure(case, ours_s * 1e3, "ms")
+    if rows == FEW_ROWS:
+        share = encoder.weight.nbytes / ours_s / run.bandwidth
+        run.figure(f"{case}: share of bandwidth", share, "%", at_least=0.8)
+        return
+    share = 2 * len(x) * encoder.weight.numel() / ours_s / run.multiply_rate
+    run.figure(f"{case}: share of the multiply rate", share, "%")
+    run.figure(f"{case}: against PyTorch", run.fastest(baseline) / ours_s, "×", at_least=1.5)
+    memory = working_bytes(ours) / working_bytes(baseline)
+    run.figure(f"{case}: share of PyTorch's memory", memory, "%", at_most=0.1)
 
 
-def try_tiles(rows):
-    x, encoder = inputs(rows, 65_536, 64)
-    for shape in TILES[rows]:
-        sizes = dict(zip(encoder_triton.tiles(rows, x, x), shape, strict=True))
-        with patch.object(encoder_triton, "tiles", return_value=sizes):
+def kernel(run):
+    widths = run.size((65_536, 131_072), (65_536,))
+    for rows, n_latents, k in itertools.product(TILES, widths, (32, 192, None)):
+        compare(run, rows, n_latents, k)
+
+
+def tiles(run):
+    """The first of each list is the tile that `choose_tile` gives."""
+    for rows, candidates in TILES.items():
+        x, encoder = inputs(run, rows, 65_536, 64)
+        values, latents = top_k(x, encoder)
+        for tile in candidates:
+            launch = partial(encoder_triton.top_k, x, encoder, values, latents, tile)
             try:
-                time = race({"": lambda: [top_k(x, encoder) for _ in range(5)]}, 5)[""] / 5
-                print(f"{rows} rows, tile {shape}: {time * 1e3:.3f} ms")
+                run.figure(f"{rows:,} rows, tile {tuple(tile)}", run.fastest(launch) * 1e3, "ms")
             except OutOfResources as error:
-                print(f"{rows} rows, tile {shape}: {error}")
+                print(f"  {rows:,} rows, tile {tuple(tile)}: {error}")
 
 
-if __name__ == "__main__":
-    torch.manual_seed(0)
-    limit = matmul_rate("cuda", torch.bfloat16)
-    print(f"{torch.cuda.get_device_name()}: {limit / 1e12:.0f} TFLOP/s")
-    for rows in TILES:
-        for n_latents in (65_536, 131_072):
-            for k in (32, 192, None):
-                compare(rows, n_latents, k, limit)
-        if "--tiles" in sys.argv:
-            try_tiles(rows)
+def whole_job(run):
+    """From a store that is not in the page cache, to committed codes and their summary."""
+    with tailrace.load(run.checkpoint(num_hidden_layers=1), device=run.device) as model:
+        store, _ = capture_tokens(run, model, [1], run.size(1 << 21, 64))
+    x, encoder = inputs(run, MANY_ROWS, 65_536, 64)
+    sae = tailrace.SAE(
+        W_enc=encoder.weight.T,
+        b_enc=encoder.bias,
+        W_dec=encoder.weight,
+        b_dec=encoder.bias.new_zeros(store.d_model),
+        layer=1,
+        k=encoder.k,
+    )
+    limits = {
+        "the kernel alone": len(x) / run.fastest(lambda: top_k(x, encoder)),
+        "the disk alone": run.disk.read / x[0].nbytes,
+    }
+    for name, limit in limits.items():
+        run.figure(name, limit, "rows/s")
+    rate = store.n_rows / seconds(lambda: tailrace.encode_sae(store, sae, device=run.device))
+    run.figure(f"{store.n_rows:,} rows into {sae.n_latents:,} latents", rate, "rows/s")
+    run.figure("share of the slower of the two", rate / min(limits.values()), "%", at_least=0.8)

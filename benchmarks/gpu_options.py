@@ -1,17 +1,22 @@
-"""The option projection kernel against the reference, its compiled form and a device copy.
-
-Targets for the first line on an H100: 80% of bandwidth, 3× the reference, over 1× compiled.
-"""
+"""The part of `gpu_check` that times option projection."""
 
 import torch
 
 from benchmarks.options import CASES, D_MODEL, compare
 from tailrace.kernels.options import reference
 
-if __name__ == "__main__":
-    print(torch.cuda.get_device_name())
+
+def kernel(run):
     # The reference needs some 12 bytes an element, so a smaller card gets fewer rows.
-    rows = min(1 << 20, torch.cuda.mem_get_info()[0] // (16 * D_MODEL))
-    compare(rows, CASES[0], "cuda", 9, compiled=torch.compile(reference))
-    for case in CASES[1:]:
-        compare(rows // 2, case, "cuda", 5)
+    rows = run.size(min(1 << 20, torch.cuda.mem_get_info()[0] // (16 * D_MODEL)), 8)
+    for case in run.size(CASES, CASES[:1]):
+        main = case is CASES[0]  # the targets are for this one
+        rivals = {"reference": reference}
+        if main and not run.toy:
+            rivals["compiled reference"] = torch.compile(reference)
+        rate, speedups = compare(rows if main else rows // 2, case, run.device, rivals)
+        share = rate / run.bandwidth
+        run.figure(f"{case}: share of bandwidth", share, "%", at_least=0.8 if main else None)
+        for rival, speedup in speedups.items():
+            target = {"reference": 3, "compiled reference": 1}[rival] if main else None
+            run.figure(f"{case}: against the {rival}", speedup, "×", at_least=target)

@@ -1,19 +1,16 @@
 """Timing that every benchmark shares: contenders take turns, in one process."""
 
 import statistics
-import time
 
 import torch
 
+from tailrace.engine.parallel.devices import pick_device
+from tailrace.kernels import rates
+
 
 def seconds(function):
-    """The wall time of one call, with a GPU's queue drained on both sides."""
-    drain = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    drain()
-    start = time.perf_counter()
-    function()
-    drain()
-    return time.perf_counter() - start
+    """The wall time of one call, with the current GPU's queue drained on both sides."""
+    return rates.seconds(function, pick_device())
 
 
 def race(contenders, rounds=3):
@@ -32,10 +29,5 @@ def print_race(title, times, ours="tailrace"):
 
 
 def matmul_rate(device="cpu", dtype=torch.float32):
-    """The best FLOP/s that torch reaches here on a large matrix multiply, by any of its routes."""
-    size = 2048 if device == "cpu" else 8192
-    x, weight = torch.randn(2, size, size, device=device, dtype=dtype)
-    routes = [lambda: torch.nn.functional.linear(x, weight)]
-    if device == "cpu" and torch.backends.mkldnn.is_available():
-        routes.append(lambda: torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], ""))
-    return 2 * size**3 / min(seconds(route) for route in routes for _ in range(5))
+    """The best FLOP/s that torch reaches here on a large matrix multiply."""
+    return max(rates.multiply_rate(pick_device(device), dtype) for _ in range(2))

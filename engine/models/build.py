@@ -36,7 +36,7 @@ def whole_model(
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import set_tqdm_hook
 
-    options = {"dtype": dtype, "attn_implementation": attention}
+    options = {"dtype": dtype, "attn_implementation": attention, "use_kernels": False}
     # The loader's progress bar would fill a log file.
     hook = set_tqdm_hook(lambda bar, args, keywords: bar(*args, **keywords | {"disable": True}))
     try:

@@ -27,7 +27,7 @@ _REPEATS_FOR_GRAPHS = 6  # a pass is recorded only once its shape has come up a 
 _MODEL_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
-class Reading(NamedTuple):
+class DoctorRow(NamedTuple):
     """One row of the report. A kernel's has the name under which it is checked."""
 
     name: str
@@ -46,7 +46,7 @@ class Examination:
     d_model: int
     folder: Path
 
-    def steps(self) -> dict[str, Callable[[], Iterator[Reading]]]:
+    def steps(self) -> dict[str, Callable[[], Iterator[DoctorRow]]]:
         """By name, so that one that raises can be reported while the others still run."""
         return {
             "the device's limits": self.limits,
@@ -85,24 +85,24 @@ class Examination:
     def model(self) -> Model:
         return Model.named(self.checkpoint, ModelSettings(device=self.device))
 
-    def limits(self) -> Iterator[Reading]:
+    def limits(self) -> Iterator[DoctorRow]:
         flops = rates.multiply_rate(self.device, self.dtype, 2 * self.d_model)
-        yield Reading("matrix multiply", flops / 1e12, "TFLOP/s")
+        yield DoctorRow("matrix multiply", flops / 1e12, "TFLOP/s")
         n_bytes = min(256 * self.d_model**2, 1 << 30)
-        yield Reading("memory read", rates.memory_bandwidth(self.device, n_bytes) / 1e9, "GB/s")
+        yield DoctorRow("memory read", rates.memory_bandwidth(self.device, n_bytes) / 1e9, "GB/s")
         if self.device.type != "cuda":
             return
         for to_host, direction in ((False, "from"), (True, "to")):
             for pinned, memory in ((True, "pinned"), (False, "pageable")):
                 rate = rates.copy_rate(self.device, n_bytes // 8, to_host=to_host, pinned=pinned)
-                yield Reading(f"copy {direction} {memory} memory", rate / 1e9, "GB/s")
+                yield DoctorRow(f"copy {direction} {memory} memory", rate / 1e9, "GB/s")
 
-    def disk(self) -> Iterator[Reading]:
+    def disk(self) -> Iterator[DoctorRow]:
         found = disk_rates(self.folder, min(256 * self.d_model**2, 1 << 30))
-        yield Reading("disk write", found.write / 1e9, "GB/s")
-        yield Reading("disk read", found.read / 1e9, "GB/s")
+        yield DoctorRow("disk write", found.write / 1e9, "GB/s")
+        yield DoctorRow("disk read", found.read / 1e9, "GB/s")
 
-    def block_kernels(self) -> Iterator[Reading]:
+    def block_kernels(self) -> Iterator[DoctorRow]:
         config, (kv_heads, d_head) = self.checkpoint.config, self.checkpoint.key_shape
         x = self._random(self.rows, self.d_model)
         norms = (
@@ -121,7 +121,7 @@ class Examination:
             "SwiGLU gate", gate.swiglu, gate.reference, both, n_bytes=1.5 * both.nbytes
         )
 
-    def tree_attention(self) -> Iterator[Reading]:
+    def tree_attention(self) -> Iterator[DoctorRow]:
         """Separate prompts of one length, for which PyTorch's causal attention needs no mask."""
         kv_heads, d_head = self.checkpoint.key_shape
         heads = self.checkpoint.config.num_attention_heads, kv_heads, kv_heads
@@ -138,14 +138,14 @@ class Examination:
             "tree attention", ours, batched, q, k, v, n_bytes=2 * (q.nbytes + k.nbytes)
         )
 
-    def option_projection(self) -> Iterator[Reading]:
+    def option_projection(self) -> Iterator[DoctorRow]:
         x = self._random(4 * self.rows, self.d_model)
         head: Head = self.checkpoint.head(range(4)).to(self.device)
         ours, plain = (partial(f, head=head) for f in (options.project_options, options.reference))
         name = f"{'fused' if x.is_cuda else 'blocked'} option projection"
         yield self._race(name, ours, plain, x, n_bytes=x.nbytes)
 
-    def encoders(self) -> Iterator[Reading]:
+    def encoders(self) -> Iterator[DoctorRow]:
         x, n_latents = self._random(self.rows // 2, self.d_model), 16 * self.d_model
         weight = self._random(n_latents, self.d_model).mul_(self.d_model**-0.5)
         bias, flop = weight.new_zeros(n_latents, dtype=torch.float32), 2 * len(x) * weight.numel()
@@ -166,7 +166,7 @@ class Examination:
             flop=flop,
         )
 
-    def engine(self) -> Iterator[Reading]:
+    def engine(self) -> Iterator[DoctorRow]:
         """A small request, with a fork and gradients, as often as it takes to record its graphs."""
         ids = torch.arange(2, 2 + _PROMPT_TOKENS)
         request = Request(
@@ -182,9 +182,9 @@ class Examination:
         expected = theirs(ids[None].to(self.device), output_hidden_states=True).hidden_states[1][0]
         error = checks.relative_error(output.residuals[1][: len(ids)], expected)
         fault = f"it differs by {error:.2g}" if error > _MODEL_TOLERANCES[self.dtype] else None
-        yield Reading("engine against transformers", error=error, fault=fault)
+        yield DoctorRow("engine against transformers", error=error, fault=fault)
 
-    def capture(self) -> Iterator[Reading]:
+    def capture(self) -> Iterator[DoctorRow]:
         """Every token at every layer, into a real store, after a capture that warms up."""
         from tailrace.jobs.capture.job import capture  # the other steps run without pyarrow
 
@@ -196,7 +196,7 @@ class Examination:
         prompts = 4 * self.rows // _PROMPT_TOKENS
         run("warm", prompts // 4)
         seconds = rates.seconds(lambda: run("timed", prompts), self.device)
-        yield Reading("small capture", prompts * _PROMPT_TOKENS / seconds, "tokens/s")
+        yield DoctorRow("small capture", prompts * _PROMPT_TOKENS / seconds, "tokens/s")
 
     def _random(self, *shape: int) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(sum(shape))
@@ -210,9 +210,9 @@ class Examination:
         *inputs: Tensor,
         n_bytes: float = 0,
         flop: float = 0,
-    ) -> Reading:
+    ) -> DoctorRow:
         """Our rate, by the bytes that must be moved or by the operations that must be done."""
         ours_s, plain_s = (rates.fastest(partial(f, *inputs), self.device) for f in (ours, plain))
         if flop:
-            return Reading(name, flop / ours_s / 1e12, "TFLOP/s", plain_s / ours_s)
-        return Reading(name, n_bytes / ours_s / 1e9, "GB/s", plain_s / ours_s)
+            return DoctorRow(name, flop / ours_s / 1e12, "TFLOP/s", plain_s / ours_s)
+        return DoctorRow(name, n_bytes / ours_s / 1e9, "GB/s", plain_s / ours_s)

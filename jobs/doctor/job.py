@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-import tailrace
 from tailrace.engine.parallel.devices import count_gpus, cpu_threads, pick_device
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.settings import public
-from tailrace.jobs.doctor.examination import Examination, Reading
+from tailrace.jobs.core.version import VERSION
+from tailrace.jobs.doctor.examination import DoctorRow, Examination
 from tailrace.jobs.doctor.settings import DoctorSettings
 from tailrace.kernels import allowance, checks
 from tailrace.kernels.precision import full_float32
@@ -47,7 +47,7 @@ def doctor(settings: DoctorSettings) -> dict[str, Any]:
         "ok": all(row["check"] != "failed" for row in rows),
         "system": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "host": f"{cpu_threads()} threads, {allowance.total_memory() / 2**30:.0f} GiB",
-        "versions": _versions(),
+        "versions": versions(),
         "devices": descriptions,
         "results": rows,
         "notes": [f"{row['what']} on {row['device']}: {fault}." for row, fault in faults],
@@ -57,25 +57,25 @@ def doctor(settings: DoctorSettings) -> dict[str, Any]:
 @torch.no_grad()
 @full_float32()
 def _examine(examination: Examination) -> list[dict[str, Any]]:
-    """A row for each reading, and for each check that has no reading of its own."""
-    readings: dict[str, Reading] = {}
+    """The rows of each step, joined with the verdicts of the checks that those steps set off."""
+    rows: dict[str, DoctorRow] = {}
     missing = set()
     for name, step in examination.steps().items():
         try:
             with waiting(f"{examination.device}: {name}"):
-                for reading in step():
-                    readings[reading.name] = reading
+                for row in step():
+                    rows[row.name] = row
         except Exception as error:  # the report is most wanted on a machine where things break
             fault = checks.describe(error).replace(str(examination.folder), "the folder")
-            readings[name] = Reading(name, fault=fault)
+            rows[name] = DoctorRow(name, fault=fault)
             if isinstance(error, ModuleNotFoundError):
                 missing.add(name)
     for verdict in checks.verdicts():
         if verdict.device == examination.device:
-            reading = readings.get(verdict.name, Reading(verdict.name))
-            errors = [error for error in (reading.error, verdict.error) if error is not None]
-            readings[verdict.name] = reading._replace(
-                error=max(errors, default=None), fault=reading.fault or verdict.fault
+            row = rows.get(verdict.name, DoctorRow(verdict.name))
+            errors = [error for error in (row.error, verdict.error) if error is not None]
+            rows[verdict.name] = row._replace(
+                error=max(errors, default=None), fault=row.fault or verdict.fault
             )
             if verdict.missing:
                 missing.add(verdict.name)
@@ -83,21 +83,21 @@ def _examine(examination: Examination) -> list[dict[str, Any]]:
         {
             "what": name,
             "device": str(examination.device),
-            "check": "skipped" if name in missing else _outcome(reading),
-            "error": reading.error,
-            "rate": reading.rate,
-            "unit": reading.unit,
-            "times_pytorch": reading.times_pytorch,
-            "fault": reading.fault,
+            "check": "skipped" if name in missing else _outcome(row),
+            "error": row.error,
+            "rate": row.rate,
+            "unit": row.unit,
+            "times_pytorch": row.times_pytorch,
+            "fault": row.fault,
         }
-        for name, reading in readings.items()
+        for name, row in rows.items()
     ]
 
 
-def _outcome(reading: Reading) -> str | None:
-    if reading.fault:
+def _outcome(row: DoctorRow) -> str | None:
+    if row.fault:
         return "failed"
-    return None if reading.error is None else "passed"
+    return None if row.error is None else "passed"
 
 
 def _describe(device: torch.device) -> str:
@@ -107,9 +107,10 @@ def _describe(device: torch.device) -> str:
     return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
 
 
-def _versions() -> dict[str, str]:
-    versions = {"tailrace": tailrace.__version__}
+def versions() -> dict[str, str]:
+    """The versions of Tailrace and of whichever packages for a GPU are installed."""
+    known = {"tailrace": VERSION}
     for package in _PACKAGES:
         if found := next(iter(metadata.distributions(name=package)), None):
-            versions[package] = found.version
-    return versions | ({"CUDA": torch.version.cuda} if torch.version.cuda else {})
+            known[package] = found.version
+    return known | ({"CUDA": torch.version.cuda} if torch.version.cuda else {})

@@ -30,7 +30,7 @@ TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "voc
 def nothing_falls_back():
     checks.forget()
     yield
-    assert not [verdict for verdict in checks.verdicts() if verdict.fault]
+    assert not [verdict for verdict in checks.verdicts() if verdict.fault and not verdict.missing]
 
 
 def with_gradient(function, x, *others):

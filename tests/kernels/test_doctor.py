@@ -8,8 +8,6 @@ import pytest
 import torch
 
 import tailrace
-from tailrace.cli.main import main
-from tailrace.jobs.doctor.job import doctor
 from tailrace.kernels import checks, encoder, encoder_blocked, gate, options, options_cuda, rotary
 from tailrace.kernels.head import Head
 from tests import models
@@ -26,13 +24,18 @@ def no_verdicts():
     checks.forget()
 
 
+def main(arguments):
+    return pytest.importorskip("tailrace.cli.main").main(arguments)
+
+
 def by_name(report):
     return {row["what"]: row for row in report["results"]}
 
 
 @pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_doctor_checks_and_times_a_device_with_no_network(device, tmp_path, capsys, monkeypatch):
-    pytest.importorskip("pyarrow")
+    for package in ("pyarrow", "liger_kernel"):
+        pytest.importorskip(package)
     monkeypatch.setattr(socket, "socket", None)
     arguments = ["--device", device, "--d-model", "64", "--folder", str(tmp_path)]
     assert main(["doctor", "--json", *arguments]) == 0
@@ -43,7 +46,7 @@ def test_doctor_checks_and_times_a_device_with_no_network(device, tmp_path, caps
     timed = {name for name, row in rows.items() if row["rate"]}
     assert timed >= {*KERNELS, "matrix multiply", "memory read", "disk write", "small capture"}
     if device != "cpu":
-        assert passed >= {"tree attention", "fused option projection"}
+        assert passed >= {"tree attention", "fused option projection", "CUDA graph"}
         assert "copy to pinned memory" in timed
     assert len({row["device"] for row in rows.values()}) == 1
     assert report["ok"] and not report["notes"]
@@ -66,7 +69,8 @@ def test_doctor_reports_a_wrong_kernel_and_a_step_that_breaks_and_goes_on(monkey
 @pytest.mark.gpu
 def test_without_liger_doctor_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "liger_kernel.ops.rope", None)
-    report = doctor(device="cuda", d_model=64)
+    report = tailrace.doctor(device="cuda", d_model=64)
+    checks.forget()
     assert report["ok"] and by_name(report)["rotary embedding"]["check"] == "skipped"
     assert "liger_kernel is not installed" in report["notes"][0]
 
@@ -77,7 +81,7 @@ def test_without_liger_doctor_says_what_to_install(monkeypatch):
 )
 def test_doctor_refuses_what_it_cannot_use(keywords, message):
     with pytest.raises(tailrace.InputError, match=message):
-        doctor(**keywords)
+        tailrace.doctor(**keywords)
 
 
 def raises(real, *arguments, **keywords):
@@ -104,6 +108,13 @@ def ignores_eps(real, x, shape, weight, eps):
     return real(x, shape, weight, 0.0)
 
 
+def said_once(caplog):
+    """The one message. The fault was planted, so no later test may find its verdict."""
+    checks.forget()
+    (record,) = caplog.records
+    return record.message
+
+
 def plant(monkeypatch, owner, name, fault):
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a, **k: fault(real, *a, **k))
@@ -123,22 +134,23 @@ def plant(monkeypatch, owner, name, fault):
 def test_a_faulty_block_kernel_changes_no_residual(
     kernel, owner, name, fault, checkpoint, monkeypatch, caplog
 ):
+    pytest.importorskip("liger_kernel")
     plant(monkeypatch, owner, name, fault)
     expected, _ = models.eager_pass(models.load_eager(checkpoint()), IDS)
     with tailrace.load(checkpoint(), device="cuda") as model:
         for _ in range(2):
             assert models.relative_error(model.residuals([IDS])[:, 0], expected[1:, -1]) < 1e-4
-    (record,) = caplog.records
-    assert record.message.startswith(f"The {kernel} is not used on cuda:0")
+    assert said_once(caplog).startswith(f"The {kernel} is not used on cuda:0")
 
 
 @pytest.mark.gpu
 def test_a_kernel_whose_gradient_alone_is_wrong_is_caught(monkeypatch, caplog):
+    pytest.importorskip("liger_kernel")
     plant(monkeypatch, gate, "with_liger", has_half_the_gradient)
     x = torch.randn(3, 16).cuda().requires_grad_()
     gradients = (torch.autograd.grad(f(x).sum(), x)[0].cpu() for f in (gate.swiglu, gate.reference))
     torch.testing.assert_close(*gradients)
-    assert len(caplog.records) == 1
+    assert "SwiGLU gate" in said_once(caplog)
 
 
 def skips_the_last_row(real, x, weights, offsets, chosen, logits, **keywords):
@@ -161,8 +173,7 @@ def test_a_faulty_option_projection_changes_no_logit(fault, monkeypatch, caplog)
     )
     expected = x / (x.square().mean(1, True) + 1e-5).sqrt() @ unembed.T
     torch.testing.assert_close(options.project_options(x.cuda(), head.to("cuda")).cpu(), expected)
-    (record,) = caplog.records
-    assert "fused option projection" in record.message
+    assert "fused option projection" in said_once(caplog)
 
 
 def rounds_as_tf32(real, x, *rest):
@@ -197,7 +208,7 @@ def test_a_faulty_encoder_changes_no_code(k, fault, device, monkeypatch, caplog)
     for _ in range(2):
         code = encoder.encode(x.to(device), sae.to(device))
         torch.testing.assert_close(code.cpu().to_dense(), expected)
-    assert len(caplog.records) == 1
+    assert "encoder is not used" in said_once(caplog)
 
 
 @pytest.mark.parametrize("device", ["cpu", GPUS[0]])
