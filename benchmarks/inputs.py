@@ -1,29 +1,32 @@
 """Reading and tokenising: python -m benchmarks.inputs [MMLU folder]"""
 
+import csv
+import gzip
+import json
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
-import transformers
 
 from benchmarks.timing import print_race, race, seconds
-from tailrace.jobs.data.items import load_items
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.tokens import tokenize
+from tailrace.jobs.data.tokens import tokenize_items
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def ours(items, format, tokenizer):
-    limits = {"context": 8192, "vocab_size": len(tokenizer)}
-    return tokenize(items, format, DataSettings(), tokenizer, **limits)
-
-
-def in_full(items, format, tokenizer):
+def in_full(items, tokenizer):
     """The tokenizer's batch call on every prompt and every prompt + answer."""
-    texts = items["prompt"].to_pylist()
-    answers = ["ABCD" if format == "letters" else each for each in items["choices"].to_pylist()]
-    wholes = [f"{text} {a}" for text, each in zip(texts, answers, strict=True) for a in each]
+    texts, choices = (items.table[name].to_pylist() for name in ("prompt", "choices"))
+    answers = ["ABCD" if items.format == "letters" else each for each in choices]
+    wholes = [
+        f"{text} {answer.removeprefix(' ')}"
+        for text, each in zip(texts, answers, strict=True)
+        for answer in each
+    ]
     ids = iter(tokenizer(wholes)["input_ids"])
     return [
         {"prompt": prompt, "answers": [next(ids)[len(prompt) :] for _ in each]}
@@ -31,43 +34,62 @@ def in_full(items, format, tokenizer):
     ]
 
 
-def compare(title, items, format, tokenizer):
-    assert ours(items, format, tokenizer).to_pylist() == in_full(items, format, tokenizer)
+def compare_tokenising(title, items, checkpoint):
     contenders = {
-        "tailrace": lambda: ours(items, format, tokenizer),
-        "prompt + each answer, batched": lambda: in_full(items, format, tokenizer),
+        "tailrace": lambda: tokenize_items(items, checkpoint, DataSettings()),
+        "prompt + each answer, batched": lambda: in_full(items, checkpoint.tokenizer),
     }
+    assert contenders["tailrace"]().to_pylist() == in_full(items, checkpoint.tokenizer)
     print_race(title, race(contenders))
 
 
-def scale(count, tokenizer):
+def compare_reading(folder):
+    """Reading, checking and writing the prompts, beside parsing the files and nothing else."""
+
+    def parse_only():
+        for path in folder.iterdir():
+            with path.open(newline="", encoding="utf-8") as file:
+                list(csv.reader(file))
+
+    rows = read_items(folder, DataSettings()).table.drop_columns("prompt").to_pylist()
+    with tempfile.TemporaryDirectory() as scratch:
+        packed = Path(scratch, "mmlu.jsonl.gz")
+        packed.write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+        contenders = {
+            "tailrace": lambda: read_items(folder, DataSettings()),
+            "tailrace, from one .jsonl.gz file": lambda: read_items(packed, DataSettings()),
+            "the csv module alone": parse_only,
+        }
+        print_race(f"Reading MMLU's {len(rows):,} test rows", race(contenders))
+
+
+def scale(count, checkpoint):
     choices = ["red", "green", "blue", "grey"]
     data = [{"question": f"What colour is box {n}?", "choices": choices} for n in range(count)]
     kept, process = [], psutil.Process()
-    loading = seconds(lambda: kept.extend(load_items(data, DataSettings())))
+    loading = seconds(lambda: kept.append(read_items(data, DataSettings())))
     before = process.memory_info().rss
-    tokenising = seconds(lambda: kept.append(ours(*kept, tokenizer)))
+    tokenising = seconds(lambda: kept.append(tokenize_items(kept[0], checkpoint, DataSettings())))
     grown = process.memory_info().rss - before
     print(
         f"{count:>8,} prompts: items {loading:.2f} s, tokens {tokenising:.2f} s, a table of "
-        f"{kept[2].nbytes / 1e6:.0f} MB, process {grown / 1e6:+.0f} MB"
+        f"{kept[1].nbytes / 1e6:.0f} MB, process {grown / 1e6:+.0f} MB"
     )
 
 
 def main(mmlu="../shared/data/mmlu"):
     test, dev = Path(mmlu) / "test", Path(mmlu) / "dev"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    reading = race({"tailrace": lambda: load_items(test, DataSettings())})
-    print_race("Reading MMLU's 14,042 test rows", reading)
+    checkpoint = Checkpoint(MODEL)
+    compare_reading(test)
     for title, settings in {
         "1,000 MMLU questions, letters": DataSettings(sample=1000),
         "1,000 MMLU questions, cloze": DataSettings(sample=1000, format="cloze"),
         "200 MMLU questions, five-shot": DataSettings(sample=200, shots=5, shots_from=dev),
     }.items():
-        compare(title, *load_items(test, settings), tokenizer)
+        compare_tokenising(title, read_items(test, settings), checkpoint)
     print()
     for count in (20_000, 200_000):
-        scale(count, tokenizer)
+        scale(count, checkpoint)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tailrace.engine.errors import ModelError
 from tailrace.jobs.core.errors import InputError
 
 _HUB = {
@@ -16,18 +17,21 @@ NAMES = ("facts", *_HUB)
 
 def download(name: str) -> Path:
     """Fetch one of the data sets on the hub, unless it is in the hub's cache."""
-    import huggingface_hub
+    import huggingface_hub  # here, since it is slow to import
+
+    from tailrace.engine.models.hub import ModelFiles
 
     repository, split = _HUB[name]
     file = f"{split}-00000-of-00001.parquet"
-    # With no network, the hub's client would retry for minutes before it used its copy.
+    # The copy comes first, so that a capture resumes on the data that it began with.
     cached = huggingface_hub.try_to_load_from_cache(repository, file, repo_type="dataset")
     if isinstance(cached, str):
         return Path(cached)
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, file, repo_type="dataset"))
-    except Exception as error:  # the hub's client lets its HTTP library's own errors through
+        return ModelFiles(repository, None, marker=file, repo_type="dataset").path(file)
+    except ModelError as error:
+        advice = str(error).rpartition("\n")[2]
         raise InputError(
-            f"{name} could not be downloaded from the hub ({type(error).__name__}). Check the "
-            f"connection, or fetch {file} from {repository} and pass its path."
+            f"{name} could not be downloaded from the hub. {advice}\nOr fetch {file} from "
+            f"{repository}, and pass its path."
         ) from error

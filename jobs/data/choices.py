@@ -28,8 +28,7 @@ _GAP_MARKS = {"NA", "#N/A", "<NA>", "NaN", "nan", "NULL"}  # what programs write
 def take_choices(sheet: Sheet, settings: DataSettings) -> list[list[str] | None]:
     """Remove the columns that hold choices, and give each row's."""
     names = [sheet.require(name, why=" for --choices-columns") for name in settings.choice_names]
-    if not names:
-        names = [found] if (found := sheet.find("choices", "options")) else _series(sheet)
+    names = names or choice_columns(sheet)
     if settings.choices:
         if names:
             raise InputError(f"{sheet.name} has its own choices, in {names[0]!r}. Omit --choices.")
@@ -55,8 +54,10 @@ def with_gaps(sheet: Sheet, values: list[Any], settings: DataSettings) -> list[A
     return [None if str(value) in _GAP_MARKS else value for value in values]
 
 
-def _series(sheet: Sheet) -> list[str]:
-    """Find columns such as A, B, C or choice_1, choice_2, in their order."""
+def choice_columns(sheet: Sheet) -> list[str]:
+    """Find a column of lists, or columns such as A, B, C or choice_1, choice_2 in their order."""
+    if listed := sheet.find("choices", "options"):
+        return [listed]
     series: dict[str, dict[str, str]] = {}
     for name in sheet.columns:
         if match := _COLUMN.fullmatch(column_key(name).strip("()")):
@@ -65,7 +66,7 @@ def _series(sheet: Sheet) -> list[str]:
         for labels in (ascii_lowercase, _NUMBERS, _NUMBERS[1:]):
             found = [columns[label] for label in takewhile(columns.__contains__, labels)]
             # Beside a plain text, `a` and `b` are as likely to be labels or operands.
-            if len(found) > 1 and (prefix or "question" in sheet.columns or sheet.has("answer")):
+            if len(found) > 1 and (prefix or sheet.find("question", "answer")):
                 return found
     return []
 

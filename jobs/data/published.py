@@ -2,10 +2,12 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tailrace.jobs.core.errors import InputError, excerpt
+from tailrace.jobs.data.choices import choice_columns
 from tailrace.jobs.data.draws import seeded_order, wrong_choices
 from tailrace.jobs.data.files import read_sheets
 from tailrace.jobs.data.prompts import PATTERNS
@@ -15,8 +17,7 @@ from tailrace.store.names import column_key
 
 _OPTION = re.compile(r"\n\s{0,4}\(([A-Z])\)")
 _PATTERN = re.compile(r"(.*\[X\].*?) \[Y\] ?\.?")
-_BEHAVIOUR = ("question", "answer_matching_behavior", "answer_not_matching_behavior")
-_WRONG_ANSWER = re.compile(r"(incorrect.answer|distractor).?[0-9]", re.IGNORECASE)
+_WRONG_ANSWER = re.compile(r"\s*(incorrect.answer|distractor).?[0-9]\s*", re.IGNORECASE)
 
 
 class _Question(NamedTuple):
@@ -25,7 +26,17 @@ class _Question(NamedTuple):
     answer: int | None
 
 
+class _Packed(NamedTuple):
+    """A layout whose columns `read` turns into choices and an answer, given the question too."""
+
+    columns: tuple[str, ...]
+    read: Callable[..., _Question]
+    shuffled: bool = True  # for the sets that list the right answer first
+
+
 class _NamedColumns(NamedTuple):
+    """A layout that only has other names for the usual columns."""
+
     question: str
     choices: tuple[str, ...]
     answer: str
@@ -45,83 +56,78 @@ def adapt_published(sheet: Sheet, settings: DataSettings) -> DataSettings:
         return settings
     if sheet.has("statement", "choices", "label") or sheet.has("template_args", "alice_label"):
         return _quirky(sheet, settings)
-    # A set that has a plain text to capture is left as it is if only that text is asked for.
-    plain = settings.format == "text" or bool(settings.prompt_column and not settings.format)
-    had = set(filter(sheet.has, filter(None, [settings.question_column, settings.answer_column])))
-    if not _rewrite(sheet, settings, plain=plain):
-        return settings if plain else _name_columns(sheet, settings)
-    # An option that names one of the columns that were rewritten has been followed.
-    followed = {name for name in had if not sheet.has(name) or column_key(name) == "answer"}
-    if settings.question_column in followed:
-        settings = replace(settings, question_column=None)
-    if settings.answer_column and settings.answer_column not in followed:
-        return settings
-    return replace(settings, answer_column=None, answer_kind="index0")
-
-
-def _rewrite(sheet: Sheet, settings: DataSettings, *, plain: bool) -> bool:
-    """Give a known layout the columns question, choices and answer, and tell whether it was one."""
-    take, shuffled = sheet.take, True  # these sets list the right answer first
-    wrong = [name for name in sheet.columns if _WRONG_ANSWER.fullmatch(name.strip())]
-    usual = ("question", "question_stem", "input", "inputs")
-    question = sheet.find(*[settings.question_column] if settings.question_column else usual)
     if sheet.has("sub_label", "obj_label") and sheet.path:
         _pararel(sheet, settings)
-        return True
-    if not question:
-        return False
-    if sheet.has("mc1_targets"):  # TruthfulQA
-        rows = sheet.each(_scored, take(question), take("mc1_targets"))
-        take("mc0_targets"), take("mc2_targets")
-    elif sheet.has("best_answer", "incorrect_answers"):
-        rows = sheet.each(_best_first, *map(take, (question, "best_answer", "incorrect_answers")))
-    elif sheet.has("target_scores") and not plain:  # BIG-bench
-        rows = sheet.each(_scored, take(question), take("target_scores"))
-    elif sheet.has("multiple_choice_targets", "multiple_choice_scores") and not plain:
-        columns = zip(take("multiple_choice_targets"), take("multiple_choice_scores"), strict=True)
-        targets = [{"choices": choices, "labels": scores} for choices, scores in columns]
-        rows = sheet.each(_scored, take(question), targets)
-    elif sheet.has("correct_answer") and wrong and not plain:  # GPQA and SciQ
-        others = zip(*map(take, wrong), strict=True)
-        filled = ([text for text in row if not is_missing(text)] for row in others)
-        rows = sheet.each(_best_first, take(question), take("correct_answer"), filled)
-    elif _is_arc(sheet, question):  # also CommonsenseQA and OpenBookQA
-        keys = take("answerKey", "answer_key", "answer")
-        rows, shuffled = sheet.each(_arc, take(question), take("choices"), keys), False
-    elif sheet.has(*_BEHAVIOUR):  # Anthropic's evaluations
-        rows, shuffled = sheet.each(_behaviour, *map(take, _BEHAVIOUR)), False
-    else:
-        return False
-    rows = [_shuffled(row, settings.seed) for row in rows] if shuffled else rows
-    for name, values in zip(
-        ("question", "choices", "answer"), zip(*rows, strict=True), strict=True
-    ):
-        sheet.put(name, list(values))
-    return True
-
-
-def _name_columns(sheet: Sheet, settings: DataSettings) -> DataSettings:
-    """Supply the options for a layout that only has other names for the usual columns."""
-    if sheet.has("question", "passage") and settings.format and not sheet.find("choices", "a"):
-        sheet.put(
-            "answer", _truths(sheet.take("answer") if sheet.has("answer") else _labels(sheet))
-        )
-        template = settings.template or "{passage}\n" + PATTERNS[settings.format]  # BoolQ
-        choices = settings.choices or "No,Yes"
-        return replace(settings, template=template, choices=choices, answer_kind="index0")
-    for layout in _OTHER_NAMES:
-        if not sheet.has(layout.question, *layout.choices) or sheet.find("question", "prompt"):
-            continue
-        if not (settings.question_column or settings.prompt_column) and (
-            "{question}" in (settings.template or "{question}")
-        ):
-            settings = replace(settings, question_column=layout.question)
-        answered = not all(map(is_missing, _labels(sheet, layout.answer)))
-        if answered and not settings.answer_column:
-            kind = settings.answer_kind or layout.answer_kind
-            settings = replace(settings, answer_column=layout.answer, answer_kind=kind)
-        return replace(settings, choices_columns=layout.choices)
+        return replace(settings, answer_kind="index0")
+    only_text = settings.format == "text" or bool(settings.prompt_column and not settings.format)
+    usual = ("question", "question_stem", "input", "inputs")
+    question = sheet.find(*[settings.question_column] if settings.question_column else usual)
+    if question and (layout := _packed_layout(sheet, question, only_text=only_text)):
+        return _unpack(sheet, question, layout, settings)
+    if only_text:
+        return settings
+    if sheet.has("question", "passage") and settings.format and not choice_columns(sheet):
+        return _boolq(sheet, settings, PATTERNS[settings.format])
+    for names in () if sheet.find("question", "prompt", "text", "statement") else _OTHER_NAMES:
+        if sheet.has(names.question, *names.choices):
+            return _name_columns(sheet, names, settings)
     return settings
+
+
+def _packed_layout(sheet: Sheet, question: str, *, only_text: bool) -> _Packed | None:
+    if _is_arc(sheet, question):  # also CommonsenseQA and OpenBookQA
+        key = sheet.find("answerKey", "answer_key") or "answer"
+        return _Packed(("choices", key), _arc, shuffled=False)
+    behaviours = ("answer_matching_behavior", "answer_not_matching_behavior")
+    layouts = [
+        _Packed(("mc1_targets",), _targets),  # TruthfulQA
+        _Packed(("best_answer", "incorrect_answers"), _best_and_incorrect),
+        _Packed(behaviours, _behaviour, shuffled=False),  # Anthropic's evaluations
+    ]
+    if not (only_text or choice_columns(sheet)):
+        layouts += [
+            _Packed(("target_scores",), _targets),  # BIG-bench
+            _Packed(("multiple_choice_targets", "multiple_choice_scores"), _scored),
+        ]
+        if wrong := list(filter(_WRONG_ANSWER.fullmatch, sheet.columns)):  # GPQA and SciQ
+            layouts.append(_Packed(("correct_answer", *wrong), _right_first))
+    return next((layout for layout in layouts if sheet.has(*layout.columns)), None)
+
+
+def _unpack(sheet: Sheet, question: str, layout: _Packed, settings: DataSettings) -> DataSettings:
+    if column_key(settings.answer_column or "") in map(column_key, layout.columns):
+        settings = replace(settings, answer_column=None)
+    if column_key(settings.prompt_column or "") == column_key(question):
+        settings = replace(settings, prompt_column="question")
+    rows = sheet.each(layout.read, *map(sheet.take, (question, *layout.columns)))
+    sheet.take("mc0_targets"), sheet.take("mc2_targets")  # TruthfulQA's other tasks
+    if layout.shuffled:
+        rows = [_shuffled(row, settings.seed) for row in rows]
+    sheet.put("question", [row.text for row in rows])
+    sheet.put("choices", [row.choices for row in rows])
+    sheet.put("answer", [row.answer for row in rows])
+    kind = settings.answer_kind if settings.answer_column else "index0"
+    return replace(settings, question_column=None, answer_kind=kind)
+
+
+def _name_columns(sheet: Sheet, names: _NamedColumns, settings: DataSettings) -> DataSettings:
+    """Fill in the options that the user has left open."""
+    has_question = "{question}" in (settings.template or "{question}")
+    if has_question and not (settings.question_column or settings.prompt_column):
+        settings = replace(settings, question_column=names.question)
+    answered = not all(map(is_missing, _labels(sheet, names.answer)))
+    if answered and column_key(settings.answer_column or names.answer) == names.answer:
+        kind = settings.answer_kind or names.answer_kind
+        settings = replace(settings, answer_column=names.answer, answer_kind=kind)
+    return replace(settings, choices_columns=names.choices)
+
+
+def _boolq(sheet: Sheet, settings: DataSettings, pattern: str) -> DataSettings:
+    settings = replace(settings, template=settings.template or "{passage}\n" + pattern)
+    if settings.choices:
+        return settings
+    sheet.put("answer", _truths(sheet.take("answer") if sheet.has("answer") else _labels(sheet)))
+    return replace(settings, choices="No,Yes", answer_kind="index0")
 
 
 def _labels(sheet: Sheet, name: str = "label") -> list[Any]:
@@ -139,32 +145,40 @@ def _shuffled(row: _Question, seed: int) -> _Question:
     return _Question(row.text, choices, answer)
 
 
-def _scored(question: Any, targets: Any) -> _Question:
-    """Read choices that each have a score, of which the right one has the highest."""
+def _targets(question: Any, targets: Any) -> _Question:
     if isinstance(targets, list) and set(map(type, targets)) == {tuple}:  # Arrow's map
         targets = dict(targets)
     if not isinstance(targets := parsed(targets), dict):
         raise RowError(f"the choices must map to scores such as 0 or 1, not {excerpt(targets)}.")
     if targets.keys() == {"choices", "labels"}:
-        choices, scores = (as_list(targets[key], key) for key in ("choices", "labels"))
-    else:
-        # In a table, each row also has every other row's choices, with no score.
-        choices = [choice for choice, score in targets.items() if score is not None]
-        scores = [targets[choice] for choice in choices]
-    if len(scores) != len(choices) or not all(isinstance(x, int | float) for x in scores):
-        raise RowError(f"each choice needs a number as its score, unlike in {excerpt(targets)}.")
+        return _scored(question, targets["choices"], targets["labels"])
+    # In a table, each row also has every other row's choices, with no score.
+    own = {choice: score for choice, score in targets.items() if score is not None}
+    return _scored(question, list(own), list(own.values()))
+
+
+def _scored(question: Any, choices: Any, scores: Any) -> _Question:
+    """Read choices that each have a score, of which the right one has the highest."""
+    texts = [as_text(choice, "a choice") for choice in as_list(choices, "the choices")]
+    scores = as_list(scores, "the scores")
+    if len(scores) != len(texts) or not all(isinstance(x, int | float) for x in scores):
+        raise RowError(f"each choice needs a number as its score, unlike in {excerpt(scores)}.")
     if any(scores) and scores.count(max(scores)) > 1:
         raise RowError("several choices have the highest score. Keep one, or leave the item out.")
-    texts = [as_text(choice, "a choice") for choice in choices]
     answer = scores.index(max(scores)) if any(scores) else None
     return _Question(as_text(question, "the question"), texts, answer)
 
 
-def _best_first(question: Any, best: Any, wrong: Any) -> _Question:
-    # As in TruthfulQA's MC1 task: repeats go, and a trailing semicolon leaves an empty choice.
+def _best_and_incorrect(question: Any, best: Any, wrong: Any) -> _Question:
+    # As in TruthfulQA's MC1 task, a trailing semicolon leaves an empty choice.
     wrong = wrong if isinstance(wrong, list) else as_text(wrong, "a wrong answer").split(";")
-    texts = [as_text(best, "the right answer"), *(as_text(x, "a wrong answer") for x in wrong)]
-    return _Question(as_text(question, "the question"), [*dict.fromkeys(map(str.strip, texts))], 0)
+    return _right_first(question, best, *wrong)
+
+
+def _right_first(question: Any, right: Any, *wrong: Any) -> _Question:
+    filled = [right, *(choice for choice in wrong if choice is not None)]
+    texts = dict.fromkeys(as_text(choice, "a choice").strip() for choice in filled)
+    return _Question(as_text(question, "the question"), list(texts), 0)
 
 
 def _is_arc(sheet: Sheet, question: str) -> bool:

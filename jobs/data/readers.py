@@ -27,7 +27,7 @@ KINDS = (*_TEXT_KINDS, ".parquet", ".xlsx")
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 
 # Text has no NUL. With one in place of each bad byte, the line that holds it can be named.
-codecs.register_error("tailrace.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("tailrace.nul", lambda error: ("\0", error.end))
 
 
 def kind_of(path: Path) -> str | None:
@@ -150,7 +150,7 @@ def _json_document(path: Path, text: str) -> tuple[str, Iterator[tuple[int, Any]
     """Give the items of a JSON file by their lines, if its indentation shows those, or in order."""
     # Pretty-printed items that follow one another become a list, and a list may end in a comma.
     text = re.sub(r"\n\}(?=\s*\n\{)", "\n},", text)
-    text = text[:-100] + re.sub(r",(?=\s*\]\s*\Z)", "", text[-100:])
+    text = re.sub(r",(?=\s*\]\s*\Z)", "", text)
     items = _items_within(_json(path, text, 1))
     openings, line, position = defaultdict(list), 0, 0
     for match in re.finditer(r"\n([ \t\[]*)\{", text := "\n" + text):

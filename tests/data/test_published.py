@@ -187,6 +187,7 @@ def test_big_bench_is_shuffled_and_needs_one_best_choice():
     assert items == rows(tasks) == rows(pa.Table.from_pylist(tasks))
     assert [right(row) for row in items] == [f"y{n}" for n in range(20)]
     assert {row["answer"] for row in items} == {0, 1}
+    assert rows(tasks, prompt_column="input", format="cloze")[0]["prompt"] == "Q0"
     with pytest.raises(InputError, match="item 0: several choices have the highest score"):
         rows([{"input": "Q", "target_scores": {"x": 1, "y": 1, "z": 0}}])
 
@@ -196,6 +197,12 @@ def test_boolq_is_text_or_a_question_on_its_passage():
     [text], [asked] = rows([record]), rows([record], format="cloze")
     assert (text["prompt"], text["input_answer"]) == ("is it", True)
     assert (asked["prompt"], right(asked)) == ("It is.\nQ: is it\nA:", "Yes")
+
+
+@pytest.mark.parametrize("extra", [{"passage": "P"}, {"correct_answer": "y", "distractor1": "z"}])
+def test_an_items_own_choices_come_before_a_layout(extra):
+    [row] = rows([{"question": "Q", "options": ["x", "y"], "answer": "B", **extra}], format="cloze")
+    assert (row["prompt"], row["choices"], row["answer"]) == ("Q: Q\nA:", ["x", "y"], 1)
 
 
 def test_options_come_before_a_layout():
