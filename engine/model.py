@@ -36,8 +36,6 @@ from tailrace.engine.tree.decode import continue_prompts
 from tailrace.engine.tree.prefix_cache import worth_keeping
 from tailrace.engine.vllm.settings import VllmSettings
 
-LOAD_KEYWORDS = tuple(field.name for field in fields(ModelSettings))
-
 _PROMPTS_PER_REQUEST = 512
 
 
@@ -348,7 +346,7 @@ def _prompt_list(prompts: Any) -> list[Prompt]:
 
 
 def _edit_list(edits: Any) -> list[Edit]:
-    listed = list(edits) if _is_list(edits) else [None]
+    listed: list[Any] = list(edits) if _is_list(edits) else [None]
     _require(all(isinstance(edit, Edit) for edit in listed), "edits", edits, "a list of Edits")
     return listed
 

@@ -13,7 +13,7 @@ import torch
 from tailrace.engine.model import Model
 from tailrace.jobs.capture.rows import RowMap, map_rows
 from tailrace.jobs.capture.settings import CaptureSettings
-from tailrace.jobs.capture.windows import fill, window_rows
+from tailrace.jobs.capture.shards import choose_shard_rows, fill
 from tailrace.jobs.core.common_settings import ModelOrName
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
@@ -89,7 +89,7 @@ class Prepared:
             n_rows=rows.n_rows,
             d_model=checkpoint.d_model,
             dtype=dtype_name(dtype),
-            shard_rows=window_rows(rows, row_bytes * checkpoint.depth),
+            shard_rows=choose_shard_rows(rows, row_bytes * checkpoint.depth),
             head=_head(model, rows),
             provenance=self.provenance,
             identity=identity,
@@ -99,8 +99,11 @@ class Prepared:
     def _identity(self, existing: Store | None) -> Identity:
         """Everything that decides the stored values. A store with another identity is refused."""
         model, settings = self.model, self.settings
+        fingerprints = fingerprints_as_recorded(model.checkpoint, existing)
         identity: Identity = {
-            **fingerprints_as_recorded(model.checkpoint, existing),
+            "weights": fingerprints["weights"],
+            "config": fingerprints["config"],
+            "adapter": fingerprints["adapter"],
             "token_ids": self.rows.fingerprint(),
             "format": self.format,
             "tokens": settings.tokens or "last",
@@ -237,7 +240,7 @@ def _provenance(model: Model, data_settings: DataSettings, settings: CaptureSett
         "shots": int(data_settings.shots),
         "template": data_settings.template,
         "chat": bool(data_settings.chat),
-        "date": data_settings.date,
+        "date": str(data_settings.date),
         "chat_template_kwargs": dict(keywords) if keywords else None,
         "edits": describe_edits(settings.edits),
         "versions": versions,

@@ -126,7 +126,8 @@ class RowMap(Sequences):
     def _sequence_counts(self, items: range) -> Ints:
         """How many of each item's sequences have rows: its prompt, and in `cloze` its answers."""
         n_choices = self.choices.sizes[items.start : items.stop]
-        return 1 + n_choices if self.cloze else np.ones_like(n_choices)
+        counts: Ints = 1 + n_choices if self.cloze else np.ones_like(n_choices)
+        return counts
 
     def items_in(self, rows: range) -> range:
         """The items that have any of these rows."""

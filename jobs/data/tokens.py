@@ -52,7 +52,7 @@ def tokenize_items(
     sources = items.table.select(_source_columns(items.table, settings, has_turns))
     tables = []
     with progress_bar("tokenising", len(sources), unit="items") as bar:
-        for part in batch_ranges(pc.binary_length(sources["prompt"]).to_numpy()):
+        for part in _batch_ranges(pc.binary_length(sources["prompt"]).to_numpy()):
             rows = sources[part].to_pylist()
             try:
                 encoded = _encode(encoder, rows, items.format)
@@ -79,7 +79,7 @@ def item_error(items: Items, item: int, cause: str) -> InputError:
     return InputError(f"{items.locate(item)} ({prompt}): {cause}")
 
 
-def batch_ranges(lengths: np.ndarray) -> Iterator[slice]:
+def _batch_ranges(lengths: np.ndarray) -> Iterator[slice]:
     """Runs of texts, of these lengths, few enough to hold as Python's lists of ids."""
     ends = np.cumsum(lengths.astype(np.int64) + 128)
     starts = np.unique(ends // BATCH_CHARACTERS, return_index=True)[1].tolist()
