@@ -29,9 +29,9 @@ import tailrace
 from benchmarks.growth_capture import DATA, apart, passages, save_tiny
 from tailrace.jobs.core import figures
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.data.items import load_items
+from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.tokens import tokenize
+from tailrace.jobs.data.tokens import tokenize_items
 from tailrace.jobs.sae.formats import write_saelens
 from tests.causal.reference import make_saes
 
@@ -76,15 +76,13 @@ SOURCES = {
 }
 
 
-def tokenised(items, format):
-    tokenizer = checkpoint().tokenizer
-    limits = {"context": 8192, "vocab_size": len(tokenizer)}
-    return tokenize(items, format, DataSettings(), tokenizer, **limits)
+def tokenised(items):
+    return tokenize_items(items, checkpoint(), DataSettings())
 
 
 def read(source, n):
     data, options = SOURCES[source](n)
-    return load_items(data, DataSettings(**options))
+    return read_items(data, DataSettings(**options))
 
 
 def made_up(source, n, seed=0):
@@ -96,8 +94,8 @@ def made_up(source, n, seed=0):
 
 
 def write_store(path, source, n, seed):
-    items, format = read(source, n)
-    tokens, rng = tokenised(items, format), np.random.default_rng(seed)
+    given, rng = read(source, n), np.random.default_rng(seed)
+    items, format, tokens = given.table, given.format, tokenised(given)
     lengths = np.asarray(pa.compute.list_value_length(tokens["prompt"]))
     counts = {"text": lengths, "letters": np.full(n, 1), "cloze": np.full(n, 5)}[format]
     item = np.repeat(np.arange(n), counts)
@@ -150,7 +148,7 @@ def inputs():
         return lambda n: SOURCES[source](n) and partial(read, source, n)
 
     def tokenising(source):
-        return lambda n: partial(tokenised, *read(source, n))
+        return lambda n: partial(tokenised, read(source, n))
 
     return {
         "read a CSV file of short questions": (20_000, reading("short")),
