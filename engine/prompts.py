@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -88,8 +89,7 @@ class PromptEncoder:
 
     def encode(self, prompts: Sequence[Prompt], *, continued: bool = False) -> list[Encoded]:
         """The prompts alone. With `continued`, the model is to write what follows them."""
-        drafts = self._drafts(prompts, ["turn" if continued else None] * len(prompts))
-        return self._checked(drafts)
+        return self._checked(self._drafts(prompts, "turn" if continued else None))
 
     def encode_choices(
         self,
@@ -103,23 +103,22 @@ class PromptEncoder:
         Those come from tokenising prompt + choice. A choice follows a plain prompt after one
         space, whether or not it was typed with one; `as_typed` adds none.
         """
-        drafts = self._drafts(prompts, ["answer"] * len(prompts))
+        drafts = self._drafts(prompts, "answer")
         texts: list[list[str]] = []
         for index, (draft, own) in enumerate(zip(drafts, choices, strict=True)):
             try:
                 texts.append(self._answer_texts(draft, own, as_typed))
             except ModelError as error:
                 raise PromptError(index, str(error)) from None
-        self._split_line_breaks(
-            [d for d, own in zip(drafts, texts, strict=True) if not "".join(own)[:1].isspace()]
-        )
+        spaceless = [not "".join(own)[:1].isspace() for own in texts]
+        self._split_line_breaks(list(compress(drafts, spaceless)))
         wholes = self._tokenize(
             f"{draft.text}{text}" for draft, own in zip(drafts, texts, strict=True) for text in own
         )
         for index, (draft, own) in enumerate(zip(drafts, texts, strict=True)):
             for text in own:
                 whole = self._in_context(draft, next(wholes))
-                if not (text or as_typed or self._tokenizer.eos_token_id is None):
+                if not text and not as_typed and self._tokenizer.eos_token_id is not None:
                     # The model gives an empty answer by ending its text.
                     whole = [*draft.encoded.ids, self._tokenizer.eos_token_id]
                 draft.encoded.answers.append(_added(index, draft.encoded.ids, whole, text))
@@ -177,13 +176,14 @@ class PromptEncoder:
         date = datetime.date.fromisoformat(str(self.date or datetime.date.today()))
         return ChatTemplate(self._tokenizer, date, self.keywords)
 
-    def _drafts(self, prompts: Sequence[Prompt], follows: Sequence[Follows | None]) -> list[_Draft]:
+    def _drafts(self, prompts: Sequence[Prompt], follows: Follows | None) -> list[_Draft]:
+        """The prompts with their own ids. `follows` is None if they are only to be read."""
         if any(map(is_one_prompt, prompts)):
             _ = self._tokenizer  # or a fault in its files would be blamed on a prompt
         drafts = []
-        for index, (prompt, what_follows) in enumerate(zip(prompts, follows, strict=True)):
+        for index, prompt in enumerate(prompts):
             try:
-                drafts.append(self._draft(prompt, what_follows))
+                drafts.append(self._draft(prompt, follows))
             except ModelError as error:
                 raise PromptError(index, str(error)) from None
         plain = [draft for draft in drafts if draft.text is not None and not draft.rendered]
@@ -238,7 +238,8 @@ class PromptEncoder:
             texts = [spaced("", text) if gap else text for text in bare]
         elif not as_typed:
             texts = [spaced(draft.text, text) for text in texts]
-        # The model has seen a space as part of the next word, and next to never before another.
+        # In training a space was part of the next word. Only a typed answer that does not merge
+        # with it, such as a digit, can follow one.
         spaces_meet = any(not as_typed or text.startswith(" ") for text in texts)
         if draft.text.endswith(" ") and gap is None and spaces_meet:
             raise ModelError(

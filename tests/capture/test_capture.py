@@ -102,8 +102,8 @@ def watch_plans(model, monkeypatch):
 def test_a_cached_prefix_a_sliding_window_and_every_token(checkpoint, tmp_path, monkeypatch):
     model = tailrace.load(checkpoint("mistral"))
     plans = watch_plans(model, monkeypatch)
-    endings = ["there", "was", *(f"nothing at all {number}" for number in range(90))]
-    texts = ["Once upon a time " * 9 + ending for ending in endings]
+    # The text in which the first shard ends goes on from its cached keys and values.
+    texts = [f"{letter}: " + "Once upon a time " * 25 for letter in "abcdefghijkl"]
     store = tailrace.capture(model, texts, tmp_path / "store", tokens="all")
     assert store.n_shards > 1 and any((plan.load_slots >= 0).any() for plan in plans)
     assert sum(sum(plan.batch_rows) for plan in plans) <= store.n_rows
