@@ -49,7 +49,7 @@ class GpuRun:
 
     @cached_property
     def multiply_rate(self):
-        rate = rates.multiply_rate(self.device, self.dtype, self.size(None, 64))
+        rate = rates.multiply_rate(self.device, self.dtype)
         self.figure("matrix multiply", rate / 1e12, "TFLOP/s")
         return rate
 

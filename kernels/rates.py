@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -10,6 +11,8 @@ from tailrace.kernels.linear import linear
 from tailrace.kernels.precision import full_float32
 
 _LEAST_ROUND_S = 0.005  # a shorter call is repeated, or the waits round it would be what is timed
+_MATRIX_SIZES = (256, 512, 1024, 2048, 4096, 8192)
+_FULL_PRODUCT_S = 0.01  # a product that takes this long is at the device's full rate
 
 
 def seconds(function: Callable[[], object], device: torch.device) -> float:
@@ -36,13 +39,16 @@ def fastest(function: Callable[[], object], device: torch.device, rounds: int = 
 
 
 @full_float32()
-def multiply_rate(device: torch.device, dtype: torch.dtype, size: int | None = None) -> float:
-    """FLOP/s on a product of two square matrices, by default large enough to fill the device."""
-    size = size or (8192 if device.type == "cuda" else 1536)
+def multiply_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s on a product of two square matrices, which grow until they fill the device."""
     # Random, since a GPU multiplies constants with less power, and so at a higher clock.
     generator = torch.Generator(device).manual_seed(0)
-    x, weight = torch.empty(2, size, size, device=device, dtype=dtype).normal_(generator=generator)
-    return 2 * size**3 / fastest(lambda: linear(x, weight), device)
+    for size in _MATRIX_SIZES:
+        pair = torch.empty(2, size, size, device=device, dtype=dtype).normal_(generator=generator)
+        product_s = fastest(partial(linear, *pair), device)
+        if product_s > _FULL_PRODUCT_S:
+            break
+    return 2 * size**3 / product_s
 
 
 def memory_bandwidth(device: torch.device, n_bytes: int = 1 << 29) -> float:

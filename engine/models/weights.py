@@ -9,16 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tailrace.engine.attention import Attend, attention_name
+from tailrace.engine.attention import Attend
 from tailrace.engine.models.build import empty_model
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.fused import fuse
 from tailrace.engine.models.projections import load_projections
 from tailrace.kernels.head import Head
 from tailrace.kernels.precision import full_float32
-
-__all__ = ["Attend", "Rotary", "Weights", "attention_name", "skeleton"]
-skeleton = empty_model
 
 # Cosines and sines [1, rows, width], by the type of block. The key is None if all have the same.
 Rotary: TypeAlias = dict[str | None, tuple[Tensor, Tensor]]
@@ -57,9 +54,6 @@ class Weights:
         }
         block.load_state_dict(norms, strict=False, assign=True)
         return block.requires_grad_(False)
-
-    def _fill(self, block: nn.Module, index: int) -> nn.Module:
-        return self.load_block(index + 1)
 
     def embed(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """Layer 0, [rows, d_model], from token ids and their positions, each [rows]."""

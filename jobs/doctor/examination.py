@@ -86,7 +86,7 @@ class Examination:
         return Model.named(self.checkpoint, ModelSettings(device=self.device))
 
     def limits(self) -> Iterator[DoctorRow]:
-        flops = rates.multiply_rate(self.device, self.dtype, 2 * self.d_model)
+        flops = rates.multiply_rate(self.device, self.dtype)
         yield DoctorRow("matrix multiply", flops / 1e12, "TFLOP/s")
         n_bytes = min(256 * self.d_model**2, 1 << 30)
         yield DoctorRow("memory read", rates.memory_bandwidth(self.device, n_bytes) / 1e9, "GB/s")
