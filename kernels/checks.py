@@ -176,9 +176,10 @@ def _compare(comparison: Comparison) -> tuple[float, str | None]:
 
 def _record(verdict: Verdict) -> None:
     name, device = verdict.name, verdict.device
-    said = any(v.fault and (v.name, v.device) == (name, device) for v in verdicts())
+    earlier = (v for v in _verdicts.values() if (v.name, v.device) == (name, device))
+    is_first_fault = verdict.fault and not any(v.fault for v in earlier)
     _verdicts[name, device, verdict.variant] = verdict
-    if verdict.fault and not said:
+    if is_first_fault:
         logging.getLogger("tailrace").warning(
             f"The {name} is not used on {device}: {verdict.fault}. "
             "Plain PyTorch runs in its place, with the same results but more slowly. "
