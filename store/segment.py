@@ -52,7 +52,7 @@ class Segment:
         self.dtype, self.compression = layout.dtype, layout.compression
         self.shard_rows, self.identity = layout.shard_rows, layout.identity
         self.n_shards = -(-self.n_rows // self.shard_rows)
-        self.window_rows, self.n_windows = self.shard_rows, self.n_shards
+        self.window_rows = self.shard_rows
         self.fingerprint = digest([layout.identity, layout.columns])
         self._arrays: dict[int, Array] = {}
 
@@ -61,6 +61,7 @@ class Segment:
 
     @classmethod
     def exists(cls, path: Location) -> bool:
+        """Whether a store has been begun at `path`."""
         return manifest.read_json(open_files(path), ROOT) is not None
 
     @classmethod
@@ -74,8 +75,7 @@ class Segment:
         n_rows: int,
         d_model: int,
         dtype: str,
-        shard_rows: int = 0,
-        window_rows: int = 0,
+        shard_rows: int,
         head: Head | None,
         provenance: Provenance,
         identity: Identity,
@@ -94,7 +94,7 @@ class Segment:
             n_items=len(items),
             d_model=int(d_model),
             dtype=dtype,
-            shard_rows=int(shard_rows or window_rows),
+            shard_rows=int(shard_rows),
             chunk_rows=chunk_rows(int(d_model), dtype),
             compression=compression,
             identity=manifest.as_stored(identity),
@@ -223,8 +223,6 @@ class Segment:
             raise StoreError(f"there is no shard {index}: they are 0 to {self.n_shards - 1}.")
         return range(self.n_rows)[index * self.shard_rows : (index + 1) * self.shard_rows]
 
-    window = shard_range
-
     def pending(self, layers: Iterable[int] | None = None) -> dict[int, list[int]]:
         """For each shard's number, the layers whose file is absent or is not of its full length."""
         pending = defaultdict(list)
@@ -266,15 +264,24 @@ class Segment:
     ) -> Batches:
         """Row numbers and vectors, each row once: [size, d_model], or [layers, size, d_model].
 
-        With a seed they are shuffled through two buffers of `buffer_bytes`. The result can be
-        iterated again, or given to a DataLoader with `batch_size=None`. `cache` says whether to
-        read through the page cache; by default only a pass of under a quarter of memory does.
+        The result can be iterated again, or given to a DataLoader with `batch_size=None`.
+
+        Args:
+            layers: A layer's number, or a list of them.
+            size: The rows in a batch. Only the last batch is shorter.
+            seed: Shuffle the rows. The same seed gives the same order.
+            rows: A slice, row numbers, or one boolean per row. By default all.
+            buffer_bytes: The size of each of the two buffers through which rows are shuffled.
+            cache: Whether to read through the page cache. By default only a pass that takes under
+                a quarter of memory does.
         """
         from tailrace.store.zarr.batches import Batches
 
         numbers = np.asarray(list(layers) if isinstance(layers, Iterable) else layers)
         if not numbers.size:
             raise StoreError("batches needs at least one layer.")
+        if not (isinstance(buffer_bytes, Integral) and buffer_bytes >= 0):
+            raise StoreError(f"buffer_bytes is {buffer_bytes!r}; use a whole number of bytes.")
         return Batches(
             [self.array(layer) for layer in numbers.ravel().tolist()],
             size,
@@ -296,6 +303,7 @@ class Segment:
         return Results.create(self.results_path(name, out), settings, self._origin)
 
     def results_path(self, name: str, out: Location | None = None) -> Location:
+        """Where results with this name go. A name that could leave results/ is refused."""
         if not re.fullmatch(r"\w[\w.=,+-]{0,199}", name):
             raise StoreError(f"{name!r} cannot name results: use letters, digits, - and _.")
         return f"{self.path}/results/{name}" if out is None else out

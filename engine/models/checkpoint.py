@@ -93,29 +93,31 @@ class Checkpoint:
         _ = self.fingerprints  # now, so that the copy is held to the files that are here
         return {key: value for key, value in vars(self).items() if key != "tokenizer"}
 
-    @property
+    # These are cached, since a config's attributes are slow to read.
+
+    @cached_property
     def family(self) -> Family:
         return BACKENDS["vllm"][self.config.model_type]
 
-    @property
+    @cached_property
     def depth(self) -> int:
         """The number of blocks, which is also the last layer."""
         return int(self.config.num_hidden_layers)
 
-    @property
+    @cached_property
     def d_model(self) -> int:
         return int(self.config.hidden_size)
 
-    @property
+    @cached_property
     def context(self) -> int:
         """The most tokens that a sequence may have."""
         return int(self.config.max_position_embeddings)
 
-    @property
+    @cached_property
     def vocab_size(self) -> int:
         return int(self.config.vocab_size)
 
-    @property
+    @cached_property
     def key_shape(self) -> tuple[int, int]:
         """The shape of a token's keys in one block's KV cache, [kv_heads, d_head]."""
         heads = self.config.num_attention_heads
@@ -172,9 +174,8 @@ class Checkpoint:
 
     def check_lengths(self, sequences: Sequence[Sized], added: int = 0) -> None:
         """As `check_length`, for each sequence once `added` tokens follow it."""
-        context = self.context  # a config's attributes are slow to read
         for index, sequence in enumerate(sequences):
-            if not 0 < len(sequence) + added <= context:
+            if not 0 < len(sequence) + added <= self.context:
                 self.check_length(index, len(sequence) + added)
 
     def check_layer(self, layer: int) -> None:

@@ -40,7 +40,7 @@ def arguments(n_rows=150, d_model=24, dtype="float32", **changes):
         "head": head,
         "provenance": {"model": "tiny"},
         "identity": {"weights": "w1", "tokens": "last"},
-    } | {key.replace("window_", "shard_"): value for key, value in changes.items()}
+    } | changes
 
 
 def expected(store, layer):
