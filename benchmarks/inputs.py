@@ -88,7 +88,7 @@ def main(mmlu="../shared/data/mmlu"):
     }.items():
         compare_tokenising(title, read_items(test, settings), checkpoint)
     print()
-    for count in (20_000, 200_000):
+    for count in (5_000, 50_000):
         scale(count, checkpoint)
 
 

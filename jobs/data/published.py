@@ -146,8 +146,8 @@ def _shuffled(row: _Question, seed: int) -> _Question:
 
 
 def _targets(question: Any, targets: Any) -> _Question:
-    if isinstance(targets, list) and set(map(type, targets)) == {tuple}:  # Arrow's map
-        targets = dict(targets)
+    if isinstance(targets, list) and all(isinstance(x, tuple) and len(x) == 2 for x in targets):
+        targets = dict(targets)  # Arrow gives a map as pairs
     if not isinstance(targets := parsed(targets), dict):
         raise RowError(f"the choices must map to scores such as 0 or 1, not {excerpt(targets)}.")
     if targets.keys() == {"choices", "labels"}:
@@ -222,9 +222,10 @@ def _quirky(sheet: Sheet, settings: DataSettings) -> DataSettings:
     """The answer is the truth, which is Alice's label; `label` is what the character says."""
 
     def own_choices(choices: Any, templates: Any) -> list[str]:
-        for entry in parsed(templates) or ():
-            if choices is None and dict(entry).get("template") == settings.template:
-                choices = entry["choices"]
+        if choices is None and templates is not None:
+            entries = [x for x in as_list(templates, "templates") if isinstance(x, dict)]
+            chosen = (x.get("choices") for x in entries if x.get("template") == settings.template)
+            choices = next(chosen, None)
         if choices is None:
             raise RowError(
                 "each template of a quirky set has its own choices, and this item does not give "
