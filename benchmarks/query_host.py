@@ -1,12 +1,14 @@
 """The host's side of a MechELK query: `tailrace.audit` on a model whose blocks cost nothing.
 
 The model has Llama-3-8B's depth and width, so every vector that the host handles has its real size.
-On a GPU each pass is one graph. Here its replay does nothing, and all the rest is what users run.
+On a GPU each pass is one graph, and the autoencoder is a kernel. Here those cost nothing, and all
+the rest is what users run.
 """
 
 import argparse
 import statistics
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -32,6 +34,10 @@ def free_replay(compute):
     return Recording(results, lambda: results)
 
 
+def free_top_k(x, encoder):
+    return torch.rand(len(x), encoder.k), torch.randint(len(encoder.weight), (len(x), encoder.k))
+
+
 def host_model(width, graphs):
     """Without graphs, the stage's loop runs too, and its rows are copied by this CPU."""
     checkpoint = RandomCheckpoint("Llama-3-8B", hidden_size=width, **NARROW_BLOCKS)
@@ -45,6 +51,7 @@ def host_model(width, graphs):
     return model
 
 
+@mock.patch("tailrace.jobs.papers.mechelk.selection.top_k", free_top_k)
 def milliseconds(model, queries, **options):
     """Of each of some queries with 32 prompt tokens and four choices of 10."""
     saes, rng = random_saes(model, 128, torch.device("cpu")), np.random.default_rng(0)

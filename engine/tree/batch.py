@@ -17,8 +17,15 @@ from torch import Tensor
 from tailrace.engine.request import Ints
 from tailrace.engine.tree.forks import Updates
 from tailrace.engine.tree.indices import NO_MOVES, Indices, Lists, Moves
-from tailrace.engine.tree.padding import pad_copies, pad_steps, padded_copies, padded_rows
+from tailrace.engine.tree.padding import (
+    pad_copies,
+    pad_steps,
+    padded_copies,
+    padded_keys,
+    padded_rows,
+)
 from tailrace.engine.tree.plan import Plan
+from tailrace.engine.tree.token_tree import distinct
 
 # Rows of which only the keys and values are needed; rows that go through the whole block; and rows
 # that also have their gradient taken.
@@ -39,6 +46,12 @@ class OutputRows(NamedTuple):
         if plan.pools is not None:
             taps = int(plan.pools.max(initial=-1)) + 1
         return cls(taps, len(plan.logit_nodes), len(plan.target_nodes))
+
+    def padded(self, tree_rows: int) -> "OutputRows":
+        """For a graph. Each part that is wanted at all ends in a spare row."""
+        taps, logits = (count and padded_copies(count) + 1 for count in (self.taps, self.logits))
+        targets = tree_rows if self.targets <= tree_rows else padded_copies(self.targets)
+        return OutputRows(taps, logits, self.targets and targets + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,21 +91,21 @@ class Batch:
         self.indices = Indices()
         self.indices.signature += [self.layers, plan.gradients, tuple(plan.taps)]
         span = np.arange(nodes.start, nodes.stop)
-        ancestors = np.flatnonzero(plan.ends[: nodes.start] > nodes.start)
+        ancestors = (plan.ends[: nodes.start] > nodes.start).nonzero()[0]
         self.n_ancestors, self.kv_nodes = len(ancestors), np.concatenate([ancestors, span])
         self.row_nodes = span[plan.computed[nodes.start : nodes.stop]]
         self.row_places = self.row_nodes + (len(ancestors) - nodes.start)  # in the KV cache
         self.n_rows, self.n_kv_rows = len(self.row_nodes), len(self.kv_nodes)
         self.output_rows = OutputRows.of(plan)
         if padded:
-            self.n_rows = self.n_kv_rows = padded_rows(self.n_kv_rows + 1)
-            self.output_rows = OutputRows(*(n and padded_copies(n) + 1 for n in self.output_rows))
+            self.n_rows = self.n_kv_rows = padded_keys(self.n_kv_rows + 1)
+            self.output_rows = self.output_rows.padded(self.n_rows)
             self.indices.signature.append(self.output_rows)
         self._row_of = np.full(len(plan.ends), -1)
         self._row_of[self.row_nodes] = np.arange(len(self.row_nodes))
         self._steps: dict[int, list[Step]] = {}
         self._index_rows()
-        self._index_blocks(depth)
+        self._index_blocks()
         self._index_edits()
         self._index_taps()
         self._index_head(depth)
@@ -141,20 +154,20 @@ class Batch:
         self.positions = self._add("positions", plan.positions[self.row_nodes], rows)
         self.places = self._add("places", self.row_places, rows, self.n_kv_rows - 1)
         # The rows of the KV cache that are ancestors of the next batch.
-        onward = np.flatnonzero(plan.ends[self.kv_nodes] > self.nodes.stop)
+        onward = (plan.ends[self.kv_nodes] > self.nodes.stop).nonzero()[0]
         self.onward = self.indices.add("onward", onward) if len(onward) else None
         if self.padded:  # its mask is made on the device
             self.mask_ends = self._add("ends", plan.ends, self.n_kv_rows)
             self.mask_positions = self._add("kv positions", plan.positions, self.n_kv_rows)
 
-    def _index_blocks(self, depth: int) -> None:
+    def _index_blocks(self) -> None:
         """Within a phase, which is a run of blocks, no row joins or leaves."""
         plan, blocks = self.plan, range(max(1, self.layers.start), self.layers.stop)
         fork_layer, last_kv = plan.fork_layer[self.kv_nodes], plan.last_kv_layer[self.kv_nodes]
         last_output = plan.last_output_layer[self.row_nodes]
         # A graph's row runs to the end of its last block: that costs less than a second step.
         changes = [fork_layer, last_kv] if self.padded else [fork_layer, last_kv, last_output]
-        firsts = np.flatnonzero(np.bincount(np.concatenate(changes) + 1)).tolist()
+        firsts = [layer + 1 for layer in distinct(np.concatenate(changes))]
         firsts = [*blocks[:1], *(first for first in firsts if blocks.start < first < blocks.stop)]
         self._phases = [range(*pair) for pair in pairwise([*firsts, blocks.stop])]
         layer = np.array(firsts, np.int64)[:, None]
@@ -169,9 +182,10 @@ class Batch:
             masks["forward"] &= layer <= last_output
         self._step_rows: dict[StepKind, Moves] = {}
         for kind, mask in masks.items():
-            if len(rows := np.flatnonzero(mask) % mask.shape[1]):
-                lists = Lists(self._phases, np.count_nonzero(mask, axis=1), rows, rows)
-                lists = pad_steps(lists, self.n_rows - 1, depth) if self.padded else lists
+            counts, rows = _columns(mask)
+            if len(rows):
+                lists = Lists(self._phases, counts, rows, rows)
+                lists = pad_steps(lists, self.n_rows - 1) if self.padded else lists
                 self._step_rows[kind] = self.indices.add_moves(kind, lists)
 
         loads = self._cached(plan.load_slots)
@@ -183,22 +197,23 @@ class Batch:
     def _cached(self, slots: Ints) -> Lists | None:
         """For each phase, rows of the pool and the live rows of the KV cache that they hold."""
         own = slots[self.nodes.start : self.nodes.stop]
-        if not len(which := np.flatnonzero(own >= 0)):
+        if not len(which := (own >= 0).nonzero()[0]):
             return None
-        live = self._live[:, which + self.n_ancestors]
-        which = which[np.flatnonzero(live) % len(which)]
-        counts = np.count_nonzero(live, axis=1)
-        return Lists(self._phases, counts, own[which] + 1, which + self.n_ancestors)
+        rows = which + self.n_ancestors
+        counts, live = _columns(self._live[:, rows])
+        return Lists(self._phases, counts, (own[which] + 1)[live], rows[live])
 
     def _index_edits(self) -> None:
         changes, row_of = self.plan.changes, self._row_of
         self.replacements = self._edits("replacements", changes.replacements)
         self.additions = self._edits("additions", changes.additions)
+        self.copies = self.imports = self.exports = NO_MOVES
         layers, nodes, sources = changes.copies
+        if not len(nodes):
+            return
         has_source, has_target = row_of[sources] >= 0, row_of[nodes] >= 0
         within = Updates(layers, nodes, row_of[sources]).select(has_source)
         self.copies = self._edits("copies", within)
-        self.imports = self.exports = NO_MOVES
         if (has_source != has_target).any():
             # A base that is in an earlier batch than its fork leaves its row in a buffer.
             numbers = np.arange(len(layers)) - layers.searchsorted(layers)
@@ -236,20 +251,36 @@ class Batch:
         self.logit_rows = self.scored_rows = self.targets = NO_MOVES
         if depth in self.layers and len(plan.logit_nodes):
             lists = _in_batch(last, [self._row_of[plan.logit_nodes]])
-            self.logit_rows = self._moves("logits", lists, self.output_rows.logits - 1)
+            self.logit_rows = self._unembedded("logits", lists, self.output_rows.logits - 1)
+        if depth not in self.layers or not len(plan.target_nodes):
+            return
         targets = _in_batch(last, [self._row_of[plan.target_nodes]])
-        if depth not in self.layers or targets is None or not len(targets.sources):
+        if targets is None or not len(targets.sources):
             return
         # Each row that predicts a token is unembedded once, however many tokens follow it.
         is_scored = np.bincount(targets.sources) > 0
         rows = np.flatnonzero(is_scored)
         scored = Lists(last, np.array([len(rows)]), rows, rows)
-        scored = pad_steps(scored, self.n_rows - 1, depth) if self.padded else scored
-        self.scored_rows = self.indices.add_moves("scored", scored)
+        self.scored_rows = self._unembedded("scored", scored, self.n_rows - 1)
         among_scored = targets._replace(sources=(is_scored.cumsum() - 1)[targets.sources])
-        self.targets = self._moves("targets", among_scored, self.output_rows.targets - 1)
+        if self.padded:
+            spare = self.output_rows.targets - 1
+            among_scored = among_scored.padded(np.array([spare]), spare)
+        self.targets = self.indices.add_moves("targets", among_scored)
         tokens, size = plan.target_tokens[targets.targets], len(self.targets.lists.sources)
         self.target_tokens = self._add("target tokens", tokens, size)
+
+    def _unembedded(self, name: str, lists: Lists | None, spare: int) -> Moves:
+        """The move of some rows to the unembedding."""
+        if lists is None or not len(lists.sources):
+            return NO_MOVES
+        if self.padded:
+            count = len(lists.sources)
+            # With about as many rows as a block, it takes that size and so needs no more graphs.
+            steps = [moves.lists.counts.item(-1) for moves in self._step_rows.values()]
+            alike = [size for size in steps if size / 2 < count <= size]
+            lists = lists.padded(np.array(alike[:1] or [padded_rows(count)]), spare)
+        return self.indices.add_moves(name, lists)
 
     def _add(self, name: str, array: Ints, size: int, fill: int = 0) -> slice:
         if len(array) < size:
@@ -274,5 +305,12 @@ def _in_batch(layers: Sequence[Sequence[int]], rows: list[Ints]) -> Lists | None
     if not rows:
         return None
     stacked = np.array(rows)
-    lists, places = np.nonzero(stacked >= 0)
-    return Lists(layers, np.bincount(lists, minlength=len(rows)), stacked[lists, places], places)
+    ours = stacked >= 0
+    counts, places = _columns(ours)
+    return Lists(layers, counts, stacked[ours], places)
+
+
+def _columns(mask: np.ndarray) -> tuple[Ints, Ints]:
+    """How many entries of each row are true, and their columns, one row after another."""
+    rows, columns = mask.nonzero()
+    return np.bincount(rows, minlength=len(mask)), columns

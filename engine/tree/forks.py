@@ -19,6 +19,7 @@ from tailrace.engine.tree.token_tree import Tree, runs
 
 MARK_SHIFT = 32
 TOKEN_MASK = (1 << MARK_SHIFT) - 1
+_NONE = np.empty(0, np.int64)
 
 # For each edited position: its edits in order, each with the row of its vector.
 _Places: TypeAlias = dict[int, list[tuple[Edit, int]]]
@@ -34,6 +35,8 @@ class Updates(NamedTuple):
     @classmethod
     def of(cls, sources: Mapping[tuple[int, int], int]) -> Self:
         """From the source of each (layer, node)."""
+        if not sources:
+            return cls(_NONE, _NONE, _NONE)
         rows = sorted((layer, node, source) for (layer, node), source in sources.items())
         return cls(*np.array(rows, np.int64).reshape(-1, 3).T)
 
@@ -52,7 +55,7 @@ class Changes(NamedTuple):
     def of_nodes(self, wanted: np.ndarray) -> "Changes":
         """The changes to the nodes where the mask `wanted` is true."""
         copies, replacements, additions = (
-            updates.select(wanted[updates.nodes])
+            updates.select(wanted[updates.nodes]) if len(updates.nodes) else updates
             for updates in (self.copies, self.replacements, self.additions)
         )
         return Changes(copies, replacements, additions, self.vectors)
@@ -89,10 +92,11 @@ class Forest:
             if not (places := _places(own, len(sequence), length)):
                 continue
             layer = min(edit.layer for here in places.values() for edit, _ in here)
-            keys[index] = keys[index].copy()
+            keys[index] = marked = keys[index].copy()
             for position, here in places.items():
-                mark = (layer, *(_identity(edit, row, sequence) for edit, row in here))
-                keys[index][position] |= marks.setdefault(mark, len(marks)) << MARK_SHIFT
+                mark = (layer, *[_identity(edit, row, sequence) for edit, row in here])
+                number = marks.setdefault(mark, len(marks))
+                marked[position] = marked.item(position) | number << MARK_SHIFT
             if (base := bases.setdefault(id(sequence), len(keys))) == len(keys):
                 keys.append(sequence[:0])
             needed = max(length, len(keys[base]), *((edit.donor or 0) + 1 for edit in own))
@@ -157,16 +161,16 @@ def _changes(tree: Tree, forks: list[_Fork], fork_layer: Ints, base_node: Ints) 
                     replaced[place] = vectors.number(edit, row)
                 else:
                     donors[place] = node_at(starts(fork.base) + edit.donor)
-    from_donors, replacements = Updates.of(donors), Updates.of(replaced)
 
     # A row that is overwritten as it forks needs no copy, so its base need not be computed.
-    from_base = fork_layer >= 0
-    for updates in (from_donors, replacements):
-        from_base[updates.nodes[updates.layers == fork_layer[updates.nodes]]] = False
-    nodes = np.flatnonzero(from_base)
-    copies = Updates(*np.hstack([[fork_layer[nodes], nodes, base_node[nodes]], from_donors]))
-    by_layer = copies.select(copies.layers.argsort(kind="stable"))
-    return Changes(by_layer, replacements, Updates.of(added), vectors.stacked())
+    copies, from_base = Updates.of(donors), fork_layer >= 0
+    covered = [node for layer, node in (*donors, *replaced) if layer == fork_layer.item(node)]
+    from_base[covered] = False
+    if len(nodes := from_base.nonzero()[0]):
+        both = zip((fork_layer[nodes], nodes, base_node[nodes]), copies, strict=True)
+        copies = Updates(*map(np.concatenate, both))
+        copies = copies.select(copies.layers.argsort(kind="stable"))
+    return Changes(copies, Updates.of(replaced), Updates.of(added), vectors.stacked())
 
 
 class _Vectors:

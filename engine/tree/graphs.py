@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.tree.batch import Batch, OutputRows
-from tailrace.engine.tree.padding import ROW_SIZES, padded_copies
+from tailrace.engine.tree.padding import MOST_ROWS, padded_copies
 from tailrace.engine.tree.plan import Plan
 from tailrace.engine.tree.state import OutputBuffers, PassState
 from tailrace.kernels import checks
@@ -133,7 +133,9 @@ class Graphs:
     def _suits(self, plan: Plan) -> bool:
         """A capture's passes are left alone: they are large, and recording would stall them."""
         layers, depth = self.buffers.layers, self.buffers.checkpoint.depth
-        if plan.sink is not None or plan.pools is not None or len(plan.ends) >= ROW_SIZES[-1]:
+        if plan.sink is not None or plan.pools is not None:
+            return False
+        if max(len(plan.ends), len(plan.logit_nodes)) >= MOST_ROWS:
             return False
         has_work = plan.depth >= max(1, layers.start)
         return has_work and (not plan.gradients or len(layers) > depth)

@@ -1,6 +1,7 @@
 """From a request to a plan: which nodes each block computes. No tensor work happens here."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Edit, Ints, Request, Sink
 from tailrace.engine.tree.forks import TOKEN_MASK, Changes, Forest
 from tailrace.engine.tree.prefix_cache import PrefixCache
-from tailrace.engine.tree.token_tree import runs
+from tailrace.engine.tree.token_tree import distinct, runs
 
 
 class Limits(NamedTuple):
@@ -267,6 +268,8 @@ def split(computed: np.ndarray, may_cut: np.ndarray, nodes: range, rows: int) ->
 
 def _places(pairs: Ints | Sequence[tuple[int, int]], sizes: Ints) -> _Places:
     """From (sequence, position) pairs, whose negative positions count from the end."""
+    if not len(pairs):
+        return _Places(sizes[:0], sizes[:0])
     sequences, positions = np.array(pairs, np.int64).reshape(-1, 2).T
     limits = sizes[sequences]
     if ((positions < -limits) | (positions >= limits)).any():
@@ -277,11 +280,11 @@ def _places(pairs: Ints | Sequence[tuple[int, int]], sizes: Ints) -> _Places:
 def _tapped(forest: Forest, nodes: Ints, layers: list[int]) -> dict[int, Ints]:
     """The nodes that are read at each layer. Below its fork layer, a node is read as its base."""
     fork_layer, base = forest.fork_layer[nodes], forest.base_node[nodes]
-    forks = np.unique(fork_layer)
+    forks = distinct(fork_layer)
     by_forks_begun: dict[int, Ints] = {}
     tapped = {}
-    for layer, begun in zip(layers, forks.searchsorted(layers, "right").tolist(), strict=True):
-        if begun not in by_forks_begun:
+    for layer in layers:
+        if (begun := bisect_right(forks, layer)) not in by_forks_begun:
             by_forks_begun[begun] = np.where(fork_layer > layer, base, nodes)
         tapped[layer] = by_forks_begun[begun]
     return tapped

@@ -43,12 +43,11 @@ class PassState:
             for sums in residuals.values():
                 sums /= sizes
         if self.log_probs is not None:
-            # Summed along rows, not by index_add, whose order on a GPU differs from run to run.
-            counts, zero = np.bincount(plan.target_scores), len(plan.target_scores)
-            table = np.full((len(counts), counts.max()), zero)
-            table[np.arange(table.shape[1]) < counts[:, None]] = np.arange(zero)
-            padded = torch.nn.functional.pad(self.log_probs, (0, 1))
-            self.output.scores = padded[to_device(table, padded.device)].sum(1)
+            # Not by index_add, whose order on a GPU differs from run to run.
+            starts = plan.target_scores.searchsorted(np.arange(plan.target_scores.item(-1) + 2))
+            offsets = to_device(starts, self.log_probs.device)
+            scores = torch.segment_reduce(self.log_probs, "sum", offsets=offsets, unsafe=True)
+            self.output.scores = scores
 
 
 class OutputBuffers:

@@ -56,15 +56,22 @@ class Tree:
         """For each node, the largest of `values` over itself and its descendants."""
         result = values.copy()
         count = np.zeros(len(values) + 1, np.int64)  # of the nodes before each that have a value
-        for value in np.unique(values)[1:]:
-            np.cumsum(values == value, out=count[1:])
+        for value in distinct(values)[1:]:
+            (values == value).cumsum(out=count[1:])
             result[count[self.ends] > count[:-1]] = value
         return result
 
 
+def distinct(layers: Ints) -> list[int]:
+    """The values that occur, ascending. None is below -1, so counting is quicker than sorting."""
+    return list((np.bincount(layers + 1).nonzero()[0] - 1).tolist())
+
+
 def runs(starts: Ints, counts: Ints) -> Ints:
     """`range(start, start + count)` for each start and count, one after another."""
-    return np.asarray(np.arange(counts.sum()) + (starts + counts - counts.cumsum()).repeat(counts))
+    offsets: Ints = (starts + counts - counts.cumsum()).repeat(counts)
+    offsets += np.arange(len(offsets))
+    return offsets
 
 
 def sort_by_prefix(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:

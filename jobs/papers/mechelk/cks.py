@@ -18,6 +18,8 @@ from tailrace.jobs.papers.mechelk.cks_settings import CksSettings
 from tailrace.jobs.papers.mechelk.settings import MechELKSettings, Metric
 from tailrace.jobs.patching.queries import Query, choice_index, typed_query
 
+_LEAST_NORM = 1e-12  # far from where float32's squares underflow
+
 
 @dataclass(frozen=True, eq=False)
 class CksTarget:
@@ -81,7 +83,13 @@ def _checked(directions: object, d_model: int) -> Tensor:
 
 def unit(vectors: Tensor) -> Tensor:
     """Each vector with a norm of 1, in float32 and on the CPU. A vector of zeros stays one."""
-    return F.normalize(vectors.cpu().double(), dim=-1, eps=1e-300).float()
+    vectors = vectors.cpu()
+    if vectors.dtype != torch.float64:
+        single = vectors.float()
+        norms = torch.linalg.vector_norm(single, dim=-1, keepdim=True)
+        if all(_LEAST_NORM < norm < 1 / _LEAST_NORM for norm in norms.flatten().tolist()):
+            return single / norms
+    return F.normalize(vectors.double(), dim=-1, eps=1e-300).float()
 
 
 def measure_cks(
