@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -280,15 +280,15 @@ class Segment:
         numbers = np.asarray(list(layers) if isinstance(layers, Iterable) else layers)
         if not numbers.size:
             raise StoreError("batches needs at least one layer.")
-        if not (isinstance(buffer_bytes, Integral) and buffer_bytes >= 0):
-            raise StoreError(f"buffer_bytes is {buffer_bytes!r}; use a whole number of bytes.")
+        if not (isinstance(buffer_bytes, Real) and 0 <= buffer_bytes < math.inf):
+            raise StoreError(f"buffer_bytes is {buffer_bytes!r}; use a number of bytes.")
         return Batches(
             [self.array(layer) for layer in numbers.ravel().tolist()],
             size,
             stacked=numbers.ndim > 0,
             seed=seed,
             rows=select(rows, self.n_rows),
-            buffer_bytes=buffer_bytes,
+            buffer_bytes=int(buffer_bytes),
             cache=cache,
         )
 
