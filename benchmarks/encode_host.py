@@ -1,6 +1,6 @@
 """The host's side of `sae encode`, with a kernel that costs nothing, against reading the store.
 
-    python -m benchmarks.encode_host [--gb 2] [--k 64]
+    python -m benchmarks.encode_host [--gb 6.5] [--k 64]
 
 All that a GPU would do is replaced by one result, made beforehand. What is left is what would keep
 a GPU waiting: reading, committing the codes, and summing them. Each pass starts with a cold cache.
@@ -49,7 +49,7 @@ class Weightless(tailrace.SAE):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--gb", type=float, default=2)
+    parser.add_argument("--gb", type=float, default=6.5)
     parser.add_argument("--k", type=int, default=64)
     options = parser.parse_args()
     one = torch.ones(1, 1)

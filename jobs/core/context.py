@@ -113,5 +113,5 @@ class Context:
 def open_results(
     store: Store, name: str, settings: Mapping[str, Any], out: Location | None
 ) -> Results:
-    name = f"{name}-{digest([settings, store.fingerprint, store.window_rows])[:12]}"
+    name = f"{name}-{digest([settings, store.fingerprint, store.shard_rows])[:12]}"
     return store.results(name, settings, out=None if out is None else f"{out}/{name}")

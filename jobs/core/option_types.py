@@ -80,7 +80,8 @@ def convert(value: Any, kind: Any) -> Any:
 def describe(kind: Any) -> str:
     """What a value of this type is, in words that follow "use"."""
     words = list(dict.fromkeys(word for each in alternatives(kind) for word in _words(each)))
-    return " or ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    last = ", or " if any("," in word for word in words) else " or "
+    return last.join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def _convert(value: Any, kind: Any) -> Any:

@@ -38,7 +38,8 @@ class Settings:
             try:
                 self.settle(option.name, convert(value, option.type))
             except WrongType:
-                error = getattr(option.group, "error", InputError)
+                # The engine's groups stand below this module, and name an error of their own.
+                error = InputError if issubclass(option.group, Settings) else option.group.error
                 shown = textwrap.shorten(repr(value), 60, placeholder=" …")
                 raise error(f"{option.name} is {shown}; use {describe(option.type)}.") from None
 

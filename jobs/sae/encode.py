@@ -30,7 +30,6 @@ from tailrace.store.zarr.batches import read_ahead
 
 # Units that are under way at once: one is copied in, one is in the kernel, one is written.
 _UNITS_IN_FLIGHT = 3
-local_device = pick_device
 
 
 @public(EncodeSettings)

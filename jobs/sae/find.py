@@ -10,9 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import huggingface_hub
 import torch
 
+from tailrace.engine.errors import ModelError
+from tailrace.engine.models import hub
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.formats import MARKERS, SAECheckpoint, describe
@@ -190,11 +191,9 @@ def _markers(path: Location, revision: str | None) -> tuple[list[Path], Snapshot
 
 def _download(repo: str, patterns: list[str], revision: str | None) -> Path:
     try:
-        folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise InputError(f"{repo} is no folder, and the hub did not give it: {reason}") from error
-    return Path(folder)
+        return hub.snapshot(repo, patterns, revision)
+    except ModelError as error:
+        raise InputError(str(error)) from error
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """How good an autoencoder is: its FVU, and the model's loss with its reconstruction spliced in."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -40,10 +41,13 @@ class Variance:
 
     @classmethod
     def from_json(cls, sums: Mapping[str, Any]) -> Self:
-        return cls(sums["rows"], sums["error"], sums["squares"], np.array(sums["total"]))
+        total = sums["total"]  # Tailrace 0.2 stored a list of numbers
+        vector = np.frombuffer(b64decode(total), "<f8") if isinstance(total, str) else total
+        return cls(sums["rows"], sums["error"], sums["squares"], np.asarray(vector))
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"total": np.asarray(self.total).tolist()}
+        """The vector goes as base64: printing its digits would slow encoding by a quarter."""
+        return vars(self) | {"total": b64encode(np.asarray(self.total, "<f8").tobytes()).decode()}
 
     def merge(self, other: "Variance") -> None:
         for name, value in vars(other).items():

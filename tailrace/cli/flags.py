@@ -18,14 +18,14 @@ from tailrace.jobs.core.settings import Option
 NEGATED = "no_"  # a switch that is on by default is typed as --no-name
 
 
-class Section(NamedTuple):
+class FlagGroup(NamedTuple):
     """Arguments that stand under one heading in the help."""
 
     title: str
     dataclass: type
 
 
-def sections(command: Command) -> Iterator[Section]:
+def flag_groups(command: Command) -> Iterator[FlagGroup]:
     """The positional arguments, and then the flags of each group of settings."""
     options, positional = typable_options(command), command.positional_names
     grouped = {"arguments": [options[name] for name in positional]}
@@ -35,7 +35,7 @@ def sections(command: Command) -> Iterator[Section]:
     for title, members in grouped.items():
         fields = [_field(o, _flag(command, o), positional=o.name in positional) for o in members]
         if fields:
-            yield Section(title, make_dataclass("Arguments", fields, kw_only=True))
+            yield FlagGroup(title, make_dataclass("Arguments", fields, kw_only=True))
 
 
 def typable_options(command: Command) -> dict[str, Option]:

@@ -13,7 +13,7 @@ from simple_parsing.wrappers import DataclassWrapper
 
 from tailrace import __version__
 from tailrace.cli.command import Command, Report, Typed
-from tailrace.cli.flags import NEGATED, sections
+from tailrace.cli.flags import NEGATED, flag_groups
 from tailrace.cli.output import printable
 from tailrace.jobs.core.settings import nearest
 
@@ -127,7 +127,7 @@ class _Parser(simple_parsing.ArgumentParser):
             self.set_defaults(run=command.run)
 
     def _add_sections(self, command: Command) -> None:
-        for index, section in enumerate(sections(command)):
+        for index, section in enumerate(flag_groups(command)):
             added: Any = self.add_arguments(
                 section.dataclass,
                 dest=f"section{index}",

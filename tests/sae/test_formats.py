@@ -10,7 +10,6 @@ import torch
 from safetensors.torch import save_file
 
 from tailrace import InputError, load_sae
-from tailrace.jobs.sae import find
 from tailrace.jobs.sae.load import open_saes
 from tests.models import relative_error
 
@@ -265,7 +264,7 @@ def test_only_the_weights_that_are_used_come_from_the_hub(tmp_path, monkeypatch)
             (cache / name).write_bytes((remote / name).read_bytes())
         return cache
 
-    monkeypatch.setattr(find.huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     assert load_sae("lab/saes/layers.1").layer == 2
     assert open_saes("lab/saes")[3].layer == 3
     fetched = sorted(file.parent.name for file in cache.glob("*/*.safetensors"))
