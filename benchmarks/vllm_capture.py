@@ -18,9 +18,9 @@ import torch
 import tailrace
 from benchmarks.timing import print_race, race
 from tailrace.engine.vllm.replica import ISOLATION
-from tailrace.jobs.data.items import load_items
+from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.tokens import tokenize
+from tailrace.jobs.data.tokens import tokenize_items
 from tests.capture.questions import questions
 from tests.models import relative_error
 
@@ -125,9 +125,9 @@ def compare(ours, native, plain, folder, options):
 
 
 def tokenized(model, data):
-    items, format = load_items(data, DataSettings())
-    limits = {"context": model.checkpoint.context, "vocab_size": model.checkpoint.vocab_size}
-    return tokenize(items, format, DataSettings(), model.tokenizer, **limits)["prompt"].to_pylist()
+    settings = DataSettings()
+    tokens = tokenize_items(read_items(data, settings), model.checkpoint, settings)
+    return tokens["prompt"].to_pylist()
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ python -m benchmarks.write_path [--gib 16] [--device cuda] [--folder DIR] [--rou
 The model has Llama-3-8B's width and depth, in bfloat16, and each block returns its input. What is
 left is all that the host does: tokens, planning, reading rows out, checks, checksums and commits.
 The raw rate is the better of plain and direct writes of as many bytes, in synced files.
+The sustained rate leaves out the first quarter, in which the output buffers get their pages.
 """
 
 import argparse
 import os
 import shutil
-import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -55,6 +55,14 @@ def free_model(folder, device):
     return model
 
 
+def sustained_rate(folder):
+    """Bytes/s from the files' own times, once a quarter of them are written."""
+    files = (path.stat() for path in folder.rglob("*") if path.is_file())
+    ends = sorted((file.st_mtime, file.st_size) for file in files if file.st_size > 1 << 20)
+    times, sizes = zip(*ends[len(ends) // 4 :], strict=True)
+    return sum(sizes[1:]) / (times[-1] - times[0])
+
+
 def main(gib, device, rounds, folder):
     rng, out = np.random.default_rng(0), folder / "out"
     n_bytes, data = int(gib * 2**30), aligned(FILE_BYTES)
@@ -72,18 +80,20 @@ def main(gib, device, rounds, folder):
             tailrace.capture, model, items, out, tokens="all"
         ),
     }
-    times = {name: [] for name in contenders}
+    runs = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
-            times[name].append(seconds(function))
+            runs[name].append((n_bytes / seconds(function), sustained_rate(out)))
             shutil.rmtree(out)
             os.sync()  # so that the next side does not pay for this deletion
-    rates = {name: n_bytes / statistics.median(values) for name, values in times.items()}
-    raw = max(rate for name, rate in rates.items() if name.startswith("raw"))
-    print(f"{n_bytes / 1e9:.1f} GB from {device}")
-    for name, rate in rates.items():
-        print(f"  {name:<32}{rate / 1e6:8.0f} MB/s{rate / raw:8.0%}  {np.round(times[name], 2)} s")
-    return {f"{name}, MB/s": rate / 1e6 for name, rate in rates.items()}
+    rates = {name: np.median(values, axis=0) for name, values in runs.items()}
+    raw = np.max([pair for name, pair in rates.items() if name.startswith("raw")], axis=0)
+    print(f"{f'{n_bytes / 1e9:.1f} GB from {device}, MB/s':<34}{'whole call':>14}{'sustained':>14}")
+    for name, pair in rates.items():
+        cells = (
+            f"{rate / 1e6:8.0f}{rate / best:6.0%}" for rate, best in zip(pair, raw, strict=True)
+        )
+        print(f"  {name:<32}{''.join(cells)}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ from tailrace.engine.tree.plan import Plan
 from tailrace.engine.tree.state import Empty
 from tailrace.kernels.buffers import Recycler
 
-WRITERS = 8  # enough to keep a disk's queue full while some of them check and checksum
+# Writers that wait for one flush all wake together, and fewer would then leave the disk idle.
+WRITERS = 16
 _MAX_WAITING_OUTPUTS = 8  # more would be no faster, and a crash would lose them
 _LAST_WRITE_S = 2.0  # after Ctrl-C: time for what is already computed to be committed
 

@@ -11,6 +11,7 @@ import tailrace
 from tailrace.engine.parallel.memory import RequestSize
 from tailrace.engine.request import Request
 from tailrace.kernels.buffers import aligned
+from tailrace.store.zarr.finite import all_finite
 from tests.capture.questions import questions
 from tests.cluster.checks import CAPTURE, DATA, assert_close, assert_same_outputs, assert_same_store
 from tests.gpus import GPUS
@@ -152,3 +153,13 @@ def test_a_large_shard_has_the_same_bytes_by_either_way_to_the_disk(tmp_path, of
     store.add_layers([1])
     store.write(0, {1: placed.view_as(values).copy_(values)})
     assert store.verify() == [] and torch.equal(store.read(1), values)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_any_value_that_is_not_finite_is_found(dtype):
+    limits, x = torch.finfo(dtype), torch.zeros(700, 1000, dtype=dtype)  # more than one piece
+    x[0, :4] = torch.tensor([limits.max, limits.min, -0.0, -limits.tiny], dtype=dtype)
+    assert all_finite(x) and all_finite(x[:0]) and all_finite(x.T)
+    for value in (torch.inf, -torch.inf, torch.nan):
+        x[-1, -1] = value
+        assert not all_finite(x) and not all_finite(-x)
