@@ -1,8 +1,7 @@
 """A table of the items' token ids: each prompt, what its choices add, and a transcript's turns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -140,19 +139,3 @@ def _refuse_ignored_masks(items: Items, assistant: bool) -> None:
         else:
             continue
         raise item_error(items, first, f"its {name} would be ignored, since {cause}")
-
-
-def tokenize(
-    items: pa.Table,
-    format: str,
-    settings: DataSettings,
-    tokenizer: Any,
-    *,
-    context: int,
-    vocab_size: int,
-    assistant: bool = False,
-    locate: Callable[[int], str] = "item {}".format,
-) -> pa.Table:
-    """The earlier form of `tokenize_items`, until its last callers have moved."""
-    limits: Any = SimpleNamespace(tokenizer=tokenizer, context=context, vocab_size=vocab_size)
-    return tokenize_items(Items(items, format, locate), limits, settings, assistant=assistant)
