@@ -35,7 +35,7 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int
 
-    def count(self, rows: int, n_latents: int) -> int:
+    def n_tiles(self, rows: int, n_latents: int) -> int:
         """How many tiles cover the product."""
         return int(triton.cdiv(rows, self.BLOCK_ROWS) * triton.cdiv(n_latents, self.BLOCK_LATENTS))
 
@@ -64,7 +64,7 @@ def top_k(
         thirds = values.new_empty(rows, n_groups)
         groups = members, thirds, n_groups, n_latents, d_model
         with torch.cuda.device_of(x):
-            _shortlist[(tile.count(rows, n_latents),)](
+            _shortlist[(tile.n_tiles(rows, n_latents),)](
                 chunk, *operands, listed, *groups, rows, **tile._asdict()
             )
             best, slots = listed.topk(min(k, 2 * n_groups), sorted=False)
@@ -77,11 +77,11 @@ def top_k(
 
 
 class _List(NamedTuple):
-    """A chunk's active latents, in no order. It is whole only if `count` is within its length."""
+    """A chunk's active latents, in no order. It is whole only if `needed` is within its length."""
 
     places: Tensor  # int32: row × n_latents + latent, with rows counted from the chunk's first
     values: Tensor
-    count: Tensor  # int32 [1]
+    needed: Tensor  # int32 [1]: how many are active
 
 
 def above_threshold(x: Tensor, encoder: Encoder) -> Callable[[], Active]:
@@ -89,7 +89,7 @@ def above_threshold(x: Tensor, encoder: Encoder) -> Callable[[], Active]:
     n_latents, tile = len(encoder.weight), choose_tile(x, encoder.weight)
     room, chunks = _room_per_row.get(encoder, FIRST_ROOM_PER_ROW), list(_chunks(x, n_latents))
     lists = [_list_active(chunk, encoder, tile, len(chunk) * room) for _, chunk in chunks]
-    read_counts = read_later(torch.cat([found.count for found in lists])) if lists else list
+    read_counts = read_later(torch.cat([found.needed for found in lists])) if lists else list
 
     def finish() -> Active:
         parts = []
@@ -110,7 +110,7 @@ def _list_active(x: Tensor, encoder: Encoder, tile: Tile, room: int) -> _List:
     count = x.new_zeros(1, dtype=torch.int32)
     found = _List(count.new_empty(room), count.new_empty(room, dtype=torch.float32), count)
     with torch.cuda.device_of(x):
-        _above[(tile.count(len(x), n_latents),)](
+        _above[(tile.n_tiles(len(x), n_latents),)](
             x, *operands, *found, room, n_latents, d_model, len(x), **tile._asdict()
         )
     return found

@@ -40,7 +40,7 @@ def with_liger(gate_and_up: Tensor) -> Tensor:
     rows = gate_and_up.flatten(0, -2)  # its backward pass takes no other shape
     with torch.cuda.device_of(rows):  # Triton launches on the current device
         neurons: Tensor = LigerFusedGateUpSiLUMulFunction.apply(rows, overwrite_input)
-    return neurons.unflatten(0, gate_and_up.shape[:-1])
+    return torch.unflatten(neurons, 0, gate_and_up.shape[:-1])
 
 
 def _in_place(gate_and_up: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from tailrace.kernels import checks
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the precision of `x`. A fixed `weight` and `bias` may be in a narrower one."""
     if weight.dtype != x.dtype and not weight.requires_grad:
-        y: Tensor = _WideningLinear.apply(x, weight, bias)
+        y: Tensor = _WideningLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
         return y
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
     suits_onednn = x.is_cpu and x.dtype == torch.float32 and weight.is_contiguous() and x.numel()

@@ -17,7 +17,8 @@ def vocabulary_logits(x: Tensor, head: Head, tokens: slice = slice(None)) -> Ten
     """Float32 [rows, tokens] from `x` [rows, d_model], already normed and in its own precision."""
     weight = head.unembed[tokens]
     if x.is_cuda and x.dtype.itemsize == 2:
-        return head.cap(_UnroundedProduct.apply(x, weight.to(x.dtype)))
+        logits = _UnroundedProduct.apply(x, weight.to(x.dtype))  # type: ignore[no-untyped-call]
+        return head.cap(logits)
     return head.cap(linear(x, weight).float())
 
 

@@ -39,7 +39,8 @@ def full_float32() -> Iterator[None]:
 
 def _turn_off_rounding() -> Callable[[], None] | None:
     """Returns what restores the user's settings, or None if they needed no change."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+    backends = [library.matmul for library in libraries]
     precisions = [backend.fp32_precision for backend in backends]
     if set(precisions) <= {"none", "ieee"}:
         return None

@@ -26,11 +26,10 @@ def rms_norm(x: Tensor, weight: Tensor, *, eps: float, plus_one: bool = False) -
         rows = checks.noise(5, len(weight), like=x)
         rows[0] *= eps**0.5  # where eps counts
         rows[1, 0] = 19_000  # as first tokens have; its square overflows float16
-        both = (partial(each, eps=eps, plus_one=plus_one) for each in (kernel, reference))
         gain = checks.noise(len(weight), like=x, seed=1) / 4 + (0 if plus_one else 1)
-        return checks.against_float64(
-            *both, rows[2:] if backward else rows, gain, backward=backward
-        )
+        ours, plain = (partial(each, eps=eps, plus_one=plus_one) for each in (kernel, reference))
+        rows = rows[2:] if backward else rows  # the first two's gradients leave float16's range
+        return checks.against_float64(ours, plain, rows, gain, backward=backward)
 
     variant = x.dtype, len(weight), plus_one, backward
     chosen = kernel if checks.passes("RMS norm", x.device, trial, variant=variant) else reference

@@ -64,7 +64,7 @@ def fuse(block: nn.Module, angles: tuple[Tensor, Tensor] | None, d_head: int) ->
         if fused := _as_rms_norm(module) or _as_swiglu_mlp(module):
             block.set_submodule(path, fused)
         elif angles and _rotates_as_we_do(type(module).forward, angles, d_head):
-            module.__class__ = _with_fused_rotary(type(module))
+            module.__class__ = _with_fused_rotary(module.__class__)
 
 
 def _as_rms_norm(module: Any) -> FusedRMSNorm | None:

@@ -37,7 +37,10 @@ class Projection(nn.Module):
         y = linear(x, self.weight, self.bias)
         if self.down is None or self.up is None:
             return y
-        return y + linear(linear(x, self.down), self.up)
+        # Added by the multiply itself, so that the update is never held beside y.
+        add = torch.addmm if y.requires_grad else Tensor.addmm_
+        rows, reduced = y.flatten(0, -2), linear(x, self.down).flatten(0, -2)
+        return add(rows, reduced, self.up.T.to(x.dtype)).view(y.shape)
 
 
 class SharedProduct:

@@ -19,7 +19,6 @@ from tailrace.engine.request import Edit, Request
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.doctor.disk import disk_rates
 from tailrace.kernels import checks, encoder, gate, options, rates, rms_norm, rotary
-from tailrace.kernels.head import Head
 
 _DEPTH, _PROMPT_TOKENS = 2, 32
 _REPEATS_FOR_GRAPHS = 6  # a pass is recorded only once its shape has come up a few times
@@ -105,10 +104,10 @@ class Examination:
     def block_kernels(self) -> Iterator[DoctorRow]:
         config, (kv_heads, d_head) = self.checkpoint.config, self.checkpoint.key_shape
         x = self._random(self.rows, self.d_model)
-        norms = (
+        ours, plain = (
             partial(f, eps=1e-5, plus_one=False) for f in (rms_norm.rms_norm, rms_norm.reference)
         )
-        yield self._race("RMS norm", *norms, x, x[0], n_bytes=2 * x.nbytes)
+        yield self._race("RMS norm", ours, plain, x, x[0], n_bytes=2 * x.nbytes)
         heads = config.num_attention_heads, kv_heads
         query, key = (self._random(1, self.rows, count, d_head) for count in heads)
         angles = self._random(2, self.rows, d_head // 2).repeat(1, 1, 2)
@@ -132,7 +131,9 @@ class Examination:
             q, k, v = (x.unflatten(0, (-1, _PROMPT_TOKENS)).transpose(1, 2) for x in qkv)
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
-        ours = lambda *qkv: attend(*qkv, d_head**-0.5, None, None)  # noqa: E731
+        def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return attend(q, k, v, d_head**-0.5, None, None)
+
         q, k, v = (self._random(self.rows, count, d_head) for count in heads)
         yield self._race(
             "tree attention", ours, batched, q, k, v, n_bytes=2 * (q.nbytes + k.nbytes)
@@ -140,7 +141,7 @@ class Examination:
 
     def option_projection(self) -> Iterator[DoctorRow]:
         x = self._random(4 * self.rows, self.d_model)
-        head: Head = self.checkpoint.head(range(4)).to(self.device)
+        head = self.checkpoint.head(range(4)).to(self.device)
         ours, plain = (partial(f, head=head) for f in (options.project_options, options.reference))
         name = f"{'fused' if x.is_cuda else 'blocked'} option projection"
         yield self._race(name, ours, plain, x, n_bytes=x.nbytes)
@@ -161,7 +162,7 @@ class Examination:
         yield self._race(
             "JumpReLU encoder",
             partial(encoder.encode, encoder=jump_relu),
-            lambda x: F.threshold_(F.linear(x, weight), 3.0, 0.0).to_sparse(),
+            lambda x: F.threshold(F.linear(x, weight), 3.0, 0.0, inplace=True).to_sparse(),
             x,
             flop=flop,
         )
