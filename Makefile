@@ -27,17 +27,10 @@ bench: .venv/dev
 	set -e; for name in $(filter-out gpu_% vllm_%,$(BENCHMARKS)); do \
 		$(BIN)/python -m benchmarks.$$name; done
 
-# It installs nothing, so that it runs with no network: in .venv if there is one, or else on PYTHON.
-# A file whose packages are missing is an error, but the engine's and the kernels' checks still run.
+# It installs nothing and needs no network: it runs in .venv if there is one, or else on PYTHON.
 GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 gpu-check:
-	$(GPU_PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
-	status=0; \
-	$(GPU_PYTHON) -m pytest -m gpu --continue-on-collection-errors \
-		$$(grep -rl mark.gpu tests --include='test_*.py') || status=1; \
-	for name in $(filter gpu_%,$(BENCHMARKS)); do \
-		$(GPU_PYTHON) -m benchmarks.$$name || status=1; done; \
-	exit $$status
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(PARTS)
 
 # torch goes first, or a package that depends on it would choose another build.
 .venv/product: pyproject.toml constraints.txt

@@ -34,7 +34,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         for option in options_of(type(self)):
-            value = getattr(self, option.name)
+            if (value := getattr(self, option.name)) is option.default:
+                continue
             try:
                 self.settle(option.name, convert(value, option.type))
             except WrongType:
