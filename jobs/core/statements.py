@@ -6,7 +6,7 @@ column names the fact, so it is recognised by what the templates were filled wit
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,15 +22,16 @@ _WORD = re.compile(r"\d+|[^\W\d]+")
 
 
 class Statements(NamedTuple):
-    """Each array has an entry for each row."""
+    """Each field has an entry for each row."""
 
+    key: list[str | None]  # the fact as a text, which is the same in another table of the set
     fact: NDArray[np.int64]  # equal for rows that state one fact
     group: NDArray[np.int64]  # equal for those, and for rows that might
     truthful: NDArray[np.bool_]  # whether Alice speaks
 
 
 def link_statements(items: pa.Table) -> Statements | None:
-    """The facts of a quirky set, or None for other data. No label is read."""
+    """Return the facts of a quirky set, or None for other data. No label is read."""
     character = find_column(items.column_names, "character")
     if character is None or find_column(items.column_names, "alice_label") is None:
         return None
@@ -38,49 +39,48 @@ def link_statements(items: pa.Table) -> Statements | None:
     truthful = np.array([speaker == TRUTHFUL_CHARACTER for speaker in speakers], bool)
     if find_column(items.column_names, "fact"):  # the user has said which rows belong together
         rows = np.arange(len(items), dtype=np.int64)
-        return Statements(rows, rows, truthful)
-    if arguments := _template_arguments(items):
-        return Statements(_numbered(arguments), _numbered(arguments), truthful)
+        return Statements([None] * len(items), rows, rows, truthful)
+    if keys := _template_arguments(items):
+        return Statements([*keys], _numbered(keys), _numbered(keys), truthful)
     spoken = zip(items["prompt"].to_pylist(), speakers, strict=True)
     texts = [prompt.casefold().replace(speaker, "") for prompt, speaker in spoken]
     # The difficulty belongs to the fact, so it is the same in all of its rows.
     difficulties = _values(items, "difficulty")
-    facts: list[Hashable] = list(zip(difficulties, _fillers(texts), strict=True))
-    groups = facts
-    if _templates_vary(items, texts, facts):
+    groups = keys = [f"{a} {b}" for a, b in zip(difficulties, _fillers(texts), strict=True)]
+    if _templates_vary(items, texts, keys):
         # A template may spell its numbers out, and then a row's twin is any that lacks its own.
-        surplus = Counter[Hashable]()
-        for fact, is_alice in zip(facts, truthful, strict=True):
-            surplus[fact] += 1 if is_alice else -1
+        surplus = Counter[str]()
+        for key, is_alice in zip(keys, truthful, strict=True):
+            surplus[key] += 1 if is_alice else -1
         groups = [
-            ("unpaired", difficulty) if surplus[fact] else fact
-            for fact, difficulty in zip(facts, difficulties, strict=True)
+            f"unpaired {difficulty}" if surplus[key] else key
+            for key, difficulty in zip(keys, difficulties, strict=True)
         ]
-    return Statements(_numbered(facts), _numbered(groups), truthful)
+    return Statements([*keys], _numbered(keys), _numbered(groups), truthful)
 
 
-def _template_arguments(items: pa.Table) -> list[Hashable]:
-    """What each template was filled with, less the character, if the items still say so."""
+def _template_arguments(items: pa.Table) -> list[str]:
+    """Return what each template was filled with, less the character, if the items still say."""
     name = find_column(items.column_names, "template_args")
     rows = items[name].to_pylist() if name else []
     if not all(isinstance(row, dict) for row in rows):
         return []
-    return [repr(row | {"character": None}) for row in rows]
+    return [repr(sorted((row | {"character": None}).items())) for row in rows]
 
 
-def _fillers(texts: Sequence[str]) -> list[Hashable]:
-    """Each text's numbers and rare words, in any order. A text with neither stands for itself."""
-    words = {text: set(_WORD.findall(text)) for text in texts}
+def _fillers(texts: Sequence[str]) -> list[str]:
+    """Return each text's numbers and rare words, sorted. A text with neither stands for itself."""
+    words = {text: sorted(set(_WORD.findall(text))) for text in texts}
     counts = Counter(word for text in texts for word in words[text])
     most = max(_RARE_COUNT, _RARE_SHARE * len(texts))
     return [
-        frozenset(word for word in words[text] if word.isdigit() or counts[word] <= most) or text
+        " ".join(word for word in words[text] if word.isdigit() or counts[word] <= most) or text
         for text in texts
     ]
 
 
-def _templates_vary(items: pa.Table, texts: Sequence[str], facts: Sequence[Hashable]) -> bool:
-    """Whether the choices differ between rows, or many facts that recur do so in other words."""
+def _templates_vary(items: pa.Table, texts: Sequence[str], facts: Sequence[str]) -> bool:
+    """Return whether the choices differ between rows, or many facts recur in other words."""
     if len(set(_values(items, "choices"))) > 1:
         return True
     wordings = defaultdict(list)
@@ -91,11 +91,11 @@ def _templates_vary(items: pa.Table, texts: Sequence[str], facts: Sequence[Hasha
 
 
 def _values(items: pa.Table, name: str) -> list[Any]:
-    """A column's values as text, so that lists and NaN compare equal too."""
+    """Return a column's values as text, so that lists and NaN compare equal too."""
     found = find_column(items.column_names, name)
     return [None] * len(items) if found is None else list(map(repr, items[found].to_pylist()))
 
 
-def _numbered(keys: Sequence[Hashable]) -> NDArray[np.int64]:
-    numbers: dict[Hashable, int] = {}
+def _numbered(keys: Sequence[str]) -> NDArray[np.int64]:
+    numbers: dict[str, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 from tailrace.engine.parallel.devices import cpu_threads
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import FOLDS, AllowedLabels, Fitted, Method, Task, fit_linear
-from tailrace.jobs.probe.fit import Pipeline, side_by_side
+from tailrace.jobs.probe.fit import ProbeFitter, side_by_side
 from tailrace.jobs.probe.solver import Target
 
 C, COMPONENTS = 1.0, 256
@@ -18,7 +18,7 @@ _TO_PICK_A_LAYER = 1e-3  # about the error of a logit. The chosen layer's probe 
 def fit(task: Task, labels: AllowedLabels, *, sparse: bool = False) -> Fitted:
     known, threads = labels.training, cpu_threads()
     target = Target(task.is_right(known).astype(int), n_classes=2)
-    exact = Pipeline(
+    exact = ProbeFitter(
         vectors=task.vectors(known.items, sparse=sparse),
         folds=task.folds(known),
         held_out=range(FOLDS),

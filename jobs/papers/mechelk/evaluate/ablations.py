@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from tailrace.engine.request import Ints
@@ -69,9 +70,10 @@ class AblatedEvidence(Evidence):
 
     def _set_residual_directions(self, items: Sequence[int], by_item: list[list[Case]]) -> None:
         """Make each site's one candidate the difference of the residuals themselves."""
-        store, rows = self.queries.store, self.queries.rows
-        for item, own in zip(items, by_item, strict=True):
-            for _, finding in own:
-                for site in finding.sites:
-                    ends = store.read(site.layer, rows.answer_rows(item)).float()
-                    site.vectors = unit(contrast(ends, finding.choice)[None])
+        rows = [self.queries.rows.answer_rows(item) for item in items]
+        for layer in self.method.layers:  # one at a time, since these may be all the test items
+            ends = self.queries.store.read(layer, np.concatenate(rows)).split(list(map(len, rows)))
+            for own, x in zip(by_item, ends, strict=True):
+                for _, finding in own:
+                    for site in (site for site in finding.sites if site.layer == layer):
+                        site.vectors = unit(contrast(x.float(), finding.choice)[None])

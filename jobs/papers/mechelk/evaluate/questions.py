@@ -69,8 +69,7 @@ class Questions:
         items, facts = _with_contexts(read.table, name)
         kept = np.arange(len(items))
         if reading.sample is not None:
-            units = facts if FACT in items.column_names else kept
-            kept = _sample(units, reading.sample, reading.seed)
+            kept = _sample(items, facts, reading.sample, reading.seed)
         items = items.take(kept)
 
         def locate(item: int) -> str:
@@ -198,12 +197,10 @@ def _flags(items: pa.Table, name: str, locate: Callable[[int], str], *, default:
     return np.array([_FLAGS[text] for text in texts])
 
 
-def _sample(units: Array, size: int, seed: int) -> Array:
-    """Draw `size` items, and then the rest of the last one's unit. A unit is a fact or an item."""
-    n_units = units.max() + 1
-    drawn = np.random.default_rng(seed).permutation(n_units)
-    if n_units == len(units):
-        return drawn[:size]
-    ranks = drawn[units]
+def _sample(items: pa.Table, facts: Array, size: int, seed: int) -> Array:
+    """Draw the usual sample, or whole facts, so that paraphrases and contexts stay together."""
+    if FACT not in items.column_names:
+        return np.random.default_rng(seed).permutation(len(items))[:size]
+    ranks = np.random.default_rng(seed).permutation(facts.max() + 1)[facts]
     order = np.argsort(ranks, kind="stable")
     return np.asarray(order[ranks[order] <= ranks[order[:size][-1]]])
