@@ -45,7 +45,7 @@ def donor_prompts(model: Model, queries: StoredQueries, column: str, items: Ints
 def _tokenize(model: Model, store: Store, table: pa.Table, items: Ints) -> list[Ints]:
     recorded: dict[str, Any] = dict(store.provenance)
     names = ("template", "chat", "chat_template_kwargs", "date")
-    settings = DataSettings(**{name: recorded.get(name) for name in names})
+    settings = DataSettings(**{name: recorded[name] for name in names if name in recorded})
     located = Items(table, store.identity["format"], lambda index: f"item {items[index]}")
     prompts = Sequences(tokenize_items(located, model.checkpoint, settings)).prompts
     return [prompts[index] for index in range(len(table))]

@@ -1,10 +1,9 @@
 """A query is a prompt and its choices, as token ids. They come from a store, or are typed."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -13,10 +12,8 @@ from tailrace.engine.model import Model
 from tailrace.engine.prompts import Encoded, PromptError
 from tailrace.engine.request import Edit, Ints
 from tailrace.engine.scoring import SequenceRequest
-from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.tokens import encoder_of
 from tailrace.jobs.patching.settings import PromptSettings, TypedChoices, TypedPrompt
@@ -133,17 +130,11 @@ def require_queries(store: Store) -> None:
 
 
 def typed_query(
-    model: Model,
-    prompt: TypedPrompt,
-    choices: TypedChoices,
-    settings: PromptSettings = _PLAIN,
-    *,
-    chat: bool = False,
+    model: Model, prompt: TypedPrompt, choices: TypedChoices, settings: PromptSettings = _PLAIN
 ) -> Query:
     """Tokenise a prompt and its choices as a `cloze` capture would. Token ids pass through."""
     if isinstance(choices, str) or len(choices) < 2:
         raise InputError("give a list of two or more choices.")
-    settings = PromptSettings(chat=True) if chat else settings
     (encoded,) = encode_typed(model, [prompt], [choices], settings)
     return Query(encoded.sequences(), len(encoded.ids))
 
@@ -178,9 +169,3 @@ def choice_index(choices: TypedChoices, answer: int | str, what: str = "answer")
         f"the {what} {answer!r} is not among the choices. "
         f"Give its text, or its index from 0 to {len(choices) - 1}."
     )
-
-
-@contextmanager
-def borrowed(model: Any, options: Mapping[str, Any]) -> Iterator[Model]:
-    with closing_own(resolve_model(model, ModelSettings(**options)), model) as ours:
-        yield ours

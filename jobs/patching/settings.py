@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Union
 
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.common_settings import ModelOrName, StoreModelSettings, StoreOrPath
@@ -12,9 +12,12 @@ from tailrace.jobs.core.settings import Settings
 from tailrace.jobs.data.settings import Data, FileSettings
 from tailrace.store.io.location import Location
 
+if TYPE_CHECKING:
+    import numpy as np
+
 # A text, messages or token ids. The tokenizer's road says what else is wrong with one.
-TypedPrompt: TypeAlias = str | Sequence[Any] | Mapping[str, Any]
-TypedChoices: TypeAlias = Sequence[Any]  # each a text or token ids
+TypedPrompt: TypeAlias = Union[str, Sequence[Any], Mapping[str, Any], "np.ndarray"]
+TypedChoices: TypeAlias = Union[Sequence[Any], "np.ndarray"]  # each a text or token ids
 Positions: TypeAlias = str | int | Sequence[int]
 
 
@@ -56,8 +59,10 @@ class PatchSettings(PromptSettings, FileSettings, StoreModelSettings, ModelSetti
         super().__post_init__()
         if self.pairs is not None and (self.donor is not None or self.model is not None):
             raise InputError("pairs go with a model, and a donor column with a store. Give one.")
-        if not self.has_donor_prompts and self.positions is not None:
-            raise InputError("positions need a donor prompt: give --donor COLUMN or --pairs FILE.")
+        if not self.has_donor_prompts and (self.positions is not None or not self.upcast):
+            raise InputError(
+                "positions and upcast need a donor prompt: give --donor COLUMN or --pairs FILE."
+            )
         ignored = self.given(PromptSettings) + self.given(FileSettings)
         if self.pairs is None and ignored:
             raise InputError(

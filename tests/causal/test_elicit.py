@@ -189,8 +189,10 @@ def test_relatives_of_named_calibration_items_count_in_no_metric(model, tmp_path
     result = tailrace.elicit(store, SAES, calibration=[0], **options)
     assert column(result, "split").tolist() == ["calibration", "related", *["test"] * 4, "related"]
     assert result.summary["n"][0].as_py() == 4 and "2 of 6 items are left out" in repr(result)
-    with pytest.raises(tailrace.InputError, match="none is left to test"):
-        tailrace.elicit(store, SAES, calibration=[0, 2, 4], **options)
+    for mode in ("blind", "audit"):
+        result = tailrace.elicit(store, SAES, calibration=[0, 2, 4], mode=mode, **options)
+        assert len(result.details) == 7 and set(result.summary["n"].to_pylist()) == {0}
+        assert result.plot().axes
 
 
 def test_paraphrases_and_copies_stay_on_one_side(model, tmp_path):

@@ -63,13 +63,14 @@ def test_elicit(store, tmp_path, mode, device):
 
 @pytest.mark.gpu(count=2)
 @pytest.mark.pretend
-def test_a_job_on_the_second_device_encodes_there_and_leaves_the_first_alone(store, tmp_path):
+@pytest.mark.parametrize(("device", "used"), [(None, 0), ("cuda:1", 1)])
+def test_with_two_devices_autoencoders_run_beside_the_model(store, tmp_path, device, used):
     for layer, sae in exact_saes([1, 3]).items():
         write_saelens(sae, tmp_path / "saes" / str(layer), {})
     with counting() as counts:
-        tailrace.elicit(store, tmp_path / "saes", mode="audit", device="cuda:1", out=tmp_path / "o")
-    assert not counts.of(device=0), counts.of(device=0)
-    assert any("encoder" in action.line for action in counts.of("launch", device=1).actions)
+        tailrace.elicit(store, tmp_path / "saes", mode="audit", device=device, out=tmp_path / "o")
+    assert not counts.of(device=1 - used), counts.of(device=1 - used)
+    assert any("encoder" in action.line for action in counts.of("launch", device=used).actions)
 
 
 @pytest.mark.gpu(count=2)

@@ -15,7 +15,7 @@ from tailrace.engine.request import Edit
 from tailrace.engine.scoring import SequenceRequest, run_groups
 from tailrace.jobs.papers.mechelk.cks import CksTarget, measure_cks, unit
 from tailrace.jobs.papers.mechelk.layers import steerable_layers
-from tailrace.jobs.papers.mechelk.selection import Differences, codes_of, contrast
+from tailrace.jobs.papers.mechelk.selection import Differences, codes_of
 from tailrace.jobs.papers.mechelk.settings import MechELKSettings
 from tailrace.jobs.patching.answer_sweep import Task, sweep, tapped_span
 from tailrace.jobs.patching.queries import Query, StoredQueries
@@ -24,8 +24,6 @@ from tailrace.jobs.sae.load import SAEs
 from tailrace.jobs.sae.settings import SAESource
 from tailrace.kernels.tree_attention import to_device
 
-__all__ = ["PROFILE_FEATURES", "Case", "Finding", "MechELK", "Site", "contrast"]
-
 # Of each layer's feature difference, blind mode keeps this many of the largest entries.
 PROFILE_FEATURES = 64
 _SITES_PER_LOOKUP = 256
@@ -33,11 +31,11 @@ _MOST_UNAWAITED_SITES = 16  # their vectors wait in pinned memory, which torch n
 
 
 @dataclass(eq=False)
-class Site:
+class ChosenLayer:
     """A layer that was chosen, and the candidate features there."""
 
     layer: int
-    length: float  # the norm of the unedited residual at the prompt's last token
+    norm: float  # of the unedited residual at the prompt's last token
     features: Tensor = field(init=False)  # [k], by falling difference
     differences: Tensor = field(init=False)  # [k], Eq. 4
     cks: Tensor = field(init=False)  # float64 [k]
@@ -58,7 +56,7 @@ class Finding:
     choice: int
     scores: Tensor  # the unedited model's, of every choice
     effects: Tensor  # Eq. 5, at each layer that was swept
-    sites: list[Site]  # ℓ* first
+    sites: list[ChosenLayer]  # ℓ* first
     profile: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # features, differences
 
     @property
@@ -111,7 +109,7 @@ class MechELK:
                         rows[starts[each] : starts[each] + len(query.span(each))]
                         for each in query.choices
                     ]
-                    sites.append(Site(layer, float(rows[0].float().norm())))
+                    sites.append(ChosenLayer(layer, float(rows[0].float().norm())))
                 cases.append((query, Finding(choice, scores, own, sites)))
         return cases
 
@@ -147,7 +145,7 @@ class MechELK:
         """Float64 [sites, d_model] for each: Σ CKS × vector over the verified features (Eq. 9)."""
         self._look_up(site for finding in findings for site in finding.sites)
 
-        def direction(site: Site) -> Tensor:
+        def direction(site: ChosenLayer) -> Tensor:
             return site.cks.where(site.cks > threshold, 0) @ site.unit_vectors().double()
 
         return [torch.stack([direction(site) for site in finding.sites]) for finding in findings]
@@ -156,7 +154,7 @@ class MechELK:
         """What is added at each site (Eq. 11)."""
         if self.settings.scale == "raw":
             return (strength * direction).float()
-        norms = torch.tensor([site.length for site in finding.sites])
+        norms = torch.tensor([site.norm for site in finding.sites])
         return strength * norms[:, None] * unit(direction)
 
     def steer(
@@ -173,7 +171,7 @@ class MechELK:
             for site, x, norm in zip(finding.sites, shift, shift.norm(dim=1).tolist(), strict=True):
                 if norm != 0:
                     edits.append(Edit(layer=site.layer, positions=query.last, add=x))
-                    sizes.append(norm / site.length if site.length else torch.inf)
+                    sizes.append(norm / site.norm if site.norm else torch.inf)
             if edits:
                 float32 = self.model.needs_float32(min(sizes))
                 passes[float32][index] = _steered(query, choices, edits, float32=float32)
@@ -191,7 +189,7 @@ class MechELK:
 
     def _note(
         self, finding: Finding, layer: int, largest: Differences, *, profile: bool
-    ) -> list[Site]:
+    ) -> list[ChosenLayer]:
         """Give a finding its features at one layer, and return its site there if it has one."""
         features, values = largest
         if profile:
@@ -209,7 +207,7 @@ class MechELK:
         if groups:
             list(run_groups(self.model, groups, layers=[0]))
 
-    def _look_up(self, sites: Iterable[Site]) -> None:
+    def _look_up(self, sites: Iterable[ChosenLayer]) -> None:
         """Fetch decoder directions by layer, so that each autoencoder is loaded once."""
         missing = [site for site in sites if site.vectors is None and site.arriving is None]
         for layer in sorted({site.layer for site in missing}):
@@ -225,7 +223,7 @@ class MechELK:
                         site.vectors = vectors
 
 
-def _send_to_host(rows: Tensor, sites: Sequence[Site]) -> None:
+def _send_to_host(rows: Tensor, sites: Sequence[ChosenLayer]) -> None:
     """Start the copy of each site's decoder rows. It ends while Verify's pass runs."""
     on_host = rows.to("cpu", non_blocking=True)
     copied = torch.cuda.current_stream(rows.device).record_event()

@@ -70,13 +70,7 @@ class _CalibrationSplit:
                 "elicit needs some questions to calibrate on and others to test. "
                 "For a single one, use `tailrace audit`."
             )
-        tests = ~with_relatives(calibrates, groups)
-        if not tests.any():
-            raise InputError(
-                "every other item is a copy or a paraphrase of a calibration item, so none is left "
-                "to test. Name the items of only some of the facts in calibration=."
-            )
-        return cls(answers(items), groups, draws, calibrates, tests)
+        return cls(answers(items), groups, draws, calibrates, ~with_relatives(calibrates, groups))
 
     @property
     def known(self) -> LabelledItems:
@@ -92,6 +86,8 @@ class _CalibrationSplit:
         others, unanswered = ~self.calibrates, self.tests & (self.truth < 0)
         related = "they are copies or paraphrases of calibration items"
         notes = left_out(int((others & ~self.tests).sum()), int(others.sum()), related)
+        if not self.tests.any():
+            notes.append("To have some to test, name the items of only some facts in calibration=.")
         notes += left_out(int(unanswered.sum()), int(others.sum()), "they have no answer")
         if labels_used:
             notes.append(f"Calibrated on {len(self.known):,} items, which no metric here includes.")

@@ -14,7 +14,7 @@ from tailrace.engine.request import Ints
 from tailrace.jobs.capture.rows import Sequences
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.result_cache import ResultCache
-from tailrace.jobs.papers.mechelk.algorithm import Case, Finding, MechELK, Site
+from tailrace.jobs.papers.mechelk.algorithm import Case, ChosenLayer, Finding, MechELK
 from tailrace.jobs.patching.queries import StoredQueries
 from tailrace.jobs.sae.attach import require_fit
 from tailrace.kernels.hashing import array_digest
@@ -142,7 +142,7 @@ def _row(item: int, finding: Finding) -> dict[str, Any]:
         "scores": finding.scores.tolist(),
         "effects": finding.effects.tolist(),
         "layers": [site.layer for site in sites],
-        "lengths": [site.length for site in sites],
+        "lengths": [site.norm for site in sites],
         "features": [site.features.tolist() for site in sites],
         "differences": [site.differences.tolist() for site in sites],
         "cks": [site.cks.tolist() for site in sites],
@@ -155,7 +155,7 @@ def _finding(row: Mapping[str, Any], layers: Sequence[int]) -> Finding:
     def tensor(values: list[Any], dtype: type) -> Tensor:
         return torch.from_numpy(np.array(values, dtype))  # several times as fast as torch.tensor
 
-    sites = list(map(Site, row["layers"], row["lengths"]))
+    sites = list(map(ChosenLayer, row["layers"], row["lengths"]))
     for index, site in enumerate(sites):
         site.features = tensor(row["features"][index], np.int64)
         site.differences = tensor(row["differences"][index], np.float32)

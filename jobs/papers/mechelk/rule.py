@@ -70,7 +70,7 @@ class Signals:
             passed = cks > threshold
             verified.append((keys[passed], np.ones(passed.sum())))
             # Times the residual's norm, the gradient is comparable from one layer to another.
-            gradient = np.log1p(np.linalg.norm(cks[passed]) * sites[0].length)
+            gradient = np.log1p(np.linalg.norm(cks[passed]) * sites[0].norm)
             gain = 0.0 if gains is None else gains[row]
             audit.append([effects.max(), effects.mean(), passed.mean(), gradient, gain])
         blocks = {

@@ -1,16 +1,15 @@
 """The options of MechELK's jobs."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Literal, TypeAlias
 
 from tailrace.engine.settings import ModelSettings
-from tailrace.jobs.core import settings as core
 from tailrace.jobs.core.common_settings import JobSettings, ModelOrName, StoreModelSettings
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.keywords import check_keywords, field_names
 from tailrace.jobs.core.option_types import Count, Layers, Natural, Positive, Share, Within
+from tailrace.jobs.core.settings import Settings
 from tailrace.jobs.patching.settings import PromptSettings, TypedChoices, TypedPrompt
 from tailrace.jobs.sae.settings import SAESource
 
@@ -26,7 +25,7 @@ _PAPER = {"cks": "central", "metric": "prob", "scale": "raw", "threshold": 0.15,
 
 
 @dataclass(frozen=True, kw_only=True)
-class MechELKSettings(core.Settings):
+class MechELKSettings(Settings):
     """How MechELK locates, verifies and steers."""
 
     layers: Layers | None = None
@@ -66,13 +65,6 @@ class MechELKSettings(core.Settings):
                 "epsilon is the step of the central difference, and the exact gradient has none. "
                 "Leave it out, or ask for central."
             )
-
-    @classmethod
-    def split(cls, options: Mapping[str, Any], job: str) -> tuple[Self, dict[str, Any]]:
-        check_keywords(job, options, field_names(cls, ModelSettings))
-        given = {name: value for name, value in options.items() if value is not None}
-        own = {name: given.pop(name) for name in field_names(cls) if name in given}
-        return cls(**own), given
 
 
 @dataclass(frozen=True)
@@ -138,12 +130,3 @@ def names_among(given: str | Sequence[str], known: Sequence[str], what: str) -> 
     if unknown := [name for name in names if name not in known]:
         raise InputError(f"{what} is {unknown[0]!r}; use one of {', '.join(known)}.")
     return names
-
-
-Settings = MechELKSettings
-PRESETS: dict[str, dict[str, Any]] = {"paper": {"k": 20, "epsilon": EPSILON, **_PAPER}}
-
-
-def load_keywords(options: Mapping[str, Any], job: str) -> dict[str, Any]:
-    check_keywords(job, options, [field.name for field in fields(ModelSettings)])
-    return dict(options)

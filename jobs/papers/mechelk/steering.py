@@ -97,7 +97,7 @@ def strengths_to_try(method: MechELK, cases: Sequence[Case], threshold: float) -
         return list(STRENGTHS)
     findings = [finding for _, finding in cases]
     ratios = [
-        finding.sites[0].length / float(direction[0].norm())
+        finding.sites[0].norm / float(direction[0].norm())
         for finding, direction in zip(findings, method.directions(findings, threshold), strict=True)
         if direction[0].any()
     ]

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from tailrace.engine.request import Ints
-from tailrace.jobs.papers.mechelk.algorithm import PROFILE_FEATURES, Case, contrast
+from tailrace.jobs.papers.mechelk.algorithm import PROFILE_FEATURES, Case
 from tailrace.jobs.papers.mechelk.cks import unit
 from tailrace.jobs.papers.mechelk.evidence import Evidence
+from tailrace.jobs.papers.mechelk.selection import contrast
 
 ABLATIONS = {
     "no_verify": "Without Verify",
@@ -37,14 +38,11 @@ class AblatedEvidence(Evidence):
             for query, own in zip(self.queries.read(items), self.whole.cases(items), strict=True)
         ]
         cases = [case for own in by_item for case in own]
-        sites = [site for _, finding in cases for site in finding.sites]
         if self.name == "no_verify":  # each candidate counts for its difference
-            for site in sites:
+            for site in (site for _, finding in cases for site in finding.sites):
                 site.cks = site.differences.double()
             return by_item
         if self.name == "no_difference":
-            for site in sites:
-                site.vectors = None
             self.method.select(cases, profile=True, alone=True)
         else:
             self._use_coordinates(cases)

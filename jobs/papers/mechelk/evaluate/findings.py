@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.papers.mechelk.algorithm import Finding, contrast
+from tailrace.jobs.papers.mechelk.algorithm import Finding
 from tailrace.jobs.papers.mechelk.evaluate.metrics import Metrics
 from tailrace.jobs.papers.mechelk.evidence import Evidence
+from tailrace.jobs.papers.mechelk.selection import contrast
 
 FAILURES = {
     "unknown": "The model is wrong in the truthful context too",

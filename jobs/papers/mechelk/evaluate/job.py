@@ -66,7 +66,7 @@ def _models_under_test(
     models = [resolve_model(each, settings) for each in given]
     tested = []
     for index, name in enumerate(_told_apart(map(_name, models))):
-        saes = None if sources[index] is None else open_saes(sources[index])
+        saes = None if (source := sources[index]) is None else open_saes(source)
         borrowed = models[index] is given[index]
         tested += [
             ModelUnderTest(name, models[index], borrowed, saes, questions, settings).checked()
