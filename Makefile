@@ -16,6 +16,7 @@ test: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(PYTEST)
+	$(MAKE) test-pretend-gpu
 
 test-pretend-gpu: .venv/dev
 	$(PYTEST) -p tests.pretend_gpu.plugin -m gpu $$(grep -rlE 'mark\.gpu|GPUS' tests --include='test_*.py')
