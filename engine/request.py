@@ -2,7 +2,8 @@
 
 import copy
 import operator
-import secrets
+import os
+import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypeAlias
@@ -18,6 +19,8 @@ Ints: TypeAlias = NDArray[Any]  # of any integer type
 
 # A copy that does not wait lands in pinned memory, which torch never gives back.
 _MOST_PINNED_BYTES = 64 << 20
+_uids = random.Random()  # not the shared generator, which users seed
+os.register_at_fork(after_in_child=_uids.seed)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,13 +39,13 @@ class Edit:
     replace: Tensor | None = None
     donor: int | None = None
     # Sequences share their edited rows where they share this, so vectors are never compared.
-    uid: str = field(default_factory=secrets.token_hex, init=False, repr=False)
+    uid: str = field(default_factory=lambda: f"{_uids.getrandbits(128):x}", init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if sum(change is not None for change in (self.add, self.replace, self.donor)) != 1:
+        if [self.add is None, self.replace is None, self.donor is None].count(False) != 1:
             raise ModelError("An edit takes exactly one of add, replace and donor.")
         for name in ("layer", "donor"):
-            if (number := getattr(self, name)) is not None:  # such as an argmax, which is a tensor
+            if not isinstance(number := getattr(self, name), int | None):  # such as an argmax
                 object.__setattr__(self, name, operator.index(number))
         if not (isinstance(self.positions, str) and self.positions == "all"):
             object.__setattr__(self, "positions", _as_positions(self.positions))
@@ -56,15 +59,17 @@ class Edit:
 
     @property
     def vector(self) -> Tensor | None:
+        """What is added or put in place. A donor's edit has none."""
         return self.replace if self.add is None else self.add
 
     def resolve(self, length: int) -> Sequence[int]:
         """Its positions, from 0, in a sequence of `length` tokens. One may come twice."""
         if not isinstance(self.positions, tuple):
             return range(length)
-        if not -length <= min(self.positions, default=0) <= max(self.positions, default=0) < length:
+        resolved = [p % length for p in self.positions if -length <= p < length]
+        if len(resolved) < len(self.positions):
             raise ModelError(f"Positions {self.positions} do not fit in {length} tokens.")
-        return [position % length for position in self.positions]
+        return resolved
 
     def rows_by_position(self, length: int) -> dict[int, int]:
         """Each token that it edits, once, with the row of its vector that goes there."""
@@ -92,6 +97,8 @@ class Edit:
 def _as_positions(given: Any) -> tuple[int, ...]:
     if type(given) is int:  # a sweep makes thousands of these
         return (given,)
+    if isinstance(given, range) and len(given):
+        return tuple(given)
     positions = np.atleast_1d(given)
     if positions.ndim != 1 or positions.dtype.kind not in "iu":
         raise ModelError("An edit's positions are a number, a list of them, or 'all'.")
@@ -106,6 +113,8 @@ class Output:
     gradients: dict[int, Tensor] = field(default_factory=dict)  # layer -> [taps, d_model]
     scores: Tensor | None = None  # [scored]
     logits: Tensor | None = None  # [taps, vocab_size]
+    # If a stage gives it and it is finite, so is every residual, and the host need not look.
+    residual_sum: Tensor | None = None
 
     def cpu(self) -> "Output":
         """The same on the host. A small output costs one wait for the device, and no more."""
@@ -124,6 +133,7 @@ class Output:
             gradients={layer: to_host(x) for layer, x in self.gradients.items()},
             scores=None if self.scores is None else to_host(self.scores),
             logits=None if self.logits is None else to_host(self.logits),
+            residual_sum=None if self.residual_sum is None else to_host(self.residual_sum),
         )
         if small:
             torch.cuda.current_stream(on_gpu[0].device).synchronize()
@@ -131,6 +141,7 @@ class Output:
 
     @staticmethod
     def merge(parts: Iterable["Output"]) -> "Output":
+        """One output from each stage's part of it."""
         whole = Output()
         for part in parts:
             whole.residuals |= part.residuals

@@ -136,7 +136,7 @@ class Batch:
     @cached_property
     def kv_ends(self) -> Ints:
         """For each row of the KV cache, the row at which its subtree ends."""
-        return np.searchsorted(self.kv_nodes, self.plan.ends[self.kv_nodes])
+        return np.asarray(self.kv_nodes.searchsorted(self.plan.ends[self.kv_nodes]))
 
     @cached_property
     def _phase_of(self) -> dict[int, int]:

@@ -197,6 +197,8 @@ class Graphs:
         output.residuals = dict(zip(layers, own.get("residuals", ()), strict=False))
         output.gradients = dict(zip(layers, own.get("gradients", ()), strict=False))
         output.logits, state.log_probs = own.get("logits"), own.get("log_probs")
+        if "residuals" in own:
+            output.residual_sum = own["residuals"].sum()
         return own.get("hidden", torch.empty(0))
 
 

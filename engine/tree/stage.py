@@ -24,8 +24,6 @@ from tailrace.kernels.checks import out_of_memory
 from tailrace.kernels.precision import full_float32
 from tailrace.kernels.tree_attention import to_device
 
-Pass = PassState
-
 
 class Stage:
     """Makes `layers`: `range(0, depth + 1)` is the whole model, with its embedding and head.

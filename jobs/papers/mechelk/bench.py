@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +13,6 @@ import torch
 from tailrace.engine.model import Model
 from tailrace.engine.models.random_weights import SHAPES, RandomCheckpoint
 from tailrace.engine.parallel.memory import Sizes
-from tailrace.engine.request import Ints
 from tailrace.engine.settings import ModelSettings
 from tailrace.engine.tree.graphs import WARM_PASSES
 from tailrace.jobs.core.models import closing_own, resolve_model
@@ -36,8 +36,8 @@ _ROUNDS = {"cpu": 1, "cuda": 3}  # of what is timed only by its best run
 
 
 class RandomQuery(NamedTuple):
-    prompt: Ints
-    choices: list[Ints]
+    prompt: list[int]
+    choices: list[list[int]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class QueryShape:
         while True:
             prompt = rng.integers(vocab_size, size=self.prompt_tokens)
             answers = rng.integers(vocab_size, size=(self.choices, self.answer_tokens))
-            yield RandomQuery(prompt, list(answers))
+            yield RandomQuery(prompt.tolist(), answers.tolist())
 
 
 @public(BenchQuerySettings)
@@ -143,7 +143,8 @@ class _Timer:
 
     def audit(self) -> Audit:
         """One query through the public function, as a user would ask it."""
-        return audit(self.model, self.saes, *next(self._queries), 0, **vars(self.settings))
+        prompt, choices = next(self._queries)
+        return audit(self.model, self.saes, prompt, choices, 0, **vars(self.settings))
 
     def latencies(self) -> dict[str, list[float]]:
         """Milliseconds for each stage of a query, and for whole calls of `audit`."""
@@ -168,7 +169,8 @@ class _Timer:
     def run_batch(self) -> None:
         """The same work as a batch of audits, with each pass shared."""
         model, method = self.model, MechELK.of(self.model, self.saes, self.settings)
-        tasks = [(typed_query(model, *next(self._queries)), [0]) for _ in range(self.shape.batch)]
+        drawn = islice(self._queries, self.shape.batch)
+        tasks = [(typed_query(model, prompt, choices), [0]) for prompt, choices in drawn]
         cases = method.locate(tasks, range(1, model.checkpoint.depth + 1))
         method.select(cases)
         method.verify(cases)
@@ -181,7 +183,8 @@ def _time_baseline(timer: _Timer, device: torch.device, first: Audit) -> tuple[f
     """Algorithm 1's milliseconds for the first query, and how far its effects are from ours."""
     model, shape = timer.model, timer.shape
     baseline = NaiveBaseline(model.checkpoint, device, model.dtype)
-    query = typed_query(model, *next(shape.draw(model.checkpoint.vocab_size)))
+    prompt, choices = next(shape.draw(model.checkpoint.vocab_size))
+    query = typed_query(model, prompt, choices)
 
     def effects() -> torch.Tensor:
         k = min(timer.settings.k, shape.latents)

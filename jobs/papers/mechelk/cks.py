@@ -88,7 +88,7 @@ def unit(vectors: Tensor) -> Tensor:
         single = vectors.float()
         norms = torch.linalg.vector_norm(single, dim=-1, keepdim=True)
         if all(_LEAST_NORM < norm < 1 / _LEAST_NORM for norm in norms.flatten().tolist()):
-            return single / norms
+            return torch.div(single, norms)
     return F.normalize(vectors.double(), dim=-1, eps=1e-300).float()
 
 
