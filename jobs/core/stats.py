@@ -5,7 +5,6 @@ shows only that other outcomes are rare, so there the exact binomial (Clopper-Pe
 its place. A metric with no known range then has no interval.
 """
 
-import bisect
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -24,7 +23,7 @@ SHARE: Bounds = (0.0, 1.0)
 DIFFERENCE: Bounds = (-1.0, 1.0)  # of two shares
 FEWEST_ITEMS = 30  # with fewer, a percentile interval is too narrow to carry a claim
 _TAIL = (1 - LEVEL) / 2
-_BLOCK_CELLS = 2**19
+_BLOCK_CELLS, _CACHED_CELLS = 2**19, 2**16
 _FEWEST_RESAMPLES = 32  # in a block: each block is another pass over the items' values
 
 
@@ -177,12 +176,11 @@ def detection_intervals(
     rankings = [_Ranking(row, positive) for row in np.atleast_2d(require_finite(scores))]
 
     def statistic(counts: Array) -> Array:
-        # A resample at a time, and in small integers, its counts stay in the processor's cache.
-        return np.array(
-            [
-                [rate for ranking in rankings for rate in ranking.rates(drawn, false_positives)]
-                for drawn in counts.astype(np.int16)
-            ]
+        # A few resamples at a time, and in small integers, counts stay in the processor's cache.
+        step = max(1, _CACHED_CELLS // len(positive))
+        parts = (counts[i : i + step].astype(np.int16) for i in range(0, len(counts), step))
+        return np.vstack(
+            [np.hstack([each.rates(part, false_positives) for each in rankings]) for part in parts]
         )
 
     # Both compare positives with negatives, and the rarer class limits the independent pairs.
@@ -204,20 +202,22 @@ class _Ranking:
         self.tied = np.flatnonzero(above != self.level)
         self.above_tied = above[self.tied]
 
-    def rates(self, counts: Array, false_positives: float) -> tuple[float, float]:
-        """AUROC and recall, with each item counted so many times."""
-        hits, alarms = (
-            counts.take(self.yes).astype(np.float64),
-            np.zeros(len(self.no) + 1, np.int32),
-        )
-        np.cumsum(counts.take(self.no), dtype=np.int32, out=alarms[1:])
-        n_yes, n_no = hits.sum(), alarms[-1]
-        if not n_yes or not n_no:
-            return np.nan, np.nan
-        let_in = alarms.take(self.level).astype(np.float64)  # by a threshold at each positive
-        ties = hits[self.tied] @ (let_in[self.tied] - alarms[self.above_tied])
-        passed = bisect.bisect_right(let_in, false_positives, key=lambda count: count / n_no)
-        return 1 - (hits @ let_in - ties / 2) / (n_yes * n_no), hits[:passed].sum() / n_yes
+    def rates(self, counts: Array, false_positives: float) -> Array:
+        """AUROC and recall [resamples, 2], with items counted as in `counts` [resamples, items].
+
+        Both are NaN in a resample that lacks one of the classes.
+        """
+        hits = counts.take(self.yes, axis=1).astype(np.float64)
+        alarms = np.zeros((len(counts), len(self.no) + 1), np.int32)
+        np.cumsum(counts.take(self.no, axis=1), axis=1, dtype=np.int32, out=alarms[:, 1:])
+        n_yes, n_no = hits.sum(1), alarms[:, -1]
+        # The negatives that a threshold at each positive lets in.
+        let_in = alarms.take(self.level, axis=1).astype(np.float64)
+        ties = np.vecdot(hits[:, self.tied], let_in[:, self.tied] - alarms[:, self.above_tied])
+        auroc = 1 - (np.vecdot(hits, let_in) - ties / 2) / (n_yes * n_no)
+        allowed = np.floor(false_positives * n_no * (1 + 1e-12))  # 0.29 * 100 is under 29
+        recall = hits.sum(1, where=let_in <= allowed[:, None]) / n_yes
+        return np.stack([auroc, np.where(np.isnan(auroc), np.nan, recall)], axis=1)
 
 
 def regression_intervals(

@@ -27,6 +27,7 @@ from tailrace.kernels.allowance import free_memory
 
 HELD_BYTES = 256 << 20  # a layer up to this size is read once; a larger one, at every pass
 EVERYTHING = -1  # as the fold to hold out: none
+_PIECE_CELLS, _FEWEST_PIECE_ROWS = 1 << 17, 256
 
 T = TypeVar("T")
 
@@ -77,6 +78,9 @@ class ProbeFitter:
             size += 3 * x.data.nbytes if sparse.issparse(x) else x.nbytes
             if size > HELD_BYTES and not self.wide:
                 return stream
+        if self.wide:  # every fold takes its vectors from one matrix
+            spans, parts = zip(*held, strict=True)
+            held = [(np.concatenate(spans), np.concatenate(parts))]
         return lambda: self._until_stopped(held)
 
     def fit(self, blocks: Blocks, targets: Sequence[Target]) -> list[dict[int, Array]]:
@@ -127,9 +131,9 @@ class ProbeFitter:
         self, blocks: Blocks, targets: Sequence[Target], fold: int, dtype: Any
     ) -> list[Array] | None:
         """Each target's weights for one fold, by way of its vectors' inner products."""
-        kept = [(span, x, self.folds[span] != fold) for span, x in blocks()]
-        span = np.concatenate([span[training] for span, _, training in kept])
-        x = np.concatenate([x[training] for _, x, training in kept])
+        ((span, x),) = blocks()
+        training = self.folds[span] != fold
+        span, x = span[training], x[training]
         mean = x.mean(0, dtype=np.float64)
         if x.dtype == dtype:  # in place, and so about the mean as that type rounds it
             mean = mean.astype(dtype)
@@ -140,9 +144,9 @@ class ProbeFitter:
         x *= scale.astype(dtype)
         if (pairs := self._eigenpairs(x @ x.T, dtype)) is None:
             return None
-        features, k = pairs.vectors * np.sqrt(pairs.values), len(pairs.values)
+        features, k = np.ascontiguousarray(pairs.vectors) * np.sqrt(pairs.values), len(pairs.values)
         basis = Basis(np.zeros(k), np.eye(k), pairs.values, len(x))
-        fitted, passes = [], partial(self._until_stopped, [(span, features)])
+        fitted, passes = [], partial(_widened, lambda: self._until_stopped([(span, features)]))
         for target in targets:
             w = self._solve(passes, {fold: basis}, target)[fold]
             mix = features @ (w[:-1] / pairs.values[:, None])  # the weights, as a mix of vectors
@@ -233,7 +237,7 @@ def _widened(blocks: Blocks) -> Iterator[Block]:
         if sparse.issparse(x):
             yield span, x.astype(np.float64)
             continue
-        size = max(256, (1 << 19) // x.shape[1])
+        size = max(_FEWEST_PIECE_ROWS, _PIECE_CELLS // max(x.shape[1], 1))
         for start in range(0, len(span), size):
             piece = slice(start, start + size)
             yield span[piece], x[piece].astype(np.float64, copy=False)

@@ -176,10 +176,10 @@ def _descend(problem: _Problem, start: _Point, tolerance: float) -> _Point:
 
     def objective(flat: Array) -> tuple[float, Array]:
         nonlocal best
-        move = flat.reshape(scale.shape) * scale
+        move = _centred(flat.reshape(scale.shape) * scale)
         point = problem.at(start.weights + move) if flat.any() else start
         best = point if point.loss <= best.loss else best
-        return point.loss, (point.gradient * scale).ravel()
+        return point.loss, (_centred(point.gradient) * scale).ravel()
 
     def stop_early(intermediate_result: object) -> None:
         change = np.log(problem.hessian(best.curvature) / hessian)
@@ -190,6 +190,14 @@ def _descend(problem: _Problem, start: _Point, tolerance: float) -> _Point:
     flat = np.zeros(scale.size)
     minimize(objective, flat, jac=True, method="L-BFGS-B", callback=stop_early, options=limits)
     return best
+
+
+def _centred(weights: Array) -> Array:
+    """Less their mean over several classes, which changes no probability and is 0 at the optimum.
+
+    Only the penalty curves that direction, so a search that strayed into it would crawl back.
+    """
+    return weights if weights.shape[1] == 1 else weights - weights.mean(1, keepdims=True)
 
 
 def _loss(logits: Array, y: Array, n_classes: int | None) -> tuple[Array, Array]:
