@@ -8,7 +8,6 @@ large: 1.1 billion random weights under 1 GiB, a limit that counts the whole pro
 
 import argparse
 import itertools
-import json
 import multiprocessing
 import re
 import tempfile
@@ -16,12 +15,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import torch
-from safetensors.torch import save_file
 
 import tailrace
+from benchmarks.saved_weights import save_random
 from benchmarks.timing import race
-from tailrace.engine.models.build import empty_model
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.random_weights import RandomCheckpoint
 from tailrace.engine.parallel.memory import Sizes
@@ -43,19 +40,6 @@ def prompts(count):
     words = ["the", "of", "river", "stone", "was", "north", "nine", "green", "under", "city"]
     rng = np.random.default_rng(0)
     return [f"{number} " + " ".join(rng.choice(words, 6)) for number in rng.permutation(count)]
-
-
-def save_random(checkpoint, folder, device="cpu"):
-    """Write a `RandomCheckpoint` in bfloat16, a file a weight, so that reading it is timed too."""
-    shapes = {name: weight.shape for name, weight in empty_model(checkpoint).named_parameters()}
-    shapes["lm_head.weight"] = shapes["embed_tokens.weight"]
-    like = torch.empty(0, dtype=torch.bfloat16, device=device)
-    checkpoint.config.save_pretrained(folder)
-    for name, shape in shapes.items():
-        save_file({name: checkpoint.tensor(name, shape, like).cpu()}, folder / name)
-    index = {"weight_map": {name: name for name in shapes}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    return folder
 
 
 def peak_bytes(field="VmHWM"):

@@ -40,6 +40,8 @@ class ClusterError(ModelError):
 
 @dataclass(frozen=True)
 class Node:
+    """One machine of a cluster, and what it offers to Ray."""
+
     id: str
     cpus: int
     gpus: int

@@ -26,7 +26,7 @@ from tailrace.engine.tree.stage import Stage
 from tailrace.engine.tree.state import PassState
 from tailrace.kernels import allowance
 
-_ROWS_A_READ = 64  # the pages round each row are mapped too, until the file is closed
+_ROWS_PER_READ = 64  # the pages round each row are mapped too, until the file is closed
 
 
 class Streaming:
@@ -141,6 +141,7 @@ class _Passage:
         self.gradient: Tensor | None = None
 
     def forward(self, stage: Stage) -> Output | None:
+        """Run one turn. Its part of the output is returned, unless gradients are still to come."""
         plan = self.plan
         if not plan.reaches(stage.layers):
             return None
@@ -178,7 +179,7 @@ class StreamedWeights(Weights):
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def read(self, layers: range) -> None:
-        """Safe beside a thread that computes with other layers."""
+        """Load these layers' blocks. It is safe beside a thread that computes with others."""
         for layer in layers:
             if layer and layer not in self.blocks:
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
@@ -188,6 +189,7 @@ class StreamedWeights(Weights):
                 self.blocks = self.blocks | {layer: block}
 
     def hold_only(self, layers: range) -> None:
+        """Free every other block and the tables, and load what these layers lack."""
         if self._stream:  # the next read will reuse the memory that queued kernels still need
             torch.cuda.synchronize(self.like.device)
         for layer in [layer for layer in self.blocks if layer not in layers]:
@@ -202,7 +204,7 @@ class StreamedWeights(Weights):
         name = f"{self.family.embedding}.weight"
         ids, places = tokens.unique(return_inverse=True)
         table = _TableOnDisk(self.checkpoint, name, self.like)
-        self._tables[name] = torch.cat([table[part.tolist()] for part in ids.split(_ROWS_A_READ)])
+        self._tables[name] = torch.cat([table[part.tolist()] for part in ids.split(_ROWS_PER_READ)])
         try:
             return super().embed(places, positions, dtype)
         finally:

@@ -85,22 +85,24 @@ assert allowance.cores() == 1 and "torch" not in sys.modules
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-UNDER_A_LIMIT = """
+UNDER_LIMITS = """
 import re, resource, sys, tailrace
-small, large, folder, limit, line, room = sys.argv[1:]
+small, large, folder, room = sys.argv[1:]
 tailrace.capture(small, ["a"], f"{folder}/warm", device="cpu")  # which imports what a capture needs
-used = 1024 * int(re.search(rf"{line}:\\s*(\\d+)", open("/proc/self/status").read())[1])
-resource.setrlimit(getattr(resource, limit), (used + int(room), resource.RLIM_INFINITY))
-assert tailrace.plan(large, ["a"], device="cpu", tflops=1)["streaming"]
-tailrace.capture(large, ["a b c", "d e"], f"{folder}/{limit}", device="cpu")
+for limit, line in (resource.RLIMIT_DATA, "VmData"), (resource.RLIMIT_AS, "VmSize"):
+    used = 1024 * int(re.search(rf"{line}:\\s*(\\d+)", open("/proc/self/status").read())[1])
+    resource.setrlimit(limit, (used + int(room), resource.RLIM_INFINITY))
+    assert tailrace.plan(large, ["a"], device="cpu", tflops=1)["streaming"]
+    tailrace.capture(large, ["a b c", "d e"], f"{folder}/{line}", device="cpu")
+    resource.setrlimit(limit, (resource.RLIM_INFINITY,) * 2)
 """
 
 
-@pytest.mark.parametrize(("limit", "line"), [("RLIMIT_DATA", "VmData"), ("RLIMIT_AS", "VmSize")])
-def test_a_capture_with_less_memory_than_its_weights_streams(checkpoint, tmp_path, limit, line):
+def test_a_capture_with_less_memory_than_its_weights_streams(checkpoint, tmp_path):
     large = checkpoint(hidden_size=512, intermediate_size=4096, num_hidden_layers=16)
     room = int(0.8 * (large / "model.safetensors").stat().st_size)
-    arguments = [checkpoint(), large, tmp_path, limit, line, str(room)]
-    subprocess.run([sys.executable, "-c", UNDER_A_LIMIT, *arguments], check=True)
+    arguments = [checkpoint(), large, tmp_path, str(room)]
+    subprocess.run([sys.executable, "-c", UNDER_LIMITS, *arguments], check=True)
     whole = tailrace.capture(large, ["a b c", "d e"], tmp_path / "whole", device="cpu")
-    assert relative_error(tailrace.open(tmp_path / limit).read(16), whole.read(16)) < 1e-5
+    for name in "VmData", "VmSize":
+        assert relative_error(tailrace.open(tmp_path / name).read(16), whole.read(16)) < 1e-5
