@@ -25,6 +25,7 @@ from tailrace.store.io.location import Location
 from tailrace.store.rows import Rows, select
 from tailrace.store.schema import ROOT, SegmentLayout, chunk_rows, describe_head, dtype_name
 from tailrace.store.zarr.array import GROUP, Array
+from tailrace.store.zarr.finite import all_finite
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -52,7 +53,6 @@ class Segment:
         self.dtype, self.compression = layout.dtype, layout.compression
         self.shard_rows, self.identity = layout.shard_rows, layout.identity
         self.n_shards = -(-self.n_rows // self.shard_rows)
-        self.window_rows = self.shard_rows
         self.fingerprint = digest([layout.identity, layout.columns])
         self._arrays: dict[int, Array] = {}
 
@@ -240,7 +240,7 @@ class Segment:
                     f"shard {shard} takes {self.dtype} [{len(rows)}, {self.d_model}], "
                     f"but layer {layer} is {dtype_name(x.dtype)} {list(x.shape)}."
                 )
-            if not all(map(math.isfinite, x.detach().aminmax())):  # one pass, and no mask
+            if not all_finite(x):
                 row = rows[int(x.isfinite().all(1).int().argmin())]
                 advice = "Check the model's weights."
                 if self.dtype == "float16":

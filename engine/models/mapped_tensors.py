@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.hub import FileStamp, ModelFiles
@@ -69,7 +70,7 @@ class MappedTensors:
         if key not in self.entries:
             raise ValueError(f"it has no tensor {key}")
         dtype, shape, start, stop = self.entries[key]
-        data = torch.from_dlpack(np.memmap(self.path, np.uint8, "r", start, stop - start))
+        data = from_dlpack(np.memmap(self.path, np.uint8, "r", start, stop - start))
         return data.view(_FLOATS[dtype]).view(shape) if dtype in _FLOATS else data
 
 

@@ -68,7 +68,7 @@ def _recorded(source: NamesModel, part: str) -> str | None:
         fingerprints = source.identity
     else:
         fingerprints = source if isinstance(source, Mapping) else source.fingerprints
-    return fingerprints.get(part)
+    return cast(str | None, fingerprints.get(part))
 
 
 def _same_part(one: NamesModel, other: NamesModel, part: str) -> bool:
