@@ -7,7 +7,7 @@ own part of the outputs.
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -30,8 +30,7 @@ class RunsRequests(Protocol):
     def run(self, requests: Iterable[Request]) -> Iterator[Output]: ...
 
 
-@dataclass(frozen=True, slots=True)
-class SequenceRequest:
+class SequenceRequest(NamedTuple):
     """One sequence, and what is wanted of it."""
 
     ids: Ints
@@ -43,7 +42,7 @@ class SequenceRequest:
     @property
     def own_rows(self) -> int:
         """About how many rows it adds to a tree that has its prompt."""
-        edited = [min(edit.resolve(len(self.ids))) for edit in self.edits]
+        edited = [first for edit in self.edits for first in edit.resolve(len(self.ids))[:1]]
         return len(self.ids) - min([self.start or len(self.ids), *edited, *self.taps[:1]])
 
 

@@ -54,7 +54,7 @@ class OutputRows(NamedTuple):
         return OutputRows(taps, logits, self.targets and targets + 1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Step:
     """Some of a batch's rows going through a block together."""
 

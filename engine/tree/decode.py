@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tailrace.engine.request import Edit, Ints, Output, Request
 
@@ -22,27 +23,31 @@ def continue_prompts(
     """The tokens that follow each prompt, up to but not including a stop token."""
     tied = [[edit.on_prompt(len(prompt)) for edit in edits] for prompt in prompts]
     added: list[list[int]] = [[] for _ in prompts]
-    going = list(range(len(prompts)))
+    unfinished = list(range(len(prompts)))
     for step in range(max_new_tokens):
-        sequences = [np.append(prompts[i], added[i]).astype(np.int64) for i in going]
+        sequences = [np.append(prompts[i], added[i]).astype(np.int64) for i in unfinished]
         request = Request(
             sequences=sequences,
-            taps=[(row, -1) for row in range(len(going))],
-            edits={row: tied[i] for row, i in enumerate(going)},
+            taps=[(row, -1) for row in range(len(unfinished))],
+            edits={row: tied[i] for row, i in enumerate(unfinished)},
             logits=True,
             float32=float32,
             keep=[len(ids) for ids in sequences] if step + 1 < max_new_tokens else None,
         )
         logits = run(request).logits
         assert logits is not None
-        if temperature:
-            weights = (logits / temperature).softmax(-1)
-            tokens = torch.multinomial(weights, 1, generator=generator)[:, 0]
-        else:
-            tokens = logits.argmax(-1)
-        chosen = {i: t for i, t in zip(going, tokens.tolist(), strict=True) if t not in stop_tokens}
-        for i, token in chosen.items():
-            added[i].append(token)
-        if not (going := list(chosen)):
+        tokens = dict(zip(unfinished, _sample(logits, temperature, generator), strict=True))
+        unfinished = [i for i in unfinished if tokens[i] not in stop_tokens]
+        for i in unfinished:
+            added[i].append(tokens[i])
+        if not unfinished:
             break
     return added
+
+
+def _sample(logits: Tensor, temperature: float, generator: torch.Generator) -> list[int]:
+    """A token for each row of `logits` [rows, vocab_size]: at temperature 0, the likeliest."""
+    if temperature == 0:
+        return logits.argmax(-1).tolist()
+    probabilities = (logits / temperature).softmax(-1)
+    return torch.multinomial(probabilities, 1, generator=generator)[:, 0].tolist()

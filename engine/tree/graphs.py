@@ -24,7 +24,6 @@ RunBatch: TypeAlias = Callable[[PassState, Batch, Tensor | None], Tensor]
 
 WARM_PASSES = 2  # recording costs a few passes, so a shape must come up this often first
 _MOST_GRAPHS, _MOST_BYTES = 256, 1 << 30  # beyond either, the least recently used graph goes
-_MOST_OUTPUT_BYTES = _MOST_BYTES // 4  # of one graph
 _MOST_SHAPES_COUNTED = 4096
 _numbers = itertools.count(1)
 
@@ -75,12 +74,13 @@ class _Graph:
 
     replay: Callable[[], Results]
 
-    def __init__(self, batch: Batch, hidden: Tensor | None, device: torch.device) -> None:
-        vectors = batch.plan.changes.vectors
-        shape = padded_copies(len(vectors)), vectors.shape[-1]
+    def __init__(
+        self, batch: Batch, hidden: Tensor | None, d_model: int, device: torch.device
+    ) -> None:
+        shape = padded_copies(len(batch.plan.changes.vectors)), d_model
         self.indices = torch.empty(len(batch.indices.joined()), dtype=torch.int64, device=device)
         self.vectors = torch.empty(shape, dtype=torch.float32, device=device)
-        self.hidden = None if hidden is None else hidden.new_zeros(batch.n_rows, hidden.shape[1])
+        self.hidden = None if hidden is None else hidden.new_zeros(batch.n_rows, d_model)
         self.nbytes = self.indices.nbytes + self.vectors.nbytes
 
     def load(self, batch: Batch, hidden: Tensor | None) -> None:
@@ -100,16 +100,19 @@ class Graphs:
 
     def __init__(self, buffers: OutputBuffers, new_recorder: Callable[[], Recorder]) -> None:
         self.buffers, self.new_recorder = buffers, new_recorder
-        self.failed = False
+        self.failed = self._has_recorded = False
         self.clear()
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def clear(self) -> None:
+    def clear(self) -> bool:
+        """Drop every graph. Returns whether any held memory, or was being recorded."""
+        had_recorded, self._has_recorded = self._has_recorded, False
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self._seen: Counter[Hashable] = Counter()
         self._record = self.new_recorder()  # a pool cannot be used again once its graphs have gone
+        return had_recorded
 
     def run(self, state: PassState, hidden: Tensor | None, run_batch: RunBatch) -> Tensor | None:
         """As `run_batch` on the whole plan. None if no graph serves it, and nothing was done."""
@@ -118,14 +121,15 @@ class Graphs:
             return None
         nodes, depth = range(len(plan.ends)), buffers.checkpoint.depth
         batch = Batch(plan, nodes, buffers.layers, depth, padded=True)
-        if buffers.nbytes(plan, batch.output_rows) > _MOST_OUTPUT_BYTES:
+        room = min(_MOST_BYTES, plan.limits.output_bytes)
+        if buffers.nbytes(plan, batch.output_rows) > room / 4:
             return None
         key = *batch.indices.signature, plan.depth, padded_copies(len(plan.changes.vectors))
         if graph := self._graphs.get(key):
             self._graphs.move_to_end(key)
             graph.load(batch, hidden)
         elif self._is_warm(key) and (graph := self._make(batch, hidden, run_batch)):
-            self._keep(key, graph)
+            self._keep(key, graph, room)
         else:
             return None
         return self._unpack(graph.replay(), state, len(batch.row_nodes))
@@ -149,7 +153,8 @@ class Graphs:
     def _make(self, batch: Batch, hidden: Tensor | None, run_batch: RunBatch) -> _Graph | None:
         """A loaded graph whose replay equals the same operations unrecorded, or else None."""
         device, rows = self.buffers.device, OutputRows.of(batch.plan)
-        graph = _Graph(batch, hidden, device)
+        self._has_recorded = True
+        graph = _Graph(batch, hidden, self.buffers.checkpoint.d_model, device)
         graph.load(batch, hidden)
         batch.indices.tensor = graph.indices
 
@@ -172,10 +177,12 @@ class Graphs:
             self.clear()
         return None if self.failed else graph
 
-    def _keep(self, key: Hashable, graph: _Graph) -> None:
+    def _keep(self, key: Hashable, graph: _Graph, room: float) -> None:
         graphs = self._graphs
         graphs[key] = graph
-        while len(graphs) > _MOST_GRAPHS or sum(g.nbytes for g in graphs.values()) > _MOST_BYTES:
+        while len(graphs) > 1:
+            if len(graphs) <= _MOST_GRAPHS and sum(x.nbytes for x in graphs.values()) <= room:
+                break
             del self._seen[graphs.popitem(last=False)[0]]
 
     def _pack(self, state: PassState, hidden: Tensor) -> Results:

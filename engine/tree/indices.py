@@ -28,6 +28,10 @@ class Lists(NamedTuple):
 
     def padded(self, counts: Ints, spare: int) -> "Lists":
         """Each list made as long as its entry in `counts`. An empty list must stay empty."""
+        if len(counts) == 1:  # the usual case, in a third of the time
+            sources, targets = self.sources[:1].repeat(counts), np.array([spare]).repeat(counts)
+            sources[: len(self.sources)], targets[: len(self.sources)] = self.sources, self.targets
+            return Lists(self.layers, counts, sources, targets)
         firsts = self.counts.cumsum() - self.counts
         real = runs(counts.cumsum() - counts, self.counts)
         sources = self.sources.take(firsts, mode="clip").repeat(counts)
@@ -53,9 +57,11 @@ class Indices:
         return slice(self._size - len(array), self._size)
 
     def add_moves(self, name: str, lists: Lists) -> "Moves":
+        """Returns the lists as moves, which can be read once `tensor` is set."""
         self.signature.append((tuple(lists.layers), tuple(lists.counts.tolist())))
-        first_source, first_target = self.add(name, lists.sources), self.add(name, lists.targets)
-        return Moves(self, lists, first_source.start, first_target.start)
+        sources = self.add(name, lists.sources)
+        targets = sources if lists.targets is lists.sources else self.add(name, lists.targets)
+        return Moves(self, lists, sources.start, targets.start)
 
     def joined(self) -> Ints:
         return np.concatenate(self._arrays, dtype=np.int64)
@@ -64,7 +70,7 @@ class Indices:
         return self.tensor[place]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Move:
     """Rows to read from one tensor, and the rows of another that they go to."""
 
@@ -79,6 +85,7 @@ class Move:
         return slice(first, first + count) if (np.diff(self.host_targets) == 1).all() else None
 
     def copy(self, source: Tensor, target: Tensor) -> None:
+        """Copy the rows from `source` to `target`, which may be one tensor."""
         self.write(source.index_select(0, self.sources), target)
 
     def write(self, values: Tensor, target: Tensor) -> None:
@@ -100,11 +107,11 @@ class Moves:
         if (span := self._spans.get(layer)) is None:
             return None
         if span not in self._made:
-            self._made[span] = Move(
-                self.indices[self.first_source + span.start : self.first_source + span.stop],
-                self.indices[self.first_target + span.start : self.first_target + span.stop],
-                self.lists.targets[span.start : span.stop],
-            )
+            tensor, source, target = self.indices.tensor, self.first_source, self.first_target
+            sources = targets = tensor[source + span.start : source + span.stop]
+            if target != source:
+                targets = tensor[target + span.start : target + span.stop]
+            self._made[span] = Move(sources, targets, self.lists.targets[span.start : span.stop])
         return self._made[span]
 
     @cached_property

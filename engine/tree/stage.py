@@ -145,25 +145,18 @@ class Stage:
         self, state: PassState, buffers: OutputBuffers, nodes: range, hidden: Tensor | None
     ) -> Tensor:
         """Run a batch, in smaller pieces if it does not fit."""
-        plan, rows = state.plan, state.plan.count_rows(nodes)
-        kind = plan.dtype, plan.gradients
-        cuts = split(plan.computed, plan.may_cut, nodes, self.max_rows.get(kind, rows))
+        plan = state.plan
+        most_rows = self.max_rows.get((plan.dtype, plan.gradients), len(nodes))
+        cuts = split(plan.computed, plan.may_cut, nodes, most_rows)
         if len(cuts) == 2:
             try:
                 return self._run_nodes(state, buffers, nodes, hidden)
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-            if self.graphs is not None:
-                self.graphs.clear()
-            half = -(-rows // 2)
-            cuts = split(plan.computed, plan.may_cut, nodes, half)
-            if len(cuts) > 2:
-                self.max_rows[kind] = half
-            else:
-                self.max_rows.pop(kind, None)  # it was not the batches that were too large
-                if not buffers.move_to_host(state):
-                    raise self._no_room()
+            cuts = self._make_room(
+                state, nodes
+            )  # only now, since the error held the failed tensors
         pieces, done = [], 0
         for start, stop in pairwise(cuts):
             count = plan.count_rows(range(start, stop))
@@ -171,6 +164,24 @@ class Stage:
             pieces.append(self._run_within_memory(state, buffers, range(start, stop), piece))
             done += count
         return torch.cat(pieces) if plan.depth >= self.layers.stop else pieces[-1]
+
+    def _make_room(self, state: PassState, nodes: range) -> list[int]:
+        """Drop the graphs, or else halve the batch, or else move the output to the host.
+
+        Returns the cuts at which to try `nodes` again.
+        """
+        plan, uncut = state.plan, [nodes.start, nodes.stop]
+        if self.graphs is not None and self.graphs.clear():
+            return uncut
+        half = -(-plan.count_rows(nodes) // 2)
+        if (cuts := split(plan.computed, plan.may_cut, nodes, half)) != uncut:
+            self.max_rows[plan.dtype, plan.gradients] = half
+            return cuts
+        self.max_rows.pop((plan.dtype, plan.gradients), None)  # the batches were not at fault
+        before, state.output = state.output, state.output.cpu()
+        if state.output is before:
+            raise self._no_room()
+        return uncut
 
     def _run_nodes(
         self, state: PassState, buffers: OutputBuffers, nodes: range, hidden: Tensor | None

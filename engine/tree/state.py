@@ -63,9 +63,14 @@ class OutputBuffers:
         self.checkpoint, self.layers, self.device, self.empty = checkpoint, layers, device, empty
 
     def nbytes(self, plan: Plan, rows: OutputRows) -> int:
-        itemsize = 4 if plan.pools is not None else plan.dtype.itemsize + 4 * plan.gradients
-        taps = len(self._tapped(plan)) * rows.taps * self.checkpoint.d_model * itemsize
-        return taps + self._has_head * rows.logits * self.checkpoint.vocab_size * 4
+        """The size of this stage's part of an output with these `rows`."""
+        float32 = torch.float32.itemsize
+        per_number = plan.dtype.itemsize if plan.pools is None else float32
+        if plan.gradients:
+            per_number += float32
+        taps = len(self._tapped(plan)) * rows.taps * self.checkpoint.d_model * per_number
+        logits = rows.logits * self.checkpoint.vocab_size * float32 if self._has_head else 0
+        return taps + logits
 
     def give(self, state: PassState) -> None:
         """Give `state` its buffers, once. They are on the host if the device has no room."""
@@ -82,6 +87,7 @@ class OutputBuffers:
         self.give_rows(state, rows, _HOST)
 
     def give_rows(self, state: PassState, rows: OutputRows, device: torch.device) -> None:
+        """Give `state` buffers with these `rows`, on `device`."""
         plan, output, log_probs = state.plan, Output(), None
         shape = rows.taps, self.checkpoint.d_model
         for layer in self._tapped(plan):
@@ -100,12 +106,6 @@ class OutputBuffers:
         if self._has_head and rows.targets:
             log_probs = torch.empty(rows.targets, dtype=torch.float32, device=self.device)
         state.output, state.log_probs = output, log_probs
-
-    @staticmethod
-    def move_to_host(state: PassState) -> bool:
-        """Free the device of the output so far. Returns whether any of it was there."""
-        before, state.output = state.output, state.output.cpu()
-        return state.output is not before
 
     @property
     def _has_head(self) -> bool:

@@ -16,7 +16,14 @@ from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
 from tailrace.engine.tree.state import OutputBuffers
 from tailrace.kernels import checks
-from tests.engine.reference import EDITS, assert_answers, assert_gradients, requests, vector
+from tests.engine.reference import (
+    EDITS,
+    assert_answers,
+    assert_gradients,
+    blocks_in,
+    requests,
+    vector,
+)
 from tests.gpus import GPUS
 from tests.models import DEPTH, load_eager
 from tests.pretend_gpu.counts import counting
@@ -116,6 +123,46 @@ def test_graphs_follow_the_prefix_cache_when_it_grows(checkpoint):
     model.run_one(Request(sequences=many, layers=[1], taps=taps, keep=[300] * 5))
     assert len(graphs) == 0
     assert_answers(eager, request, model.run_one(request))
+
+
+@pytest.mark.parametrize("device", ["cpu", GPUS[0]])
+def test_generating_with_and_without_an_edit_shares_graphs(checkpoint, device):
+    """Once an edited prompt is cached, its steps have the shapes of an unedited one's."""
+    model, plain = (tailrace.load(checkpoint(), device=name) for name in (device, "cpu"))
+    graphs = with_graphs(model.schedule.stage).graphs
+    for edits in (
+        [],
+        [Edit(layer=0, add=vector(0))],
+        [Edit(layer=2, positions="all", add=vector(1))],
+    ):
+        options = {"edits": edits, "max_new_tokens": WARM_PASSES + 5}
+        texts = ["The capital of", "Question:"]
+        assert model.generate(texts, **options) == plain.generate(texts, **options)
+    assert len(graphs) and not graphs.failed
+
+
+def test_no_memory_for_a_graph_leaves_the_batches_their_size(checkpoint):
+    model, eager = tailrace.load(checkpoint(), device="cpu"), load_eager(checkpoint())
+    stage = with_graphs(model.schedule.stage, lambda _: torch.empty(2**60, dtype=torch.uint8))
+    for seed in range(WARM_PASSES + 4):
+        assert_answers(eager, sweep(seed), model.run_one(sweep(seed)))
+    assert not stage.max_rows and not stage.graphs.failed
+
+
+def test_queries_of_many_lengths_need_few_graphs(checkpoint):
+    model, rng = tailrace.load(checkpoint(), device="cpu"), np.random.default_rng(0)
+    stage, unpadded = with_graphs(model.schedule.stage), []
+    blocks_in(model)[1].register_forward_pre_hook(
+        lambda _, args: unpadded.append(args[0].shape[1] % 32 != 0)
+    )
+    for _ in range(40):
+        start, length = rng.integers(8, 40), rng.integers(1, 12)
+        ids = rng.integers(4, 250, start + length)
+        patches = [Edit(layer=n, positions=start - 1, donor=len(ids) - 1) for n in range(DEPTH)]
+        edits = {index: [patch] for index, patch in enumerate(patches)}
+        scored = [(index, start) for index in range(DEPTH + 1)]
+        model.run_one(Request(sequences=[ids] * (DEPTH + 1), scored=scored, edits=edits))
+    assert len(stage.graphs) <= 3 and sum(unpadded) <= 3 * WARM_PASSES
 
 
 def stale(compute):
