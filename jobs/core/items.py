@@ -1,4 +1,4 @@
-"""What readouts need from a store's items: choices, columns, and which items belong together."""
+"""What readouts need from a store's items: their choices, answers and other columns."""
 
 import contextlib
 from typing import Any
@@ -32,7 +32,7 @@ def column(items: pa.Table, name: str, option: str) -> pa.Array:
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if pa.types.is_nested(values.type):
-        raise InputError(f"{name!r} holds {values.type}; {option} needs one value an item.")
+        raise InputError(f"{name!r} holds {values.type}; {option} needs one value per item.")
     if pa.types.is_temporal(values.type) or pa.types.is_decimal(values.type):
         values = values.cast(pa.string())  # classes are saved as JSON
     if is_text(values):
@@ -64,6 +64,7 @@ def answers(items: pa.Table) -> Array:
 
 
 def n_choices(items: pa.Table) -> Array:
+    """How many choices each item has."""
     return _integers(pc.list_value_length(items["choices"]), null=0)
 
 
@@ -73,21 +74,12 @@ def codes(values: pa.Array) -> Array:
     return np.where(numbers < 0, len(numbers) + np.arange(len(numbers)), numbers)
 
 
-def facts(items: pa.Table) -> Array | None:
-    """Paraphrases are not independent evidence, so intervals resample them together."""
-    return codes(column(items, FACT, "paraphrases")) if FACT in items.column_names else None
-
-
 def interval_notes(groups: Array) -> list[str]:
     """A note if the intervals of items in these `groups` rest on too few draws to be relied on."""
     draws = len(np.unique(groups))
     what = "items" if draws == len(groups) else "groups of related items"
     few = f"The intervals rest on only {draws} {what}, so they are too narrow to rely on."
     return [few] if 0 < draws < FEWEST_ITEMS else []
-
-
-def subset(values: Array | None, which: Array) -> Array | None:
-    return None if values is None else values[which]
 
 
 def padded(lists: pa.ChunkedArray, fill: Any) -> Array:

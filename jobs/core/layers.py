@@ -1,65 +1,15 @@
-"""What every readout does with layers: choose them, compute each once, and summarise them."""
+"""Which layers a job works on."""
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import torch
-
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.keywords import whole_number
 from tailrace.jobs.core.option_types import Layers
-from tailrace.jobs.core.progress import waiting
-from tailrace.jobs.core.runner import fan_out, map_units
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.core.summary import Row
 from tailrace.store.errors import StoreError
-from tailrace.store.results import Results
-
-WEIGHTS = ("weights", "config", "adapter")  # the fingerprints that name a model
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workers:
-    """Where a readout runs: as Ray tasks if either is given, and otherwise on threads here."""
-
-    workers: int | None = None
-    address: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.workers is not None:
-            whole_number("workers", self.workers, 1)
-
-    @property
-    def on_ray(self) -> bool:
-        return self.workers is not None or self.address is not None
-
-    def compute(
-        self,
-        results: Results,
-        layers: Sequence[int],
-        fn: Callable[[int], pa.Table],
-        label: str,
-        threads: int | None = None,
-    ) -> None:
-        """A unit is a layer, so layers that a store gains later cost only themselves."""
-        threads = threads or torch.get_num_threads()
-        map_units(results, layers, fn, label=label, unit="layers", threads=threads, **vars(self))
-
-    def summarise(self, layers: Sequence[int], fn: Callable[[list[int]], list[Row]]) -> pa.Table:
-        """`fn` takes several layers, since drawing the resamples is most of its cost."""
-        n_parts = min(len(layers), self.workers or 8) if self.on_ray else 1
-        parts = [part.tolist() for part in np.array_split(layers, n_parts)]
-        with waiting("resampling"):
-            rows = [row for part in fan_out(fn, parts, **vars(self)) for row in part]
-        return pa.Table.from_pylist(
-            [{"layer": layer, **row} for layer, row in zip(layers, rows, strict=True)]
-        )
 
 
 def choose_layers(store: Store, layers: Layers | None = None) -> list[int]:
@@ -69,8 +19,11 @@ def choose_layers(store: Store, layers: Layers | None = None) -> list[int]:
     elif isinstance(layers, str):
         chosen = list(parse_layers(layers, store.provenance["depth"]))
     else:
-        listed = layers if isinstance(layers, Iterable) else [layers]
-        chosen = sorted({operator.index(layer) for layer in listed})
+        listed = list(layers) if isinstance(layers, Iterable) else [layers]
+        try:
+            chosen = sorted(set(map(operator.index, listed)))
+        except TypeError:
+            raise InputError(f"layers is {listed}; use whole numbers, such as [3, 7].") from None
     if not chosen:
         raise InputError(f"there are no layers to read; {store.path} has {store.layers}.")
     for layer in chosen:
@@ -82,17 +35,6 @@ def choose_layers(store: Store, layers: Layers | None = None) -> list[int]:
             "Run the same capture again to finish it."
         )
     return chosen
-
-
-def require_weights(
-    origin: Mapping[str, Any], other: Mapping[str, Any], what: str, remedy: str
-) -> None:
-    """Refuse unless two stores' identities, or models' fingerprints, name the same model."""
-    if differ := [key for key in WEIGHTS if other.get(key) != origin.get(key)]:
-        raise StoreError(
-            f"{what} was fitted on another model: the two differ in {' and '.join(differ)}.\n"
-            + remedy
-        )
 
 
 def parse_layers(layers: Layers, depth: int) -> list[int]:

@@ -14,6 +14,7 @@ Answers are never looked at, so changing one moves no item.
 """
 
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,13 +22,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import FACT, codes, column, column_name
+from tailrace.jobs.core.items import FACT, column, column_name
 from tailrace.jobs.core.statements import link_statements
 from tailrace.jobs.core.stats import Array
+from tailrace.jobs.core.store import Store
 from tailrace.jobs.core.wording import wording_keys
 from tailrace.kernels.hashing import digest, sha256
-from tailrace.store.names import column_key, find_column
-from tailrace.store.segment import Segment
+from tailrace.store.names import column_key
 
 # Balancing groups takes scikit-learn a moment for each. Past this many, they balance by chance.
 _MOST_BALANCED = 5000
@@ -82,14 +83,15 @@ class Relations(NamedTuple):
             present, prefix = np.flatnonzero(values.is_valid()), f"\0{column_key(name)}\0"
             owners += present.tolist()
             keys += [prefix + value.strip() for value in values.drop_null().to_pylist()]
-        for each in _statement_keys(items):
-            owners += range(len(items))
-            keys += each
+        for item, key in _statement_keys(items):
+            owners.append(item)
+            keys.append(key)
         numbers = np.array(owners, np.int64)
         return cls(keys, numbers, _link(len(items), numbers, keys))
 
     @classmethod
-    def of_store(cls, store: Segment, group: str | None = None) -> "Relations":
+    def of_store(cls, store: Store, group: str | None = None) -> "Relations":
+        """Those of a store's items, under the template that it was captured with."""
         return cls.of(store.items, group, store.provenance.get("template"))
 
     def record(self, chosen: Array | None = None) -> Array:
@@ -109,20 +111,15 @@ class Relations(NamedTuple):
         return np.frombuffer(bytes.fromhex(digests), "<i8")
 
 
-def _statement_keys(items: pa.Table) -> list[list[str]]:
-    """Lists of a key for each row of a quirky set; for other data, no list."""
+def _statement_keys(items: pa.Table) -> Iterator[tuple[int, str]]:
+    """Item numbers with keys, for a quirky set."""
     if (statements := link_statements(items)) is None:
-        return []
-    prompts = items["prompt"].to_pylist()
-    speakers = items[find_column(items.column_names, "character")].to_pylist()
-    table = digest(prompts)  # a group's number means nothing in another table
-    return [
-        [f"\0statement\0{table}\0{number}" for number in statements.group],
-        [
-            f"\0statement\0{prompt.replace(str(speaker), '')}"
-            for prompt, speaker in zip(prompts, speakers, strict=True)
-        ],
-    ]
+        return
+    table = digest(items["prompt"].to_pylist())  # a group's number means nothing in another table
+    for item, (group, fact) in enumerate(zip(statements.group, statements.key, strict=True)):
+        yield item, f"\0statements\0{table}\0{group}"
+        if fact is not None:
+            yield item, f"\0statement\0{fact}"
 
 
 def _link(n_items: int, owners: Array, keys: list[str]) -> Array:
@@ -138,29 +135,6 @@ def _link(n_items: int, owners: Array, keys: list[str]) -> Array:
         while (roots[roots] != roots).any():
             roots = roots[roots]
     return np.unique(roots, return_inverse=True)[1]
-
-
-def group_columns(items: pa.Table, group: str | None) -> list[str]:
-    """The columns in which equal values keep items together."""
-    paraphrases = [FACT] if FACT in items.column_names else []
-    named = [] if group is None else [column_name(items, group, "group")]
-    return list(dict.fromkeys(["prompt", *paraphrases, *named]))
-
-
-def group_items(items: pa.Table, names: list[str]) -> Array:
-    """One number for all the items that any chain of equal values in `names` links."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    n = len(items)
-    firsts = []
-    for name in names:
-        values = codes(column(items, name, "group"))
-        _, first, members = np.unique(values, return_index=True, return_inverse=True)
-        firsts.append(first[members])
-    links = (np.tile(np.arange(n), len(names)), np.concatenate(firsts))
-    graph = coo_array((np.ones(len(links[0])), links), shape=(n, n))
-    return np.asarray(connected_components(graph, directed=False)[1])
 
 
 def assign_folds(groups: Array, classes: Array | None, n_folds: int, seed: int) -> Array:
@@ -179,7 +153,7 @@ def assign_folds(groups: Array, classes: Array | None, n_folds: int, seed: int) 
         splits = KFold(**options).split(first)
     elif len(first) < min(len(groups), _MOST_BALANCED):
         splits = StratifiedGroupKFold(**options).split(groups, classes, groups)
-        members = np.arange(len(groups))
+        members = np.arange(len(groups))  # these splits are of items, and the others of groups
     else:
         splits = StratifiedKFold(**options).split(first, classes[first])
     folds = np.empty(members.max() + 1, np.int64)

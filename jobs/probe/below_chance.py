@@ -29,7 +29,7 @@ def layers_below_chance(
     right = predicted == truth
     # Only an accuracy that is well under its guess is worth resampling.
     standard_errors = np.sqrt(guesses * (1 - guesses) / len(truth))
-    suspects = np.flatnonzero(right.mean(1) < guesses - standard_errors)
+    suspects = np.flatnonzero(right.mean(1) < guesses - standard_errors).tolist()
     intervals = mean_intervals(right[suspects], clusters=groups)
     return [layers[i] for i, x in zip(suspects, intervals, strict=True) if x.high < guesses[i]]
 

@@ -55,8 +55,10 @@ class ProbeFitter:
 
     @property
     def wide(self) -> bool:
-        """Whether the vectors are dense, and fewer than their dimensions."""
-        return not self.vectors.codes and len(self.vectors) <= self.vectors.width
+        """Whether the vectors are dense, and a fold trains on fewer than their dimensions."""
+        n, n_folds = len(self.vectors), len(self.held_out)
+        n_training = n - n // n_folds if n_folds > 1 else n
+        return not self.vectors.codes and n_training <= self.vectors.width
 
     def most_at_once(self) -> int:
         """How many layers or folds can be fitted side by side in the memory that is free."""
@@ -196,9 +198,6 @@ class ProbeFitter:
         for span, x in blocks():
             folds = self.folds[span]
             yield from ((fold, x[folds == fold]) for fold in np.unique(folds))
-
-
-Pipeline = ProbeFitter
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from tailrace.jobs.probe.fit import EVERYTHING, ProbeFitter, side_by_side
 from tailrace.jobs.probe.labels import Label
 from tailrace.jobs.probe.metrics import chance
 from tailrace.jobs.probe.reading import ProbeReading, ending_of, require_pool
-from tailrace.jobs.probe.settings import ProbeFitSettings
+from tailrace.jobs.probe.settings import Pool, ProbeFitSettings
 from tailrace.jobs.probe.solver import Target
 from tailrace.jobs.probe.vectors import Codes, Vectors, means_include_first_token
 from tailrace.kernels.hashing import array_digest
@@ -50,7 +50,7 @@ class TrainingSet:
         self.items = np.flatnonzero(~np.isnan(self.truth))
         self.group = settings.group and column_name(store.items, settings.group, "group")
         spans = Spans.of(store, candidates=self.label.kind == "candidate")
-        usual = "last" if self.label.of_choices else "none"
+        usual: Pool = "last" if self.label.of_choices else "none"
         pool = require_pool(store, settings.pool) or settings.pool or usual
         vectors = Vectors(store, spans[np.isin(spans.item, self.items)], pool, codes)
         self.vectors = vectors.without_first_tokens()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tailrace.jobs.report.page import Picture
-from tailrace.store.io.files import open_files
+from tailrace.store.io.files import LocalFiles, open_files, write_whole
 from tailrace.store.io.location import Location
 
 if TYPE_CHECKING:
@@ -38,6 +38,9 @@ def replace_files(out: Location, contents: dict[str, bytes]) -> str:
             with files.open(key) as file:
                 if file.read() == content:
                     continue
+            if isinstance(files, LocalFiles):  # a full disk must not lose the old predictions
+                write_whole(f"{files.path}/{key}", content)
+                continue
             files.remove(key)
         files.publish({key: [content]})
     return files.path

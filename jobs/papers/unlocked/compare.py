@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import answers
 from tailrace.jobs.core.layers import choose_layers
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.splits import Relations
@@ -87,8 +86,7 @@ def _predict(settings: CompareSettings, sides: Sequence[_Side]) -> ModelPair:
     fitting = ProbeFitSettings(group=settings.group, shuffled=True)
     base, tuned = (TrainingSet(side.context, "answer", fitting) for side in sides)
     tuned.relations = base.relations  # the items are the same, and the folds must be
-    store = base.context.store
-    kept = np.flatnonzero(answers(store.items) >= 0)
+    store, kept = base.context.store, base.items
     readable = np.logical_and(*(first_tokens(side.context.store)[1][kept] for side in sides))
     any_related = len(np.unique(base.groups)) < len(kept)
     columns: dict[str, Any] = {"item": kept, "fact": base.groups if any_related else None}

@@ -29,6 +29,12 @@ class AnalysisSettings(Settings):
     overwrite: bool = False
     """Replace another study's report in the folder."""
 
+    def __post_init__(self) -> None:
+        for field in fields(self):  # what an iterator gives is needed again for each model
+            if isinstance(value := getattr(self, field.name), Iterator):
+                self.settle(field.name, list(value))
+        super().__post_init__()
+
 
 @dataclass(frozen=True)
 class StudySettings(AnalysisSettings, KeepSettings, DataSettings, ModelSettings, WorkerSettings):
@@ -59,9 +65,6 @@ class StudySettings(AnalysisSettings, KeepSettings, DataSettings, ModelSettings,
     """Use this many items of that text."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):  # what an iterator gives is needed again for each model
-            if isinstance(value := getattr(self, field.name), Iterator):
-                self.settle(field.name, list(value))
         super().__post_init__()
         if self.revision is not None:
             raise InputError("say whose revision it is: --base-revision or --tuned-revision.")
