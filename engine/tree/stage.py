@@ -42,7 +42,7 @@ class Stage:
     ) -> None:
         self.checkpoint, self.layers, self.device, self.dtype = checkpoint, layers, device, dtype
         self.weights = streamed or Weights(checkpoint, layers, device, dtype)
-        self.weights_stay = streamed is None and len(layers) > 0
+        self.weights_stay = streamed is None
         self.pool = PrefixPool(checkpoint.key_shape, torch.empty(0, device=device, dtype=dtype))
         self.graphs: Graphs | None = None
         if device.type == "cuda" and self.weights_stay:

@@ -112,6 +112,29 @@ def test_any_series_of_requests_through_the_graphs_of_two_stages(stages, series)
     assert not first.graphs.failed and not second.graphs.failed
 
 
+@settings(max_examples=15)
+@given(data=st.data(), batch_rows=st.sampled_from([2, 9, 100]))
+def test_any_series_of_gradients_with_and_without_graphs(stages, data, batch_rows):
+    model, eager, _ = stages
+    stage = with_graphs(model.schedule.stage)
+    planner = Planner(model.checkpoint, model.dtype, batch_rows=batch_rows, cache_rows=14)
+    for drawn in data.draw(st.lists(requests(EDITS), min_size=1, max_size=2)):
+        indices = range(len(drawn.sequences))
+        request = replace(
+            drawn,
+            layers=[*drawn.layers, data.draw(st.integers(0, DEPTH - 1))],
+            taps=[(i, data.draw(st.integers(0, len(drawn.sequences[i]) - 2))) for i in indices],
+            scored=[(index, 1) for index in indices],
+            edits={index: edits[:1] for index, edits in drawn.edits.items()},
+            gradients=True,
+        )
+        plan = planner.plan(request)
+        outputs = [stage.run(plan).output for _ in range(WARM_PASSES + 1)]
+        for output in (outputs[0], outputs[-1]):
+            assert_gradients(eager, request, output)
+    assert not stage.graphs.failed
+
+
 def test_graphs_follow_the_prefix_cache_when_it_grows(checkpoint):
     model, eager = tailrace.load(checkpoint(), device="cpu"), load_eager(checkpoint())
     graphs, request = with_graphs(model.schedule.stage).graphs, sweep(0)
