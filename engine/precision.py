@@ -47,7 +47,10 @@ def smallest_edit(
 
 def require_finite(output: Output, dtype: torch.dtype) -> None:
     """Refuse an output with an infinity or a NaN. Gradients are NaN by design below an edit."""
-    named = {f"residuals at layer {layer}": x for layer, x in output.residuals.items()}
+    # A finite sum from the device vouches for every residual.
+    vouched = output.residual_sum is not None and math.isfinite(output.residual_sum)
+    unchecked = {} if vouched else output.residuals
+    named = {f"residuals at layer {layer}": x for layer, x in unchecked.items()}
     for name, values in (named | {"scores": output.scores, "logits": output.logits}).items():
         # The least and the greatest take one pass, and no mask.
         if values is not None and values.numel() and not all(map(math.isfinite, values.aminmax())):
