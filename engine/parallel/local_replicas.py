@@ -2,12 +2,12 @@
 
 Queries are quickest on one GPU, beside its graphs, its prefix cache and the autoencoders. So the
 model starts as it would with one. The other GPUs get copies, each on a thread of this process, only
-once there has been enough bulk work to repay their loading.
+once there is enough bulk work to repay their loading.
 """
 
 import logging
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain, islice
@@ -21,9 +21,11 @@ from tailrace.engine.parallel.schedule import OneDevice
 from tailrace.engine.parallel.writers import Delivery, Writers
 from tailrace.engine.request import Output, Request
 
-# Loading a weight takes about as long as multiplying it with a hundred thousand rows, whatever the
-# size of the model.
-TOKENS_BEFORE_SPREADING = 100_000
+# Loading a weight takes about as long as multiplying it with this many rows, whatever the size of
+# the model. With less work in sight, the first GPU would finish before the others were ready.
+_TOKENS_WORTH_LOADING = 200_000
+# A job that comes as many short runs never has that much in sight, so it is judged by its past.
+_PAST_TOKENS_WORTH_LOADING = 1_000_000
 # A smaller request spends its time launching kernels, which threads cannot do side by side.
 _MIN_BULK_TOKENS = 1024
 _log = logging.getLogger("tailrace")
@@ -44,7 +46,7 @@ class LocalReplicas(OneDevice):
         self.loading: list[Future[OneDevice | None]] = []  # the other replicas, once begun
         self._other_devices = devices[1:]
         self._loader = ThreadPoolExecutor(len(self._other_devices), "tailrace-loader")
-        self._bulk_tokens = 0
+        self._past_tokens = 0
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         requests = iter(requests)
@@ -62,8 +64,7 @@ class LocalReplicas(OneDevice):
         lanes: dict[OneDevice, _Lane] = {}
         in_flight: deque[_InFlight] = deque()
         with ExitStack() as stack:
-            for request in requests:
-                self._note_work(request)
+            for request in self._looking_ahead(requests):
                 for replica in self._loaded():
                     if replica not in lanes:
                         lanes[replica] = _Lane(replica, stack)
@@ -74,10 +75,16 @@ class LocalReplicas(OneDevice):
             while in_flight:
                 yield in_flight.popleft().result()
 
-    def _note_work(self, request: Request) -> None:
-        self._bulk_tokens += _count_tokens(request)
-        if self._bulk_tokens > TOKENS_BEFORE_SPREADING and not self.loading:
-            self.loading = [self._loader.submit(self._load, d) for d in self._other_devices]
+    def _looking_ahead(self, requests: Iterable[Request]) -> Iterator[Request]:
+        """The same requests. The other replicas start loading if there are enough of them."""
+        requests, in_sight, tokens = iter(requests), [], 0
+        while not self.loading and (request := next(requests, None)) is not None:
+            in_sight.append(request)
+            tokens += _count_tokens(request)
+            self._past_tokens += _count_tokens(request)
+            if tokens > _TOKENS_WORTH_LOADING or self._past_tokens > _PAST_TOKENS_WORTH_LOADING:
+                self.loading = [self._loader.submit(self._load, d) for d in self._other_devices]
+        return chain(in_sight, requests)
 
     def _load(self, device: torch.device) -> OneDevice | None:
         try:

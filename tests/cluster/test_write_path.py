@@ -131,7 +131,9 @@ def test_with_two_gpus_queries_stay_on_the_first(checkpoint):
 def test_bulk_work_spreads_over_the_gpus(checkpoint, one_device, small_shards, tmp_path):
     model = tailrace.load(checkpoint(), dtype="float32")
     bulk = Request(sequences=[[5] * 500] * 110, layers=[1], taps=[(0, 3)])
-    list(model.run([bulk, bulk]))
+    list(model.run([bulk] * 2))
+    assert not model.schedule.loading  # the first GPU would have finished first
+    list(model.run([bulk] * 4))
     assert concurrent.futures.wait(model.schedule.loading).done
     second, computed = model.schedule.loading[0].result(), []
     compute = second.compute
