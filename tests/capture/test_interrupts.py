@@ -25,12 +25,13 @@ import tailrace.jobs.capture.job, transformers.models.llama.modeling_llama
 def hold(name, calls):
     owner, attribute = name.rsplit(".", 1)
     owner, left = pkgutil.resolve_name(owner), iter(range(int(calls)))
-    function = getattr(owner, attribute)
+    function, unsaid = getattr(owner, attribute), iter([os.getpid()])
 
     def held(*arguments, **keywords):
         if next(left, None) is None:
             time.sleep(0.5)  # Python misses a signal that comes just as it begins to wait on a lock
-            print(os.getpid(), file=sys.__stdout__, flush=True)
+            for pid in unsaid:  # once, though several writers may get here
+                print(pid, file=sys.__stdout__, flush=True)
             time.sleep(600)
         return function(*arguments, **keywords)
 
