@@ -26,7 +26,7 @@ def doctor(settings: DoctorSettings) -> dict[str, Any]:
     """Compare each kernel with its reference on this machine, and time it. It needs no network.
 
     `results` has a row for each kernel and limit of each device, `notes` explains each check that
-    did not pass, and `ok` is false if one failed. No row names a user, a host or a path.
+    did not pass, and `ok` is false if one failed.
     """
     every_gpu = [f"cuda:{index}" for index in range(count_gpus())]
     names = every_gpu if settings.device is None and every_gpu else [settings.device]
@@ -66,8 +66,7 @@ def _examine(examination: Examination) -> list[dict[str, Any]]:
                 for row in step():
                     rows[row.name] = row
         except Exception as error:  # the report is most wanted on a machine where things break
-            fault = checks.describe(error).replace(str(examination.folder), "the folder")
-            rows[name] = DoctorRow(name, fault=fault)
+            rows[name] = DoctorRow(name, fault=checks.describe(error))
             if isinstance(error, ModuleNotFoundError):
                 missing.add(name)
     for verdict in checks.verdicts():
