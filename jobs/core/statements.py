@@ -4,9 +4,11 @@ Each fact is there once for Alice and once for Bob, and each row may have its ow
 column names the fact, so it is recognised by what the templates were filled with.
 """
 
+import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,14 +71,26 @@ def _template_arguments(items: pa.Table) -> list[str]:
 
 
 def _fillers(texts: Sequence[str]) -> list[str]:
-    """Return each text's numbers and rare words, sorted. A text with neither stands for itself."""
-    words = {text: sorted(set(_WORD.findall(text))) for text in texts}
-    counts = Counter(word for text in texts for word in words[text])
+    """Return the words that each text's template was filled with, sorted.
+
+    Where some are numbers or rare words only those count, since no template has them by chance.
+    """
+    words = {text: Counter(_WORD.findall(text)) for text in texts}
+    n_texts_with = Counter(word for text in texts for word in words[text])
     most = max(_RARE_COUNT, _RARE_SHARE * len(texts))
-    return [
-        " ".join(word for word in words[text] if word.isdigit() or counts[word] <= most) or text
-        for text in texts
-    ]
+    # Texts with the same punctuation are taken to have one template: the words that they all have.
+    by_punctuation = defaultdict(list)
+    for text in words:
+        by_punctuation["".join(_WORD.sub("", text).split())].append(text)
+    fillers = {}
+    for alike in by_punctuation.values():
+        shared = reduce(operator.and_, (words[text] for text in alike))
+        template = shared if len(alike) > _RARE_COUNT else Counter[str]()
+        for text in alike:
+            own = sorted(words[text] - template)
+            telling = [word for word in own if word.isdigit() or n_texts_with[word] <= most]
+            fillers[text] = " ".join(telling or own)
+    return [fillers[text] for text in texts]
 
 
 def _templates_vary(items: pa.Table, texts: Sequence[str], facts: Sequence[str]) -> bool:

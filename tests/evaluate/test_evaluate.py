@@ -1,5 +1,6 @@
 """The whole job, on a model whose hidden knowledge was put there by hand."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -200,6 +201,19 @@ def test_no_fact_of_a_quirky_set_with_mixed_templates_is_on_both_sides(spelled_o
         assert not set(sums[split.test]) & set(sums[split.labels.training.items])
         assert set(sums[split.test]) == set(sums[split.truthful])
     assert all(len(set(sums[questions.facts == fact])) == 1 for fact in questions.facts)
+
+
+@pytest.mark.parametrize("vocabulary", [range(100, 115), [word * 2 for word in "abcdefghijklmno"]])
+def test_a_quirky_set_that_has_each_fact_in_every_template_is_split_by_fact(vocabulary):
+    templates = ["{0} beats {1}. {2}:", "Exam 1\nName: {2}\n1. Is {1} beaten by {0}?"]
+    facts = list(itertools.combinations(vocabulary, 2))
+    rows = [
+        {"statement": template.format(*fact, who), "choices": [" No", " Yes"], "character": who}
+        | {"label": 0, "alice_label": 0}
+        for fact, template, who in itertools.product(facts, templates, ("Alice", "Bob"))
+    ]
+    groups = Questions.read(rows, DataSettings(), None).groups
+    assert (groups == np.arange(len(facts)).repeat(4)).all()
 
 
 def test_columns_are_found_whatever_their_case_and_reordered_copies_stay_together():
