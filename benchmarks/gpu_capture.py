@@ -35,13 +35,6 @@ def random_requests(checkpoint, count, prompts):
         )
 
 
-windows = random_requests
-
-
-def executed_flop(plan, checkpoint):
-    return 2.0 * Sizes.of(checkpoint).block * checkpoint.depth * sum(plan.batch_rows)
-
-
 def needed_flop(checkpoint, sequences, layer=None, *, every_token=False):
     """The least arithmetic that gives `layer`, by default the last. A shared prefix counts once.
 
@@ -100,8 +93,8 @@ def engine(run):
 
 
 def questions(checkpoint, count):
-    """Four-choice questions. The choices and the prompt's pattern add 19 tokens to each."""
-    texts = checkpoint.texts(mmlu_lengths(count) - 19)
+    """Four-choice questions. The choices and the prompt's pattern add 17 tokens to each."""
+    texts = checkpoint.texts(mmlu_lengths(count) - 17)
     words = iter(checkpoint.texts([1] * 4 * count, seed=1))
     return [
         {"question": text, "choices": [next(words) for _ in "ABCD"], "answer": "ABCD"[index % 4]}
@@ -128,13 +121,12 @@ def cold(run):
 
 
 def capture_tokens(run, model, layers, most_tokens):
-    """Every token of long texts, as many as half of the free disk holds. Returns the store and the
-    seconds."""
+    """The store and the seconds for every token of long texts, in at most half the free disk."""
     checkpoint, length = model.checkpoint, run.size(1024, 16)
     row_bytes = len(layers) * checkpoint.d_model * run.dtype.itemsize
+    shutil.rmtree(path := run.folder / "tokens", ignore_errors=True)
     tokens = min(most_tokens, shutil.disk_usage(run.folder).free // 2 // row_bytes)
-    texts, path = checkpoint.texts([length - 1] * (tokens // length)), run.folder / "tokens"
-    shutil.rmtree(path, ignore_errors=True)
+    texts = checkpoint.texts([length - 1] * (tokens // length), seed=tokens)
     elapsed = seconds(lambda: tailrace.capture(model, texts, path, layers=layers, tokens="all"))
     return tailrace.open(path), elapsed
 

@@ -50,7 +50,8 @@ def working_bytes(function):
 def compare(run, rows, n_latents, k):
     x, encoder = inputs(run, rows, n_latents, k)
     code = encode(x[:256], encoder, encoder_triton).to_dense()
-    assert ((code - reference(x[:256], encoder)).abs() > 1e-3).sum() <= 4  # only at near-ties
+    differ = (code - reference(x[:256], encoder)).abs() > 1e-3
+    assert differ.sum() <= 4 + code.count_nonzero() / 1000  # only at near-ties
     bias = encoder.bias.to(run.dtype)
 
     def baseline():

@@ -31,9 +31,3 @@ def query(run):
         run.figure(other["what"], other["ms"], "ms")
     run.figure("in batches", report["queries_per_second"], "queries/s")
     print(*report["notes"], sep="\n")
-
-
-def streaming(run):
-    from benchmarks import gpu_streaming
-
-    gpu_streaming.part(run)

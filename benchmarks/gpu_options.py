@@ -1,5 +1,7 @@
 """The part of `gpu_check` that times option projection."""
 
+import inspect
+
 import torch
 
 from benchmarks.options import CASES, D_MODEL, compare
@@ -13,7 +15,7 @@ def kernel(run):
         main = case is CASES[0]  # the targets are for this one
         rivals = {"reference": reference}
         if main and not run.toy:
-            rivals["compiled reference"] = torch.compile(reference)
+            rivals["compiled reference"] = torch.compile(inspect.unwrap(reference))
         rate, speedups = compare(rows if main else rows // 2, case, run.device, rivals)
         share = rate / run.bandwidth
         run.figure(f"{case}: share of bandwidth", share, "%", at_least=0.8 if main else None)
