@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, TypeAlias, Union
 
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.settings import Settings
-from tailrace.jobs.core.worker_settings import WorkerSettings as WorkerSettings
 from tailrace.store.io.location import Location
 
 if TYPE_CHECKING:

@@ -35,7 +35,9 @@ def flag_groups(command: Command) -> Iterator[FlagGroup]:
     for title, members in grouped.items():
         fields = [_field(o, _flag(command, o), positional=o.name in positional) for o in members]
         if fields:
-            yield FlagGroup(title, make_dataclass("Arguments", fields, kw_only=True))
+            made = make_dataclass("Arguments", fields, kw_only=True)
+            made.__module__ = "builtins"  # or the library parses a module for each field
+            yield FlagGroup(title, made)
 
 
 def typable_options(command: Command) -> dict[str, Option]:

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.util
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -46,19 +45,20 @@ def parse(argv: Sequence[str]) -> Call:
     """What a command line asks for. Help, or a slip, ends in `SystemExit`."""
     parsed = vars(make_parser().parse_args(argv))
     run, as_json = parsed.pop("run"), parsed.pop("json", False)
-    typed = {name: value for name, value in parsed.items() if not name.startswith("section")}
-    for section in parsed.keys() - typed.keys():
-        for name, value in parsed[section].items():
-            negated = name.startswith(NEGATED)
-            typed[name.removeprefix(NEGATED)] = False if negated else value
+    typed = {}
+    for group in parsed.values():
+        for name, value in group.items():
+            typed[name.removeprefix(NEGATED)] = False if name.startswith(NEGATED) else value
     return Call(run, typed, as_json)
 
 
 def all_commands() -> list[Command]:
-    names = [name for modules in HEADINGS.values() for name in modules]
-    names = [name for name in names if importlib.util.find_spec(f"tailrace.cli.{name}")]
-    modules = [importlib.import_module(f"tailrace.cli.{name}") for name in names]
-    return [command for module in modules for command in getattr(module, "COMMANDS", ())]
+    return [command for heading in HEADINGS for command in _commands_under(heading)]
+
+
+def _commands_under(heading: str) -> list[Command]:
+    modules = [importlib.import_module(f"tailrace.cli.{name}") for name in HEADINGS[heading]]
+    return [command for module in modules for command in module.COMMANDS]
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -69,28 +69,21 @@ def make_parser() -> argparse.ArgumentParser:
         epilog=_START,
     )
     parser.add_argument("--version", action="version", version=f"tailrace {__version__}")
-    levels = {"": parser.add_subparsers(required=True, metavar="COMMAND", help=argparse.SUPPRESS)}
+    top = parser.add_subparsers(required=True, metavar="COMMAND", help=argparse.SUPPRESS)
+    families = {"": top}
+    for family, text in _FAMILIES.items():
+        above = top.add_parser(family, description=text)
+        families[family] = above.add_subparsers(required=True, metavar="COMMAND")
     lines = ["Capture a language model's residuals once, then study them from the store."]
-    for heading, modules in HEADINGS.items():
-        known = len(levels[""].choices)
-        for name in modules:
-            if not importlib.util.find_spec(f"tailrace.cli.{name}"):
-                continue
-            module = importlib.import_module(f"tailrace.cli.{name}")
-            if hasattr(module, "register"):
-                module.register(levels[""])
-            for command in getattr(module, "COMMANDS", ()):
-                family, _, word = command.name.rpartition(" ")
-                if family not in levels:
-                    text = _FAMILIES[family]
-                    levels[""].choices.pop(family, None)
-                    above = levels[""].add_parser(family, help=text, description=text)
-                    levels[family] = above.add_subparsers(required=True, metavar="COMMAND")
-                levels[family].add_parser(word, help=command.summary, command=command)
+    for heading in HEADINGS:
+        summaries = {}
+        for command in _commands_under(heading):
+            family, _, word = command.name.rpartition(" ")
+            families[family].add_parser(word, help=command.summary, command=command)
+            summaries[family or word] = _FAMILIES.get(family, command.summary)
         lines.append(f"\n{heading}:")
-        for entry in levels[""]._get_subactions()[known:]:
-            text = f"  {entry.dest:<13}{entry.help}"
-            lines.append(textwrap.fill(text, 79, subsequent_indent=" " * 15))
+        for name, summary in summaries.items():
+            lines.append(textwrap.fill(f"  {name:<13}{summary}", 79, subsequent_indent=" " * 15))
     parser.description = "\n".join(lines)
     return parser
 
@@ -109,7 +102,7 @@ class _Formatter(argparse.HelpFormatter):
 
 
 class _Titled(DataclassWrapper[Any]):
-    """A section under our own heading, not its dataclass's name."""
+    """A group of flags under our own heading, not its dataclass's name."""
 
     title: str = ""
     description: Any = None
@@ -126,15 +119,15 @@ class _Parser(simple_parsing.ArgumentParser):
             self.add_argument("--json", action="store_true", help="Print one JSON object.")
             self.set_defaults(run=command.run)
 
-    def _add_sections(self, command: Command) -> None:
-        for index, section in enumerate(flag_groups(command)):
+    def _add_flags(self, command: Command) -> None:
+        for index, group in enumerate(flag_groups(command)):
             added: Any = self.add_arguments(
-                section.dataclass,
-                dest=f"section{index}",
+                group.dataclass,
+                dest=f"group{index}",
                 default=argparse.SUPPRESS,  # which gives a dict of what was typed
                 dataclass_wrapper_class=_Titled,
             )
-            added.title = section.title
+            added.title = group.title
 
     def add_subparsers(self, **options: Any) -> Any:
         return super().add_subparsers(prog=self.prog, **options)  # or it is the whole usage line
@@ -143,9 +136,7 @@ class _Parser(simple_parsing.ArgumentParser):
         """What is left over is refused by the command itself, which knows its options."""
         known = self._option_string_actions
         if self.command:  # only the command that is run has its options read
-            self._add_sections(self.command)
-        elif self.get_default("run"):
-            pass
+            self._add_flags(self.command)
         elif not args:
             self.print_help(sys.stderr)
             self.exit(2)

@@ -18,6 +18,7 @@ from tailrace.notebook import brief_traceback
 from tests.product.pages import ROOT
 
 STORE = str(ROOT / "tests/store/version_1/plain")
+# Those of version 0.2, less two that `study` only ever refused.
 RELEASED_FLAGS = json.loads((ROOT / "tests/product/released_flags.json").read_text())
 COMMAND = (sys.executable, "-m", "tailrace")
 
