@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
+SECTOR = 512  # the bytes on whose multiples direct reads and writes must begin and end
 _PAGE_BYTES = 4096
 
 
@@ -18,6 +19,10 @@ def aligned(*shape: int) -> Bytes:
     n_bytes = math.prod(shape)
     memory = np.empty(n_bytes + _PAGE_BYTES, np.uint8)
     return memory[-memory.ctypes.data % _PAGE_BYTES :][:n_bytes].reshape(shape)
+
+
+def address_of(buffer: bytes | memoryview) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
 class Recycler:

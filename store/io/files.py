@@ -14,6 +14,7 @@ from typing import BinaryIO, TypeVar
 from urllib.parse import quote, unquote
 
 from tailrace.kernels import allowance
+from tailrace.kernels.buffers import SECTOR, address_of
 from tailrace.store.errors import StoreError
 from tailrace.store.io.interface import Content, Files, read_only
 from tailrace.store.io.location import Location
@@ -188,8 +189,9 @@ def _write_direct(fd: int, pieces: Sequence[bytes | memoryview]) -> bool:
     That needs addresses and lengths on the disk's block boundaries. If it fails, the file is left
     ready for a plain write, which does the work or says why it cannot.
     """
-    # A network file system has no device number, and would send each piece by itself.
-    if sum(map(len, pieces)) < _MIN_DIRECT_BYTES or not os.major(os.fstat(fd).st_dev):
+    if sum(map(len, pieces)) < _MIN_DIRECT_BYTES or address_of(max(pieces, key=len)) % SECTOR:
+        return False
+    if not os.major(os.fstat(fd).st_dev):  # a network file system would send each piece by itself
         return False
     try:
         fcntl.fcntl(fd, fcntl.F_SETFL, DIRECT)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tailrace.kernels.buffers import aligned
+from tailrace.kernels.buffers import SECTOR, aligned
 from tailrace.store.io.readers import Reader
 
 # Each option as Zarr's metadata spells it.
@@ -27,7 +27,6 @@ COMPRESSIONS: dict[str, dict[str, Any]] = {
         "configuration": {"cname": "lz4", "clevel": 5, "shuffle": "bitshuffle", "blocksize": 0},
     },
 }
-SECTOR = 512
 _ENTRY = struct.Struct("<QQ")  # a chunk's offset and length, its checksum included
 _CRC = struct.Struct("<I")
 _TAIL = struct.Struct("<IQ")  # a chunk's checksum and tag
