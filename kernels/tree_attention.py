@@ -89,6 +89,11 @@ class TreeLayout:
             visible &= self.positions[query] - self.positions[key] < self.window
         return visible
 
+    def bias(self, dtype: torch.dtype) -> Tensor:
+        """The mask [queries, rows] for `dense_attention`: 0 where a key is visible, else -inf."""
+        visible = self.visible(self.queries, np.arange(len(self.ends)))
+        return _as_bias(visible, dtype, self.device)
+
     def tile_keys(self, tile: int) -> list[np.ndarray]:
         """For each run of `tile` queries, the rows that any of them may see."""
         live_ends, tiles = self.ends[self.live], []
@@ -152,14 +157,17 @@ class TreeLayout:
             rows = np.full(real.shape, self.live[0])
             rows[real] = np.concatenate([keys[i] for i in tiles])
             visible = self.visible(self.queries[padded[tiles]], rows) & real[:, None, :]
-            bias = to_device(np.where(visible, np.float32(0), np.float32(-np.inf)), self.device)
-            biases.append(bias.to(dtype).repeat(1, group, 1)[:, None])
+            biases.append(_as_bias(visible, dtype, self.device).repeat(1, group, 1)[:, None])
             key_rows.append(rows)
         gather = (padded[order, None, :] * heads + np.arange(heads)[:, None]).ravel()
         scatter = np.empty(count * heads, np.int64)
         scatter[gather] = np.arange(len(gather))
         there, back, *calls = _all_to_device([gather, scatter, *key_rows], np.int64, self.device)
         return _Tiling(there, back, calls, biases)
+
+
+def _as_bias(visible: np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return to_device(np.where(visible, np.float32(0), np.float32(-np.inf)), device).to(dtype)
 
 
 def _round_up(keys: int) -> int:

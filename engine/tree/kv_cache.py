@@ -16,6 +16,8 @@ from tailrace.engine.tree.plan import Plan
 from tailrace.kernels.tree_attention import TreeLayout, tree_bias
 
 _FIRST_SLOTS = 1024
+# With no more queries × keys than this, a CPU multiplies them all sooner than it gathers tiles.
+_MOST_DENSE_PAIRS = 512
 
 
 class AtLayer(Protocol):
@@ -63,6 +65,7 @@ class KVCache:
     def __init__(self, pool: PrefixPool, ancestors: Mapping[int, Tensor]) -> None:
         self.pool, self.ancestors = pool, ancestors
         self.carried: dict[int, Tensor] = {}
+        self._on_cpu = pool.like.is_cpu
         self._places: dict[Step, Tensor] = {}
         self._masks: dict[tuple[Step, int | None], Mask] = {}
         self._biases: dict[int | None, Tensor] = {}
@@ -106,7 +109,7 @@ class KVCache:
         return self._masks[step, window]
 
     def _layout(self, batch: Batch, step: Step, window: int | None) -> Mask:
-        return TreeLayout(
+        layout = TreeLayout(
             ends=batch.kv_ends,
             positions=batch.plan.positions[batch.kv_nodes],
             live=step.live.nonzero()[0],
@@ -114,6 +117,8 @@ class KVCache:
             window=window,
             device=self.pool.like.device,
         )
+        few = len(step.rows) * batch.n_kv_rows <= _MOST_DENSE_PAIRS
+        return layout.bias(batch.plan.dtype) if few and self._on_cpu and step.live.all() else layout
 
     def _dense_mask(self, batch: Batch, step: Step, window: int | None) -> Mask:
         if window not in self._biases:

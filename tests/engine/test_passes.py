@@ -237,7 +237,7 @@ def test_gradients_after_an_edit_and_no_base_for_a_replaced_row(pair):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt_neox"])
-@pytest.mark.parametrize("batch_rows", [17, 1024])
+@pytest.mark.parametrize("batch_rows", [29, 1024])
 def test_long_runs_without_a_branch(pair, monkeypatch, family, batch_rows):
     monkeypatch.setattr(tree_attention, "CHAIN_QUERIES", 5)
     monkeypatch.setattr(tree_attention, "CHAIN_DEPTH", 4)
