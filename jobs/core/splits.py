@@ -15,7 +15,9 @@ Answers are never looked at, so changing one moves no item.
 
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -49,15 +51,6 @@ def with_relatives(chosen: Array, groups: Array) -> Array:
     return np.isin(groups, groups[chosen])
 
 
-def relation_keys(items: pa.Table, group: str | None = None) -> list[list[str]]:
-    """Each item's keys. Items with a key in common are related, also in different tables."""
-    relations = Relations.of(items, group)
-    keys: list[list[str]] = [[] for _ in range(len(items))]
-    for item, key in zip(relations.owners.tolist(), relations.keys, strict=True):
-        keys[item].append(key)
-    return keys
-
-
 def grouping_columns(items: pa.Table, group: str | None = None) -> list[str]:
     """The columns in which equal values make items related, as the items spell them."""
     paraphrases = [name for name in items.column_names if column_key(name) == FACT]
@@ -65,47 +58,77 @@ def grouping_columns(items: pa.Table, group: str | None = None) -> list[str]:
     return list(dict.fromkeys(paraphrases + named))
 
 
-class Relations(NamedTuple):
-    """The keys of a table's items, and the groups that shared keys make of them."""
-
+class _Keyed(NamedTuple):
+    owners: Array
     keys: list[str]
-    owners: Array  # each key's item
-    groups: Array  # each item's group
+
+
+@dataclass(frozen=True, eq=False)
+class Relations:
+    """Which of a table's items are related to each other, or to the items of another table."""
+
+    items: pa.Table
+    group: str | None
+    template: str | None
 
     @classmethod
-    def of(
-        cls, items: pa.Table, group: str | None = None, template: str | None = None
-    ) -> "Relations":
+    def of(cls, items: pa.Table, group: str | None = None, template: str | None = None) -> Self:
         """`template` made the prompts. It shows the own text of items that have no `question`."""
-        owners, keys = wording_keys(items, template)
-        for name in grouping_columns(items, group):
-            values = column(items, name, "group").cast(pa.large_string())
-            present, prefix = np.flatnonzero(values.is_valid()), f"\0{column_key(name)}\0"
-            owners += present.tolist()
-            keys += [prefix + value.strip() for value in values.drop_null().to_pylist()]
-        for item, key in _statement_keys(items):
-            owners.append(item)
-            keys.append(key)
-        numbers = np.array(owners, np.int64)
-        return cls(keys, numbers, _link(len(items), numbers, keys))
+        return cls(items, group and column_name(items, group, "group"), template)
 
     @classmethod
-    def of_store(cls, store: Store, group: str | None = None) -> "Relations":
+    def of_store(cls, store: Store, group: str | None = None) -> Self:
         """Those of a store's items, under the template that it was captured with."""
         return cls.of(store.items, group, store.provenance.get("template"))
+
+    @cached_property
+    def groups(self) -> Array:
+        """A number for each item, equal for related ones."""
+        return _link(len(self.items), *self._find_keys(for_other_tables=False))
+
+    @property
+    def keys(self) -> list[str]:
+        """Items with a key in common are related, also in different tables."""
+        return self._keyed.keys
+
+    @property
+    def owners(self) -> Array:
+        """Each key's item."""
+        return self._keyed.owners
 
     def record(self, chosen: Array | None = None) -> Array:
         """Hashes of the keys of the items numbered `chosen`, or of all, and of their relatives.
 
         Saved with what was fitted on those items, they tell `among` which others it has seen.
         """
-        kept = self.groups if chosen is None else self.groups[chosen]
-        return np.unique(self._hashes()[np.isin(self.groups[self.owners], kept)])
+        owners, hashes = self.owners, self._hashes
+        return np.unique(
+            hashes if chosen is None else hashes[with_relatives(chosen, self.groups)[owners]]
+        )
 
     def among(self, record: Array) -> Array:
         """Whether each item is related to any item in a `record`."""
-        return with_relatives(self.owners[np.isin(self._hashes(), record)], self.groups)
+        owners, hashes = self.owners, self._hashes
+        return with_relatives(owners[np.isin(hashes, record)], self.groups)
 
+    @cached_property
+    def _keyed(self) -> _Keyed:
+        return self._find_keys(for_other_tables=True)
+
+    def _find_keys(self, *, for_other_tables: bool) -> _Keyed:
+        items = self.items
+        owners, keys = wording_keys(items, self.template, for_other_tables=for_other_tables)
+        for name in grouping_columns(items, self.group):
+            values = column(items, name, "group").cast(pa.large_string())
+            present, prefix = np.flatnonzero(values.is_valid()), f"\0{column_key(name)}\0"
+            owners += present.tolist()
+            keys += [prefix + value.strip().casefold() for value in values.drop_null().to_pylist()]
+        for item, key in _statement_keys(items):
+            owners.append(item)
+            keys.append(key)
+        return _Keyed(np.array(owners, np.int64), keys)
+
+    @cached_property
     def _hashes(self) -> Array:
         digests = "".join([sha256(key.encode())[:16] for key in self.keys])
         return np.frombuffer(bytes.fromhex(digests), "<i8")

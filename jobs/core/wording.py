@@ -4,38 +4,55 @@ Saved probes hold hashes of these keys, so a change to a key hides their trainin
 """
 
 import re
+import unicodedata
 from collections import Counter
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tailrace.jobs.core.items import is_text
 from tailrace.store.names import find_column
 
 _LETTER = re.compile(r" ?\(?[A-Z]\)?")
 _LETTERED_LINE = re.compile(r"\n *\(?[A-Z][.)] +(.+)")
+# An option ends at the next letter, at a cue such as "Answer:", or at the end of its line.
+_LETTERED_INLINE = re.compile(
+    r"\b[A-Z]\) *(.+?)(?=,? +(?:or )?\(?[A-Z]\)|\s+\w+: *$|[.?]? *$)", re.M
+)
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _TEXT_FIELD = re.compile(r"\{(?:question|prompt|text|statement)\}", re.IGNORECASE)
 
 
-def wording_keys(items: pa.Table, template: str | None) -> tuple[list[int], list[str]]:
+def wording_keys(
+    items: pa.Table, template: str | None, *, for_other_tables: bool
+) -> tuple[list[int], list[str]]:
     """Item numbers, and a key for each. Items that ask the same have a key in common.
 
     No part of a key has a line break or a tab, so those can separate the parts.
     """
-    prompts, absent = items["prompt"].to_pylist(), [None] * len(items)
-    name = find_column(items.column_names, "question")
-    given = items[name].to_pylist() if name and is_text(items[name]) else absent
-    choices = items["choices"].to_pylist() if "choices" in items.column_names else absent
+    prompts = items["prompt"].to_pylist()
+    given = [question and _plain(question) for question in _given_questions(items)]
+    copies, chosen = list(map(_plain, prompts)), list(range(len(items)))
+    if not for_other_tables and all(given):  # most have a question of their own, so need no more
+        counts = Counter(given)
+        chosen = [item for item in chosen if counts[given[item]] > 1]
+    choices: list[Any] = [None] * len(chosen)
+    if "choices" in items.column_names:
+        choices = items["choices"].take(pa.array(chosen, pa.int64())).to_pylist()
     around = _TEXT_FIELD.split((template or "").replace("{{", "{").replace("}}", "}"))
-    opening, closing = around[0], around[-1]
 
-    copies, reorderings, questions = [_plain(prompt) for prompt in prompts], [], []
-    for prompt, copy, question, listed in zip(prompts, copies, given, choices, strict=True):
-        listed = _listed(prompt, listed or [])
+    reorderings, questions = [], []
+    for item, own in zip(chosen, choices, strict=True):
+        prompt, copy, question = prompts[item], copies[item], given[item]
+        listed = _listed(prompt, own or [])
         frame = _without_choices(prompt, listed) if listed else prompt
         if not question:
-            question = _without_examples(frame, has_choices=bool(listed))
-            question = question.removeprefix(opening).removesuffix(closing)
-        questions.append(copy if question == prompt else _plain(question))
+            text = _without_examples(frame, has_choices=bool(listed))
+            text = text.removeprefix(around[0]).removesuffix(around[-1])
+            question = copy if text == prompt else _plain(text)
+        questions.append(question)
         reorderings.append(
             "\n".join([_plain(frame), *sorted(map(_plain, listed))]) if listed else copy
         )
@@ -43,28 +60,47 @@ def wording_keys(items: pa.Table, template: str | None) -> tuple[list[int], list
     # Data has more questions than ways to put one. So a question with more variants than there
     # are questions is an instruction, and what its items ask is in their passages or choices.
     n_variants = Counter(dict(zip(reorderings, questions, strict=True)).values())
-    owners, keys = list(range(len(items))), list(copies)
-    for item, (reordering, question) in enumerate(zip(reorderings, questions, strict=True)):
+    n_questions = len(n_variants) + len(items) - len(chosen)
+    owners, keys = list(range(len(items))), copies
+    for item, reordering, question in zip(chosen, reorderings, questions, strict=True):
         if reordering == question:
             continue
-        listed = reordering.split("\n")[1:]
+        _, *listed = reordering.split("\n")
         more = [reordering] if listed else []
-        if n_variants[question] <= len(n_variants):
+        if n_variants[question] <= n_questions:
             more += [f"{question}\t{choice}" for choice in listed] or [question]
         keys += more
         owners += [item] * len(more)
     return owners, keys
 
 
+def _given_questions(items: pa.Table) -> list[Any]:
+    """Each item's `question`, or else the user's message if that is all its conversation asks."""
+    name = find_column(items.column_names, "question")
+    questions = items[name].to_pylist() if name and is_text(items[name]) else [None] * len(items)
+    if "messages" in items.column_names and pa.types.is_list(items["messages"].type):
+        short = np.flatnonzero(np.asarray(pc.list_value_length(items["messages"])) <= 2)
+        for item, messages in zip(short, items["messages"].take(short).to_pylist(), strict=True):
+            spoken = [message for message in messages if message["role"] != "system"]
+            if [message["role"] for message in spoken] == ["user"]:
+                questions[item] = questions[item] or spoken[0].get("content")
+    return questions
+
+
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    """The text without what copies differ in: case, spaces, kinds of quotes and a final stop."""
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text).translate(_STRAIGHT_QUOTES)
+    text = " ".join(text.casefold().split())
+    return text.rstrip(".?! ") or text
 
 
 def _listed(prompt: str, choices: list[str]) -> list[str]:
     """An item's choices. If it has none, or only their letters, the prompt may list them."""
-    if "\n" in prompt and all(map(_LETTER.fullmatch, choices)):
-        lettered = _LETTERED_LINE.findall(prompt.rpartition("\n\n")[2])
-        return lettered if len(lettered) > 1 else choices
+    if ("\n" in prompt or "A)" in prompt) and all(map(_LETTER.fullmatch, choices)):
+        for pattern in (_LETTERED_LINE, _LETTERED_INLINE):
+            if len(lettered := pattern.findall(prompt.rpartition("\n\n")[2])) > 1:
+                return lettered
     return choices
 
 

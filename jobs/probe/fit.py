@@ -27,6 +27,7 @@ from tailrace.kernels.allowance import free_memory
 
 HELD_BYTES = 256 << 20  # a layer up to this size is read once; a larger one, at every pass
 EVERYTHING = -1  # as the fold to hold out: none
+PROJECTED_CELLS = 1 << 21  # up to this, a fold's components stay in the processor's cache
 _PIECE_CELLS, _FEWEST_PIECE_ROWS = 1 << 17, 256
 
 T = TypeVar("T")
@@ -89,13 +90,18 @@ class ProbeFitter:
         """For each target and each fold held out, weights [width + 1, outputs], the bias last."""
         if self.wide:
             by_fold = self._each_fold(partial(self._fit_wide, blocks, targets))
-            return [{fold: by_fold[fold][i] for fold in by_fold} for i in range(len(targets))]
-        if self.vectors.codes:
+        elif self.vectors.codes:
             sums = self._sparse_sums(blocks)
             bases = {fold: _live_latents(sums, fold) for fold in self.held_out}
+            return [self._solve(blocks, bases, target) for target in targets]
+        elif len(self.vectors) * (self.components or self.vectors.width) <= PROJECTED_CELLS:
+            by_fold = self._each_fold(
+                partial(self._fit_projected, blocks, targets, self._moments(blocks))
+            )
         else:
             bases = self._each_fold(partial(self._principal_axes, self._moments(blocks)))
-        return [self._solve(partial(_widened, blocks), bases, target) for target in targets]
+            return [self._solve(blocks, bases, target) for target in targets]
+        return [{fold: by_fold[fold][i] for fold in by_fold} for i in range(len(targets))]
 
     def _until_stopped(self, blocks: Iterable[Block]) -> Iterator[Block]:
         for block in blocks:
@@ -127,7 +133,32 @@ class ProbeFitter:
         return exact_eigenpairs(matrix, self.components)
 
     def _solve(self, blocks: Blocks, bases: dict[int, Basis], target: Target) -> dict[int, Array]:
-        return solve(blocks, bases, self.folds, target, self.C, self.tolerance)
+        return solve(partial(_widened, blocks), bases, self.folds, target, self.C, self.tolerance)
+
+    def _solve_components(
+        self, span: Array, components: Array, eigenvalues: Array, target: Target, fold: int
+    ) -> Array:
+        """Weights [k + 1, outputs] on one fold's principal `components` [vectors, k]."""
+        basis = Basis(np.zeros(len(eigenvalues)), np.eye(len(eigenvalues)), eigenvalues, len(span))
+        blocks = partial(self._until_stopped, [(span, components)])
+        return self._solve(blocks, {fold: basis}, target)[fold]
+
+    def _fit_projected(
+        self, blocks: Blocks, targets: Sequence[Target], moments: _Moments, fold: int, dtype: Any
+    ) -> list[Array] | None:
+        """Each target's weights for one fold, whose components are few enough to hold."""
+        if (basis := self._principal_axes(moments, fold, dtype)) is None:
+            return None
+        spans, parts = [], []
+        for span, x in blocks():
+            training = self.folds[span] != fold
+            spans.append(span[training])
+            parts.append((x[training] - basis.mean) @ basis.axes)
+        span, components = np.concatenate(spans), np.concatenate(parts)
+        return [
+            basis.lift(self._solve_components(span, components, basis.eigenvalues, target, fold))
+            for target in targets
+        ]
 
     def _fit_wide(
         self, blocks: Blocks, targets: Sequence[Target], fold: int, dtype: Any
@@ -146,11 +177,9 @@ class ProbeFitter:
         x *= scale.astype(dtype)
         if (pairs := self._eigenpairs(x @ x.T, dtype)) is None:
             return None
-        features, k = np.ascontiguousarray(pairs.vectors) * np.sqrt(pairs.values), len(pairs.values)
-        basis = Basis(np.zeros(k), np.eye(k), pairs.values, len(x))
-        fitted, passes = [], partial(_widened, lambda: self._until_stopped([(span, features)]))
+        features, fitted = np.ascontiguousarray(pairs.vectors) * np.sqrt(pairs.values), []
         for target in targets:
-            w = self._solve(passes, {fold: basis}, target)[fold]
+            w = self._solve_components(span, features, pairs.values, target, fold)
             mix = features @ (w[:-1] / pairs.values[:, None])  # the weights, as a mix of vectors
             weight = (mix.T.astype(dtype) @ x).T * scale[:, None]
             fitted.append(np.vstack([weight, w[-1] - mean @ weight]))

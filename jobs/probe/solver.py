@@ -50,6 +50,11 @@ class Basis:
     eigenvalues: Array  # [k]: each feature's sum of squares
     n: int  # how many vectors it was fitted on
 
+    def lift(self, weights: Array) -> Array:
+        """Weights [k + 1, outputs] on the features, as [width + 1, outputs] on the vectors."""
+        weight = self.axes @ weights[:-1]
+        return np.vstack([weight, weights[-1] - self.mean @ weight])
+
 
 def solve(
     blocks: Blocks,
@@ -112,11 +117,7 @@ class _Problem:
 
     def lift(self, weights: Array) -> Array:
         """Weights on the features, as weights [width + 1, folds × outputs] on the vectors."""
-        lifted = []
-        for basis, own in zip(self.bases, np.split(weights, self.starts[1:]), strict=True):
-            weight = basis.axes @ own[:-1]
-            lifted.append(np.vstack([weight, own[-1] - basis.mean @ weight]))
-        return np.hstack(lifted)
+        return np.hstack(list(map(Basis.lift, self.bases, np.split(weights, self.starts[1:]))))
 
     def _lower(self, gradient: Array) -> Array:
         """The chain rule through `lift`."""

@@ -189,6 +189,7 @@ def test_token_stores_pool_without_the_first_token_and_stream_alike(pool, monkey
     expected = np.bincount(item, logits) / np.bincount(item)
 
     monkeypatch.setattr(fit, "HELD_BYTES", 0)
+    monkeypatch.setattr(fit, "PROJECTED_CELLS", 0)
     monkeypatch.setattr(vectors, "BLOCK_BYTES", 4 * 12 * 50)
     read, sizes = vectors.read, []
     monkeypatch.setattr(vectors, "read", lambda *args: sizes.append(len(args[2])) or read(*args))

@@ -24,7 +24,21 @@ def turned(choices, by):
 VARIANTS = {
     "copies": lambda i, v: {"prompt": f"Claim {i}."},
     "case and spaces": lambda i, v: {"prompt": [f"Claim {i}", f"claim  {i} ", f"CLAIM\n{i}"][v]},
-    "paraphrases": lambda i, v: {"prompt": f"{i} said in way {v}", " Fact": i},
+    "typography": lambda i, v: {"prompt": f"{i} " + ["café's.", "cafe\u0301’s", "café's?"][v]},
+    "paraphrases": lambda i, v: {"prompt": f"{i} said in way {v}", " Fact": f"{'fFf'[v]}{i}"},
+    "reordered after letters": lambda i, v: {
+        "prompt": "Which? (A) {} (B) {} (C) {} Answer:".format(*turned(CHOICES[i], v)),
+        "choices": ["A", "B", "C"],
+    },
+    "as a message": lambda i, v: {
+        "prompt": f"system: {v}\nuser: Claim {i}" if v else f"Claim {i}",
+        "messages": [
+            {"role": "system", "content": f"{v}"},
+            {"role": "user", "content": f"Claim {i}"},
+        ]
+        if v
+        else None,
+    },
     "reordered": lambda i, v: {
         "prompt": f"Pick one.\n{lettered(turned(CHOICES[i], v))}\nAnswer:",
         "choices": turned(CHOICES[i], v),
