@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # A text, messages or token ids. The tokenizer's road says what else is wrong with one.
 TypedPrompt: TypeAlias = Union[str, Sequence[Any], Mapping[str, Any], "np.ndarray"]
-TypedChoices: TypeAlias = Union[Sequence[Any], "np.ndarray"]  # each a text or token ids
+TypedChoices: TypeAlias = Sequence[Any]  # each a text or token ids
 Positions: TypeAlias = str | int | Sequence[int]
 
 
