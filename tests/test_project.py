@@ -19,7 +19,8 @@ from tailrace.cli.parser import all_commands
 from tailrace.jobs.core.settings import options_of
 
 ROOT = Path(__file__).parents[1]
-SOURCE = ("tailrace", "jobs", "engine", "store", "kernels")
+LINKED = ("jobs", "engine", "store", "kernels")  # the folders that tailrace/ links to
+SOURCE = ("tailrace", *LINKED)
 # What is not a dependency, and the files that may import it.
 ONLY_IN = {
     "cupy": "_cuda.py",  # the gpu extra

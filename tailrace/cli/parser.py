@@ -110,7 +110,7 @@ class _Titled(DataclassWrapper[Any]):
 
 class _Parser(simple_parsing.ArgumentParser):
     def __init__(self, command: Command | None = None, **options: Any) -> None:
-        usual = {"formatter_class": _Formatter, "allow_abbrev": False}
+        usual: dict[str, Any] = {"formatter_class": _Formatter, "allow_abbrev": False}
         dashes = simple_parsing.DashVariant.DASH
         super().__init__(add_option_string_dash_variants=dashes, **usual | options)
         self.command = command

@@ -15,7 +15,7 @@ import matplotlib.font_manager  # noqa: F401  # builds its cache, or a first run
 import pytest
 
 import tailrace
-from tests.test_project import MAY_IMPORT, ROOT, tracked
+from tests.test_project import LINKED, ROOT, tracked
 
 # Writes down where each of Tailrace's modules came from, as the process ends.
 WITNESS = """
@@ -43,7 +43,7 @@ def repository(tmp_path_factory):
     for name in tracked():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / name)
-    for name in MAY_IMPORT:
+    for name in LINKED:
         (folder / "tailrace" / name).symlink_to(f"../{name}")
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-C", folder)
     run(*git, "init")
@@ -77,7 +77,7 @@ def install(source, folder):
 
 def test_the_wheel_built_from_the_sdist_has_every_source(wheel):
     packaged = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    assert packaged == {*tracked("tailrace"), *(f"tailrace/{n}" for n in tracked(*MAY_IMPORT))}
+    assert packaged == {*tracked("tailrace"), *(f"tailrace/{n}" for n in tracked(*LINKED))}
     assert wheel.name == f"tailrace-{tailrace.__version__}-py3-none-any.whl"
 
 
