@@ -48,7 +48,7 @@ def add_labels(store: Segment, labels: Any, on: str | None) -> list[str]:
 def _as_table(labels: Any) -> pa.Table:
     """`labels` is an Arrow table, a list of dicts, a dict of columns or a data frame."""
     try:
-        is_rows = isinstance(labels, list)
+        is_rows, labels = isinstance(labels, list), _without_tensors(labels)
         table = pa.Table.from_struct_array(pa.array(labels)) if is_rows else pa.table(labels)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise StoreError(f"the labels are not a table: {error}") from error
@@ -56,6 +56,15 @@ def _as_table(labels: Any) -> pa.Table:
         raise StoreError(f"the labels have two columns called {repeated[0]!r}. Rename one.")
     index = [name for name in table.column_names if re.fullmatch(r"__index_level_\d+__", name)]
     return table.drop_columns(index)  # a filtered data frame's, which is no label
+
+
+def _without_tensors(value: Any) -> Any:
+    """Arrow takes NumPy's arrays and numbers, but not those of torch."""
+    if isinstance(value, dict):
+        return {name: _without_tensors(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_tensors, value))
+    return value.tolist() if hasattr(value, "requires_grad") and hasattr(value, "tolist") else value
 
 
 def _choose_key(items: pa.Table, table: pa.Table) -> tuple[pa.Table, str]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from tailrace.engine.messages import REASONING_FIELDS, Message
 
 _OPEN, _TEXT, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"  # Unicode noncharacters, as PLACEHOLDER is
 _MARKED = re.compile(f"{_OPEN}([0-9]+)([a-z]+){_TEXT}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
-_THINK_TAG = re.compile(r"(</?think>)")
+_THINK_TAG = re.compile(r"(</?think>|/no_think|/think)")  # templates cut these out
 
 
 class Span(NamedTuple):
@@ -41,9 +42,10 @@ def find_spans(
     text = template(messages, goes_on=goes_on)
     for mark in (_mark_whole, _mark_pieces):
         marked = [_marked(message, turn, mark) for turn, message in enumerate(messages)]
-        unmarked, spans = _unmark(template(marked, goes_on=goes_on))
-        if unmarked == text:
-            return text, spans
+        with suppress(TemplateRefusal):  # transformers cannot go on from a message that was split
+            unmarked, spans = _unmark(template(marked, goes_on=goes_on))
+            if unmarked == text:
+                return text, spans
     raise ModelError(
         "the model's chat template rewrites the messages, so its turns cannot be told apart. "
         "Pass input_ids with a mask."

@@ -121,6 +121,8 @@ class Checkpoint:
     def key_shape(self) -> tuple[int, int]:
         """The shape of a token's keys in one block's KV cache, [kv_heads, d_head]."""
         heads = self.config.num_attention_heads
+        if self.config.model_type in ("gpt2", "gpt_neox"):  # their blocks ignore the keys below
+            return heads, self.d_model // heads
         d_head = getattr(self.config, "head_dim", None) or self.d_model // heads
         return getattr(self.config, "num_key_value_heads", None) or heads, d_head
 

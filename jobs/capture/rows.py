@@ -202,7 +202,8 @@ def map_rows(
     items: Items, checkpoint: Checkpoint, kept: KeepSettings, data: DataSettings
 ) -> RowMap:
     """Tokenise the items, and refuse any that the model cannot take."""
-    tokens = tokenize_items(items, checkpoint, data, assistant=kept.tokens == "assistant")
+    assistant, pooled = kept.tokens == "assistant", kept.pool is not None
+    tokens = tokenize_items(items, checkpoint, data, assistant=assistant, pooled=pooled)
     mean_from = MEAN_FROM if kept.pool and kept.tokens == "all" else 0
     rows = RowMap(
         tokens, format=items.format, tokens=str(kept.tokens), pool=kept.pool, mean_from=mean_from

@@ -9,7 +9,6 @@ from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.data.sheet import (
     BareNA,
-    Cells,
     RowError,
     Sheet,
     as_list,
@@ -21,7 +20,7 @@ from tailrace.store.names import column_key
 
 _COLUMN = re.compile(r"((?:choice|option|answer|ending)_?)?([a-z]|[0-9]{1,2})")
 _NUMBERS = [str(number) for number in range(100)]
-_LETTERED = re.compile(r"\s*(?:\(([A-Z])\)|([A-Z])(?:\)|[.:]\s))\s*(\S.*)", re.I | re.DOTALL)
+_LETTERED = re.compile(r"\s*(?:\(([A-Z])\)|([A-Z])(?: ?\)|[.:]\s))\s*(\S.*)", re.I | re.DOTALL)
 _GAP_MARKS = {"NA", "#N/A", "<NA>", "NaN", "nan", "NULL"}  # what programs write in an empty cell
 
 
@@ -38,8 +37,8 @@ def take_choices(sheet: Sheet, settings: DataSettings) -> list[list[str] | None]
     else:
         columns = [sheet.take(name) for name in names]
         choices = sheet.each(_spread, *(with_gaps(sheet, x, settings) for x in columns))
-        if isinstance(columns[0], Cells) and not settings.na:
-            _refuse_gap_marks(sheet, choices, columns)
+        if not settings.na:
+            sheet.gap_marks = _last_gap_marks(choices, columns)
     # A prompt that is used as typed lists its choices itself, in the way that it likes.
     return _without_letters(choices) if "question" in sheet.columns else choices
 
@@ -51,7 +50,7 @@ def with_gaps(sheet: Sheet, values: list[Any], settings: DataSettings) -> list[A
     sheet.options_used.add("na")
     if settings.na == "text":
         return [str(value) if isinstance(value, BareNA) else value for value in values]
-    return [None if str(value) in _GAP_MARKS else value for value in values]
+    return [None if str(value).strip() in _GAP_MARKS else value for value in values]
 
 
 def choice_columns(sheet: Sheet) -> list[str]:
@@ -98,18 +97,24 @@ def _checked(choices: list[Any]) -> list[str] | None:
     return [as_text(x, f"choice {a}") for a, x in zip(ascii_uppercase, choices, strict=False)]
 
 
-def _refuse_gap_marks(sheet: Sheet, choices: list[Any], columns: list[list[Any]]) -> None:
+def _last_gap_marks(choices: list[Any], columns: list[list[Any]]) -> dict[int, str]:
+    lasts = ((row, own[-1].strip()) for row, own in enumerate(choices) if own)
+    marks = {row: last for row, last in lasts if last in _GAP_MARKS}
+    # Where R has marked the gaps, an NA in quotes is a text.
+    from_r = marks and any(isinstance(cell, BareNA) for column in columns for cell in column)
+    return {} if from_r else marks
+
+
+def refuse_gap_marks(sheets: list[Sheet]) -> None:
     """One NA is a choice like any other. Several, all last, are as likely to be empty cells."""
-    ending = [row for row, own in enumerate(choices) if own and own[-1] in _GAP_MARKS]
-    if not ending or any(isinstance(cell, BareNA) for column in columns for cell in column):
-        return  # where R has marked the gaps, an NA in quotes is a text
-    *_, before, last = choices[ending[0]]
-    if len(ending) > 1 or before == last:
-        raise sheet.error(
-            ending[0],
-            f"{last} stands several times as a last choice. Pass --na missing if it means an empty "
-            "cell, or --na text if it is a choice.",
-        )
+    marked = [(sheet, *place) for sheet in sheets for place in sheet.gap_marks.items()]
+    for sheet, row, mark in marked:
+        if len(marked) > 1 or sheet.columns["choices"][row][-2].strip() == mark:
+            raise sheet.error(
+                row,
+                f"{mark} stands several times as a last choice. Pass --na missing if it means an "
+                "empty cell, or --na text if it is a choice.",
+            )
 
 
 def _without_letters(choices: list[Any]) -> list[Any]:

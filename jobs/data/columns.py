@@ -1,5 +1,6 @@
 """Finding what each column means, and checking every row of it."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +15,17 @@ from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.data.answers import readings, settle_answers
 from tailrace.jobs.data.choices import take_choices, with_gaps
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import RowError, Sheet, as_list, as_text, is_missing, log, parsed
+from tailrace.jobs.data.sheet import (
+    Cells,
+    RowError,
+    Sheet,
+    as_list,
+    as_text,
+    holds_messages,
+    is_missing,
+    log,
+    parsed,
+)
 from tailrace.store.names import column_key
 
 TYPES = {
@@ -32,6 +43,9 @@ CHAT_COLUMNS = {  # each beside the other name that it goes by
     "tools": "functions",
     "chat_template_kwargs": "chat_template_kwargs",
 }
+MASK_NAMES = ("mask", "assistant_mask", "assistant_masks")
+_WITHHELD = ("-1", "?")  # what test splits have in place of every answer
+_TOTAL = re.compile(r"\s*(grand )?(total|sum)s?:?\s*", re.IGNORECASE)
 _ANSWER_LIKE = re.compile("answer|correct|right|solution|key|gold|target|label|truth", re.I)
 _MMLU_FILE = re.compile(r"(.+)_(test|dev|val)\.\w+(\.gz|\.zst|\.bz2)?")
 
@@ -41,6 +55,8 @@ def standardise(sheet: Sheet, settings: DataSettings) -> None:
     for name in _SHARED_NAMES:
         if found := sheet.find(name):
             sheet.columns = {name if k == found else k: x for k, x in sheet.columns.items()}
+    if (donor := sheet.find("donor")) and isinstance(sheet.columns[donor], Cells):
+        sheet.columns[donor] = list(sheet.columns[donor])  # prompts for `patch`, never numbers
     _prompt_sources(sheet, settings)
     if settings.chat or "messages" in sheet.columns:
         _chat_columns(sheet, settings.template or "")
@@ -75,9 +91,10 @@ def _prompt_sources(sheet: Sheet, settings: DataSettings) -> None:
         if name not in found and sheet.has(name):  # passed over for a column that was named
             sheet.put(f"input_{name}", sheet.take(name))
     for name, values in found.items():
+        _refuse_total(sheet, values)
         sheet.put(name, sheet.each(checks[name], values))
     if "input_ids" in found:
-        masks = sheet.take("mask", "assistant_mask", "assistant_masks")
+        masks = sheet.take(*MASK_NAMES)
         padding = sheet.values(sheet.find("attention_mask"))
         sheet.put("mask", sheet.each(_mask, sheet.columns["input_ids"], masks, padding))
 
@@ -86,17 +103,36 @@ def _source_columns(sheet: Sheet, settings: DataSettings) -> dict[str, str]:
     if settings.question_column:
         return {"question": sheet.require(settings.question_column, why=" for --question-column")}
     if settings.prompt_column:
-        return {"prompt": sheet.require(settings.prompt_column, why=" for --prompt-column")}
+        name = sheet.require(settings.prompt_column, why=" for --prompt-column")
+        return {"messages" if holds_messages(sheet.first(name)) else "prompt": name}
     typed = ("prompt",) if sheet.has("question") else ("prompt", "text", "statement")
     usual = (typed, ("question",), ("messages",), ("input_ids", "token_ids"))
     columns = {names[0]: found for names in usual if (found := sheet.find(*names))}
     sharegpt = sheet.find("conversations", "conversation")
-    if sharegpt and not columns and isinstance(parsed(sheet.first(sharegpt)), list):
-        return {"messages": sharegpt}
+    if sharegpt and "messages" not in columns:
+        first = parsed(sheet.first(sharegpt))
+        if holds_messages(first) or (isinstance(first, list) and not columns):
+            columns["messages"] = sharegpt
     return columns
 
 
+def _refuse_total(sheet: Sheet, texts: list[Any]) -> None:
+    """A spreadsheet's last row may sum the others, and would pass for one more item."""
+    if not _TOTAL.fullmatch(str(texts[-1])):
+        return
+    for cells in (x for x in sheet.columns.values() if isinstance(x, Cells) and x[-1]):
+        try:
+            *above, last = (float(cell or 0) for cell in cells)
+        except ValueError:
+            continue
+        if len(above) > 1 and last and math.isclose(sum(above), last, rel_tol=1e-3):
+            cause = "this row sums the others. Delete it or, if it is an item, move it up."
+            raise sheet.error(len(sheet) - 1, cause)
+
+
 def _text(value: Any) -> str | None:
+    if isinstance(value, list) and holds_messages(value):
+        raise RowError("the prompt is a list of messages. Name its column with --prompt-column.")
     return None if is_missing(value) else as_text(value, "the question or prompt")
 
 
@@ -147,6 +183,8 @@ def _answers(sheet: Sheet, choices: list[Any], settings: DataSettings) -> None:
     given = [answer for answer in answers if not is_missing(answer)]
     whole = all(isinstance(answer, Integral) and not isinstance(answer, bool) for answer in given)
     if any(choices):
+        if _are_withheld(given, choices):
+            answers = [None] * len(sheet)
         # Integers are indices from 0 in Python, as in `store.items`, and in the hub's MMLU schema.
         hub_mmlu = sheet.columns.keys() == {"question", "subject", "answer"}  # less its choices
         kind = settings.answer_kind or (
@@ -174,11 +212,19 @@ def _answers(sheet: Sheet, choices: list[Any], settings: DataSettings) -> None:
     sheet.put("answer", answers)
 
 
+def _are_withheld(answers: list[Any], choices: list[Any]) -> bool:
+    mark = str(answers[0]) if answers else None
+    if mark not in _WITHHELD or any(str(answer) != mark for answer in answers):
+        return False
+    return not all(mark in own for own in choices if own)
+
+
 def _suggest_answers(sheet: Sheet, choices: list[Any]) -> None:
     """Items need no answers, so a column of them under another name would go unnoticed."""
     for name in filter(_ANSWER_LIKE.search, sheet.columns):
         first = zip(sheet.values(name)[:100], choices, strict=False)
-        if all(readings(str(value), own) for value, own in first if own and not is_missing(value)):
+        fits = [readings(str(value), own) for value, own in first if own and not is_missing(value)]
+        if fits and all(fits):
             advice = "If it holds the right answers, name it with --answer-column."
             log.warning("%r has no column named answer, but has %r. %s", sheet.name, name, advice)
             return

@@ -32,6 +32,7 @@ OpenLines: TypeAlias = Callable[[], Iterator[str]]  # starts at the top of the f
 HEAD_ROWS = 30  # the header is looked for among these
 DELIMITERS = ",\t;|"
 HEADINGS = {"question", "prompt", "text", "statement", "messages", "input_ids", "id", "answer"}
+_FENCE = "```"
 _DECLARED = re.compile(r'"?sep=([^"\r\n])"?[ \t,;]*\r?\n', re.IGNORECASE)  # for Excel
 
 
@@ -110,7 +111,8 @@ def _quotes_are_text(name: str, open_lines: OpenLines, n_titles: int, header: Ro
         filled = islice(filter(str.strip, open_lines()), n_titles, None)
         return len(n_tabs := {line.count("\t") for line in filled}) == 1 and n_tabs != {0}
     for line, text in spanning:
-        if all(part.count("\t") >= len(header) - 1 for part in text.split("\n") if part.strip()):
+        first, *_, last = text.split("\n")
+        if min(first.count("\t"), last.count("\t")) >= len(header) - 1:
             raise InputError(
                 f"{name}, line {line}: a quote joins this line to the next, though each could be "
                 "a row. Save the table as CSV, in which a quote has one meaning."
@@ -123,6 +125,12 @@ def sheets_of_rows(
 ) -> Iterator[Sheet]:
     """Name the columns by the header or, if there is none, as question, choices and answer."""
     if not (head := list(islice(rows, HEAD_ROWS))):
+        return
+    if re.fullmatch(
+        rf"{_FENCE}\w*", "".join(head[0][1])
+    ):  # as a chatbot's answer has round a table
+        rows = (row for row in chain(head[1:], rows) if _trimmed(row[1]) != [_FENCE])
+        yield from sheets_of_rows(name, unit, rows, headings, batch_rows)
         return
     top, cells = Sheet(name, {}, [place for place, _ in head], unit), [row for _, row in head]
     start = _find_start(cells, headings)

@@ -90,8 +90,8 @@ def _sheet_of_object(data: Any) -> Sheet:
     if hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):
         sheet = _sheet_of_frame(data)
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        records = list(data)
-        if records and all(map(_names_data, records)):
+        records = list(_unformatted(data))
+        if records and (all(map(_names_data, records)) or _is_data_file(records[0])):
             raise InputError(
                 f"the data is a list of paths, such as {str(records[0])!r}. Pass one file, or a "
                 'folder that holds them. If they are prompts, give each as {"text": ...}.'
@@ -107,6 +107,19 @@ def _sheet_of_object(data: Any) -> Sheet:
         raise InputError(f"{_IN_PYTHON} has no rows.")
     sheet.columns = {k: _plain(x) if isinstance(x, list) else x for k, x in sheet.columns.items()}
     return sheet
+
+
+def _unformatted(data: Any) -> Any:
+    """A `datasets` format would round numbers to float32, or give each row as a table."""
+    format = getattr(data, "format", None)
+    if isinstance(format, dict) and format.get("type") not in (None, "custom"):
+        return data.with_format(None, format["columns"], format["output_all_columns"])
+    return data
+
+
+def _is_data_file(item: Any) -> bool:
+    is_path = isinstance(item, str | os.PathLike) and kind_of(Path(item)) is not None
+    return is_path and os.path.isfile(item)  # noqa: PTH113 (it never raises)
 
 
 def _names_data(item: Any) -> bool:

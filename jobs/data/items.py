@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import waiting
+from tailrace.jobs.data.choices import refuse_gap_marks
 from tailrace.jobs.data.columns import CHAT_COLUMNS, TYPES, standardise
 from tailrace.jobs.data.files import read_sheets
 from tailrace.jobs.data.prompts import with_examples, write_prompts
@@ -145,6 +146,7 @@ def _load(data: Data, settings: DataSettings) -> tuple[Items, set[str]]:
         answered = any(sheet.columns["choices"]) and set(sheet.columns["answer"]) != {None}
         if answered and own.answer_kind == settings.answer_kind:
             sheet.options_used.add("answer_kind")
+    refuse_gap_marks(sheets)
     _refuse_copies(sheets)
     format = settings.format or _usual_format(sheets)
     for sheet, own in zip(sheets, adapted, strict=True):

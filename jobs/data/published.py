@@ -184,13 +184,16 @@ def _right_first(question: Any, right: Any, *wrong: Any) -> _Question:
 def _is_arc(sheet: Sheet, question: str) -> bool:
     first_question, first_choices = (parsed(sheet.first(name)) for name in (question, "choices"))
     nested = isinstance(first_question, dict) and "stem" in first_question
+    if isinstance(first_choices, list) and first_choices:
+        first_choices = first_choices[0]
     return nested or (isinstance(first_choices, dict) and "text" in first_choices)
 
 
 def _arc(question: Any, choices: Any, key: Any) -> _Question:
     try:
         if choices is None:
-            question, options = parsed(question)["stem"], parsed(question)["choices"]
+            question, choices = parsed(question)["stem"], parsed(question)["choices"]
+        if isinstance(options := parsed(choices), list):
             choices = {field: [option[field] for option in options] for field in ("text", "label")}
         texts = list(parsed(choices)["text"])
         labels = [str(label).upper() for label in parsed(choices)["label"]]

@@ -112,8 +112,10 @@ def _delimiters(path: Path, settings: FileSettings, headings: set[str]) -> str:
     """Give those that a text file may have, the usual one first, or none if it is no table."""
     kind = kind_of(path)
     if kind == ".txt" and not settings.delimiter:
-        first = next(_lines(path, settings.encoding, "\n"))[:1000].replace('"', "")
-        if not any(is_header(first.split(delimiter), headings) for delimiter in DELIMITERS):
+        first, *below = islice(_lines(path, settings.encoding, "\n"), 4)
+        # Prose may have "question, answer" in it, so below a title only tabs make a header.
+        splits = [*((first, each) for each in DELIMITERS), *((line, "\t") for line in below)]
+        if not any(is_header(x[:1000].replace('"', "").split(by), headings) for x, by in splits):
             return ""
     if kind not in (".csv", ".tsv", ".txt"):
         return ""

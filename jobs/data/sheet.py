@@ -76,6 +76,8 @@ class Sheet:
     path: Path | None = None
     format: str | None = None  # the format that this data is made for, if not the usual one
     null_filled: bool = False  # as in Arrow, a record has a null for each field of the others
+    # For each row whose last choice may be an empty cell, the mark that stands there, such as NA.
+    gap_marks: dict[int, str] = field(default_factory=dict)
     options_used: set[str] = field(default_factory=set)
 
     @classmethod
@@ -170,9 +172,17 @@ class Sheet:
 def _record(record: Any) -> Mapping[str, Any]:
     if isinstance(record, str):
         return {"text": record}
+    if isinstance(record, list | tuple) and holds_messages(record):
+        return {"messages": record}
     if not isinstance(record, dict | Mapping):  # dict first, since it is much quicker to check
         raise RowError(f"an item must be text or have named fields, not {excerpt(record)}.")
     return record
+
+
+def holds_messages(value: Any) -> bool:
+    """Tell whether a value is a conversation, in OpenAI's layout or in ShareGPT's."""
+    first = listed[0] if isinstance(listed := parsed(value), list | tuple) and listed else None
+    return isinstance(first, Mapping) and ("role" in first or {"from", "value"} <= first.keys())
 
 
 def is_missing(value: Any) -> bool:

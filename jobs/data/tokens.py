@@ -12,10 +12,12 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.prompts import BATCH_CHARACTERS, Encoded, Prompt, PromptEncoder, PromptError
 from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.core.progress import progress_bar
+from tailrace.jobs.data.columns import MASK_NAMES
 from tailrace.jobs.data.items import Items
 from tailrace.jobs.data.prompts import answer_texts
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.store.names import column_key, find_column
+from tailrace.jobs.data.sheet import parsed
+from tailrace.store.names import column_key
 
 _TYPES = {
     "prompt": pa.list_(pa.int32()),
@@ -38,14 +40,20 @@ def encoder_of(options: Mapping[str, Any], checkpoint: Checkpoint) -> PromptEnco
 
 
 def tokenize_items(
-    items: Items, checkpoint: Checkpoint, settings: DataSettings, *, assistant: bool = False
+    items: Items,
+    checkpoint: Checkpoint,
+    settings: DataSettings,
+    *,
+    assistant: bool = False,
+    pooled: bool = False,
 ) -> pa.Table:
     """One row for each item: `prompt`, and in `answers` the tokens that each choice adds to it.
 
     Conversations also get a `role` and a `turn` for each token. With `assistant`, `mask` marks the
-    tokens to keep: the assistant's, or those that an item's own mask marks.
+    tokens to keep: the assistant's, or those that an item's own mask marks. `pooled` says that
+    their mean is to be kept.
     """
-    _refuse_ignored_masks(items, assistant)
+    _refuse_ignored_masks(items, assistant=assistant, pooled=pooled)
     encoder = encoder_of(vars(settings), checkpoint)
     has_turns = settings.chat or "messages" in items.table.column_names
     sources = items.table.select(_source_columns(items.table, settings, has_turns))
@@ -60,8 +68,9 @@ def tokenize_items(
                     "answers": [each.answers or None for each in encoded],
                 }
                 if has_turns:
-                    columns["role"] = [each.roles for each in encoded]
-                    columns["turn"] = [each.turns for each in encoded]
+                    # A plain text among conversations has nulls, so that all line up with the ids.
+                    columns["role"] = [x.roles or [None] * len(x.ids) for x in encoded]
+                    columns["turn"] = [x.turns or [None] * len(x.ids) for x in encoded]
                 if assistant:
                     columns["mask"] = list(map(_mask, range(len(rows)), rows, encoded))
             except PromptError as error:
@@ -121,21 +130,29 @@ def _mask(index: int, row: dict[str, Any], encoded: Encoded) -> list[bool]:
     return mask
 
 
-def _refuse_ignored_masks(items: Items, assistant: bool) -> None:
+def _refuse_ignored_masks(items: Items, *, assistant: bool, pooled: bool) -> None:
     """A list of 0s and 1s under a mask's name chooses tokens. Anything else is a label."""
     table = items.table
     for name in table.column_names:
-        if column_key(name) not in ("mask", "assistant_mask", "assistant_masks"):
+        marks = _marks(table[name]) if column_key(name) in MASK_NAMES else set()
+        if not marks or not marks <= {0, 1}:
             continue
-        if not (pa.types.is_list(kind := table[name].type) or pa.types.is_large_list(kind)):
-            continue
-        if set(pc.list_flatten(table[name]).unique().to_pylist()) not in ({0, 1}, {0}):
-            continue
-        first = pc.index(pc.is_valid(table[name]), True).as_py()
-        if not find_column(table.column_names, "input_ids"):
+        if "input_ids" not in table.column_names:
             cause = "it goes with input_ids. Give those, or rename the column."
-        elif not assistant:
+        elif name != "mask":
+            cause = "it has another mask too. Remove one."
+        elif not assistant and (pooled or 0 in marks):  # a mean would drop a marked first token
             cause = "only --tokens assistant reads it. Pass that, or remove the column."
         else:
             continue
+        first = pc.index(pc.is_valid(table[name]), True).as_py()
         raise item_error(items, first, f"its {name} would be ignored, since {cause}")
+
+
+def _marks(column: pa.ChunkedArray) -> set[Any]:
+    """The values in a column's lists, which a CSV file holds as text."""
+    if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        flat = pc.list_flatten(column)
+        return set() if pa.types.is_nested(flat.type) else set(flat.unique().to_pylist())
+    lists = (x for x in map(parsed, column.to_pylist()) if isinstance(x, list))
+    return {x if isinstance(x, int | float) else None for marks in lists for x in marks}

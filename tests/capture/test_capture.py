@@ -239,3 +239,18 @@ def test_mistakes_are_reported_before_anything_is_written(checkpoint, tmp_path):
         with pytest.raises(InputError, match="chat"):
             tailrace.capture(checkpoint(), ["text"], path, **ignored)
     assert not path.exists()
+
+
+def test_plain_texts_among_conversations_shift_no_role(checkpoint, tmp_path):
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    data = [{"text": "What is"}, {"messages": talk}]
+    rows = tailrace.capture(checkpoint(), data, tmp_path / "store", tokens="all").rows.to_pylist()
+    assert {row["role"] for row in rows if row["item"] == 0} == {None}
+    assert TOKENIZER.decode([row["token"] for row in rows if row["role"] == "assistant"]) == "Yes"
+
+
+def test_labels_may_be_tensors(checkpoint, tmp_path):
+    store = tailrace.capture(checkpoint(), ["a", "b"], tmp_path / "store", layers=[1])
+    store.add_labels({"item": torch.arange(2), "x": torch.tensor([1, 0])})
+    store.add_labels([{"item": 1, "y": torch.tensor(0.5)}])
+    assert store.items.select(["x", "y"]).to_pydict() == {"x": [1, 0], "y": [None, 0.5]}

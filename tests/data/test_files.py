@@ -587,3 +587,69 @@ def test_columns_can_be_named_and_none_is_lost(load):
 def test_an_answer_with_no_choices_is_kept(load):
     [row] = load("question,answer\nWhy?,Because\n").to_pylist()
     assert (row["prompt"], row["answer"], row["input_answer"]) == ("Why?", None, "Because")
+
+
+def test_gap_marks_are_counted_over_a_folder_and_in_any_kind_of_file(load, tmp_path):
+    load("question,A,B,C,answer\nP,x,y,NA ,A\n")
+    load('{"question": "Q", "A": "x", "B": "y", "C": "NA", "answer": "A"}', "more.jsonl")
+    with pytest.raises(InputError, match="NA stands several times"):
+        load_items(tmp_path, DataSettings())
+    table, _ = load_items(tmp_path, DataSettings(na="missing"))
+    assert table["choices"].to_pylist() == [["x", "y"]] * 2
+
+
+def test_a_row_of_totals_is_not_an_item(load):
+    with pytest.raises(InputError, match="line 5: this row sums the others"):
+        load("text,label\nGood,1\nBad,0\nFine,1\nTotal,2\n")
+    assert len(load("text,label\nGood,1\nBad,0\nFine,1\nTotal,1\n")) == 4
+
+
+@pytest.mark.parametrize("table", ["text\nGood\nBad\n", "text,label\nGood,1\nBad,0\n"])
+def test_a_code_fence_round_a_table_is_not_an_item(load, table):
+    assert load(f"```csv\n{table}```\n").equals(load(table))
+
+
+def test_a_title_in_a_text_file_does_not_hide_its_table(load):
+    table = load("Quiz\n\nquestion\tA\tB\tanswer\nQ\tx\ty\tB\n", "quiz.txt")
+    assert triples(table) == [("Q", ["x", "y"], 1)]
+    assert len(load("Two words:\nquestion, answer\n", "prose.txt")) == 2
+
+
+def test_stray_quotes_do_not_swallow_a_short_row(load):
+    with pytest.raises(InputError, match="line 2: a quote joins"):
+        load('text\tlabel\tnote\n"Hi\t1\t\nFine\t0\nIt is 5"\t1\t\n', "quiz.tsv")
+
+
+@pytest.mark.parametrize("mark", [-1, "?"])
+def test_answers_that_are_all_withheld_are_no_answers(mark):
+    rows = [{"question": text, "choices": ["x", "y"], "answer": mark} for text in "PQ"]
+    assert load_items(rows, DataSettings())[0]["answer"].to_pylist() == [None, None]
+    with pytest.raises(InputError, match="does not pick one"):
+        load_items([*rows, rows[0] | {"answer": 1}], DataSettings())
+
+
+def test_minus_one_may_be_the_right_choice(load):
+    assert triples(load("question,A,B,answer\n1 - 2,1,-1,-1\n")) == [("1 - 2", ["1", "-1"], 1)]
+
+
+def test_choices_may_be_records_of_a_label_and_a_text():
+    choices = [{"label": "A", "text": "x"}, {"label": "B", "text": "y"}]
+    rows = [{"question": "Q", "choices": choices, "answerKey": "B"}]
+    assert triples(load_items(rows, DataSettings())[0]) == [("Q", ["x", "y"], 1)]
+
+
+def test_a_list_of_paths_is_refused_though_one_is_mistyped(tmp_path):
+    (path := tmp_path / "train.csv").write_text("text\nHi\n")
+    with pytest.raises(InputError, match="list of paths"):
+        load_items([str(path), "my tset"], DataSettings())
+
+
+def test_a_donor_column_stays_as_typed(load):
+    assert load("text,donor\n1.25,1.50\n")["donor"].to_pylist() == ["1.50"]
+
+
+@pytest.mark.parametrize("kind", ["torch", "pandas", "arrow"])
+def test_a_data_sets_format_changes_no_value(kind):
+    datasets = pytest.importorskip("datasets")
+    data = datasets.Dataset.from_list([{"text": "Hi", "score": 0.1}]).with_format(kind)
+    assert load_items(data, DataSettings())[0]["score"].to_pylist() == [0.1]

@@ -393,3 +393,43 @@ CALLING = [user("Tea?"), assistant("So.", tool_calls=[call("kettle", {}), call("
 def test_what_would_not_arrive_whole_is_refused(item, template, message):
     with pytest.raises(InputError, match=message):
         run([item], chatting(template), assistant=True)
+
+
+def test_a_conversation_is_known_wherever_it_stands():
+    sharegpt = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}]
+    messages = [user("Hi"), assistant("Yes")]
+    expected = [stock(CHATML, messages)]
+    assert texts([messages], CHATML) == expected
+    assert texts([{"prompt": "Hi", "conversations": sharegpt}], CHATML) == expected
+    assert texts([{"chosen": messages}], CHATML, prompt_column="chosen") == expected
+
+
+@pytest.mark.parametrize(
+    ("item", "options", "message"),
+    [
+        ({"input_ids": [5, 6], "mask": [1, 1]}, {"pooled": True}, "only --tokens assistant"),
+        ({"input_ids": [5], "mask": [1], "assistant_mask": [1]}, {"assistant": True}, "another"),
+        ({"messages": TALK, "mask": [1, 1]}, {"assistant": True}, "goes with input_ids"),
+        ({"text": "Hi", "mask": "[0, 1]"}, {}, "goes with input_ids"),
+    ],
+)
+def test_masks_of_other_shapes_are_not_ignored_either(item, options, message):
+    items = read_items([item], settings := DataSettings())
+    with pytest.raises(InputError, match=message):
+        tokenize_items(items, None, settings, **options)
+
+
+def test_a_template_may_cut_a_switch_for_thinking_out_of_a_message():
+    source = CHATML.replace("m.content", "m.content.replace('/no_think', '').rstrip()")
+    messages = [user("Be brief. /no_think"), assistant("Yes")]
+    assert texts([messages], source) == [stock(source, messages)]
+
+
+def test_an_answer_goes_on_from_thinking_that_the_template_rewrites():
+    thought = "m.content.split('</think>')[0].split('<think>')[-1].strip()"
+    parts = f"'<think>' + {thought} + '</think>' + m.content.split('</think>')[-1]"
+    source = CHATML.replace("m.content", f"{parts} if m.role == 'assistant' else m.content")
+    messages = [user("Hi"), assistant("<think>Hm</think>It is")]
+    item = {"messages": messages, "choices": ["A", "B"]}
+    expected = stock(source, messages, continue_final_message=True)
+    assert texts([item], source, format="cloze") == [expected]

@@ -247,3 +247,10 @@ def test_arguments_that_would_be_misread_are_refused(checkpoint):
     for layers in (1.5, "all", []):
         with pytest.raises(ModelError, match="layer"):
             model.residuals(["What is"], layers)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+def test_a_count_of_key_heads_that_transformers_ignores_is_ignored(tmp_path, family):
+    folder = save_model(tmp_path, family, num_key_value_heads=2)
+    expected = eager_pass(load_eager(folder), [0, 5, 6, 7])[1][-1].log_softmax(-1)[8]
+    assert torch.allclose(tailrace.load(folder).score([0, 5, 6, 7], [[8]]), expected, atol=1e-4)
