@@ -144,7 +144,12 @@ def answer_lead(template: BoundTemplate, messages: list[Message], opened: str) -
         return AnswerLead(f"{lead}\n{tag[0]}/{tag[1:]}\n\n", is_exact=True)
     # DeepSeek-R1 opens its thinking itself. Its template shows that only by cutting thinking from
     # earlier turns, where a template for a model that may also answer at once has a switch.
-    always_thinks = "</think>" in template.source and "thinking" not in template.source
+    always_thinks = "thinking" not in template.source and _cuts_thinking(template)
     if always_thinks and "</think>" not in ending:
         return AnswerLead(f"{lead}<think>\n\n</think>\n\n", is_exact=True)
     return AnswerLead(lead, is_exact=extends or ending.endswith(">") or ending[-1:].isspace())
+
+
+def _cuts_thinking(template: BoundTemplate) -> bool:
+    text = template.attempt([QUESTION, reply(f"<think>{PLACEHOLDER}</think>Yes"), QUESTION])
+    return "Yes" in text and PLACEHOLDER not in text

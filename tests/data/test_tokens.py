@@ -433,3 +433,8 @@ def test_an_answer_goes_on_from_thinking_that_the_template_rewrites():
     item = {"messages": messages, "choices": ["A", "B"]}
     expected = stock(source, messages, continue_final_message=True)
     assert texts([item], source, format="cloze") == [expected]
+
+
+def test_a_template_that_only_has_a_place_for_reasoning_gets_no_empty_thinking():
+    expected = stock(CALLS, [user("Hi")], add_generation_prompt=True)
+    assert texts([{"messages": [user("Hi")], "choices": ["A", "B"]}], CALLS) == [expected]
