@@ -10,7 +10,6 @@ import huggingface_hub
 import pytest
 
 import tailrace
-from tailrace.cli import reference
 from tailrace.cli.main import main
 from tailrace.cli.parser import parse
 from tailrace.jobs.core import figures
@@ -117,11 +116,6 @@ def test_links_resolve(page):
             target = page.parent / name if name else page
             assert target.exists(), link
             assert not anchor or anchor in pages.anchors(target), link
-
-
-def test_the_reference_is_up_to_date():
-    written = (ROOT / "docs/reference.md").read_text("utf-8")
-    assert written == reference.page() + "\n", "run `make reference`"
 
 
 def test_the_readme_lists_every_page():

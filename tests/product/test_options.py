@@ -11,7 +11,9 @@ import torch
 
 import tailrace
 from tailrace import InputError, ModelError
+from tailrace.cli import reference
 from tailrace.jobs.capture.settings import CaptureSettings
+from tests.product.pages import ROOT
 
 
 @pytest.mark.parametrize(
@@ -58,3 +60,8 @@ def test_help_shows_each_keyword_with_its_default_and_meaning():
 
 def test_a_public_function_can_be_sent_to_a_worker():
     assert pickle.loads(pickle.dumps(tailrace.capture)) is tailrace.capture
+
+
+def test_the_reference_is_up_to_date():
+    written = (ROOT / "docs/reference.md").read_text("utf-8")
+    assert written == reference.page() + "\n", "run `make reference`"
