@@ -117,9 +117,11 @@ class _Trial:
     def fvu(self, *, scale: float = 1.0, center: bool = False) -> float:
         """Of the sample that fits best: one trained on last tokens alone need only fit those."""
         x = self.rows - self.rows.mean(1, keepdim=True) if center else self.rows
-        errors = (self.sae.reconstruct(x * scale) / scale - x).square().sum(1)
-        least = torch.stack([part.mean() for part in errors.split(self.sizes)]).min()
-        return float((least / self.rows.var(0).sum()).nan_to_num(torch.inf))
+        errors = (self.sae.reconstruct(x * scale) / scale - x).square().sum(1).split(self.sizes)
+        squares, variance = x.square().sum(1).split(self.sizes), self.rows.var(0).sum()
+        # A sample of small norms must not pass on the variance of the others.
+        fvus = [e.mean() / variance.minimum(s.mean()) for e, s in zip(errors, squares, strict=True)]
+        return float(torch.stack(fvus).min().nan_to_num(torch.inf))
 
     def require_fit(self) -> None:
         if (as_loaded := self.fvu()) <= _TOLERABLE_FVU:

@@ -77,6 +77,15 @@ def test_one_of_another_model_is_refused(model, rows, documents, tmp_path):
         try_on(model, tmp_path, documents)
 
 
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_one_that_gives_back_next_to_nothing_is_refused(checkpoint, share):
+    both_signs = torch.cat([torch.eye(models.D_MODEL), -torch.eye(models.D_MODEL)])
+    biases = {"b_enc": torch.zeros(len(both_signs)), "b_dec": torch.zeros(models.D_MODEL)}
+    sae = tailrace.SAE(W_enc=both_signs.T, W_dec=share * both_signs, layer=LAYER, **biases)
+    with pytest.raises(InputError, match="cannot reconstruct"):
+        try_on(tailrace.load(checkpoint(), device="cpu"), sae, [f"tea {i}" for i in range(40)])
+
+
 def test_a_path_is_loaded_once_until_its_files_change(model, rows, documents, tmp_path):
     folder = trained_on(rows, tmp_path / "one", k=8)
     try_on(model, folder, documents)

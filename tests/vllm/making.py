@@ -40,7 +40,9 @@ def save_small(folder, family):
     sizes = {**_WIDE, "head_dim": 32}
     if family == "gpt2":
         sizes = {"n_embd": 128, "scale_attn_by_inverse_layer_idx": False}  # vLLM refuses that
-    with mock.patch.dict(models.FAMILIES, MIXTURES):
+    kinds = [("full_attention", "sliding_attention")[block % 2] for block in range(DEPTH)]
+    ministral = {**models.FAMILIES["mistral"], "layer_types": kinds}
+    with mock.patch.dict(models.FAMILIES, MIXTURES, ministral=ministral):
         return models.save_model(folder, family, **sizes)
 
 
