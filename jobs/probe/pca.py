@@ -13,7 +13,7 @@ from tailrace.jobs.core.stats import Array
 
 _NEAR = 24  # this many eigenvectors on each side of the cut are told apart again in float64
 # Of the kept subspace, in radians. It moves a probability by about a tenth as much.
-_MOST_ROTATION = 1e-3
+_MOST_ROTATION = 2e-3
 
 
 class Eigenpairs(NamedTuple):
