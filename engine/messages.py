@@ -20,6 +20,8 @@ _ROLES = {
     **dict.fromkeys(("function", "function_response", "observation"), "tool"),
 }
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT gives a call a message of its own
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")  # as clients name them
+_THOUGHT_PARTS = ("thinking", "reasoning")  # types of a content's parts
 _MESSAGES_KEYS = ("messages", "conversations", "conversation")
 
 
@@ -36,6 +38,7 @@ class Conversation:
         """From a list of messages, or a dict that has them beside `tools` and `system`."""
         if not isinstance(value, Mapping):
             return cls(read_messages(value))
+        value = {str(key).lower(): item for key, item in value.items()}
         name = next((name for name in _MESSAGES_KEYS if name in value), None)
         if name is None:
             raise ModelError(f"a dict needs the key 'messages', but this is {_brief(value)}.")
@@ -51,7 +54,7 @@ class Conversation:
 def is_message(value: Any) -> bool:
     """Whether this is one message, as against a conversation or any other kind of prompt."""
     if isinstance(value, Mapping):
-        return not any(name in value for name in _MESSAGES_KEYS)
+        return not any(str(key).lower() in _MESSAGES_KEYS for key in value)
     return hasattr(value, "model_dump")
 
 
@@ -100,9 +103,13 @@ def _message(given: Any, what: str) -> Message:
         fields |= _parsed(fields.pop("extra"), f"the extra fields of {what}")
     fields = {key: value for key, value in fields.items() if value is not None}
     role = fields.pop("role" if "role" in fields else "from", None)
-    content = fields.pop(
-        next((k for k in ("content", "value", "refusal") if k in fields), ""), None
-    )
+    content = fields.pop("content" if "content" in fields else "value", None)
+    if not content and "refusal" in fields:
+        content = fields.pop("refusal")
+    content, thoughts = _without_thoughts(content)
+    _, details = _without_thoughts(fields.get("reasoning_details"))
+    if (thoughts or details) and not any(map(fields.get, REASONING_FIELDS)):
+        fields["reasoning_content"] = thoughts or details
     if not isinstance(role, str):
         raise ModelError(f"{what} needs a role and a content, but is {_brief(given)}.")
     role = role.strip().lower()
@@ -117,6 +124,21 @@ def _message(given: Any, what: str) -> Message:
         raise ModelError(f"{what} needs a role and a content, but is {_brief(given)}.")
     role = _ROLES.get(role, role)
     return {"role": role, "content": _content(content, role, what), **fields}
+
+
+def _without_thoughts(content: Any) -> tuple[Any, str]:
+    """A content less its parts of reasoning, and the text of those."""
+    if not isinstance(content, list):
+        return content, ""
+    rest, thoughts = [], []
+    for part in content:
+        is_thought = isinstance(part, dict) and str(part.get("type")).startswith(_THOUGHT_PARTS)
+        text = is_thought and (part.get("thinking") or part.get("text"))
+        if isinstance(text, str):
+            thoughts.append(text)
+        else:
+            rest.append(part)
+    return rest, "".join(thoughts)
 
 
 def _content(content: Any, role: str, what: str) -> str:
@@ -137,10 +159,13 @@ def _call(call: Any) -> Any:
     if not isinstance(call, dict):
         raise ModelError(f"a tool call needs a name and arguments, but is {_brief(call)}.")
     if "name" in call and "function" not in call:
-        function = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+        function = {key: call.pop(key) for key in ("name", *_ARGUMENTS_KEYS) if key in call}
         call = {**call, "type": "function", "function": function}
     if isinstance(function := call.get("function", {}), dict) and "name" in function:
-        function["arguments"] = function.get("arguments") or {}
+        key = next(filter(function.get, _ARGUMENTS_KEYS), "arguments")
+        function["arguments"] = function.get(key) or {}
+        if key != "arguments":
+            del function[key]
     return call
 
 

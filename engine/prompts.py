@@ -314,7 +314,9 @@ def is_one_prompt(value: Any) -> bool:
 
 
 def _is_message_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 0 and is_message(value[0])
+    # pandas holds the lists of a Parquet file as arrays.
+    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return is_list and len(value) > 0 and is_message(value[0])
 
 
 def _token_ids(value: Any) -> Ids:

@@ -75,6 +75,7 @@ def _choose_key(items: pa.Table, table: pa.Table) -> tuple[pa.Table, str]:
     """
     names = table.column_names
     if find_column(items.column_names, "id") and find_column(names, "id"):
+        _refuse_ids_by_subject(items)
         return table, "id"
     if numbers := find_column(names, NUMBER):
         _refuse_two_meanings(items, table[numbers])
@@ -98,6 +99,19 @@ def _choose_key(items: pa.Table, table: pa.Table) -> tuple[pa.Table, str]:
 
 def _tells_apart(column: pa.ChunkedArray) -> bool:
     return not pa.types.is_nested(column.type) and len(column.unique()) == len(column)
+
+
+def _refuse_ids_by_subject(items: pa.Table) -> None:
+    """Paraphrases may share an id. But files that each count from 0 give one to unrelated items."""
+    key, subject = (find_column(items.column_names, name) for name in ("id", "subject"))
+    if key and subject and not pa.types.is_nested(items[subject].type):
+        pairs = zip(_texts(items[key], key), items[subject].to_pylist(), strict=True)
+        counts = Counter(each for each, _ in set(pairs) if each is not None)
+        if shared := sorted(each for each, count in counts.items() if count > 1):
+            raise StoreError(
+                f"items of several subjects have the id {shared[0]!r}.\nJoin on {NUMBER!r} or "
+                "'prompt' with on= (--on), or pass on='id' to give them all its label."
+            )
 
 
 def _refuse_two_meanings(items: pa.Table, keys: pa.ChunkedArray) -> None:

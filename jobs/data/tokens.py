@@ -100,7 +100,7 @@ def _source_columns(table: pa.Table, settings: DataSettings, has_turns: bool) ->
         names += ["input_ids", "mask"]
     if has_turns:  # but a column that the prompt's pattern names is in the prompt already
         pattern = (settings.template or "").lower()
-        names += [name for name in _BESIDE_MESSAGES if f"{{{name}" not in pattern]
+        names += [name for name in _BESIDE_MESSAGES if f"{{{name}}}" not in pattern]
     return [name for name in names if name in table.column_names]
 
 

@@ -254,3 +254,19 @@ def test_labels_may_be_tensors(checkpoint, tmp_path):
     store.add_labels({"item": torch.arange(2), "x": torch.tensor([1, 0])})
     store.add_labels([{"item": 1, "y": torch.tensor(0.5)}])
     assert store.items.select(["x", "y"]).to_pydict() == {"x": [1, 0], "y": [None, 0.5]}
+
+
+def test_an_id_that_several_subjects_have_is_not_joined_on_unasked(checkpoint, tmp_path):
+    data = [{"text": name, "subject": name, "id": 0} for name in ("art", "law")]
+    store = tailrace.capture(checkpoint(), data, tmp_path / "store", layers=[1])
+    with pytest.raises(StoreError, match="several subjects"):
+        store.add_labels({"id": [0], "x": [1]})
+    store.add_labels({"id": [0], "x": [1]}, on="id")
+    assert store.items["x"].to_pylist() == [1, 1]
+
+
+def test_the_model_reads_a_conversation_in_the_forms_that_capture_does(checkpoint):
+    model, talk = tailrace.load(checkpoint()), [{"role": "user", "content": "Hi"}]
+    [expected] = model.encode([{"role": "system", "content": "Be"}, *talk])
+    assert model.encode({"System": "Be", "Messages": talk})[0].tolist() == expected.tolist()
+    assert model.encode(np.array(talk))[0].tolist() == model.encode(talk)[0].tolist()

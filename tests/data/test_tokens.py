@@ -438,3 +438,31 @@ def test_an_answer_goes_on_from_thinking_that_the_template_rewrites():
 def test_a_template_that_only_has_a_place_for_reasoning_gets_no_empty_thinking():
     expected = stock(CALLS, [user("Hi")], add_generation_prompt=True)
     assert texts([{"messages": [user("Hi")], "choices": ["A", "B"]}], CALLS) == [expected]
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [
+        assistant("So.", tool_calls=[{"name": "cup", "parameters": {"n": 1}}], reasoning="Hm"),
+        assistant("So.", tool_calls=[{"name": "cup", "args": {"n": 1}}], thinking="Hm"),
+        assistant(
+            [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "So."}],
+            tool_calls=[call("cup", {"n": 1})],
+        ),
+        assistant(
+            "",
+            refusal="So.",
+            reasoning_details=[{"type": "reasoning.text", "text": "Hm"}],
+            tool_calls=[call("cup", {"n": 1})],
+        ),
+    ],
+)
+def test_other_clients_logs_lose_no_part_of_a_message(logged):
+    usual = assistant("So.", tool_calls=[call("cup", {"n": 1})], reasoning_content="Hm")
+    assert texts([[user("Hi"), logged]], CALLS) == [stock(CALLS, [user("Hi"), usual])]
+
+
+def test_a_pattern_that_names_a_longer_column_leaves_the_system_prompt():
+    item = {"text": "Hi", "system": "Be brief.", "system_note": "Note"}
+    [text] = texts([item], CHATML, chat=True, template="{system_note}: {text}")
+    assert "Be brief." in text and "Note: Hi" in text
