@@ -48,6 +48,11 @@ _OTHER_NAMES = (
     _NamedColumns("goal", ("sol1", "sol2"), "label", "index0"),  # PIQA
     _NamedColumns("sentence", ("option1", "option2"), "answer", "index1"),  # WinoGrande
 )
+# A passage without which the question cannot be answered, and columns that mark the layout.
+_WITH_PASSAGES = (
+    ("article", "options"),  # RACE
+    ("context", "answerA", "answerB", "answerC"),  # Social IQa
+)
 
 
 def adapt_published(sheet: Sheet, settings: DataSettings) -> DataSettings:
@@ -68,6 +73,9 @@ def adapt_published(sheet: Sheet, settings: DataSettings) -> DataSettings:
         return settings
     if sheet.has("question", "passage") and settings.format and not choice_columns(sheet):
         return _boolq(sheet, settings, PATTERNS[settings.format])
+    for passage, *others in _WITH_PASSAGES:
+        if sheet.has("question", passage, *others) and not sheet.has("prompt"):
+            return _with_passage(sheet, passage, settings)
     for names in () if sheet.find("question", "prompt", "text", "statement") else _OTHER_NAMES:
         if sheet.has(names.question, *names.choices):
             return _name_columns(sheet, names, settings)
@@ -120,6 +128,17 @@ def _name_columns(sheet: Sheet, names: _NamedColumns, settings: DataSettings) ->
         kind = settings.answer_kind or names.answer_kind
         settings = replace(settings, answer_column=names.answer, answer_kind=kind)
     return replace(settings, choices_columns=names.choices)
+
+
+def _with_passage(sheet: Sheet, passage: str, settings: DataSettings) -> DataSettings:
+    if not (settings.template or settings.prompt_column):
+        pattern = PATTERNS[settings.format or "letters"]
+        settings = replace(settings, template=f"{{{passage}}}\n{pattern}")
+    labelled = sheet.has("answerA") and not all(map(is_missing, _labels(sheet)))
+    if labelled and not (settings.answer_column or sheet.has("answer")):
+        kind = settings.answer_kind or "index1"
+        settings = replace(settings, answer_column="label", answer_kind=kind)
+    return settings
 
 
 def _boolq(sheet: Sheet, settings: DataSettings, pattern: str) -> DataSettings:

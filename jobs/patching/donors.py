@@ -99,12 +99,13 @@ def _as_donor(row: dict[str, Any], donor: Any, frame: str, shots: int) -> dict[s
 
 
 def _examples(row: dict[str, Any], frame: str, shots: int) -> str:
-    """Return the few-shot examples that stand before the item's own prompt."""
+    """Return what stands before the item's own prompt: few-shot examples, and a set's passage."""
     prompt: str = row["prompt"]
+    own = row.get("question") and frame.replace(_SLOT, row["question"])
+    if own and (shots or frame != _SLOT) and prompt.endswith(own):
+        return prompt.removesuffix(own)
     if not shots:
         return ""
-    if row.get("question") and prompt.endswith(own := frame.replace(_SLOT, row["question"])):
-        return prompt.removesuffix(own)
     paragraphs = prompt.split(_EXAMPLE_END)
     per_prompt = frame.count(_EXAMPLE_END) + 1
     if len(paragraphs) != (shots + 1) * per_prompt:

@@ -278,3 +278,12 @@ def test_the_indirect_object_sweep_equals_transformer_lens():
     result = tailrace.patch(model, pairs=[row], layers=layers, positions=[4, 10, 11, 14])
     torch.testing.assert_close(grid(result, 0), expected, atol=1e-3, rtol=1e-4)
     assert expected[0, 1] > 3 and expected[2, 3] > 3  # the repeated name early, the end late
+
+
+def test_a_donor_keeps_its_items_passage(checkpoint, tmp_path):
+    model = tailrace.load(checkpoint())
+    row = {"article": "Text.", "question": "A", "options": ["x", "y"], "answer": 0, "donor": "B"}
+    store = tailrace.capture(model, [row], tmp_path / "store", format="cloze")
+    result = tailrace.patch(store, model=model, donor="donor", layers=[1])
+    own, donor = (model.score(f"Text.\nQ: {text}\nA:", [" x"]).item() for text in "AB")
+    assert result.details["gap"][0].as_py() == pytest.approx(donor - own, abs=1e-4)

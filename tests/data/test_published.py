@@ -283,3 +283,16 @@ def test_real_truthfulqa_arc_pararel_and_behaviour_files(shared_data):
     pararel = rows(shared_data / "pararel")
     assert all(row["fact"].endswith(":" + right(row)) for row in pararel)
     assert len({row["uuid"] for row in pararel}) == 7_002
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"article": "Text.", "options": ["x", "y", "z"], "answer": "B"},
+        {"context": "Text.", "answerA": "x", "answerB": "y", "answerC": "z", "label": "2"},
+    ],
+)
+def test_a_question_is_not_asked_without_its_passage(row):
+    [item] = load_items([row | {"question": "Why?"}], DataSettings())[0].to_pylist()
+    assert item["prompt"] == "Text.\nQuestion: Why?\nA. x\nB. y\nC. z\nAnswer:"
+    assert item["answer"] == 1
