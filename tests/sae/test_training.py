@@ -249,7 +249,7 @@ def test_every_file_of_a_corpus_is_read_whatever_it_calls_its_text(tmp_path):
         "four",
     ]
     (tmp_path / "d.csv").write_text("body\nfive\n")
-    with pytest.raises(tailrace.InputError, match=r"d.csv has no column of text.*--text-column"):
+    with pytest.raises(tailrace.InputError, match=r"d.csv has no column .*--text-column"):
         sources.read_corpus(CorpusSettings(corpus=tmp_path))
 
 
