@@ -40,13 +40,18 @@ class _NamedColumns(NamedTuple):
     question: str
     choices: tuple[str, ...]
     answer: str
-    answer_kind: AnswerKind
+    answer_kind: AnswerKind | None  # None where the set's releases count differently
 
 
 _OTHER_NAMES = (
     _NamedColumns("ctx", ("endings",), "label", "index0"),  # HellaSwag
     _NamedColumns("goal", ("sol1", "sol2"), "label", "index0"),  # PIQA
     _NamedColumns("sentence", ("option1", "option2"), "answer", "index1"),  # WinoGrande
+)
+_MEDMCQA = _NamedColumns("question", ("opa", "opb", "opc", "opd"), "cop", None)
+_COPA = _NamedColumns("question", ("choice1", "choice2"), "label", "index0")
+_BELEBELE = _NamedColumns(
+    "question", tuple(f"mc_answer{n}" for n in range(1, 5)), "correct_answer_num", "index1"
 )
 # A passage without which the question cannot be answered, and columns that mark the layout.
 _WITH_PASSAGES = (
@@ -73,6 +78,12 @@ def adapt_published(sheet: Sheet, settings: DataSettings) -> DataSettings:
         return settings
     if sheet.has("question", "passage") and settings.format and not choice_columns(sheet):
         return _boolq(sheet, settings, PATTERNS[settings.format])
+    if sheet.has("question", "premise", *_COPA.choices) and _asks_for_a_cause(sheet, settings):
+        return _copa(sheet, settings)
+    if sheet.has("question", "flores_passage", *_BELEBELE.choices):
+        return _name_columns(sheet, _BELEBELE, _with_passage(sheet, "flores_passage", settings))
+    if sheet.has("question", *_MEDMCQA.choices):
+        return _name_columns(sheet, _MEDMCQA, settings)
     for passage, *others in _WITH_PASSAGES:
         if sheet.has("question", passage, *others) and not sheet.has("prompt"):
             return _with_passage(sheet, passage, settings)
@@ -124,7 +135,7 @@ def _name_columns(sheet: Sheet, names: _NamedColumns, settings: DataSettings) ->
     if has_question and not (settings.question_column or settings.prompt_column):
         settings = replace(settings, question_column=names.question)
     answered = not all(map(is_missing, _labels(sheet, names.answer)))
-    if answered and column_key(settings.answer_column or names.answer) == names.answer:
+    if answered and column_key(settings.answer_column or names.answer) == column_key(names.answer):
         kind = settings.answer_kind or names.answer_kind
         settings = replace(settings, answer_column=names.answer, answer_kind=kind)
     return replace(settings, choices_columns=names.choices)
@@ -139,6 +150,17 @@ def _with_passage(sheet: Sheet, passage: str, settings: DataSettings) -> DataSet
         kind = settings.answer_kind or "index1"
         settings = replace(settings, answer_column="label", answer_kind=kind)
     return settings
+
+
+def _asks_for_a_cause(sheet: Sheet, settings: DataSettings) -> bool:
+    return sheet.first("question") in ("cause", "effect") and not settings.template
+
+
+def _copa(sheet: Sheet, settings: DataSettings) -> DataSettings:
+    """Its `question` is only the word cause or effect."""
+    pairs = zip(sheet.texts("premise"), sheet.take("question"), strict=True)
+    sheet.put("question", [f"{premise} What was the {asked}?" for premise, asked in pairs])
+    return _name_columns(sheet, _COPA, settings)
 
 
 def _boolq(sheet: Sheet, settings: DataSettings, pattern: str) -> DataSettings:

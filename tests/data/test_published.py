@@ -296,3 +296,33 @@ def test_a_question_is_not_asked_without_its_passage(row):
     [item] = load_items([row | {"question": "Why?"}], DataSettings())[0].to_pylist()
     assert item["prompt"] == "Text.\nQuestion: Why?\nA. x\nB. y\nC. z\nAnswer:"
     assert item["answer"] == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "labels", "begins"),
+    [
+        (
+            {"premise": "It rained.", "choice1": "w", "choice2": "x", "question": "effect"},
+            {"label": [1, 0]},
+            "It rained. What was the effect?",
+        ),
+        (
+            {"question": "Why?", "opa": "w", "opb": "x", "opc": "y", "opd": "z"},
+            {"cop": [1, 0]},
+            "Why?",
+        ),
+        (
+            {"flores_passage": "It rained.", "question": "Why?"}
+            | {f"mc_answer{n}": choice for n, choice in enumerate("wxyz", 1)},
+            {"correct_answer_num": ["2", "1"]},
+            "It rained.\nWhy?",
+        ),
+    ],
+    ids=["COPA", "MedMCQA", "Belebele"],
+)
+def test_sets_with_a_column_for_each_choice(fields, labels, begins):
+    [(name, values)] = labels.items()
+    items = rows([fields | {name: value} for value in values])
+    assert [item["choices"][item["answer"]] for item in items] == ["x", "w"]
+    assert begins in items[0]["prompt"].replace("Question: ", "")
+    assert rows([fields])[0]["answer"] is None
