@@ -3,7 +3,7 @@
     python -m benchmarks.encode_host [--gb 6.5] [--k 64]
 
 All that a GPU would do is replaced by one result, made beforehand. What is left is what would keep
-a GPU waiting: reading, committing the codes, and summing them. Each pass starts with a cold cache.
+a GPU waiting: reading, committing the codes, and adding up. Each pass starts with a cold cache.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from scipy import sparse
 import tailrace
 from benchmarks.store_passes import build, drop_cache, raw_pass
 from benchmarks.timing import race
-from tailrace.jobs.sae.quality import Measured, Variance
+from tailrace.jobs.sae.quality import Firing, Measured, Variance
 from tailrace.store.zarr.batches import read_ahead
 
 D_MODEL, N_LATENTS, MOST_ROWS = 4096, 65_536, 1 << 14
@@ -32,11 +32,13 @@ def free_kernel(k):
     latents = (rng.integers(width, size=(MOST_ROWS, k)) + np.arange(k) * width).astype(np.int32)
     values, starts = rng.random(latents.size, np.float32), np.arange(MOST_ROWS + 1, dtype=np.int32)
     sums = Variance(1, 1.0, 9e9, rng.normal(size=D_MODEL))
+    firing = Firing.never(N_LATENTS)
+    firing.add(torch.tensor(latents.ravel()).long(), torch.tensor(values))
 
     def measure(sae, x, first):
         n = len(x)
         parts = values[: n * k], latents.ravel()[: n * k], starts[: n + 1] * k
-        return Measured(sparse.csr_array(parts, (n, N_LATENTS)), sums, sums)
+        return Measured(sparse.csr_array(parts, (n, N_LATENTS)), sums, sums, firing)
 
     return measure
 

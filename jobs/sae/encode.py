@@ -23,7 +23,14 @@ from tailrace.jobs.core.store import Store
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.features import EncodedUnit, Features
 from tailrace.jobs.sae.load import SAEs, open_saes
-from tailrace.jobs.sae.quality import OUTLIER_NORM_RATIO, POOR_FVU, Variance, measure
+from tailrace.jobs.sae.quality import (
+    OUTLIER_NORM_RATIO,
+    POOR_FVU,
+    Firing,
+    Measured,
+    Variance,
+    measure,
+)
 from tailrace.jobs.sae.settings import CheckpointSettings, EncodeSettings
 from tailrace.store.threads import prefetch
 from tailrace.store.zarr.batches import read_ahead
@@ -103,44 +110,42 @@ class _Totals:
     def __init__(self, stored: Features) -> None:
         self.stored, self.n_added = stored, 0
         self.variances = {"all": Variance(), "ordinary": Variance()}
-        self.counts = np.zeros(stored.n_latents, np.int64)
-        self.sums = np.zeros(stored.n_latents)
-        self.largest = np.zeros(stored.n_latents, np.float32)
+        self.firing = Firing.never(stored.n_latents)
 
-    def add(self, unit: EncodedUnit) -> None:
+    def add(self, sums: dict[str, Any], firing: Firing) -> None:
         for name, variance in self.variances.items():
-            variance.merge(Variance.from_json(unit.sums[name]))
-        latents, values = unit.code.indices.astype(np.intp), unit.code.data
-        self.counts += np.bincount(latents, minlength=len(self.counts))
-        self.sums += np.bincount(latents, values, minlength=len(self.sums))
-        np.maximum.at(self.largest, latents, values)
+            variance.merge(Variance.from_json(sums[name]))
+        self.firing.merge(firing)
         self.n_added += 1
 
     def add_saved(self, *, before: int) -> None:
         """Add the units that an earlier run or another process committed."""
         if saved := range(self.n_added, before):
-            for unit in prefetch(self.stored.part, saved, threads=2, depth=2):
-                self.add(unit)
+            for code, sums in prefetch(self.stored.part, saved, threads=2, depth=2):
+                firing = Firing.never(self.stored.n_latents)
+                firing.add(torch.tensor(code.indices, dtype=torch.int64), torch.tensor(code.data))
+                self.add(sums, firing)
 
     def summary(self) -> dict[str, Any]:
-        n_rows = self.stored.store.n_rows
+        n_rows, counts = self.stored.store.n_rows, self.firing.counts.numpy()
         return {
             "layer": self.stored.layer,
             "unexplained_variance": self.variances["ordinary"].fvu,
-            "active": float(self.counts.sum() / n_rows),
-            "unused": 1 - np.count_nonzero(self.counts) / len(self.counts),
+            "active": float(counts.sum() / n_rows),
+            "unused": 1 - np.count_nonzero(counts) / len(counts),
             "outsized": n_rows - self.variances["ordinary"].rows,
             "with_outsized": self.variances["all"].fvu,
         }
 
     def details(self) -> pa.Table:
-        fired = np.flatnonzero(self.counts)
+        counts, sums, largest = (each.numpy() for each in vars(self.firing).values())
+        fired = np.flatnonzero(counts)
         columns = {
             "layer": np.full(len(fired), self.stored.layer),
             "latent": fired,
-            "rows": self.counts[fired],
-            "mean": self.sums[fired] / self.counts[fired],
-            "largest": self.largest[fired],
+            "rows": counts[fired],
+            "mean": sums[fired] / counts[fired],
+            "largest": largest[fired],
         }
         return pa.table(columns)
 
@@ -151,18 +156,17 @@ def _encode_here(stored: Features, sae: SAE, totals: _Totals, todo: Iterator[int
     array, on_gpu = stored.store.array(stored.layer), sae.device.type == "cuda"
     vectors = read_ahead(array, map(stored.unit, units), pinned=on_gpu)
 
-    def encode(unit: tuple[int, Tensor]) -> EncodedUnit:
+    def encode(unit: tuple[int, Tensor]) -> tuple[dict[str, Any], Firing]:
         index, x = unit
         with take_turn():
-            encoded = _encode(stored, sae, index, x)
-        stored.commit(index, encoded)
-        return encoded
+            measured = _measure_unit(stored, sae, index, x)
+        return _commit(stored, index, measured), measured.firing
 
     pending = zip(units, vectors, strict=True)
     finished = prefetch(encode, pending, threads=_UNITS_IN_FLIGHT, depth=_UNITS_IN_FLIGHT)
-    for index, encoded in zip(units, finished, strict=True):
+    for index, (sums, firing) in zip(units, finished, strict=True):
         totals.add_saved(before=index)
-        totals.add(encoded)
+        totals.add(sums, firing)
         yield index
 
 
@@ -185,16 +189,21 @@ def _turns(sae: SAE) -> Callable[[], AbstractContextManager[Any]]:
 
 def _encode_on_worker(stored: Features, sae: SAE, index: int) -> int:
     x = stored.store.read(stored.layer, stored.unit(index))
-    stored.commit(index, _encode(stored, sae, index, x))
+    _commit(stored, index, _measure_unit(stored, sae, index, x))
     return index
 
 
-def _encode(stored: Features, sae: SAE, index: int, x: Tensor) -> EncodedUnit:
+def _measure_unit(stored: Features, sae: SAE, index: int, x: Tensor) -> Measured:
     positions = stored.store.read_rows(stored.unit(index), ["position"])["position"]
     first = torch.from_numpy(positions.fill_null(1).to_numpy() == 0)  # a mean has no position
-    measured = measure(sae, x, first)
+    return measure(sae, x, first)
+
+
+def _commit(stored: Features, index: int, measured: Measured) -> dict[str, Any]:
+    """Save a unit, and return the sums that were saved with it."""
     sums = {"all": measured.all.to_json(), "ordinary": measured.ordinary.to_json()}
-    return EncodedUnit(measured.code, sums)
+    stored.commit(index, EncodedUnit(measured.code, sums))
+    return sums
 
 
 def _notes(summary: list[dict[str, Any]], absent: list[int]) -> list[str]:

@@ -60,12 +60,41 @@ class Variance:
         return self.error / spread if spread > 1e-12 * self.squares else None
 
 
+@dataclass
+class Firing:
+    """For each latent, over some rows: on how many it is active, and its sum and largest value."""
+
+    counts: Tensor
+    sums: Tensor
+    largest: Tensor
+
+    @classmethod
+    def never(cls, n_latents: int, device: torch.device | None = None) -> Self:
+        dtypes = torch.int64, torch.float64, torch.float32
+        return cls(*(torch.zeros(n_latents, dtype=dtype, device=device) for dtype in dtypes))
+
+    def add(self, latents: Tensor, values: Tensor) -> None:
+        """Count a sparse code's active latents, with their values."""
+        self.counts.index_add_(0, latents, torch.ones_like(latents))
+        self.sums.index_add_(0, latents, values.double())
+        self.largest.scatter_reduce_(0, latents, values, "amax")
+
+    def merge(self, other: "Firing") -> None:
+        self.counts += other.counts
+        self.sums += other.sums
+        torch.maximum(self.largest, other.largest, out=self.largest)
+
+    def cpu(self) -> "Firing":
+        return Firing(self.counts.cpu(), self.sums.cpu(), self.largest.cpu())
+
+
 class Measured(NamedTuple):
-    """Some rows' code, and their sums for the FVU."""
+    """Some rows' code, and their sums. All are on the host."""
 
     code: Any  # a SciPy CSR array [rows, n_latents]
     all: Variance
     ordinary: Variance  # without first tokens and outliers
+    firing: Firing
 
 
 def measure(sae: SAE, x: Tensor, first: Tensor | None = None) -> Measured:
@@ -77,17 +106,20 @@ def measure(sae: SAE, x: Tensor, first: Tensor | None = None) -> Measured:
     masks = torch.stack([torch.ones_like(ordinary), ordinary]).double()
     size = max(512, _ELEMENTS_PER_BATCH[x.device.type] // sae.d_model)
     codes, scalars, totals = [], masks.new_zeros(2, 3), masks.new_zeros(2, sae.d_model)
+    firing = Firing.never(sae.n_latents, sae.device)
     for rows, mask in zip(x.split(size), masks.split(size, 1), strict=True):
-        codes.append(sae.encode(rows))
+        codes.append(code := sae.encode(rows))
+        firing.add(code.indices()[1], code.values())
         # On a GPU, widening the decoder would take as long as the encoder does.
-        errors = sae.decode(codes[-1], rows, widen=rows.is_cpu).sub_(rows).norm(dim=1).double()
+        errors = sae.decode(code, rows, widen=rows.is_cpu).sub_(rows).norm(dim=1).double()
         wide = rows.double()
         norms = torch.stack([torch.ones_like(errors), errors, wide.norm(dim=1)], 1)
         scalars += mask @ norms.square()
         totals += mask @ wide
     pairs = zip(scalars.tolist(), totals.cpu().numpy(), strict=True)
-    variances = [Variance(int(n), error, squares, total) for (n, error, squares), total in pairs]
-    return Measured(sparse.vstack(list(map(_to_csr, codes)), format="csr"), *variances)
+    everything, usual = (Variance(int(n), e, s, total) for (n, e, s), total in pairs)
+    matrix = sparse.vstack(list(map(_to_csr, codes)), format="csr")
+    return Measured(matrix, everything, usual, firing.cpu())
 
 
 def _to_csr(code: Tensor) -> Any:
@@ -103,7 +135,7 @@ def held_out_metrics(sae: SAE, x: Tensor) -> dict[str, Any]:
     return {
         "unexplained_variance": measured.ordinary.fvu,
         "active": measured.code.nnz / len(x),
-        "unused": 1 - len(np.unique(measured.code.indices)) / sae.n_latents,
+        "unused": 1 - int(measured.firing.counts.count_nonzero()) / sae.n_latents,
     }
 
 

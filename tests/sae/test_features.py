@@ -75,7 +75,7 @@ def test_outsized_rows_do_not_flatter_the_figure():
     sae = SAE(W_enc=eye[:, :1], W_dec=eye[:1], b_enc=torch.zeros(1), b_dec=torch.zeros(8))
     x = torch.randn(500, 8, generator=torch.manual_seed(0))
     x[7, 0] = 19_000
-    _, everything, ordinary = measure(sae, x)
+    _, everything, ordinary, _ = measure(sae, x)
     assert everything.fvu < 0.001 and ordinary.fvu > 0.9 and ordinary.rows == 499
 
 
