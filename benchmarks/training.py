@@ -56,7 +56,7 @@ def train_sparsify(model, ids, optimizer, lr):
             log_to_wandb=False,
             save_dir=folder,
         )
-        time = seconds(sparsify.SAETrainer(config, data, model).fit)
+        time = seconds(sparsify.Trainer(config, data, model).fit)
         return time, tailrace.load_sae(folder)
 
 
