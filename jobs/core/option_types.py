@@ -129,14 +129,14 @@ def _words(kind: Any) -> list[str]:
         return [", ".join([describe(arguments[0]), *bounds])]
     if origin is Literal:
         return list(map(str, arguments))
-    if origin is types.NoneType:
+    if origin in (types.NoneType, Any):
         return []
     if origin is Sequence and (name := _quoted_name(arguments[0])):
         return [f"a list of {name}s"]
     if origin in _WORDS:
         return [_WORDS[origin]]
     name = _quoted_name(kind) or origin.__name__
-    return [f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"]
+    return [f"{'an' if name.startswith(('A', 'E', 'I', 'O', 'U', 'SAE')) else 'a'} {name}"]
 
 
 def _quoted_name(kind: Any) -> str | None:
