@@ -110,7 +110,7 @@ def _row(option: Option, keyword: str | None, flag: str | None) -> list[str]:
     plain = isinstance(option.default, str | int | float) and option.default is not False
     default = f" Default: `{option.default!r}`." if plain else ""
     names = [f"`{name}`" if name else "" for name in (keyword, flag)]
-    return [*names, describe(option.type), option.meaning + default]
+    return [*names, describe(option.type) or "see the meaning", option.meaning + default]
 
 
 def _table(rows: list[list[str]]) -> str:
