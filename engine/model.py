@@ -24,11 +24,11 @@ from tailrace.engine.prompts import (
     MEAN_FROM,
     ONE_TOKEN_MEAN,
     Answer,
+    Prompt,
     PromptEncoder,
     PromptError,
     is_one_prompt,
 )
-from tailrace.engine.prompts import Prompt as Prompt
 from tailrace.engine.request import Edit, Ints, Output, Request
 from tailrace.engine.scoring import score_choices
 from tailrace.engine.settings import ModelSettings

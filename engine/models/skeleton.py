@@ -7,7 +7,6 @@ import copy
 from typing import Any
 
 import torch
-from torch import nn
 
 from tailrace.engine.errors import ModelError
 
@@ -29,10 +28,3 @@ def skeleton(config: Any, attention: str | None = None, *, causal_lm: bool = Fal
             f"transformers cannot build a {config.model_type} model from this config.json: "
             f"{error!r}"
         ) from error
-
-
-def linear_maps(model: nn.Module) -> dict[str, Any]:
-    """A model's linear modules by name, with those that GPT-2 keeps transposed."""
-    from transformers.pytorch_utils import Conv1D
-
-    return {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}

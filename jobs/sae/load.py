@@ -12,7 +12,6 @@ from tailrace.jobs.core.settings import public
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.find import StoredSAE, at_layer, find_saes, torch_dtype
 from tailrace.jobs.sae.settings import LoadSAESettings, OpeningSettings, OpenSAEsSettings
-from tailrace.jobs.sae.settings import SAESource as SAESource
 from tailrace.kernels.hashing import digest
 
 _KEPT_SHARE = 0.75  # of the memory that is free when the first one loads

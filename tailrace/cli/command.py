@@ -47,7 +47,6 @@ class Command:
     omit: Sequence[str] = ()
     """Options that are for Python alone. Those whose type cannot be typed need no mention."""
     flags: Mapping[str, Flag] = field(default_factory=dict)
-    epilog: str | None = None
 
     @property
     def options(self) -> dict[str, Option]:

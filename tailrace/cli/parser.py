@@ -115,7 +115,7 @@ class _Parser(simple_parsing.ArgumentParser):
         super().__init__(add_option_string_dash_variants=dashes, **usual | options)
         self.command = command
         if command:
-            self.description, self.epilog = command.summary, command.epilog
+            self.description = command.summary
             self.add_argument("--json", action="store_true", help="Print one JSON object.")
             self.set_defaults(run=command.run)
 
