@@ -23,6 +23,7 @@ from tailrace.jobs.core.models import closing_own, describe_edits, edits_of, res
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
+from tailrace.jobs.core.version import VERSION
 from tailrace.jobs.data.items import Items, read_items
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.kernels.hashing import short_digest
@@ -222,9 +223,9 @@ def _require_single_edits(store: Store, rows: RowMap) -> None:
 
 def _provenance(model: Model, data_settings: DataSettings, settings: CaptureSettings) -> Provenance:
     checkpoint, data = model.checkpoint, settings.data
-    # Read from the modules, since Tailrace may run from a folder without being installed.
-    packages = ("tailrace", "torch", "transformers")
-    versions = {name: str(import_module(name).__version__) for name in packages}
+    # Read from the modules, since each may run from a folder without being installed.
+    versions = {"tailrace": VERSION}
+    versions |= {name: str(import_module(name).__version__) for name in ("torch", "transformers")}
     if model.vllm:  # which only its workers import
         versions["vllm"] = version("vllm")
     keywords = data_settings.chat_template_kwargs
