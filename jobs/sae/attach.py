@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -72,7 +72,8 @@ def _key(source: Any) -> Any:
     if not isinstance(source, str | os.PathLike):
         return id(source)
     path = Path(source).expanduser().absolute()
-    return path, path.exists() and path.stat().st_mtime_ns  # which a layer that is added changes
+    # Adding a layer changes its folder's time. A hub name has no folder.
+    return path, path.stat().st_mtime_ns if path.exists() else None
 
 
 def require_fit(
@@ -105,6 +106,13 @@ def require_fit(
         fitting.add(layer)
 
 
+class _Scaled(NamedTuple):
+    """A factor for an autoencoder's inputs, and the FVU that it gives."""
+
+    scale: float
+    fvu: float
+
+
 class _Trial:
     """An autoencoder on samples of residuals, as it was loaded and as it may have been meant."""
 
@@ -132,9 +140,9 @@ class _Trial:
                 f"Centred, they give {centred:.2f}: it was trained on TransformerLens's centred "
                 "residuals. Open it with center=True (--center)"
             )
-        elif (scale := self._better_scale(as_loaded)) and self.fvu(scale=scale) < much_better:
+        elif (scaled := self._better_scale(as_loaded)) and scaled.fvu < much_better:
             cause = (
-                f"Times {scale:.3g}, they give {self.fvu(scale=scale):.2f}: it was trained on "
+                f"Times {scaled.scale:.3g}, they give {scaled.fvu:.2f}: it was trained on "
                 "scaled inputs. Open it with its input_scale (--input-scale), which SAELens lists "
                 "as norm_scaling_factor"
             )
@@ -148,11 +156,12 @@ class _Trial:
             f"{cause}. With check_fit=False (--no-check-fit) it is used as it is."
         )
 
-    def _better_scale(self, as_loaded: float) -> float | None:
+    def _better_scale(self, as_loaded: float) -> _Scaled | None:
         """A factor for the inputs that is clearly better than both smaller and larger ones."""
         if as_loaded <= POOR_FVU and as_loaded <= min(self.fvu(scale=0.5), self.fvu(scale=2)):
             return None
         fvus = [self.fvu(scale=scale) for scale in _SCALES]
         best = int(np.argmin(fvus))
         # Ever larger inputs only drown a threshold, which says nothing of how it was trained.
-        return _SCALES[best] if min(fvus[0], fvus[-1]) > 1.2 * fvus[best] else None
+        is_clear = min(fvus[0], fvus[-1]) > 1.2 * fvus[best]
+        return _Scaled(_SCALES[best], fvus[best]) if is_clear else None

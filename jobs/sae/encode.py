@@ -138,14 +138,14 @@ class _Totals:
         }
 
     def details(self) -> pa.Table:
-        counts, sums, largest = (each.numpy() for each in vars(self.firing).values())
+        counts, sums = self.firing.counts.numpy(), self.firing.sums.numpy()
         fired = np.flatnonzero(counts)
         columns = {
             "layer": np.full(len(fired), self.stored.layer),
             "latent": fired,
             "rows": counts[fired],
             "mean": sums[fired] / counts[fired],
-            "largest": largest[fired],
+            "largest": self.firing.largest.numpy()[fired],
         }
         return pa.table(columns)
 

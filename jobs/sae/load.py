@@ -128,9 +128,13 @@ def open_saes(settings: OpenSAEsSettings) -> SAEs:
     given, layer = settings.saes, settings.layer
     if isinstance(given, SAEs) and not settings.given(OpeningSettings):
         return given
-    sources: Mapping[Any, Any] = given.entries if isinstance(given, SAEs) else {layer: given}
-    if isinstance(given, Mapping) and not isinstance(given, SAEs):
+    sources: Mapping[Any, Any]
+    if isinstance(given, SAEs):
+        sources = given.entries  # so that none is loaded
+    elif isinstance(given, Mapping):
         sources = given
+    else:
+        sources = {layer: given}
     entries: dict[int, SAE | StoredSAE] = {}
     for key, source in sources.items():
         for entry in _entries(source, key, settings) if layer in (None, key) else ():
@@ -153,8 +157,10 @@ def open_saes(settings: OpenSAEsSettings) -> SAEs:
 def _entries(source: Any, layer: int | None, settings: OpeningSettings) -> list[SAE | StoredSAE]:
     if not isinstance(source, SAE | StoredSAE):
         return [*find_saes(source, layer, settings)]
-    for name in {"revision", "input_scale", "center"}.intersection(settings.given(OpeningSettings)):
-        raise InputError(f"these autoencoders are open already. Give {name} with their path.")
+    if too_late := {"revision", "input_scale", "center"} & {*settings.given(OpeningSettings)}:
+        raise InputError(
+            f"these autoencoders are open already. Give {min(too_late)} with their path."
+        )
     dtype, check_fit = torch_dtype(settings), source.check_fit and settings.check_fit
     if isinstance(source, StoredSAE):
         return [replace(source, dtype=dtype or source.dtype, check_fit=check_fit)]

@@ -103,21 +103,24 @@ def measure(sae: SAE, x: Tensor, first: Tensor | None = None) -> Measured:
     ordinary = x.norm(dim=1, dtype=torch.float32) <= outlier_norm(x)
     if first is not None:
         ordinary &= ~first.to(sae.device, non_blocking=True)
+    # One row selects every row of `x`, and one the ordinary ones. A product sums each selection.
     masks = torch.stack([torch.ones_like(ordinary), ordinary]).double()
     size = max(512, _ELEMENTS_PER_BATCH[x.device.type] // sae.d_model)
-    codes, scalars, totals = [], masks.new_zeros(2, 3), masks.new_zeros(2, sae.d_model)
+    codes, totals = [], masks.new_zeros(2, sae.d_model)
+    error_norms, input_norms = [], []
     firing = Firing.never(sae.n_latents, sae.device)
     for rows, mask in zip(x.split(size), masks.split(size, 1), strict=True):
         codes.append(code := sae.encode(rows))
         firing.add(code.indices()[1], code.values())
         # On a GPU, widening the decoder would take as long as the encoder does.
-        errors = sae.decode(code, rows, widen=rows.is_cpu).sub_(rows).norm(dim=1).double()
-        wide = rows.double()
-        norms = torch.stack([torch.ones_like(errors), errors, wide.norm(dim=1)], 1)
-        scalars += mask @ norms.square()
-        totals += mask @ wide
-    pairs = zip(scalars.tolist(), totals.cpu().numpy(), strict=True)
-    everything, usual = (Variance(int(n), e, s, total) for (n, e, s), total in pairs)
+        error_norms.append(sae.decode(code, rows, widen=rows.is_cpu).sub_(rows).norm(dim=1))
+        in_float64 = rows.double()
+        input_norms.append(in_float64.norm(dim=1))
+        totals += mask @ in_float64
+    counts = masks.sum(1).long().tolist()
+    errors = (masks @ torch.cat(error_norms).double().square()).tolist()
+    squares = (masks @ torch.cat(input_norms).square()).tolist()
+    everything, usual = map(Variance, counts, errors, squares, totals.cpu().numpy())
     matrix = sparse.vstack(list(map(_to_csr, codes)), format="csr")
     return Measured(matrix, everything, usual, firing.cpu())
 

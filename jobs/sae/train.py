@@ -49,12 +49,7 @@ def _from_store(settings: TrainSAESettings) -> Result:
         isinstance(source, Store) or Store.exists(source)
     ):
         raise InputError(f"{source} is not a store. To train from a model, give a corpus too.")
-    for name in [*settings.given(CorpusSettings), *(["context"] if settings.context else [])]:
-        raise InputError(f"{name} is for a corpus; a store's rows are as they were captured.")
-    if not settings.splice:
-        for name in {*settings.given(ModelSettings), *(["model"] if settings.model else [])}:
-            if name != "device":
-                raise InputError(f"{name} is for the model, which --no-splice does not load.")
+    _refuse_unused(settings)
     store = open_store(source)
     layers = choose_layers(store, settings.layers)
     with waiting("setting rows aside"):
@@ -62,6 +57,19 @@ def _from_store(settings: TrainSAESettings) -> Result:
         model = model_of(store, settings.model, settings) if settings.splice else None
     with closing_own(model, settings.model) if model else nullcontext():
         return _train(rows, layers, model, store.provenance["model"], settings)
+
+
+def _refuse_unused(settings: TrainSAESettings) -> None:
+    """Refuse the options that training from a store would ignore."""
+    for_corpus = settings.given(CorpusSettings) + (["context"] if settings.context else [])
+    if for_corpus:
+        raise InputError(
+            f"{for_corpus[0]} is for a corpus; a store's rows are as they were captured."
+        )
+    for_model = [name for name in settings.given(ModelSettings) if name != "device"]
+    for_model += ["model"] if settings.model else []
+    if for_model and not settings.splice:
+        raise InputError(f"{for_model[0]} is for the model, which --no-splice does not load.")
 
 
 def _from_corpus(settings: TrainSAESettings) -> Result:
