@@ -29,7 +29,7 @@ def random_requests(checkpoint, count, prompts):
     for lengths in mmlu_lengths(count * prompts).reshape(count, prompts):
         yield Request(
             sequences=[rng.integers(0, checkpoint.vocab_size, length) for length in lengths],
-            layers=range(1, checkpoint.depth + 1),
+            sites=range(1, checkpoint.depth + 1),
             taps=[(index, -1) for index in range(prompts)],
             sink=lambda output: None,
         )

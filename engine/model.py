@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.families import check_supported
@@ -29,7 +30,7 @@ from tailrace.engine.prompts import (
     PromptError,
     is_one_prompt,
 )
-from tailrace.engine.request import Edit, Ints, Output, Request
+from tailrace.engine.request import Ints, Output, Request
 from tailrace.engine.scoring import score_choices
 from tailrace.engine.settings import ModelSettings
 from tailrace.engine.tree.decode import continue_prompts
@@ -298,7 +299,7 @@ class Model:
             ]
             return Request(
                 sequences=some,
-                layers=layers,
+                sites=layers,
                 taps=taps,
                 pools=np.array(taps)[:, 0] if pooled else None,
                 edits=dict.fromkeys(range(len(some)), edits),
@@ -311,7 +312,7 @@ class Model:
         parts = _parts(sequences)
         for part, output in zip(parts, self.run(map(request, parts)), strict=True):
             for layer, rows in zip(layers, result, strict=True):
-                rows[part] = output.residuals[layer]
+                rows[part] = output.activations[layer]
         return result
 
     def _encoder(self, chat: bool, keywords: Mapping[str, Any] | None) -> PromptEncoder:

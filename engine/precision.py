@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import torch
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
-from tailrace.engine.request import Edit, Ints, Output, Request
+from tailrace.engine.request import Ints, Output, Request
 
 # Half precision adds an error of 1 to 2% of a residual's norm on the way through a model. An edit
 # under this share of that norm would have its effect blurred by a tenth or more.
@@ -28,13 +29,13 @@ def smallest_edit(
     measured = [prompts[index] for index in np.unique(spread).tolist()]
     layers = sorted({edit.layer for edit in edits})
     requests = (
-        Request(sequences=[ids], layers=layers, taps=[(0, place) for place in range(len(ids))])
+        Request(sequences=[ids], sites=layers, taps=[(0, place) for place in range(len(ids))])
         for ids in measured
     )
     sizes = [math.inf]
     for ids, output in zip(measured, run(requests), strict=True):
         for edit in edits:
-            residuals = output.residuals[edit.layer].float()
+            residuals = output.activations[edit.layer].float()
             here = residuals[list(edit.resolve(len(ids)))]
             vector = residuals[edit.donor] if edit.vector is None else edit.vector
             change = vector - here if edit.add is None else vector
@@ -49,7 +50,7 @@ def require_finite(output: Output, dtype: torch.dtype) -> None:
     """Refuse an output with an infinity or a NaN. Gradients are NaN by design below an edit."""
     # A finite sum from the device vouches for every residual.
     vouched = output.residual_sum is not None and math.isfinite(output.residual_sum)
-    unchecked = {} if vouched else output.residuals
+    unchecked = {} if vouched else output.activations
     named = {f"residuals at layer {layer}": x for layer, x in unchecked.items()}
     for name, values in (named | {"scores": output.scores, "logits": output.logits}).items():
         # The least and the greatest take one pass, and no mask.

@@ -1,116 +1,28 @@
 """What a job asks of a model, and what it gets back. All of it is plain, picklable data."""
 
-import copy
-import operator
-import os
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.engine.errors import ModelError
+from tailrace.engine.edits import Edit
+from tailrace.engine.sites import Site
 
 Ints: TypeAlias = NDArray[Any]  # of any integer type
 
 # A copy that does not wait lands in pinned memory, which torch never gives back.
 _MOST_PINNED_BYTES = 64 << 20
-_uids = random.Random()  # not the shared generator, which users seed
-os.register_at_fork(after_in_child=_uids.seed)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Edit:
-    """A change to the residual stream at one layer: `add` a vector, or `replace` it with one.
-
-    The vector is [d_model], or [len(positions), d_model]. Negative positions count from the end
-    of the prompt. "all" is every token, answers and generated ones too. With `donor`, the
-    replacement is the unedited residual at that position of the same sequence. A token that
-    `positions` names twice is edited once.
-    """
-
-    layer: int
-    positions: int | Sequence[int] | Literal["all"] = -1
-    add: Tensor | None = None
-    replace: Tensor | None = None
-    donor: int | None = None
-    # Sequences share their edited rows where they share this, so vectors are never compared.
-    uid: str = field(default_factory=lambda: f"{_uids.getrandbits(128):x}", init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        if [self.add is None, self.replace is None, self.donor is None].count(False) != 1:
-            raise ModelError("An edit takes exactly one of add, replace and donor.")
-        for name in ("layer", "donor"):
-            if not isinstance(number := getattr(self, name), int | None):  # such as an argmax
-                object.__setattr__(self, name, operator.index(number))
-        if not (isinstance(self.positions, str) and self.positions == "all"):
-            object.__setattr__(self, "positions", _as_positions(self.positions))
-        if self.donor is None:
-            vector = torch.as_tensor(self.vector).detach().to("cpu", torch.float32, copy=True)
-            rows = [(), (len(self.positions),)] if isinstance(self.positions, tuple) else [()]
-            finite = np.isfinite(vector.numpy()).all()
-            if vector.ndim == 0 or vector.shape[:-1] not in rows or not finite:
-                raise ModelError("An edit takes one finite vector, or one for each position.")
-            object.__setattr__(self, "replace" if self.add is None else "add", vector)
-
-    @property
-    def vector(self) -> Tensor | None:
-        """What is added or put in place. A donor's edit has none."""
-        return self.replace if self.add is None else self.add
-
-    def resolve(self, length: int) -> Sequence[int]:
-        """Its positions, from 0, in a sequence of `length` tokens. One may come twice."""
-        if not isinstance(self.positions, tuple):
-            return range(length)
-        resolved = [p % length for p in self.positions if -length <= p < length]
-        if len(resolved) < len(self.positions):
-            raise ModelError(f"Positions {self.positions} do not fit in {length} tokens.")
-        return resolved
-
-    def rows_by_position(self, length: int) -> dict[int, int]:
-        """Each token that it edits, once, with the row of its vector that goes there."""
-        positions, vector = self.resolve(length), self.vector
-        if vector is None or vector.ndim == 1:
-            return dict.fromkeys(positions, 0)
-        rows: dict[int, int] = {}
-        for row, position in enumerate(positions):
-            first = rows.setdefault(position, row)
-            if first != row and not torch.equal(vector[first], vector[row]):
-                raise ModelError(
-                    f"An edit names token {position} twice, with two different vectors. "
-                    "Name it once, or give two edits."
-                )
-        return rows
-
-    def on_prompt(self, length: int) -> Self:
-        """The same edit, tied to a prompt of `length` tokens so that more tokens may follow."""
-        tied = copy.copy(self)
-        if isinstance(self.positions, tuple):
-            object.__setattr__(tied, "positions", tuple(self.resolve(length)))
-        return tied
-
-
-def _as_positions(given: Any) -> tuple[int, ...]:
-    if type(given) is int:  # a sweep makes thousands of these
-        return (given,)
-    if isinstance(given, range) and len(given):
-        return tuple(given)
-    positions = np.atleast_1d(given)
-    if positions.ndim != 1 or positions.dtype.kind not in "iu":
-        raise ModelError("An edit's positions are a number, a list of them, or 'all'.")
-    return tuple(positions.tolist())
 
 
 @dataclass(kw_only=True)
 class Output:
     """The answer to a request, or one stage's part of it."""
 
-    residuals: dict[int, Tensor] = field(default_factory=dict)  # layer -> [taps, d_model]
-    gradients: dict[int, Tensor] = field(default_factory=dict)  # layer -> [taps, d_model]
+    activations: dict[Site, Tensor] = field(default_factory=dict)  # each [taps, *its shape]
+    gradients: dict[Site, Tensor] = field(default_factory=dict)  # likewise
     scores: Tensor | None = None  # [scored]
     logits: Tensor | None = None  # [taps, vocab_size]
     # If a stage gives it and it is finite, so is every residual, and the host need not look.
@@ -118,7 +30,7 @@ class Output:
 
     def cpu(self) -> "Output":
         """The same on the host. A small output costs one wait for the device, and no more."""
-        tensors = [*self.residuals.values(), *self.gradients.values(), self.scores, self.logits]
+        tensors = [*self.activations.values(), *self.gradients.values(), self.scores, self.logits]
         on_gpu = [x for x in tensors if x is not None and x.is_cuda]
         if not on_gpu:
             return self
@@ -129,7 +41,7 @@ class Output:
             return x.to("cpu", non_blocking=small)
 
         output = Output(
-            residuals={layer: to_host(x) for layer, x in self.residuals.items()},
+            activations={layer: to_host(x) for layer, x in self.activations.items()},
             gradients={layer: to_host(x) for layer, x in self.gradients.items()},
             scores=None if self.scores is None else to_host(self.scores),
             logits=None if self.logits is None else to_host(self.logits),
@@ -144,7 +56,7 @@ class Output:
         """One output from each stage's part of it."""
         whole = Output()
         for part in parts:
-            whole.residuals |= part.residuals
+            whole.activations |= part.activations
             whole.gradients |= part.gradients
             whole.scores = whole.scores if part.scores is None else part.scores
             whole.logits = whole.logits if part.logits is None else part.logits
@@ -158,7 +70,7 @@ Sink: TypeAlias = Callable[[Output], None]
 class Request:
     """One forward pass over the token tree of `sequences`.
 
-    taps: (sequence, position) pairs, whose residuals are read at each of `layers`, after edits.
+    taps: (sequence, position) pairs, whose activations are read at each of `sites`, after edits.
     pools: for each tap, a group, numbered from 0. Residuals are then each group's float32 mean.
     scored: (sequence, position) pairs. Each sums the log-probabilities from that token on.
     edits: for some sequences, the edits to apply, in order. An edited sequence is a fork.
@@ -174,7 +86,7 @@ class Request:
     """
 
     sequences: Sequence[Ints | Sequence[int]]
-    layers: Sequence[int] = ()
+    sites: Sequence[Site] = ()
     taps: Ints | Sequence[tuple[int, int]] = ()
     pools: Ints | None = None
     scored: Ints | Sequence[tuple[int, int]] = ()

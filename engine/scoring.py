@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.parallel.placement import Placement
-from tailrace.engine.request import Edit, Ints, Output, Request
+from tailrace.engine.request import Ints, Output, Request
 
 # Enough rows to fill a device, and few enough that a round gives every replica some requests.
 _ROWS_PER_REQUEST = {"cpu": 2048, "cuda": 16384}
@@ -105,7 +106,7 @@ def run_groups(
             members = list(enumerate(one for group in pack for one in group))
             yield Request(
                 sequences=[one.ids for _, one in members],
-                layers=layers,
+                sites=layers,
                 taps=[(i, position) for i, one in members for position in one.taps],
                 scored=[(i, one.start) for i, one in members if one.start is not None],
                 edits={i: one.edits for i, one in members if one.edits},
@@ -137,7 +138,7 @@ def _packs(
 def _by_group(output: Output, pack: list[Sequence[SequenceRequest]]) -> Iterator[GroupOutput]:
     scores = (torch.empty(0) if output.scores is None else output.scores).double()
     if len(pack) == 1:
-        yield GroupOutput(scores, output.residuals, output.gradients)
+        yield GroupOutput(scores, output.activations, output.gradients)
         return
     scored = tapped = slice(0, 0)
     for group in pack:
@@ -145,6 +146,6 @@ def _by_group(output: Output, pack: list[Sequence[SequenceRequest]]) -> Iterator
         tapped = slice(tapped.stop, tapped.stop + sum(len(one.taps) for one in group))
         yield GroupOutput(
             scores[scored],
-            {layer: x[tapped] for layer, x in output.residuals.items()},
+            {layer: x[tapped] for layer, x in output.activations.items()},
             {layer: x[tapped] for layer, x in output.gradients.items()},
         )

@@ -15,7 +15,7 @@ _MODULES = {
     "StoreError": "store.errors",
     "load": "jobs.core.models",
     "Model": "engine.model",
-    "Edit": "engine.request",
+    "Edit": "engine.edits",
     "capture": "jobs.capture.job",
     "open": "jobs.core.store",
     "Store": "jobs.core.store",
@@ -44,9 +44,9 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:  # the same names, for editors and type checkers
+    from tailrace.engine.edits import Edit as Edit
     from tailrace.engine.errors import ModelError as ModelError
     from tailrace.engine.model import Model as Model
-    from tailrace.engine.request import Edit as Edit
     from tailrace.jobs.capture.job import capture as capture
     from tailrace.jobs.core.errors import InputError as InputError
     from tailrace.jobs.core.models import load as load

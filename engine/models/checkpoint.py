@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.families import BACKENDS, Family, check_family, check_supported
 from tailrace.engine.models.hub import ModelFiles
 from tailrace.engine.models.lora import ADAPTER_CONFIG, Adapter
 from tailrace.engine.models.tokenizer import read_tokenizer
 from tailrace.engine.models.weight_files import WeightFiles
-from tailrace.engine.request import Edit
 from tailrace.kernels.hashing import short_digest
 from tailrace.kernels.head import Head
 

@@ -95,8 +95,8 @@ class Writers:
         if sink is None:  # the caller keeps it, and pinned memory is never given back
             rest = self._pool.submit(self._fetch, output, computed)
         else:
-            rest = self._pool.submit(self._to_host, replace(output, residuals={}), computed)
-        n_bytes = sum(x.nbytes for x in output.residuals.values())
+            rest = self._pool.submit(self._to_host, replace(output, activations={}), computed)
+        n_bytes = sum(x.nbytes for x in output.activations.values())
         delivery = Delivery(writes, rest, n_bytes)
         while self._recent and self._recent[0].done():
             self._recent.popleft()
@@ -127,7 +127,7 @@ class Writers:
         with torch.cuda.stream(stream):
             stream.wait_event(computed)
             on_host = Output(
-                residuals={layer: _pinned(x) for layer, x in output.residuals.items()},
+                activations={layer: _pinned(x) for layer, x in output.activations.items()},
                 gradients={layer: _pinned(x) for layer, x in output.gradients.items()},
                 scores=None if output.scores is None else _pinned(output.scores),
                 logits=None if output.logits is None else _pinned(output.logits),

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.request import Edit, Ints, Output, Request
+from tailrace.engine.edits import Edit
+from tailrace.engine.request import Ints, Output, Request
 
 
 def continue_prompts(

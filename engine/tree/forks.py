@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.request import Edit, Ints
+from tailrace.engine.edits import Edit
+from tailrace.engine.request import Ints
 from tailrace.engine.tree.token_tree import Tree, runs
 
 MARK_SHIFT = 32

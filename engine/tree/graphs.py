@@ -191,7 +191,7 @@ class Graphs:
         results = {"logits": output.logits, "log_probs": state.log_probs}
         if state.plan.depth >= self.buffers.layers.stop:  # a later stage goes on from these rows
             results["hidden"] = hidden
-        for name, layers in (("residuals", output.residuals), ("gradients", output.gradients)):
+        for name, layers in (("residuals", output.activations), ("gradients", output.gradients)):
             results[name] = torch.stack(list(layers.values())) if layers else None
         return {name: x for name, x in results.items() if x is not None}
 
@@ -201,7 +201,7 @@ class Graphs:
         own = {name: x.clone(memory_format=torch.contiguous_format) for name, x in own.items()}
         layers = [layer for layer in state.plan.taps if layer in self.buffers.layers]
         output = state.output
-        output.residuals = dict(zip(layers, own.get("residuals", ()), strict=False))
+        output.activations = dict(zip(layers, own.get("residuals", ()), strict=False))
         output.gradients = dict(zip(layers, own.get("gradients", ()), strict=False))
         output.logits, state.log_probs = own.get("logits"), own.get("log_probs")
         if "residuals" in own:

@@ -48,7 +48,7 @@ class Hooks:
     def _read(self, batch: Batch, layer: int, hidden: Tensor) -> None:
         if (move := batch.reads.at(layer)) is None:
             return
-        buffer = self.state.output.residuals[layer]
+        buffer = self.state.output.activations[layer]
         if batch.plan.pools is not None:
             rows = hidden.index_select(0, move.sources).to(buffer)
             self.pooled[layer] = buffer.index_add(0, move.targets.to(buffer.device), rows)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.request import Edit, Ints, Request, Sink
+from tailrace.engine.request import Ints, Request, Sink
 from tailrace.engine.tree.forks import TOKEN_MASK, Changes, Forest
 from tailrace.engine.tree.prefix_cache import PrefixCache
 from tailrace.engine.tree.token_tree import distinct, runs
@@ -116,7 +117,7 @@ class Planner:
         sizes = np.array([len(sequence) for sequence in sequences], np.int64)
         ids = np.concatenate([np.empty(0, np.int64), *sequences])
         taps, scored = _places(request.taps, sizes), _places(request.scored, sizes)
-        layers = sorted(set(map(int, request.layers)))
+        layers = sorted(set(map(int, request.sites)))
         self._check(request, sequences, ids, layers, scored)
         tap_depth = self.checkpoint.depth if request.logits else max(layers, default=0)
         depth = self.checkpoint.depth if len(scored.sequences) else tap_depth

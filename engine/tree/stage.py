@@ -111,7 +111,7 @@ class Stage:
         if batch.plan.gradients:
             self._differentiate(state, tape)
         state.ancestors = kv_cache.carried
-        state.output.residuals |= hooks.pooled
+        state.output.activations |= hooks.pooled
         return hidden
 
     def _differentiate(self, state: PassState, tape: Tape) -> None:

@@ -35,7 +35,7 @@ class PassState:
 
     def sum_up(self) -> None:
         """After the last batch, turn log-probabilities into scores and pooled sums into means."""
-        plan, residuals = self.plan, self.output.residuals
+        plan, residuals = self.plan, self.output.activations
         self.ancestors, self.bases, self.vectors = {}, {}, None
         if plan.pools is not None and residuals:
             device = next(iter(residuals.values())).device
@@ -75,7 +75,7 @@ class OutputBuffers:
     def give(self, state: PassState) -> None:
         """Give `state` its buffers, once. They are on the host if the device has no room."""
         output, rows = state.output, OutputRows.of(state.plan)
-        if output.residuals or output.logits is not None or state.log_probs is not None:
+        if output.activations or output.logits is not None or state.log_probs is not None:
             return
         if self.device == _HOST or self.nbytes(state.plan, rows) <= state.plan.limits.output_bytes:
             try:
@@ -92,11 +92,11 @@ class OutputBuffers:
         shape = rows.taps, self.checkpoint.d_model
         for layer in self._tapped(plan):
             if plan.pools is not None:
-                output.residuals[layer] = torch.zeros(shape, dtype=torch.float32, device=device)
+                output.activations[layer] = torch.zeros(shape, dtype=torch.float32, device=device)
             elif self.empty and device == self.device:
-                output.residuals[layer] = self.empty(*shape, plan.dtype)
+                output.activations[layer] = self.empty(*shape, plan.dtype)
             else:
-                output.residuals[layer] = torch.empty(shape, dtype=plan.dtype, device=device)
+                output.activations[layer] = torch.empty(shape, dtype=plan.dtype, device=device)
             if plan.gradients:
                 nan = torch.full(shape, torch.nan, dtype=torch.float32, device=device)
                 output.gradients[layer] = nan

@@ -103,10 +103,10 @@ class VllmReplica:
         tokens = np.unique(np.linspace(0, model.vocab_size - 1, 64).astype(int))
         prompt = tokens[1:5]
         taps = [(0, position) for position in range(len(prompt))]
-        request = Request(sequences=[prompt], layers=[model.depth], taps=taps, logits=True)
+        request = Request(sequences=[prompt], sites=[model.depth], taps=taps, logits=True)
         output, head = await self.run(self.launch.plan(request)), model.head(tokens)
         assert output.logits is not None
-        ours = vocabulary_logits(head.normalize(output.residuals[model.depth]), head)
+        ours = vocabulary_logits(head.normalize(output.activations[model.depth]), head)
         error = float((ours - output.logits[:, tokens]).norm() / ours.norm())
         if not error < (1e-3 if self.launch.dtype == torch.float32 else 5e-2):
             raise ModelError(

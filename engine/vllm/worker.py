@@ -156,7 +156,7 @@ class PlanRecording:
 
     def keep(self, layer: int, terms: tuple[Tensor, ...]) -> None:
         """Copy the wanted rows out now: later blocks overwrite these tensors."""
-        plan, residuals = self.plan, self.output.residuals
+        plan, residuals = self.plan, self.output.activations
         if layer not in plan.taps or not len(self.sources):
             return
         values, *others = (x.flatten(0, -2).index_select(0, self.sources) for x in terms)
@@ -199,14 +199,14 @@ class PlanRecording:
         output, self.output = self.output.cpu(), Output()
         if plan.pools is not None:
             counts = torch.from_numpy(np.bincount(plan.pools)).clamp(min=1)[:, None]
-            output.residuals = {layer: x / counts for layer, x in output.residuals.items()}
+            output.activations = {layer: x / counts for layer, x in output.activations.items()}
         if self.log_probs is not None:
             sums = np.bincount(plan.target_scores, self.log_probs.cpu().numpy())
             output.scores = torch.from_numpy(sums).float()
         if plan.sink is None:
             return output
         plan.sink(output)
-        return replace(output, residuals={})
+        return replace(output, activations={})
 
 
 def is_from_sink(error: BaseException) -> bool:

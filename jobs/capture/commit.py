@@ -38,7 +38,7 @@ class ShardScores:
         scores: Tensor = torch.empty(0) if output.scores is None else output.scores
         if self.options is not None and store.head is not None and len(self.items):
             options = torch.from_numpy(self.options)
-            logits = project_options(output.residuals[self.layer][self.rows], store.head, options)
+            logits = project_options(output.activations[self.layer][self.rows], store.head, options)
             scores = logits[options >= 0]
         if not scores.isfinite().all():
             raise ModelError("The model's scores are not finite. Try --dtype float32.")
@@ -58,7 +58,7 @@ class ShardCommit:
     scores: ShardScores | None
 
     def __call__(self, output: Output) -> None:
-        residuals = output.residuals
+        residuals = output.activations
         if wanted := {layer: residuals[layer] for layer in self.layers if layer in residuals}:
             self.store.write(self.shard, wanted)
         if self.scores and self.scores.layer in residuals:
@@ -66,11 +66,11 @@ class ShardCommit:
 
     def parts(self, output: Output) -> Iterator[Part]:
         """This shard's rows of a request's `output`, a few layers at a time."""
-        layers = [(layer, x[self.rows]) for layer, x in output.residuals.items()]
+        layers = [(layer, x[self.rows]) for layer, x in output.activations.items()]
         step = max(1, _PART_BYTES // max((x.nbytes for _, x in layers), default=1))
         for start in range(0, len(layers), step):
-            part = Output(residuals=dict(layers[start : start + step]))
-            if self.scores and self.scores.layer in part.residuals and output.scores is not None:
+            part = Output(activations=dict(layers[start : start + step]))
+            if self.scores and self.scores.layer in part.activations and output.scores is not None:
                 part = replace(part, scores=output.scores[self.scores.summed])
             yield Part(part, self)
 

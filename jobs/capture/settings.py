@@ -13,7 +13,7 @@ from tailrace.jobs.data.settings import Data, DataSettings
 from tailrace.store.io.location import Location
 
 if TYPE_CHECKING:
-    from tailrace.engine.request import Edit
+    from tailrace.engine.edits import Edit
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -128,7 +128,7 @@ class _ShardRequests:
         taps = np.stack([prompts[kept.item - span.start] + 1 + kept.candidate, kept.position], 1)
         return Request(
             sequences=sequences,
-            layers=self._layers(shards.start),
+            sites=self._layers(shards.start),
             taps=taps[inside],
             pools=kept.row[inside] - wanted.start if rows.pooled else None,
             scored=np.stack([scored, lengths[scored]], 1),

@@ -8,9 +8,9 @@ from typing import Any, cast
 
 import torch
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.request import Edit
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.common_settings import LoadSettings, ModelOrName
 from tailrace.jobs.core.errors import InputError

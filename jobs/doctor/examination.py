@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tailrace.engine.attention import attend_over
+from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
 from tailrace.engine.models.build import whole_model
 from tailrace.engine.models.random_weights import RandomCheckpoint
-from tailrace.engine.request import Edit, Request
+from tailrace.engine.request import Request
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.doctor.disk import disk_rates
 from tailrace.kernels import checks, encoder, gate, options, rates, rms_norm, rotary
@@ -172,7 +173,7 @@ class Examination:
         ids = torch.arange(2, 2 + _PROMPT_TOKENS)
         request = Request(
             sequences=[ids.numpy()] * 2,
-            layers=[1],
+            sites=[1],
             taps=[(index, position) for index in (0, 1) for position in range(len(ids))],
             scored=[(1, len(ids) - 4)],
             edits={1: [Edit(layer=1, positions=-6, donor=3)]},
@@ -181,7 +182,7 @@ class Examination:
         *_, output = (self.model.run_one(request) for _ in range(_REPEATS_FOR_GRAPHS))
         theirs = whole_model(self.checkpoint, self.device, torch.float32).get_decoder()
         expected = theirs(ids[None].to(self.device), output_hidden_states=True).hidden_states[1][0]
-        error = checks.relative_error(output.residuals[1][: len(ids)], expected)
+        error = checks.relative_error(output.activations[1][: len(ids)], expected)
         fault = f"it differs by {error:.2g}" if error > _MODEL_TOLERANCES[self.dtype] else None
         yield DoctorRow("engine against transformers", error=error, fault=fault)
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from tailrace.engine.request import Edit
+from tailrace.engine.edits import Edit
 from tailrace.engine.scoring import SequenceRequest, run_groups
 from tailrace.jobs.core.result_cache import ResultCache
 from tailrace.jobs.core.stats import Array

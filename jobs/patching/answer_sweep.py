@@ -5,8 +5,8 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
-from tailrace.engine.request import Edit
 from tailrace.engine.scoring import SequenceRequest, run_groups
 from tailrace.jobs.patching.queries import Query
 
@@ -42,7 +42,7 @@ def sweep(
         n_forks = len(targets) * len(layers)
         patched, plain = output.scores[:n_forks].view(len(targets), -1), output.scores[n_forks:]
         baselines = plain[list(targets)] if tapped else plain
-        yield Swept(plain, patched - baselines[:, None], output.residuals)
+        yield Swept(plain, patched - baselines[:, None], output.activations)
 
 
 def tapped_span(query: Query, choice: int, layers: Sequence[int]) -> range:

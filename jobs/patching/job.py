@@ -188,7 +188,7 @@ class _PatchSweep:
             for donor, output in zip(
                 donors, run_groups(model, groups, layers=missing), strict=True
             ):
-                donor.update(output.residuals)
+                donor.update(output.activations)
         return [found.effects[:, 0] for found in attribution_patching(model, pairs, donors, layers)]
 
 

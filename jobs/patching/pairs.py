@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
-from tailrace.engine.request import Edit, Ints
+from tailrace.engine.request import Ints
 from tailrace.engine.scoring import SequenceRequest, choice_sequences, run_groups
 
 DonorResiduals: TypeAlias = Mapping[int, Tensor]  # layer -> [a pair's positions, d_model]
@@ -64,7 +65,7 @@ def sweep_pairs(
 
     donors = list(run_groups(model, map(donor_run, pairs), layers=layers, float32=float32))
     patch = {"exact": activation_patching, "gradient": attribution_patching}[method]
-    patched = patch(model, pairs, [donor.residuals for donor in donors], layers, float32=float32)
+    patched = patch(model, pairs, [donor.activations for donor in donors], layers, float32=float32)
     return [
         PatchedPair(found.effects, float(pair.metric(donor.scores)) - found.unedited)
         for pair, donor, found in zip(pairs, donors, patched, strict=True)
@@ -123,6 +124,6 @@ def attribution_patching(
         tapped = pair.changing(last_layer=False)
         for row, layer in enumerate(layers if tapped else ()):
             gradients = pair.metric(output.gradient(layer).unflatten(0, (-1, len(tapped))))
-            change = donor[layer][tapped].double() - output.residuals[layer][: len(tapped)]
+            change = donor[layer][tapped].double() - output.activations[layer][: len(tapped)]
             effects[row, tapped] = (change * gradients).sum(1)
         yield PairEffects(effects, float(pair.metric(output.scores)))

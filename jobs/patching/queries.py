@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
 from tailrace.engine.prompts import Encoded, PromptError
-from tailrace.engine.request import Edit, Ints
+from tailrace.engine.request import Ints
 from tailrace.engine.scoring import SequenceRequest
 from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.core.errors import InputError

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.request import Edit
+from tailrace.engine.edits import Edit
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.layers import choose_layers

@@ -100,7 +100,7 @@ def require_fit(
     ]
     request = later_tokens(chosen, todo)
     taps = np.asarray(request.taps)[np.concatenate(samples)]
-    residuals = model.run_one(replace(request, taps=taps)).residuals
+    residuals = model.run_one(replace(request, taps=taps)).activations
     for layer in todo:
         _Trial(saes[layer], residuals[layer].split(list(map(len, samples)))).require_fit()
         fitting.add(layer)

@@ -10,7 +10,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from tailrace.engine.request import Edit, Ints, Request
+from tailrace.engine.edits import Edit
+from tailrace.engine.request import Ints, Request
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.sae.autoencoder import SAE
 
@@ -147,7 +148,7 @@ def later_tokens(sequences: Sequence[Ints], layers: Iterable[int]) -> Request:
     lengths = [len(sequence) for sequence in sequences]
     owners = np.repeat(np.arange(len(lengths)), np.subtract(lengths, 1))
     positions = np.concatenate([np.arange(1, length) for length in lengths])
-    return Request(sequences=sequences, layers=list(layers), taps=np.stack([owners, positions], 1))
+    return Request(sequences=sequences, sites=list(layers), taps=np.stack([owners, positions], 1))
 
 
 def spliced_losses(
@@ -157,7 +158,7 @@ def spliced_losses(
 
     The first token keeps its residual. All the layers are forks of one pass.
     """
-    residuals = model.run_one(later_tokens(sequences, saes)).residuals
+    residuals = model.run_one(later_tokens(sequences, saes)).activations
     edits, sizes = {}, [len(sequence) - 1 for sequence in sequences]
     for fork, layer in enumerate(saes, 1):
         for index, y in enumerate(saes[layer].reconstruct(residuals.pop(layer)).split(sizes)):

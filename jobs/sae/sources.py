@@ -141,10 +141,10 @@ class ModelRows:
 
     def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
         requests = (later_tokens(self._blocks[block], layers) for block in blocks)
-        return (output.residuals for output in self.model.run(requests))
+        return (output.activations for output in self.model.run(requests))
 
     def read_held_out(self, layers: Sequence[int]) -> dict[int, Tensor]:
-        return self.model.run_one(later_tokens(self.held_out, layers)).residuals
+        return self.model.run_one(later_tokens(self.held_out, layers)).activations
 
 
 def read_corpus(settings: CorpusSettings) -> pa.ChunkedArray:

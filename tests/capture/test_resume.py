@@ -109,7 +109,7 @@ def test_repair_recomputes_damaged_and_missing_shards(whole, tmp_path, requests)
     missing.unlink()
     assert main(["verify", str(path)]) == 1
     assert main(["verify", str(path), "--repair"]) == 0
-    assert sorted(max(request.layers) for request in requests) == [2, 4]
+    assert sorted(max(request.sites) for request in requests) == [2, 4]
     assert_equal(tailrace.open(path), whole)
 
 
@@ -117,7 +117,7 @@ def test_layers_can_be_added_and_the_last_brings_the_scores(
     checkpoint, data, whole, tmp_path, requests
 ):
     store = tailrace.capture(checkpoint(), data, tmp_path, layers="1,2")
-    assert {max(request.layers) for request in requests} == {2}
+    assert {max(request.sites) for request in requests} == {2}
     with pytest.raises(StoreError, match="last layer"):
         store.scores()
     assert_equal(tailrace.capture(checkpoint(), data, tmp_path, layers="2-4"), whole)

@@ -9,7 +9,8 @@ import psutil
 import torch
 
 import tailrace
-from tailrace.engine.request import Edit, Request
+from tailrace.engine.edits import Edit
+from tailrace.engine.request import Request
 from tests.capture.questions import questions
 from tests.models import D_MODEL, DEPTH, relative_error
 
@@ -31,21 +32,21 @@ def every_kind_of_request():
     steered = {0: [Edit(layer=1, positions="all", add=vector)], 2: [Edit(layer=3, replace=vector)]}
     inside = [(i, 12) for i in range(3)]
     return [
-        Request(sequences=sequences, layers=layers, taps=every),
-        Request(sequences=sequences, layers=[1], taps=last, keep=[14] * 3),  # stops early
-        Request(sequences=sequences, layers=[2, DEPTH], taps=last, keep=[14] * 3),
-        Request(sequences=sequences[1:], layers=[DEPTH], taps=last[:2], logits=True),  # cached
-        Request(sequences=sequences, layers=[0], taps=last),
+        Request(sequences=sequences, sites=layers, taps=every),
+        Request(sequences=sequences, sites=[1], taps=last, keep=[14] * 3),  # stops early
+        Request(sequences=sequences, sites=[2, DEPTH], taps=last, keep=[14] * 3),
+        Request(sequences=sequences[1:], sites=[DEPTH], taps=last[:2], logits=True),  # cached
+        Request(sequences=sequences, sites=[0], taps=last),
         Request(sequences=sequences, scored=scored),
         Request(sequences=[sequences[0]] * 5, edits=sweep, scored=[(i, 14) for i in layers]),
-        Request(sequences=sequences, layers=layers, taps=last, edits=steered, float32=True),
-        Request(sequences=sequences, layers=[0, 3], taps=inside, scored=scored, gradients=True),
-        Request(sequences=sequences, layers=[1], taps=last),
+        Request(sequences=sequences, sites=layers, taps=last, edits=steered, float32=True),
+        Request(sequences=sequences, sites=[0, 3], taps=inside, scored=scored, gradients=True),
+        Request(sequences=sequences, sites=[1], taps=last),
         Request(
-            sequences=sequences, layers=[DEPTH], taps=every[13:16], scored=scored, gradients=True
+            sequences=sequences, sites=[DEPTH], taps=every[13:16], scored=scored, gradients=True
         ),
-        Request(sequences=sequences, layers=layers, taps=every, pools=np.array(every)[:, 0]),
-        Request(sequences=sequences, layers=[2]),  # nothing to compute
+        Request(sequences=sequences, sites=layers, taps=every, pools=np.array(every)[:, 0]),
+        Request(sequences=sequences, sites=[2]),  # nothing to compute
     ]
 
 

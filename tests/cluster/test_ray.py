@@ -107,9 +107,9 @@ def test_three_stages_and_a_stage_that_fails_half_way(load, one_device, expected
     assert_same_outputs(model, one_device)
 
     # A run that is left early, and one inside another, keep the stages in step.
-    request = Request(sequences=[[5, 6, 7]], layers=[DEPTH], taps=[(0, 2)], keep=[2])
+    request = Request(sequences=[[5, 6, 7]], sites=[DEPTH], taps=[(0, 2)], keep=[2])
     for _ in model.run([request] * 9):
-        assert model.run_one(request).residuals[DEPTH].shape == (1, 48)
+        assert model.run_one(request).activations[DEPTH].shape == (1, 48)
         break
     with pytest.raises(ModelError, match="no layer 9"):
         model.residuals([[5]], layers=[9])

@@ -62,7 +62,7 @@ def test_half_precision_weights_are_upcast_as_they_are_in_memory(checkpoint):
         for memory in ("120KiB", None)
     )
     request = Request(
-        sequences=[[5, 6, 7]], layers=[DEPTH], taps=[(0, 2)], logits=True, float32=True
+        sequences=[[5, 6, 7]], sites=[DEPTH], taps=[(0, 2)], logits=True, float32=True
     )
     assert isinstance(streamed.schedule, Streaming)
     torch.testing.assert_close(streamed.run_one(request).logits, whole.run_one(request).logits)
@@ -78,7 +78,7 @@ def test_a_sweep_reads_each_block_once_and_holds_two(checkpoint):
         return load_block(layer)
 
     weights.load_block = counted
-    requests = [Request(sequences=[[5, 6, i]], layers=[3], taps=[(0, 2)]) for i in range(7, 17)]
+    requests = [Request(sequences=[[5, 6, i]], sites=[3], taps=[(0, 2)]) for i in range(7, 17)]
     assert len(list(model.run(requests))) == 10
     model.close()
     # It stops at the deepest tap, and gets the first block ready for the next sweep.

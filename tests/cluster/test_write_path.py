@@ -60,11 +60,11 @@ def test_sinks_run_side_by_side_while_later_requests_are_computed(one_device):
     def request(token):
         def sink(output):
             meeting.wait()
-            seen[token] = output.residuals[1]
+            seen[token] = output.activations[1]
 
-        return Request(sequences=[[token]], layers=[1], taps=[(0, 0)], sink=sink)
+        return Request(sequences=[[token]], sites=[1], taps=[(0, 0)], sink=sink)
 
-    assert [output.residuals for output in one_device.run(map(request, range(5, 11)))] == [{}] * 6
+    assert [output.activations for output in one_device.run(map(request, range(5, 11)))] == [{}] * 6
     for token, kept in seen.items():  # their memory was not given to a later output
         assert_close(kept, one_device.residuals([[token]], layers=[1])[0])
 
@@ -83,7 +83,7 @@ def test_a_slow_disk_holds_back_the_computing(checkpoint):
         for count in range(1, 7):
             most_waiting = max(most_waiting, count - len(written))
             layers = range(1, DEPTH + 1)
-            yield Request(sequences=[[7] * 500], layers=layers, taps=taps, sink=slow_sink)
+            yield Request(sequences=[[7] * 500], sites=layers, taps=taps, sink=slow_sink)
 
     assert len(list(model.run(requests()))) == len(written) == 6
     assert most_waiting * n_bytes <= model.schedule.budget.output_bytes < 6 * n_bytes
@@ -130,7 +130,7 @@ def test_with_two_gpus_queries_stay_on_the_first(checkpoint):
 @pytest.mark.gpu(count=2)
 def test_bulk_work_spreads_over_the_gpus(checkpoint, one_device, small_shards, tmp_path):
     model = tailrace.load(checkpoint(), dtype="float32")
-    bulk = Request(sequences=[[5] * 500] * 110, layers=[1], taps=[(0, 3)])
+    bulk = Request(sequences=[[5] * 500] * 110, sites=[1], taps=[(0, 3)])
     list(model.run([bulk] * 2))
     assert not model.schedule.loading  # the first GPU would have finished first
     list(model.run([bulk] * 4))

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from tailrace.engine.request import Edit, Request
+from tailrace.engine.edits import Edit
+from tailrace.engine.request import Request
 from tests.models import D_MODEL, DEPTH, WINDOW, blocks_of, relative_error
 
 
@@ -39,7 +40,7 @@ def requests(draw, shared_edits):
     }
     return Request(
         sequences=sequences,
-        layers=draw(st.lists(st.sampled_from(range(DEPTH + 1)), max_size=3)),
+        sites=draw(st.lists(st.sampled_from(range(DEPTH + 1)), max_size=3)),
         taps=draw(st.lists(places, max_size=4)),
         scored=[place for place in draw(st.lists(places, max_size=2)) if place[1]],
         edits=edits,
@@ -95,10 +96,10 @@ def assert_answers(model, request, output, tolerance=1e-4):
         hooked_pass(model, ids, request.edits.get(index, ()))
         for index, ids in enumerate(request.sequences)
     ]
-    assert sorted(output.residuals) == sorted(set(request.layers))
-    for layer in request.layers if len(request.taps) else ():
+    assert sorted(output.activations) == sorted(set(request.sites))
+    for layer in request.sites if len(request.taps) else ():
         expected = torch.stack([passes[i][0][layer][position] for i, position in request.taps])
-        assert relative_error(output.residuals[layer], expected) < tolerance, f"layer {layer}"
+        assert relative_error(output.activations[layer], expected) < tolerance, f"layer {layer}"
     if len(request.scored):
         expected = [score(passes[i][1], request.sequences[i], start) for i, start in request.scored]
         torch.testing.assert_close(output.scores, torch.stack(expected), rtol=tolerance, atol=0)
@@ -114,7 +115,7 @@ def assert_gradients(model, request, output, tolerance=1e-4):
         ids, edits = request.sequences[index], request.edits.get(index, ())
         residuals, logits = hooked_pass(model, ids, edits)
         expected = torch.autograd.grad(score(logits, ids, starts[index]), residuals)
-        for layer in request.layers:
+        for layer in request.sites:
             found = output.gradients[layer][tap]
             if edits and layer < edits[0].layer:
                 assert found.isnan().all()

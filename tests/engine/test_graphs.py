@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tailrace
-from tailrace.engine.request import Edit, Output, Request
+from tailrace.engine.edits import Edit
+from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.graphs import WARM_PASSES, Graphs, Recording
 from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
@@ -51,7 +52,7 @@ def sweep(seed):
     edits[2] = [Edit(layer=2, positions=range(start - 1, len(ids)), replace=vector(seed))]
     return Request(
         sequences=[ids] * len(edits),
-        layers=[1, DEPTH],
+        sites=[1, DEPTH],
         taps=[(index, start - 1) for index in range(len(edits))],
         scored=[(index, start) for index in range(len(edits))],
         edits=dict(enumerate(edits)),
@@ -64,7 +65,7 @@ def backward(request):
     ids, edits, (_, last) = request.sequences[0], request.edits[2], request.taps[0]
     return Request(
         sequences=[ids, ids],
-        layers=[1, 2],
+        sites=[1, 2],
         taps=[(0, last), (1, last)],
         scored=[(0, last + 1), (1, last + 1)],
         edits={0: edits},
@@ -143,7 +144,7 @@ def test_graphs_follow_the_prefix_cache_when_it_grows(checkpoint):
     assert len(graphs) == 1
     many = list(np.random.default_rng(0).integers(4, 250, (5, 300)))
     taps = [(index, -1) for index in range(5)]
-    model.run_one(Request(sequences=many, layers=[1], taps=taps, keep=[300] * 5))
+    model.run_one(Request(sequences=many, sites=[1], taps=taps, keep=[300] * 5))
     assert len(graphs) == 0
     assert_answers(eager, request, model.run_one(request))
 
@@ -213,8 +214,8 @@ def test_a_faulty_graph_is_not_used_and_is_said_once(checkpoint, caplog, recorde
 def test_an_output_pickles_at_its_own_size(checkpoint, dtype):
     model = tailrace.load(checkpoint(), device="cuda", dtype=dtype)
     taps = [(0, position) for position in range(200)]
-    output = model.run_one(Request(sequences=[[5] * 200], layers=range(DEPTH + 1), taps=taps))
-    nbytes = sum(x.nbytes for x in output.residuals.values())
+    output = model.run_one(Request(sequences=[[5] * 200], sites=range(DEPTH + 1), taps=taps))
+    nbytes = sum(x.nbytes for x in output.activations.values())
     assert nbytes < len(pickle.dumps(output)) < 1.1 * nbytes
 
 

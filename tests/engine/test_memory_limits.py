@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tailrace
-from tailrace.engine.request import Edit, Output, Request
+from tailrace.engine.edits import Edit
+from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
 from tests.engine.reference import (
@@ -23,14 +24,14 @@ from tests.models import D_MODEL, DEPTH, WINDOW, load_eager, relative_error
 SEQUENCES = branching()
 EVERYTHING = Request(
     sequences=SEQUENCES,
-    layers=range(DEPTH + 1),
+    sites=range(DEPTH + 1),
     taps=every_token(SEQUENCES),
     edits={1: [Edit(layer=1, positions=30, add=vector(0))]},
 )
 START = 3 * WINDOW
 GRADIENTS = Request(
     sequences=[[*SEQUENCES[-2], token, 7, 8, 9] for token in range(10, 18)],
-    layers=[0, 3],
+    sites=[0, 3],
     taps=[(index, START - 1) for index in range(8)],
     scored=[(index, START) for index in range(8)],
     gradients=True,
@@ -73,9 +74,9 @@ def test_a_batch_shrinks_and_stays_small(pair):
 def test_a_batch_that_is_tried_again_counts_once_in_a_mean(pair):
     model, _ = pair
     request = replace(EVERYTHING, pools=np.array([index for index, _ in EVERYTHING.taps]))
-    rows = model.run_one(EVERYTHING).residuals[1].split(list(map(len, SEQUENCES)))
+    rows = model.run_one(EVERYTHING).activations[1].split(list(map(len, SEQUENCES)))
     failures = limit_rows(blocks_in(model)[3], 25)
-    means = model.run_one(request).residuals[1]
+    means = model.run_one(request).activations[1]
     assert failures and relative_error(means, torch.stack([x.mean(0) for x in rows])) < 1e-5
 
 
@@ -122,7 +123,7 @@ def test_an_output_beyond_its_budget_is_gathered_on_the_host(checkpoint):
     model, eager = tailrace.load(checkpoint(), device="cuda"), load_eager(checkpoint())
     planner = Planner(model.checkpoint, model.dtype, batch_rows=64, cache_rows=0, output_bytes=999)
     output = model.schedule.stage.run(planner.plan(EVERYTHING)).output
-    assert all(x.is_cpu for x in output.residuals.values())
+    assert all(x.is_cpu for x in output.activations.values())
     assert_answers(eager, EVERYTHING, output)
 
 
@@ -133,7 +134,7 @@ def test_an_output_that_fills_the_device(checkpoint, monkeypatch, room):
     from tests.pretend_gpu.streams import machine
 
     model, eager = tailrace.load(checkpoint(), device="cuda"), load_eager(checkpoint())
-    request = Request(sequences=SEQUENCES[:1], layers=range(DEPTH + 1), taps=[(0, 3), (0, 9)] * 200)
+    request = Request(sequences=SEQUENCES[:1], sites=range(DEPTH + 1), taps=[(0, 3), (0, 9)] * 200)
     model.run_one(request)  # it reads the embedding
     nbytes = (DEPTH + 1) * len(request.taps) * D_MODEL * 4
     monkeypatch.setattr(machine, "capacity", torch.cuda.memory_allocated() + int(room * nbytes))

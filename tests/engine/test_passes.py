@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tailrace
-from tailrace.engine.request import Edit, Output, Request
+from tailrace.engine.edits import Edit
+from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
 from tailrace.kernels import tree_attention
@@ -47,10 +48,10 @@ def test_every_family_equals_transformers(pair, family, batch_rows, device):
     model, eager = pair(family, device)
     model.schedule.planner.batch_rows = batch_rows
     sequences = branching()
-    everything = Request(sequences=sequences, layers=LAYERS, taps=every_token(sequences))
+    everything = Request(sequences=sequences, sites=LAYERS, taps=every_token(sequences))
     last = Request(
         sequences=sequences,
-        layers=[2, DEPTH],
+        sites=[2, DEPTH],
         taps=[(index, -1) for index in range(len(sequences))],
         scored=[(0, 3 * WINDOW), (1, 60), (4, 1)],
         logits=True,
@@ -107,9 +108,9 @@ def stages_of(model, split):
 def test_a_cached_prefix_is_not_computed_again_and_gives_every_later_token(pair):
     model, eager = pair("mistral")
     stem = branching(1)[-2]
-    model.run_one(Request(sequences=[stem], layers=LAYERS, taps=[(0, -1)], keep=[len(stem)]))
+    model.run_one(Request(sequences=[stem], sites=LAYERS, taps=[(0, -1)], keep=[len(stem)]))
     ids = [*stem, 11, 12, 13]
-    request = Request(sequences=[ids], layers=LAYERS, taps=every_token([ids])[len(stem) :])
+    request = Request(sequences=[ids], sites=LAYERS, taps=every_token([ids])[len(stem) :])
     plan = model.schedule.planner.plan(request)
     assert plan.batch_rows == [3]
     assert_answers(eager, request, model.schedule.stage.run(plan).output)
@@ -117,7 +118,7 @@ def test_a_cached_prefix_is_not_computed_again_and_gives_every_later_token(pair)
 
 def test_a_failed_request_leaves_no_prefix_that_was_never_saved(pair):
     model, eager = pair("llama")
-    request = Request(sequences=branching(2)[:1], layers=[DEPTH], taps=[(0, -1)], keep=[99])
+    request = Request(sequences=branching(2)[:1], sites=[DEPTH], taps=[(0, -1)], keep=[99])
 
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -136,7 +137,7 @@ def test_gradients_equal_autograd_for_each_sequence(pair, family, batch_rows, de
     sequences, start = branching()[:4] + branching()[:1], 3 * WINDOW
     request = Request(
         sequences=sequences,
-        layers=[1, 3],
+        sites=[1, 3],
         taps=[(index, start - back) for index in range(len(sequences)) for back in (1, 4)],
         scored=[(index, start) for index in range(len(sequences))],
         gradients=True,
@@ -150,7 +151,7 @@ def test_gradients_equal_autograd_for_each_sequence(pair, family, batch_rows, de
 def test_gradients_cross_stages(pair, batch_rows):
     model, _ = pair("qwen3")
     request = Request(
-        sequences=branching()[:2], layers=[0, 3], taps=[(0, 9), (1, 9)], scored=[(0, 20), (1, 20)],
+        sequences=branching()[:2], sites=[0, 3], taps=[(0, 9), (1, 9)], scored=[(0, 20), (1, 20)],
         gradients=True,
     )  # fmt: skip
     plan = Planner(model.checkpoint, model.dtype, batch_rows=batch_rows, cache_rows=0).plan(request)
@@ -180,7 +181,7 @@ def test_a_small_backward_pass_runs_no_block_twice(checkpoint):
         block.register_forward_pre_hook(lambda *_, layer=layer: calls.append(layer))
     edit = Edit(layer=1, positions="all", replace=vector(0))  # so that no base is computed
     request = Request(
-        sequences=[[5, 6, 7, 8]], layers=[1], taps=[(0, 0)], scored=[(0, 1)], edits={0: [edit]},
+        sequences=[[5, 6, 7, 8]], sites=[1], taps=[(0, 0)], scored=[(0, 1)], edits={0: [edit]},
         gradients=True,
     )  # fmt: skip
     assert model.run_one(request).gradients[1].isfinite().all()
@@ -205,14 +206,14 @@ def test_two_vectors_for_one_token_are_refused(pair, change):
 
 
 def test_a_request_may_ask_for_nothing(pair):
-    output = pair("llama")[0].run_one(Request(sequences=[[5, 6]], layers=[1]))
-    assert output.residuals[1].shape == (0, D_MODEL)
+    output = pair("llama")[0].run_one(Request(sequences=[[5, 6]], sites=[1]))
+    assert output.activations[1].shape == (0, D_MODEL)
 
 
 def test_gradients_do_not_depend_on_the_callers_modes(checkpoint):
     model, eager = tailrace.load(checkpoint(), device="cpu"), load_eager(checkpoint())
     request = Request(
-        sequences=branching()[:2], layers=[1], taps=[(0, 9), (1, 9)], scored=[(0, 20), (1, 20)],
+        sequences=branching()[:2], sites=[1], taps=[(0, 9), (1, 9)], scored=[(0, 20), (1, 20)],
         keep=[5, 5], gradients=True,
     )  # fmt: skip
     with torch.inference_mode(), torch.autocast("cpu"):
@@ -226,7 +227,7 @@ def test_gradients_after_an_edit_and_no_base_for_a_replaced_row(pair):
     ids = branching()[0]
     edit = Edit(layer=2, positions=range(20, len(ids)), replace=vector(1, len(ids) - 20))
     request = Request(
-        sequences=[ids], layers=[2], taps=[(0, 20)], scored=[(0, 21)], edits={0: [edit]},
+        sequences=[ids], sites=[2], taps=[(0, 20)], scored=[(0, 21)], edits={0: [edit]},
         gradients=True,
     )  # fmt: skip
     plan = model.schedule.planner.plan(request)
@@ -250,7 +251,7 @@ def test_long_runs_without_a_branch(pair, monkeypatch, family, batch_rows):
     sequences = branching()
     request = Request(
         sequences=sequences,
-        layers=LAYERS,
+        sites=LAYERS,
         taps=every_token(sequences),
         edits={1: [Edit(layer=2, positions=30, add=vector(0))]},
     )

@@ -33,7 +33,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def rows(model, documents):
     request = later_tokens(model.encode(documents), [LAYER])
-    return model.run_one(request).residuals[LAYER]
+    return model.run_one(request).activations[LAYER]
 
 
 def trained_on(x, folder, **kind):

@@ -81,12 +81,12 @@ def sequences(seed=0):
 def requests(seed=0):
     """Last tokens with logits and scores; then, with the cache warm, all tokens and their means."""
     ids = sequences(seed)
-    last = Request(sequences=ids, layers=range(DEPTH + 1), taps=[(i, -1) for i in range(len(ids))])
+    last = Request(sequences=ids, sites=range(DEPTH + 1), taps=[(i, -1) for i in range(len(ids))])
     taps = np.array([(i, position) for i, s in enumerate(ids) for position in range(len(s))])
     return [
         replace(last, logits=True, scored=[(0, 90), (2, 70), (5, 70), (1, 1)]),
         replace(last, taps=taps),
-        replace(last, taps=taps, pools=taps[:, 0], layers=[0, 3]),
+        replace(last, taps=taps, pools=taps[:, 0], sites=[0, 3]),
     ]
 
 
@@ -97,9 +97,9 @@ def assert_equal_to_eager(eager, request, output):
     if request.pools is not None:
         groups = range(request.pools.max() + 1)
         rows = torch.stack([rows[:, request.pools == group].mean(1) for group in groups], 1)
-    assert sorted(output.residuals) == list(request.layers)
-    for layer in request.layers:
-        assert relative_error(output.residuals[layer], rows[layer]) < 1e-4
+    assert sorted(output.activations) == list(request.sites)
+    for layer in request.sites:
+        assert relative_error(output.activations[layer], rows[layer]) < 1e-4
     if request.logits:
         logits = torch.stack([passes[i][1][position] for i, position in request.taps])
         assert relative_error(output.logits, logits) < 1e-4

@@ -138,14 +138,14 @@ class TestOneEngine:
         with pytest.raises(ModelError, match="Use --backend native"):
             model.residuals("What", edits=[Edit(layer=1, add=torch.ones(128))])
         with pytest.raises(ModelError, match="Use --backend native"):
-            model.run_one(Request(sequences=[[4, 5]], layers=[1], scored=[(0, 1)], gradients=True))
+            model.run_one(Request(sequences=[[4, 5]], sites=[1], scored=[(0, 1)], gradients=True))
 
     def test_a_sinks_error_reaches_the_caller_and_the_engine_goes_on(self, model, capfd):
         def full(_):
             raise StoreError("the disk is full")
 
         with pytest.raises(StoreError, match="the disk is full"):
-            list(model.run([Request(sequences=[[4]], layers=[1], taps=[(0, 0)], sink=full)] * 5))
+            list(model.run([Request(sequences=[[4]], sites=[1], taps=[(0, 0)], sink=full)] * 5))
         assert model.residuals("What").shape == (4, 1, 128)
         gc.collect()
         assert "disk" not in capfd.readouterr().err  # as Ray would, for the plans that were left
@@ -181,7 +181,7 @@ def test_replicas_share_the_work_and_one_that_dies_is_replaced(small, tmp_path):
             if os.getpid() == pids[1]:
                 os._exit(1)
 
-        list(model.run([Request(sequences=[[4]], layers=[1], taps=[(0, 0)], sink=mark)] * 4))
+        list(model.run([Request(sequences=[[4]], sites=[1], taps=[(0, 0)], sink=mark)] * 4))
         seen = {int(path.name) for path in marks.iterdir()}
         assert len(seen) == 3 and seen > set(pids)
         both(model, questions(4), tmp_path, tokens="all")

@@ -142,7 +142,7 @@ def with_the_prefix_cache(folder):
 
         def rows_computed(**request):
             chunks.clear()
-            request = Request(layers=[2], **request)
+            request = Request(sites=[2], **request)
             assert_equal_to_eager(eager, request, *run_together(replica, [request]))
             return sum(count for *_, count in chunks)
 
@@ -169,11 +169,11 @@ def test_the_prefix_cache_supplies_all_that_it_may_and_no_wanted_row(apart, smal
 def at_the_edges(folder):
     with started(folder, torch.bfloat16) as replica:
         ids = [7] * CONTEXT
-        longest = Request(sequences=[ids[1:]], layers=[4], taps=[(0, -1)])
+        longest = Request(sequences=[ids[1:]], sites=[4], taps=[(0, -1)])
         output, nothing = run_together(replica, [longest, Request(sequences=[ids])])
-        assert output.residuals[4].dtype == torch.bfloat16 and not nothing.residuals
+        assert output.activations[4].dtype == torch.bfloat16 and not nothing.activations
         expected = eager_pass(load_eager(folder), ids[1:])[0][4, -1:]
-        assert relative_error(output.residuals[4], expected) < 0.05
+        assert relative_error(output.activations[4], expected) < 0.05
         with pytest.raises(ModelError, match=f"has {CONTEXT} tokens, and vLLM takes {CONTEXT - 1}"):
             run_together(replica, [replace(longest, sequences=[ids])])
 

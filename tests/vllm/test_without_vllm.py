@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 
 import tailrace
 from tailrace.cli.main import main
+from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.request import Edit, Request
+from tailrace.engine.request import Request
 from tailrace.engine.tree.plan import Planner
 from tailrace.engine.vllm import settings as vllm_settings
 from tailrace.engine.vllm.plan import Branches
@@ -110,7 +111,7 @@ def test_a_quantised_unembedding_is_refused_by_name(small, tmp_path):
 def test_every_tap_gets_its_row_however_prompts_are_cut_and_cached(checkpoint, sequences, random):
     taps = [(i, p) for i, s in enumerate(sequences) for p in range(len(s)) if random.random() < 0.4]
     planner = Planner(Checkpoint(checkpoint()), torch.float32, batch_rows=99, cache_rows=0)
-    branches = Branches(planner.plan(Request(sequences=sequences, layers=[1], taps=taps)))
+    branches = Branches(planner.plan(Request(sequences=sequences, sites=[1], taps=taps)))
     prompts, pieces = list(branches.prompts()), []
     assert len({tuple(tokens) for tokens, _ in prompts}) == len(prompts)
     for leaf, (tokens, cached) in enumerate(prompts):

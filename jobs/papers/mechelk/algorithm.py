@@ -10,8 +10,8 @@ from typing import Self, TypeAlias
 import torch
 from torch import Tensor
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
-from tailrace.engine.request import Edit
 from tailrace.engine.scoring import SequenceRequest, run_groups
 from tailrace.jobs.papers.mechelk.cks import CksTarget, measure_cks, unit
 from tailrace.jobs.papers.mechelk.layers import steerable_layers

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tailrace.engine.request import Edit
+from tailrace.engine.edits import Edit
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.settings import public

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
-from tailrace.engine.request import Edit
 from tailrace.engine.scoring import SequenceRequest, run_groups
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.models import closing_own, resolve_model
