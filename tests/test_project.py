@@ -28,8 +28,6 @@ ONLY_IN = {
     "hf_xet": "hub.py",  # comes with huggingface_hub, wherever the hub uses it
     "triton": "_triton.py",  # comes with torch's CUDA build
     "vllm": "engine/vllm/",  # the vllm extra
-    "ml_dtypes": "zarr_bfloat16.py",  # for those who read a store with zarr-python
-    "zarr": "zarr_bfloat16.py",
 }
 
 

@@ -1,0 +1,1 @@
+"""Generation: the decode loop, its KV pool and its sampling."""

@@ -1,0 +1,1 @@
+"""Circuits: the effect of every edge between a model's heads and MLPs."""

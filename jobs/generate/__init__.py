@@ -1,0 +1,1 @@
+"""Generating into a store, and steering sweeps."""
