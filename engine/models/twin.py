@@ -1,0 +1,237 @@
+"""A model's twin: the same code and kinds of block at a tiny size, with random weights.
+
+Windows and chunks are shrunk too, so that a prompt of twenty tokens passes them.
+"""
+
+import copy
+import re
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tailrace.engine.errors import ModelError
+from tailrace.engine.models.twin_sizes import Settings, is_known, shrink
+
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "decoder_layers")
+_STACKS = (*_DEPTHS, "depth", "encoder_layers", "num_layers_per_stack")
+_BLOCK_NUMBERS = ".*layer_(ids|indices)|.*_idxs|(moe|mlp_only|cross_attention)_layers"
+_ROTARY = {"rope_type": "default", "rope_theta": 1e4}
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 2,
+}
+# What the published models of a type set, and transformers' default config leaves out.
+_COMPLETIONS: dict[str, Settings] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _ROTARY}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 8},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 3},
+    "xmod": {"default_language": "en_XX"},
+}
+
+
+def twin_config(config: Any, *, depth: int = 3, vocab_size: int = 384, context: int = 512) -> Any:
+    """A tiny config for a transformers config, or for the name of a model type.
+
+    It keeps the first `depth` blocks, or as many more as it takes to have one of every kind. The
+    residual is 64 wide, with 4 heads, 8 experts and windows of 6 tokens. It is not quantised.
+    """
+    config = default_config(config) if isinstance(config, str) else config
+    try:
+        settings = _tiny_settings(config, depth, vocab_size, context)
+        return type(config)(**settings)
+    except Exception as error:  # its validators' errors share no other class
+        raise ModelError(f"A {config.model_type} config cannot be shrunk: {error!r}") from error
+
+
+def twin_model(config: Any, *, seed: int = 0) -> Any:
+    """transformers' own causal model of a tiny config, frozen, eager and in float32 on the CPU.
+
+    Its weights, norms and saved buffers are random, so that nothing hides behind a one or a zero.
+    The caller's random state is left as it was.
+    """
+    from transformers import AutoModelForCausalLM
+
+    auto: Any = AutoModelForCausalLM
+    options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": False}
+    with quiet(), torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        model = auto.from_config(copy.deepcopy(config), **options).eval().requires_grad_(False)
+        saved = {id(x): x for x in model.state_dict(keep_vars=True).values()}
+        for tensor in saved.values():
+            if tensor.is_floating_point():
+                _randomise(tensor)
+    return model
+
+
+def default_config(model_type: str) -> Any:
+    """transformers' full-size config of a type, as a decoder, and with no factor left at one."""
+    from transformers import AutoConfig
+
+    with quiet():
+        config = AutoConfig.for_model(model_type, **copy.deepcopy(_COMPLETIONS.get(model_type, {})))
+    for name, value in list(vars(config).items()):
+        if name == "is_decoder":
+            config.is_decoder = True
+        elif value == 1 and re.fullmatch(".*_multiplier|logits?_scal(e|ing)", name):
+            setattr(config, name, 0.75)
+    return config
+
+
+def unshrunk(config: Any, *, above: int) -> dict[str, int]:
+    """The config's large whole numbers whose meaning is unknown, and which its twin thus keeps."""
+    settings = _own_settings(config)
+    declared = {field.name: settings.get(field.name) for field in fields(config)}
+    return {
+        name: value
+        for name, value in declared.items()
+        if type(value) is int and value > above and not is_known(name, settings)
+    }
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Keep transformers from warning users about a twin, which they never asked for."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def _randomise(tensor: Tensor) -> None:
+    if tensor.ndim > 1:
+        tensor.normal_(std=tensor.shape[-1] ** -0.5)
+    elif (tensor == tensor.flatten()[:1]).all():  # a norm, a bias or a gain
+        tensor += torch.empty_like(tensor).uniform_(-0.5, 0.5)
+    else:  # a rate of decay: transformers' own would forget a state, and its leak, in one step
+        tensor.uniform_(-1.5, 0)
+
+
+def _tiny_settings(config: Any, depth: int, vocab_size: int, context: int) -> Settings:
+    with quiet():
+        settings = shrink(_own_settings(config), vocab_size=vocab_size, context=context)
+        text = config.get_text_config(decoder=True)
+        for name in config.sub_configs:
+            if (part := getattr(config, name, None)) is not None:
+                settings[name] = _tiny_settings(part, depth, vocab_size, context)
+                settings[name]["model_type"] = part.model_type
+                if part is not text:  # an image or audio tower, which is never run
+                    settings[name] = _first_blocks(settings[name], 1)
+        if text.model_type != config.model_type:
+            return settings
+        return _fewest_blocks(type(config), settings, depth)
+
+
+def _own_settings(config: Any) -> Settings:
+    """What makes this config, without the values that its class derives from others."""
+    settings: Settings = config.to_dict()
+    for name in ("model_type", "quantization_config", "auto_map", "_name_or_path", "dtype"):
+        settings.pop(name, None)
+    declared = {field.name for field in fields(config)} | {"per_layer_config"}
+    for name, stored_as in config.attribute_map.items():
+        if name in declared and stored_as in settings.keys() - declared:
+            settings[name] = settings.pop(stored_as)
+    with suppress(Exception):  # then it derives none
+        given = copy.deepcopy({name: settings[name] for name in declared & settings.keys()})
+        derived = type(config)(**given).to_dict()
+        for name in (derived.keys() & settings.keys()) - declared:
+            if derived[name] == settings[name]:
+                del settings[name]
+    return settings
+
+
+def _fewest_blocks(config_class: Any, settings: Settings, least: int) -> Settings:
+    """Only the last blocks are dropped, since many settings go by a block's number."""
+    whole = _depth(settings)
+    kinds = _block_kinds(config_class, settings) if whole > least else None
+    if not kinds:
+        return settings
+    for depth in range(max(least, *(kinds.index(kind) + 1 for kind in kinds)), whole):
+        fewer = _first_blocks(settings, depth)
+        found = _block_kinds(config_class, fewer)
+        if found and found == kinds[: len(found)] and set(found) == set(kinds):
+            return fewer
+    return settings
+
+
+def _depth(settings: Settings) -> int:
+    depths = (settings.get(name) for name in _STACKS)
+    return next((depth for depth in depths if type(depth) is int), 0)
+
+
+def _first_blocks(settings: Settings, depth: int) -> Settings:
+    whole, fewer = _depth(settings), dict(settings)
+    for name, value in settings.items():
+        if name in _STACKS and type(value) is int:
+            fewer[name] = min(value, depth)
+        elif isinstance(value, list) and re.fullmatch(_BLOCK_NUMBERS, name):
+            fewer[name] = [block for block in value if block < depth]
+        elif isinstance(value, list) and len(value) == whole:
+            fewer[name] = value[:depth]
+        elif name == "per_layer_config" and value:
+            fewer[name] = {block: some for block, some in value.items() if int(block) < depth}
+        elif name == "num_kv_shared_layers" and value:  # these are counted from the end
+            fewer[name] = max(value - (whole - depth), 0)
+        elif name == "attention_types" and value:  # GPT-Neo's patterns, each with its repeats
+            types = [kind for pattern, repeats in value for kind in pattern * repeats]
+            fewer[name] = [[types[:depth], 1]]
+    return fewer
+
+
+def _block_kinds(config_class: Any, settings: Settings) -> list[Hashable] | None:
+    """Something for each block that is equal for blocks of one kind, if a model can be built."""
+    from transformers import AutoModelForCausalLM
+
+    auto: Any = AutoModelForCausalLM
+    try:
+        with torch.device("meta"), torch.random.fork_rng(devices=[]):
+            config = config_class(**copy.deepcopy(settings))
+            model = auto.from_config(config, attn_implementation="eager", trust_remote_code=False)
+    except Exception:  # the settings do not allow this depth
+        return None
+    depth = _depth(settings)
+    stacks = [x for x in model.modules() if isinstance(x, nn.ModuleList) and len(x) == depth]
+    if not stacks:
+        return None
+    blocks = max(stacks, key=lambda stack: sum(x.numel() for x in stack.parameters()))
+    listed = [
+        value
+        for name, value in settings.items()
+        if isinstance(value, list) and len(value) == depth and not re.match(_BLOCK_NUMBERS, name)
+    ]
+    return [
+        (repr([values[number] for values in listed]), *map(_description, block.modules()))
+        for number, block in enumerate(blocks)
+    ]
+
+
+def _description(module: nn.Module) -> Hashable:
+    """Its class, its shapes and its switches. Floats are left out, as some vary with depth."""
+    switches = [
+        (name, value)
+        for name, value in vars(module).items()
+        if isinstance(value, int | str | None) and not re.search("(idx|id|index|number)$", name)
+    ]
+    return type(module), *switches, *(x.shape for x in module.parameters(recurse=False))
