@@ -21,6 +21,18 @@ from tailrace.kernels.precision import full_float32
 Rotary: TypeAlias = dict[str | None, tuple[Tensor, Tensor]]
 
 
+class BlockInputs:
+    """What the model hands its blocks for some rows. `hidden` is layer 0, if it was asked for."""
+
+    def __init__(self, hidden: Tensor, angles: Rotary) -> None:
+        self.hidden, self.angles = hidden, angles
+
+    def take(self, rows: Tensor) -> "BlockInputs":
+        """The same for some of these rows."""
+        angles = {k: (cos[:, rows], sin[:, rows]) for k, (cos, sin) in self.angles.items()}
+        return BlockInputs(torch.empty(0), angles)
+
+
 class Weights:
     """What it takes to make `layers`: the embedding for layer 0, and block ℓ for layer ℓ."""
 
@@ -55,6 +67,13 @@ class Weights:
         block.load_state_dict(norms, strict=False, assign=True)
         return block.requires_grad_(False)
 
+    def inputs(
+        self, tokens: Tensor, positions: Tensor, dtype: torch.dtype, *, embed: bool = True
+    ) -> BlockInputs:
+        """Layer 0 and the blocks' arguments, from token ids and their positions, each [rows]."""
+        hidden = self.embed(tokens, positions, dtype) if embed else torch.empty(0)
+        return BlockInputs(hidden, self.rotary(positions, dtype))
+
     def embed(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
         """Layer 0, [rows, d_model], from token ids and their positions, each [rows]."""
         family, checkpoint = self.family, self.checkpoint
@@ -79,9 +98,10 @@ class Weights:
         return {kind: self._rotary(like, positions[None], kind) for kind in block_types}
 
     @full_float32()
-    def run_block(self, layer: int, x: Tensor, rotary: Rotary, attend: Attend) -> Tensor:
+    def run_block(self, layer: int, x: Tensor, inputs: Any, attend: Attend) -> Tensor:
         """Layer `layer` from the one before, for rows `x` [rows, d_model], in their precision."""
         block = self.blocks[layer]
+        rotary = inputs.angles if isinstance(inputs, BlockInputs) else inputs
         options: dict[str, Any] = {"attend": attend, "attention_mask": None}
         if angles := self._angles(layer, rotary):
             options["position_embeddings"] = angles
