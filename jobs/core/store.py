@@ -13,7 +13,7 @@ from tailrace.jobs.core.map_settings import MapSettings
 from tailrace.jobs.core.settings import public_method
 from tailrace.store.errors import StoreError
 from tailrace.store.io.location import Location
-from tailrace.store.segment import Segment
+from tailrace.store.segment_list import SegmentList
 from tailrace.store.summary import as_html, summarize
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tailrace.store.faults import Fault
 
 
-class Store(Segment):
+class Store(SegmentList):
     """An activation store: one capture's residuals, with its labels and its jobs' results."""
 
     @cached_property
