@@ -2,14 +2,15 @@
 
 The thread that computes never waits for its device. It marks the place in its stream at which an
 output will be complete, and goes on. Each of several writer threads takes one part of that output,
-copies it to pinned memory on a side stream, and hands it to the sink.
+copies it to pinned memory on a side stream, and hands it to the sink. A part may first be reduced
+on that stream, so that only what is kept of it leaves the device.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
@@ -31,6 +32,11 @@ class Part(NamedTuple):
 
     output: Output
     sink: Sink
+    reduce: Callable[[Output], Output] | None = None  # applied on the device, before the copy
+
+    def reduced(self) -> Output:
+        """What the sink takes, which is still on the output's device."""
+        return self.reduce(self.output) if self.reduce else self.output
 
 
 @runtime_checkable
@@ -95,7 +101,9 @@ class Writers:
         if sink is None:  # the caller keeps it, and pinned memory is never given back
             rest = self._pool.submit(self._fetch, output, computed)
         else:
-            rest = self._pool.submit(self._to_host, replace(output, activations={}), computed)
+            rest = self._pool.submit(
+                self._to_host, partial(replace, output, activations={}), computed
+            )
         n_bytes = sum(x.nbytes for x in output.activations.values())
         delivery = Delivery(writes, rest, n_bytes)
         while self._recent and self._recent[0].done():
@@ -109,7 +117,7 @@ class Writers:
         return torch.from_numpy(self._memory.empty(rows, width * dtype.itemsize)).view(dtype)
 
     def _write(self, part: Part, computed: torch.cuda.Event | None) -> None:
-        part.sink(self._to_host(part.output, computed))
+        part.sink(self._to_host(part.reduced, computed))
 
     def _fetch(self, output: Output, computed: torch.cuda.Event | None) -> Output:
         if computed is None:
@@ -119,13 +127,14 @@ class Writers:
             stream.wait_event(computed)
             return output.cpu()
 
-    def _to_host(self, output: Output, computed: torch.cuda.Event | None) -> Output:
-        """Copy `output` from the GPU once it is `computed`. Its memory is held until then."""
+    def _to_host(self, take: Callable[[], Output], computed: torch.cuda.Event | None) -> Output:
+        """Copy `take()` from the GPU once it is `computed`. Its memory is held until then."""
         if computed is None:
-            return output
+            return take()
         stream = _side_stream(self.device)
         with torch.cuda.stream(stream):
             stream.wait_event(computed)
+            output = take()
             on_host = Output(
                 activations={layer: _pinned(x) for layer, x in output.activations.items()},
                 gradients={layer: _pinned(x) for layer, x in output.gradients.items()},
