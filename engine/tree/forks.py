@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.edits import Edit
+from tailrace.engine.edits import Edit, SiteEdit
 from tailrace.engine.request import Ints
 from tailrace.engine.tree.token_tree import Tree, runs
 
@@ -114,7 +114,9 @@ def _places(edits: Sequence[Edit], whole: int, wanted: int) -> _Places:
     """Where `edits` fall among the first `wanted` tokens of a sequence of `whole`."""
     places = defaultdict(list)
     for edit in edits:
-        for position, row in edit.rows_by_position(whole).items():
+        shape = () if edit.vector is None else tuple(edit.vector.shape[-1:])
+        bound = SiteEdit(edit.layer, edit, edit.change(edit.layer, shape))
+        for position, row in bound.rows_by_position(whole).items():
             if position < wanted:
                 places[position].append((edit, row))
     return places
