@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from tailrace.engine.anatomy.dry_run import BATCH, TOKENS, Call, Softmax, Trace, Value
+from tailrace.engine.anatomy.dry_run import BATCH, TOKENS, Call, Softmax, Trace, Value, is_linear
 from tailrace.engine.anatomy.places import Columns, NormForm, Place
 from tailrace.engine.sites import HOOKS, Hook, Site, hook_of
 
@@ -158,7 +158,7 @@ class _Finder:
         for (first, second), result in self.trace.sums:
             for here, added in ((first, second), (second, first)):
                 if torch.equal(here.data.flatten(), stream.data.flatten()):
-                    parts += self._parts_of(added.data, stream)
+                    parts += self._parts_of(added.data, here)
                     stream = result
                     break
         mixers = [part for part in parts if part.mixes_tokens]
@@ -172,7 +172,7 @@ class _Finder:
             self.hooks[name] = _Found(part.call, {"factor": part.factor})
             total += part.factor * self.hooks[name].value.data.view_as(total)
         self.additive = self.block.output is not None and _close(total, self.block.output.data)
-        if mixers and others and others[0].stream is not start:
+        if mixers and others and not _close(others[0].stream.data, start.data):
             self._find_middle(others[0].stream)
         if others:
             self._find_mlp(others)
@@ -195,8 +195,7 @@ class _Finder:
             call for call in self.inner if call.input and _close(call.input.data, middle.data)
         ]
         first = min(takers, key=lambda call: call.start, default=None)
-        added_to = {term.address for terms, _ in self.trace.sums for term in terms}
-        if first and first.input and first.input.address == middle.address in added_to:
+        if first and first.input and first.input.address == middle.address:
             self.hooks["hook_resid_mid"] = _Found(first, {"side": "input", "in_place": True})
 
     def _find_mlp(self, parts: list[_Part]) -> None:
@@ -212,13 +211,13 @@ class _Finder:
         holders = [call for call in branch if any(x.ndim > 1 for x in call.module.parameters())]
         if not holders:
             return
-        if len(parts) == 1 and all(_within(call, holders[-1]) for call in holders):
-            self.mlp = holders[-1]
+        around_all = (call for call in self.inner if all(_within(x, call) for x in holders))
+        self.mlp = next(around_all, None) if len(parts) == 1 else None
         first = min(holders, key=lambda call: call.start)
         feeding = [call for call in branch if call.end < first.start]
         if feeding and not self._feeds_attention(feeding[-1]) and (form := _form(feeding[-1])):
             self.hooks["ln2.hook_normalized"] = _Found(feeding[-1], {"norm": form})
-        down = next((call for call in reversed(branch) if _is_linear(call.module)), None)
+        down = next((call for call in reversed(branch) if is_linear(call.module)), None)
         if len(parts) == 1 and down and down.input and down.input.data.ndim in (2, 3):
             # With experts beside it, a shared expert's neurons are not all of the MLP's.
             [around] = _gradients(output.output, [stream], cut=down.input)
@@ -239,7 +238,7 @@ class _Finder:
 
     def _find_heads(self, softmax: Softmax) -> None:
         """Queries and keys are the columns that the pattern depends on, and values the others."""
-        linears = [call for call in self.inner if _is_linear(call.module)]
+        linears = [call for call in self.inner if is_linear(call.module)]
         for attention in self.inner:
             inside = [call for call in linears if _within(call, attention)]
             if attention.start <= softmax.time < attention.end and inside:
@@ -365,11 +364,6 @@ def _called_once(trace: Trace) -> list[Call]:
 
 def _within(call: Call, outer: Call) -> bool:
     return outer.start <= call.start and call.end <= outer.end
-
-
-def _is_linear(module: nn.Module) -> bool:
-    weight = getattr(module, "weight", None)
-    return isinstance(weight, Tensor) and weight.ndim == 2 and not isinstance(module, nn.Embedding)
 
 
 def _floats(module: nn.Module) -> list[float]:

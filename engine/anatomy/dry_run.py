@@ -184,11 +184,15 @@ class _Recorder(TorchFunctionMode):
         x = first_tensor(output)
         return None if x is None else with_first_tensor(output, x.detach())
 
-    def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self.recording:
-            self.clock += 1
-            x = input_of(args, kwargs)
-            self.open.append(Call(path, module, None if x is None else Value.of(x), self.clock))
+    def _enter(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not self.recording:
+            return None
+        self.clock += 1
+        x = input_of(args, kwargs)
+        if x is not None and is_linear(module):  # so that its gradient is of this use alone
+            x = x.clone()
+        self.open.append(Call(path, module, None if x is None else Value.of(x), self.clock))
+        return with_input(args, kwargs, x) if x is not None and is_linear(module) else None
 
     def _leave(self, _: nn.Module, __: Any, output: Any) -> Any:
         if not self.recording:
@@ -203,6 +207,12 @@ class _Recorder(TorchFunctionMode):
         x = x.clone()
         call.output = Value.of(x)
         return with_first_tensor(output, x)
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Whether it holds one matrix, as `nn.Linear` and GPT-2's `Conv1D` do."""
+    weight = getattr(module, "weight", None)
+    return isinstance(weight, Tensor) and weight.ndim == 2 and not isinstance(module, nn.Embedding)
 
 
 def _routes_tokens(module: nn.Module) -> bool:

@@ -109,7 +109,8 @@ class ModelSites:
         """While inside, `visit(site, rows [batch * tokens, *shape])` is called at each site.
 
         It returns the rows that it was given, or new ones, with which the model goes on. It must
-        change no rows in place, and must copy those that it keeps.
+        change no rows in place, and must copy those that it keeps. Gradients flow through new
+        rows, so return `rows.view_as(rows)` to take one there.
 
         Args:
             module: transformers' causal language model or, with `block`, that block of it alone.
