@@ -7,13 +7,16 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
 from functools import cached_property, partial
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.engine.decode.by_requests import RequestDecoder
+from tailrace.engine.decode.generation import Completion, Continuation, Decoding, samples_of
+from tailrace.engine.decode.loop import decode
 from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
@@ -33,7 +36,6 @@ from tailrace.engine.prompts import (
 from tailrace.engine.request import Ints, Output, Request
 from tailrace.engine.scoring import score_choices
 from tailrace.engine.settings import ModelSettings
-from tailrace.engine.tree.decode import continue_prompts
 from tailrace.engine.tree.prefix_cache import worth_keeping
 from tailrace.engine.vllm.settings import VllmSettings
 
@@ -107,6 +109,13 @@ class Model:
         """The output of one request."""
         (output,) = self.run([request])
         return output
+
+    def complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding
+    ) -> Generator[Completion, None, None]:
+        """Each sequence's new tokens, in order. The input is read only as it is needed."""
+        decoder = RequestDecoder(self.run_one, decoding)
+        yield from decode(decoder, self.checkpoint, self.dtype, continuations, decoding)
 
     def encode(
         self,
@@ -196,6 +205,9 @@ class Model:
         max_new_tokens: int = 32,
         edits: Sequence[Edit] = (),
         temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        stop: str | Sequence[str] = (),
         seed: int = 0,
         upcast: bool = False,
         chat: bool = False,
@@ -207,39 +219,39 @@ class Model:
             prompts: A text, a conversation, or a list of prompts. A conversation gets the
                 assistant's next turn or, if it ends with one, the rest of that turn.
             max_new_tokens: Stop after this many tokens, if no end token comes first.
-            edits: Changes to the residual stream. With positions="all" they steer new tokens too.
+            edits: Changes to the activations. With positions="all" they steer new tokens too, and
+                with "generated" only those.
             temperature: At 0, take the likeliest token. Above it, sample.
-            seed: The seed of the sampling.
+            top_k: Sample among this many of the likeliest tokens.
+            top_p: Of those, sample among the fewest whose probability comes to this.
+            stop: A text, or a list of them. The new text ends before the first that it holds.
+            seed: The seed of the sampling. A prompt's sample does not depend on the other
+                prompts, and a prompt that is listed again gets another.
             upcast: Compute in float32, whatever the model's precision.
             chat: Send each text as a user's message, and open the assistant's turn.
             chat_template_kwargs: Keywords for the chat template, such as `enable_thinking`.
         """
         is_count = _is_whole(max_new_tokens) and max_new_tokens >= 0
         _require(is_count, "max_new_tokens", max_new_tokens, "a whole number, 0 or more")
-        is_scale = isinstance(temperature, Real) and temperature >= 0
-        _require(is_scale, "temperature", temperature, "a number, 0 or more")
         _require(_is_whole(seed) and abs(seed) < 2**63, "seed", seed, "a whole number")
         encoder = self._encoder(chat, chat_template_kwargs)
         encoded = encoder.encode(_prompt_list(prompts), continued=True)
         sequences = [np.array(prompt.ids, np.int64) for prompt in encoded]
         self.checkpoint.check_lengths(sequences, added=max(max_new_tokens - 1, 0))
-        follow = partial(
-            continue_prompts,
-            self.run_one,
-            edits=_edit_list(edits),
-            max_new_tokens=max_new_tokens,
-            stop_tokens=self.checkpoint.stop_tokens,
+        edits = _edit_list(edits)
+        for edit in edits:
+            edit.check_items(len(sequences))
+        decoding = Decoding(
+            max_new_tokens=max(max_new_tokens, 1),
             temperature=temperature,
-            generator=torch.Generator().manual_seed(int(seed)),
+            top_k=top_k,
+            top_p=top_p,
+            stop=stop,
             float32=_flag("upcast", upcast) and self.needs_float32(),
+            last_in_context=False,
         )
-        added = [ids for part in _parts(sequences) for ids in follow(sequences[part])]
-        # Decoded with the prompt, since some tokenizers drop the space that begins a text.
-        decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
-        texts = [
-            decode(prompt.ids + new)[len(decode(prompt.ids)) :]
-            for prompt, new in zip(encoded, added, strict=True)
-        ]
+        completions = self.complete(samples_of(sequences, edits, seed), decoding)
+        texts = [each.text for each in completions] if max_new_tokens else [""] * len(sequences)
         return texts[0] if is_one_prompt(prompts) else texts
 
     def needs_float32(self, edit_size: float = 0.0) -> bool:

@@ -32,10 +32,7 @@ class RequestDecoder:
             sequences=sequences,
             sites=self.decoding.sites if rows[0].ids else (),
             taps=[(number, -1) for number in range(len(rows))],
-            edits={
-                number: [edit.on_prompt(len(row.prompt)) for edit in row.edits]
-                for number, row in enumerate(rows)
-            },
+            edits={number: row.edits for number, row in enumerate(rows)},
             logits=True,
             float32=self.decoding.float32,
             keep=[len(ids) for ids in sequences],

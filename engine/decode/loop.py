@@ -30,9 +30,14 @@ def decode(
     dtype: torch.dtype,
     continuations: Iterable[Continuation],
     decoding: Decoding,
+    first_index: int = 0,
 ) -> Generator[Completion, None, None]:
-    """Each sequence's completion, in the input's order. `dtype` is what the decoder computes in."""
-    loop = _Loop(decoder, StopRules(checkpoint, decoding), dtype, continuations)
+    """Each sequence's completion, in the input's order.
+
+    `dtype` is the model's. Where the input is a part of a longer one, `first_index` is its place.
+    """
+    dtype = torch.float32 if decoding.float32 else dtype
+    loop = _Loop(decoder, StopRules(checkpoint, decoding), dtype, continuations, first_index)
     while True:
         if admitted := loop.admit():
             loop.advance(admitted, decoder.start(admitted))
@@ -52,13 +57,14 @@ class _Loop:
         rules: StopRules,
         dtype: torch.dtype,
         continuations: Iterable[Continuation],
+        first_index: int,
     ) -> None:
         self.decoder, self.rules, self.dtype = decoder, rules, dtype
         self.waiting: list[Row] = []
         self.running: list[Row] = []
         self.finished: dict[int, Completion] = {}
-        self._unread = starmap(self._row, enumerate(continuations))
-        self._n_read = self._n_given = 0
+        self._unread = starmap(self._row, enumerate(continuations, first_index))
+        self._n_read = self._n_given = first_index
         self._is_full = False  # the decoder had no room, and no row has finished since
         self._shapes: dict[Site, torch.Size] = {}  # of a row, at the sites that the decoder reads
 
@@ -120,12 +126,13 @@ class _Loop:
 
     def _row(self, index: int, continuation: Continuation) -> Row:
         prompt = np.asarray(continuation.prompt, np.int64)
+        limit = self.rules.limit(index, len(prompt))
         return Row(
             index=index,
             prompt=prompt,
-            edits=tuple(continuation.edits),
+            edits=[edit.on_prompt(len(prompt), index) for edit in continuation.edits],
             seed=(int(continuation.seed) + 2**63) % 2**64 - 2**63,
-            limit=self.rules.limit(index, len(prompt)),
+            limit=limit,
         )
 
     def _completion(self, row: Row) -> Completion:

@@ -18,7 +18,7 @@ class Row:
 
     index: int
     prompt: Ints
-    edits: Sequence[Edit]  # as they were given: `edit.on_prompt` ties one to this prompt
+    edits: Sequence[Edit]  # tied to this prompt
     seed: int  # it fits an int64
     limit: int  # the most tokens that it may gain
     ids: list[int] = field(default_factory=list)
