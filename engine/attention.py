@@ -1,6 +1,9 @@
-"""How transformers' blocks reach Tailrace's attention: each is called with an `attend` keyword."""
+"""How transformers' attention reaches the mixer, with all that decides its output.
 
-from collections.abc import Callable
+A model makes its masks with a function of ours, which gives each block a `Reach` in place of a
+tensor. As in eager attention, it is the mask that says how far back a query sees.
+"""
+
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -9,55 +12,47 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.errors import ModelError
+from tailrace.engine.mixing import Mixer, current_mixer, refuse_dropped
 from tailrace.engine.request import Ints
-from tailrace.kernels.tree_attention import TreeLayout, dense_attention, tree_attention
+from tailrace.engine.tree.mixer import Queries, TreeMixer
+from tailrace.kernels.attention_call import AttentionCall, Reach
 
-# (query, key, value, scale, softcap, window), each tensor [rows, heads, d_head]
-Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, float, float | None, int | None], Tensor]
-# What the queries may see: a layout, or their rows of a dense bias.
-Mask: TypeAlias = TreeLayout | Tensor
-
-
-def make_attend(
-    mask: Callable[[int | None], Mask], cache_kv: Callable[[Tensor], Tensor] = lambda kv: kv
-) -> Attend:
-    """The `attend` of some rows of a token tree.
-
-    `mask` takes the block's sliding window. `cache_kv` takes these rows' keys and values
-    [rows, 2, kv_heads, d_head], and returns those of every row that the mask speaks of.
-    """
-
-    def attend(
-        q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float | None, window: int | None
-    ) -> Tensor:
-        kv, visible = cache_kv(torch.stack([k, v], 1)), mask(window)
-        if isinstance(visible, Tensor):
-            return dense_attention(q, kv, visible, scale=scale, softcap=softcap)
-        return tree_attention(q, kv, visible, scale=scale, softcap=softcap)
-
-    return attend
+Attend: TypeAlias = Mixer
+_NAME = "tailrace_tree"
 
 
-def attend_over(ends: Ints, positions: Ints, device: torch.device) -> Attend:
-    """The `attend` of a whole token tree, with no KV cache. It is differentiable."""
+def attend_over(ends: Ints, positions: Ints, device: torch.device) -> Mixer:
+    """The mixer of a whole token tree, with no KV cache. It is differentiable."""
     rows = np.arange(len(ends))
-
-    @cache
-    def layout(window: int | None) -> TreeLayout:
-        return TreeLayout(
-            ends=ends, positions=positions, live=rows, queries=rows, window=window, device=device
-        )
-
-    return make_attend(layout)
+    return TreeMixer(Queries(ends, positions, np.ones(len(ends), bool), rows, device))
 
 
 @cache
 def attention_name() -> str:
-    """The `attn_implementation` under which a block hands its attention to an `attend` keyword."""
-    from transformers import AttentionInterface
+    """The `attn_implementation` under which a block hands its attention to the current mixer."""
+    from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register("tailrace_tree", _hand_over)
-    return "tailrace_tree"
+    AttentionInterface.register(_NAME, _hand_over)
+    AttentionMaskInterface.register(_NAME, _reach)
+    return _NAME
+
+
+def _reach(
+    *,
+    config: Any,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    allow_is_bidirectional_skip: bool | None = None,
+    **_: Any,
+) -> Reach:
+    """What transformers calls to make a mask. `use_vmap` means that the model adds its own rule."""
+    if use_vmap or allow_is_bidirectional_skip is not None:
+        raise ModelError(
+            f"{config.model_type} makes a mask that is not causal, windowed or chunked, which the "
+            "token tree does not compute."
+        )
+    chunked = local_size == getattr(config, "attention_chunk_size", None)
+    return Reach(chunk=local_size) if chunked else Reach(window=local_size)
 
 
 def _hand_over(
@@ -65,23 +60,30 @@ def _hand_over(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Reach | Tensor | None,
     *,
-    attend: Attend,
-    scaling: float,
+    attend: Mixer | None = None,
+    scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     sliding_window: int | None = None,
+    query_scales: Tensor | None = None,  # [rows]; see `route_mixers`
     dropout: float = 0.0,
-    position_ids: Tensor | None = None,  # the tree has them already
-    use_cache: bool | None = None,  # transformers' own cache is never passed in
+    is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """What transformers calls. Anything that it asks for and `attend` would drop is refused."""
-    others.update(attention_mask=attention_mask, dropout=dropout or None)
-    if unknown := [name for name, given in others.items() if given is not None]:
-        raise ModelError(
-            f"{type(module).__name__} asks its attention for {' and '.join(unknown)}, which the "
-            "native engine does not compute. It can be captured with --backend vllm."
-        )
-    q, k, v = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
-    return attend(q, k, v, scaling, softcap, sliding_window).unsqueeze(0), None
+    """What transformers calls to attend. Anything that it asks for and would be lost is refused."""
+    others.update(dropout=dropout or None, is_causal=False if is_causal is False else None)
+    if isinstance(attention_mask, Reach):
+        reach = attention_mask
+    else:
+        reach, others["attention_mask"] = Reach(window=sliding_window), attention_mask
+    if len(query) != 1 or query.shape[2] != key.shape[2]:
+        others["keys that are not its own tokens'"] = key
+    refuse_dropped(type(module).__name__, others)
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    if query_scales is not None:
+        q = (q * query_scales[:, None, None]).to(q.dtype)
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    call = AttentionCall(scale, softcap, s_aux, reach)
+    return (attend or current_mixer()).attend(q, k, v, call)[None], None

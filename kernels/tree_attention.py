@@ -4,7 +4,7 @@ Rows are in depth-first order, so a run of queries needs only the first one's an
 up to the last. Each such tile gathers those keys, and the cost is rows × depth, not rows squared.
 On a CPU, a long run with no branch needs no mask, and goes through plain causal attention.
 
-Keys and values come as one tensor, `kv` [rows, 2, kv_heads, d_head].
+Keys and values come as one tensor, `kv` [rows, kv_heads, d_key + d_value].
 """
 
 import math
@@ -22,10 +22,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tailrace.kernels import checks
+from tailrace.kernels.attention_call import UNLIMITED, AttentionCall, Reach
 
 GPU_TILE = 64
 CHAIN_QUERIES, CHAIN_DEPTH = 128, 1024  # a run that is shorter or shallower is quicker in tiles
-_NO_WINDOW = 2**31 - 1
 # With a mask, cuDNN gives NaN gradients at key lengths of 64 mod 128 (PyTorch issue 196678), and
 # plans again for each shape. On an H100 torch would pick it first.
 _MASKED_BACKENDS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -38,7 +38,7 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def _all_to_device(arrays: Sequence[np.ndarray], dtype: type, device: torch.device) -> list[Tensor]:
+def all_to_device(arrays: Sequence[np.ndarray], dtype: type, device: torch.device) -> list[Tensor]:
     """Arrays as flat tensors, in one copy. Each is aligned, or Triton would compile again."""
     starts = np.cumsum([0, *(-(-array.size // 16) * 16 for array in arrays)]).tolist()
     spans = [slice(start, start + a.size) for start, a in zip(starts, arrays, strict=False)]
@@ -77,7 +77,7 @@ class TreeLayout:
     positions: np.ndarray  # [rows]
     live: np.ndarray  # ascending rows that hold a key; every query's ancestors are among them
     queries: np.ndarray  # ascending rows
-    window: int | None  # a query sees this many positions, its own included
+    reach: Reach
     device: torch.device
     _tilings: dict[tuple[int, int, torch.dtype], _Tiling] = field(default_factory=dict, init=False)
 
@@ -85,8 +85,8 @@ class TreeLayout:
         """The mask [..., queries, keys] for rows given as [..., queries] and [..., keys]."""
         query, key = queries[..., :, None], keys[..., None, :]
         visible: np.ndarray = (key <= query) & (query < self.ends[key])
-        if self.window:
-            visible &= self.positions[query] - self.positions[key] < self.window
+        if self.reach.most < UNLIMITED:
+            visible &= self.positions[key] >= self.reach.first(self.positions[query])
         return visible
 
     def bias(self, dtype: torch.dtype) -> Tensor:
@@ -101,18 +101,21 @@ class TreeLayout:
             queries = self.queries[start : start + tile]
             stop = np.searchsorted(self.live, queries[-1], side="right")
             keys = self.live[:stop][live_ends[:stop] > queries[0]]
-            if self.window:
-                keys = keys[self.positions[keys] > self.positions[queries].min() - self.window]
+            if self.reach.most < UNLIMITED:
+                keys = keys[self.positions[keys] >= self.reach.first(self.positions[queries]).min()]
             tiles.append(keys)
         return tiles
 
     @cached_property
     def packed(self) -> list[Tensor]:
-        """The Triton kernel's view: queries, every tile's keys, their offsets, ends, positions."""
+        """The Triton kernel's view: queries, each one's first visible position, every tile's keys,
+        their offsets, ends and positions.
+        """
         keys = self.tile_keys(GPU_TILE)
         offsets = np.cumsum([0, *map(len, keys)])
-        arrays = self.queries, np.concatenate(keys), offsets, self.ends, self.positions
-        return _all_to_device(arrays, np.int32, self.device)
+        firsts = self.reach.first(self.positions[self.queries])
+        arrays = self.queries, firsts, np.concatenate(keys), offsets, self.ends, self.positions
+        return all_to_device(arrays, np.int32, self.device)
 
     @cached_property
     def chains(self) -> list[_Chain]:
@@ -120,7 +123,7 @@ class TreeLayout:
         breaks = np.flatnonzero((np.diff(queries) != 1) | (np.diff(positions) != 1)) + 1
         chains = []
         for start, stop in pairwise([0, *breaks.tolist(), len(queries)]):
-            deep = CHAIN_DEPTH <= positions[stop - 1] < (self.window or _NO_WINDOW)
+            deep = CHAIN_DEPTH <= positions[stop - 1] < self.reach.most
             if deep and stop - start >= CHAIN_QUERIES:
                 earlier = self.live[self.live < queries[start]]
                 ancestors = earlier[self.ends[earlier] > queries[start]]
@@ -144,7 +147,7 @@ class TreeLayout:
         count, group = len(self.queries), heads // kv_heads
         # Gathering a tile's keys costs the same for few queries as for many, so deep trees take
         # larger tiles; but a tile also wastes about half its own square.
-        depth = min(self.positions[self.queries].mean(), self.window or _NO_WINDOW)
+        depth = min(self.positions[self.queries].mean(), self.reach.most)
         tile = min(count, 32 if depth < 192 else 64 if depth < 1024 else 128)
         keys = self.tile_keys(tile)
         padded = np.minimum(np.arange(len(keys) * tile), count - 1).reshape(-1, tile)
@@ -162,7 +165,7 @@ class TreeLayout:
         gather = (padded[order, None, :] * heads + np.arange(heads)[:, None]).ravel()
         scatter = np.empty(count * heads, np.int64)
         scatter[gather] = np.arange(len(gather))
-        there, back, *calls = _all_to_device([gather, scatter, *key_rows], np.int64, self.device)
+        there, back, *calls = all_to_device([gather, scatter, *key_rows], np.int64, self.device)
         return _Tiling(there, back, calls, biases)
 
 
@@ -175,120 +178,165 @@ def _round_up(keys: int) -> int:
     return -(-keys // step) * step
 
 
-def tree_attention(
-    query: Tensor, kv: Tensor, layout: TreeLayout, *, scale: float, softcap: float | None = None
-) -> Tensor:
-    """Attention's output [queries, heads, d_head], for `query` of that shape."""
-    if query.requires_grad or kv.requires_grad:
-        return _in_tiles(query, kv, layout, scale, softcap)
-    if query.is_cuda and _kernel_passes(query, kv, softcap):
-        return by_triton(query, kv, layout, scale, softcap)
-    if query.is_cuda or softcap is not None or not layout.chains:
-        return _in_tiles(query, kv, layout, scale, softcap)
-    out = query.new_empty(query.shape)
+def tree_attention(query: Tensor, kv: Tensor, layout: TreeLayout, call: AttentionCall) -> Tensor:
+    """Attention's output [queries, heads, d_value], for `query` [queries, heads, d_key]."""
+    if _needs_gradient(query, kv):
+        return _in_tiles(query, kv, layout, call)
+    if query.is_cuda and _kernel_passes(query, kv, call):
+        return by_triton(query, kv, layout, call)
+    if not (_suits_cpu_flash(query, kv, call) and layout.chains):
+        return _in_tiles(query, kv, layout, call)
+    out = query.new_empty(*query.shape[:2], _d_value(query, kv))
     for run, ancestors in layout.chains:
         own = kv[layout.queries[run.start] :][: run.stop - run.start]
-        out[run] = _along_chain(query[run], own, kv.index_select(0, ancestors), scale)
+        out[run] = _along_chain(query[run], own, kv.index_select(0, ancestors), call)
     which, others = layout.unchained
     if len(which):
-        out[which] = _in_tiles(query[which], kv, others, scale, None)
+        out[which] = _in_tiles(query[which], kv, others, call)
     return out
 
 
-def by_triton(
-    query: Tensor, kv: Tensor, layout: TreeLayout, scale: float, softcap: float | None
-) -> Tensor:
+def by_triton(query: Tensor, kv: Tensor, layout: TreeLayout, call: AttentionCall) -> Tensor:
     from tailrace.kernels.tree_attention_triton import launch
 
-    window = layout.window or _NO_WINDOW
-    return launch(query, kv, layout.packed, GPU_TILE, window, scale, softcap)
+    return launch(query, kv, layout.packed, GPU_TILE, call)
 
 
-def _kernel_passes(query: Tensor, kv: Tensor, softcap: float | None) -> bool:
+def _kernel_passes(query: Tensor, kv: Tensor, call: AttentionCall) -> bool:
     """Whether the Triton kernel for these heads and this precision equals PyTorch on the device."""
 
     def trial() -> checks.Comparison:
         # A stem of 37 rows with branches of 50 and 3. That is two tiles, and no block is whole.
         ends = np.repeat([90, 87, 90], [37, 50, 3])
         positions = np.concatenate([np.arange(87), np.arange(37, 40)])
-        rows = np.arange(90)
+        rows, reach = np.arange(90), Reach(window=41)
         layout = TreeLayout(
-            ends=ends, positions=positions, live=rows, queries=rows[7:], window=41, device=kv.device
+            ends=ends,
+            positions=positions,
+            live=rows,
+            queries=rows[7:],
+            reach=reach,
+            device=kv.device,
         )
         q = checks.noise(83, *query.shape[1:], like=query)
         keys_and_values = checks.noise(90, *kv.shape[1:], like=kv, seed=1)
-        scale, cap = q.shape[-1] ** -0.5, None if softcap is None else 2.0  # low enough to bite
+        cap = None if call.softcap is None else 2.0  # low enough to bite
+        sinks = None if call.sinks is None else checks.noise(q.shape[1], like=q, seed=2) + 3
+        alike = AttentionCall(q.shape[-1] ** -0.5, cap, sinks, reach)
         return checks.Comparison(
-            by_triton(q, keys_and_values, layout, scale, cap),
-            _in_tiles(q.float(), keys_and_values.float(), layout, scale, cap),
+            by_triton(q, keys_and_values, layout, alike),
+            _in_tiles(q.float(), keys_and_values.float(), layout, alike),
         )
 
-    variant = query.dtype, *query.shape[1:], kv.shape[2], softcap is not None
+    extras = call.softcap is not None, call.sinks is not None
+    variant = query.dtype, *query.shape[1:], *kv.shape[1:], *extras
     return checks.passes("tree attention", query.device, trial, variant=variant)
 
 
-def _along_chain(query: Tensor, own: Tensor, ancestors: Tensor, scale: float) -> Tensor:
+def _along_chain(query: Tensor, own: Tensor, ancestors: Tensor, call: AttentionCall) -> Tensor:
     """Causal attention to its `own` keys and full attention to its `ancestors`, as one softmax."""
-
-    def part(kv: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-        # The public function hides the softmax's logsumexp, by which the two parts are weighed.
-        k, v = kv.permute(1, 2, 0, 3)[:, None]
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        out, log_sum = flash(query.transpose(0, 1)[None], k, v, is_causal=causal, scale=scale)
-        return out[0].transpose(0, 1), log_sum[0].T
-
-    near, near_sum = part(own, causal=True)
-    if not len(ancestors):
-        return near
-    far, far_sum = part(ancestors, causal=False)
-    return torch.lerp(far.float(), near.float(), (near_sum - far_sum).sigmoid()[..., None])
+    q = query.transpose(0, 1)[None]
+    out, log_sum = _cpu_flash(q, own.transpose(0, 1)[None], call.scale, causal=True)
+    if len(ancestors):
+        far, far_sum = _cpu_flash(q, ancestors.transpose(0, 1)[None], call.scale)
+        out = torch.lerp(far.float(), out.float(), (log_sum - far_sum).sigmoid()[..., None])
+        log_sum = torch.logaddexp(log_sum, far_sum)
+    if call.sinks is not None:
+        out = out * call.share(log_sum)[..., None]
+    return out[0].transpose(0, 1)
 
 
-def _in_tiles(
-    query: Tensor, kv: Tensor, layout: TreeLayout, scale: float, softcap: float | None
-) -> Tensor:
-    (_, heads, d_head), kv_heads = query.shape, kv.shape[2]
+def _in_tiles(query: Tensor, kv: Tensor, layout: TreeLayout, call: AttentionCall) -> Tensor:
+    (count, heads, d_key), kv_heads = query.shape, kv.shape[1]
     tiling = layout.tiling(heads, kv_heads, query.dtype)
-    shape = -1, kv_heads, tiling.biases[0].shape[2], d_head
-    tiled = query.reshape(-1, d_head).index_select(0, tiling.gather).view(shape)
+    shape = -1, kv_heads, tiling.biases[0].shape[2], d_key
+    tiled = query.reshape(-1, d_key).index_select(0, tiling.gather).view(shape)
     calls = tiled.split([len(bias) for bias in tiling.biases])
     outputs = []
     for q, keys, bias in zip(calls, tiling.keys, tiling.biases, strict=True):
-        k, v = kv.index_select(0, keys).unflatten(0, (len(q), -1)).permute(2, 0, 3, 1, 4)
-        outputs.append(_masked_attention(q, k, v, bias, scale, softcap))
-    return torch.cat(outputs).reshape(-1, d_head).index_select(0, tiling.scatter).view(query.shape)
+        gathered = kv.index_select(0, keys).unflatten(0, (len(q), -1)).transpose(1, 2)
+        outputs.append(_grouped_attention(q, gathered, bias, heads, call))
+    return torch.cat(outputs).flatten(0, 2).index_select(0, tiling.scatter).view(count, heads, -1)
 
 
-def tree_bias(ends: Tensor, positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+def tree_bias(ends: Tensor, positions: Tensor, reach: Reach, dtype: torch.dtype) -> Tensor:
     """A whole tree's mask [rows, rows], made on its device: 0 where a key is visible, else -inf."""
     key = torch.arange(len(ends), device=ends.device)
     visible = (key <= key[:, None]) & (key[:, None] < ends)
-    if window:
-        visible &= positions[:, None] - positions < window
+    if reach.most < UNLIMITED:
+        visible &= positions >= reach.first(positions)[:, None]
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def dense_attention(
-    query: Tensor, kv: Tensor, bias: Tensor, *, scale: float, softcap: float | None = None
-) -> Tensor:
+def dense_attention(query: Tensor, kv: Tensor, bias: Tensor, call: AttentionCall) -> Tensor:
     """As `tree_attention`, from the queries' rows of `tree_bias`. Its shapes suit a CUDA graph.
 
     Every key is multiplied, so it is for small trees, and all of `kv` must be finite.
     """
-    kv_heads, group = kv.shape[2], query.shape[1] // kv.shape[2]
-    q = query.unflatten(1, (kv_heads, group)).permute(1, 2, 0, 3)
-    k, v = kv.permute(1, 2, 0, 3).unsqueeze(2).expand(-1, -1, group, -1, -1)
-    out = _masked_attention(q, k, v, bias[None, None], scale, softcap)
-    return out.permute(2, 0, 1, 3).reshape(query.shape)
+    (_, heads, d_key), kv_heads = query.shape, kv.shape[1]
+    if call.softcap is not None or call.sinks is not None:
+        return _written_out(query.transpose(0, 1), kv.transpose(0, 1), bias, call).transpose(0, 1)
+    q = query.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
+    repeated = kv.transpose(0, 1).unsqueeze(1).expand(-1, heads // kv_heads, -1, -1)
+    out = _fused(q, repeated[..., :d_key], repeated[..., d_key:], bias[None, None], call.scale)
+    return out.permute(2, 0, 1, 3).flatten(1, 2)
 
 
-def _masked_attention(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float, softcap: float | None
+def _grouped_attention(
+    q: Tensor, kv: Tensor, bias: Tensor, heads: int, call: AttentionCall
 ) -> Tensor:
-    if softcap is not None:
-        logits = torch.tanh((q @ k.mT).float() * (scale / softcap)) * softcap + bias
-        return logits.softmax(-1).to(v.dtype) @ v
+    """For `q` [tiles, kv_heads, group * tile, d_key], and `kv` [tiles, kv_heads, keys, width]."""
+    tiles, kv_heads, _, d_key = q.shape
+    plain = call.softcap is None and call.sinks is None
+    if _suits_cpu_flash(q, kv, call) and not (plain and _d_value(q, kv) == d_key):
+        out, log_sum = _cpu_flash(q, kv, call.scale, bias=bias)
+        if call.sinks is None:
+            return out
+        share = call.share(log_sum.reshape(tiles, heads, -1)).view(tiles, kv_heads, -1, 1)
+        return (out * share).to(q.dtype)
+    if plain:
+        return _fused(q, kv[..., :d_key], kv[..., d_key:], bias, call.scale)
+    by_head = q.view(tiles, heads, -1, d_key)
+    out = _written_out(by_head, kv, bias[:, :, : by_head.shape[2]], call)
+    return out.view(*q.shape[:3], -1)
+
+
+def _written_out(query: Tensor, kv: Tensor, bias: Tensor, call: AttentionCall) -> Tensor:
+    """For what no fused attention computes. Heads come before rows, as in `call.weights`."""
+    d_key = query.shape[-1]
+    weights = call.weights(query, kv[..., :d_key], bias).to(kv.dtype)
+    out = weights.view(*kv.shape[:-2], -1, kv.shape[-2]) @ kv[..., d_key:]
+    return out.view(*query.shape[:-1], -1)
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
     if not q.is_cuda:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
     with _backend_lock, sdpa_kernel(_MASKED_BACKENDS):
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+
+
+def _suits_cpu_flash(query: Tensor, kv: Tensor, call: AttentionCall) -> bool:
+    if query.is_cuda or call.softcap is not None or _needs_gradient(query, kv):
+        return False
+    return _d_value(query, kv) <= query.shape[-1]
+
+
+def _cpu_flash(
+    q: Tensor, kv: Tensor, scale: float, *, bias: Tensor | None = None, causal: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The output, and the softmax's logsumexp, which the public function hides."""
+    d_key = q.shape[-1]
+    # It takes values as wide as the keys, so narrower ones come with the end of their key.
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    k, v = kv[..., :d_key], kv[..., -d_key:]
+    out, log_sum = flash(q, k, v, is_causal=causal, attn_mask=bias, scale=scale)
+    return out[..., -_d_value(q, kv) :], log_sum
+
+
+def _d_value(query: Tensor, kv: Tensor) -> int:
+    return kv.shape[-1] - query.shape[-1]
+
+
+def _needs_gradient(query: Tensor, kv: Tensor) -> bool:
+    return query.requires_grad or kv.requires_grad

@@ -12,6 +12,7 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Output
 from tailrace.engine.tree.backward import Tape
 from tailrace.engine.tree.batch import OutputRows
+from tailrace.engine.tree.carrying import Carried
 from tailrace.engine.tree.plan import Plan
 from tailrace.kernels.checks import out_of_memory
 from tailrace.kernels.tree_attention import to_device
@@ -29,7 +30,7 @@ class PassState:
     output: Output = field(default_factory=Output)  # on the device, unless it is too large
     log_probs: Tensor | None = None  # of each scored token
     vectors: Tensor | None = None  # the edits', on the device
-    ancestors: dict[int, Tensor] = field(default_factory=dict)  # the next batch's keys and values
+    ancestors: dict[tuple[int, int], Carried] = field(default_factory=dict)  # for the next batch
     bases: dict[int, Tensor] = field(default_factory=dict)  # rows that later batches fork from
     tapes: list[Tape] = field(default_factory=list)  # of batches whose backward pass is to come
 

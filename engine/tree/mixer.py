@@ -1,0 +1,168 @@
+"""The mixer of some rows of a token tree.
+
+Each call first leaves what its rows give to later tokens in a table: keys and values, a
+convolution's inputs, or a recurrence's updates. It then computes their outputs from that table.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tailrace.engine.mixing import Mixer
+from tailrace.engine.request import Ints
+from tailrace.kernels.attention_call import AttentionCall, Reach
+from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.tree_attention import TreeLayout, dense_attention, tree_attention, tree_bias
+from tailrace.kernels.tree_convolution import Lag, convolve, dense_lags, parents_of, tree_lags
+from tailrace.kernels.tree_recurrence import (
+    RecurrenceLayout,
+    dense_recurrence,
+    tree_recurrence,
+    tree_states,
+)
+
+# With no more queries × keys than this, a CPU multiplies them all sooner than it gathers tiles.
+_MOST_DENSE_PAIRS = 512
+
+
+class Table(NamedTuple):
+    """What every row that the queries depend on has left for one call."""
+
+    rows: Tensor
+    # A recurrence's states after some rows, which stand in for those rows and their ancestors.
+    given: tuple[int, ...] = ()
+    states: Tensor | None = None
+
+
+class Queries:
+    """Some rows of a tree that is known on the host. What is worked out serves every block.
+
+    `live` is a mask of the rows that have left their keys, and `rows` are ascending.
+    """
+
+    def __init__(
+        self, ends: Ints, positions: Ints, live: np.ndarray, rows: Ints, device: torch.device
+    ) -> None:
+        self.ends, self.positions, self.live, self.rows = ends, positions, live, rows
+        self.device = device
+        self._masks: dict[Reach, TreeLayout | Tensor] = {}
+        self._lags: dict[int, list[Lag]] = {}
+        self._layouts: dict[tuple[tuple[int, ...], bool], RecurrenceLayout] = {}
+
+    def attention(self, query: Tensor, kv: Tensor, call: AttentionCall) -> Tensor:
+        if call.reach not in self._masks:
+            self._masks[call.reach] = self._mask(call.reach, kv.dtype)
+        mask = self._masks[call.reach]
+        if isinstance(mask, Tensor):
+            return dense_attention(query, kv, mask, call)
+        return tree_attention(query, kv, mask, call)
+
+    def lags(self, count: int) -> list[Lag]:
+        if count not in self._lags:
+            self._lags[count] = tree_lags(self._parents, self.rows, count, self.device)
+        return self._lags[count]
+
+    def recurrence(self, query: Tensor, table: Table, rule: Rule) -> Tensor:
+        layout = self._layout(table.given, states=False)
+        return tree_recurrence(query, table.rows, layout, rule, table.states)
+
+    def states(self, table: Table, rule: Rule) -> Tensor:
+        """The recurrence's state after each of the rows, [rows, *rule.state_shape]."""
+        return tree_states(table.rows, self._layout(table.given, states=True), rule, table.states)
+
+    def _mask(self, reach: Reach, dtype: torch.dtype) -> TreeLayout | Tensor:
+        layout = TreeLayout(
+            ends=self.ends,
+            positions=self.positions,
+            live=self.live.nonzero()[0],
+            queries=self.rows,
+            reach=reach,
+            device=self.device,
+        )
+        few = len(self.rows) * len(self.ends) <= _MOST_DENSE_PAIRS
+        return (
+            layout.bias(dtype) if few and self.device.type == "cpu" and self.live.all() else layout
+        )
+
+    def _layout(self, given: tuple[int, ...], *, states: bool) -> RecurrenceLayout:
+        if (given, states) not in self._layouts:
+            self._layouts[given, states] = RecurrenceLayout(
+                ends=self.ends,
+                parents=self._parents,
+                queries=self.rows[:0] if states else self.rows,
+                wanted=self.rows if states else self.rows[:0],
+                given=np.array(given, np.int64),
+                device=self.device,
+            )
+        return self._layouts[given, states]
+
+    @cached_property
+    def _parents(self) -> Ints:
+        return parents_of(self.positions)
+
+
+class DenseTree:
+    """A small tree that is known only on its device, as in a CUDA graph."""
+
+    def __init__(self, ends: Tensor, positions: Tensor, dtype: torch.dtype) -> None:
+        self.ends, self.positions, self.dtype = ends, positions, dtype
+        self._biases: dict[Reach, Tensor] = {}
+
+    def bias(self, reach: Reach) -> Tensor:
+        if reach not in self._biases:
+            self._biases[reach] = tree_bias(self.ends, self.positions, reach, self.dtype)
+        return self._biases[reach]
+
+    @cached_property
+    def visible(self) -> Tensor:
+        return self.bias(Reach()) == 0
+
+
+class DenseQueries:
+    """As `Queries`, for a `DenseTree`. Padding is at a spare row, and attends as `seen_as` does."""
+
+    def __init__(self, tree: DenseTree, rows: Tensor, seen_as: Tensor) -> None:
+        self.tree, self.rows, self.seen_as = tree, rows, seen_as
+        self._biases: dict[Reach, Tensor] = {}
+        self._lags: dict[int, list[Lag]] = {}
+
+    def attention(self, query: Tensor, kv: Tensor, call: AttentionCall) -> Tensor:
+        if call.reach not in self._biases:
+            self._biases[call.reach] = self.tree.bias(call.reach).index_select(0, self.seen_as)
+        return dense_attention(query, kv, self._biases[call.reach], call)
+
+    def lags(self, count: int) -> list[Lag]:
+        if count not in self._lags:
+            self._lags[count] = dense_lags(self.tree.visible, self.tree.positions, self.rows, count)
+        return self._lags[count]
+
+    def recurrence(self, query: Tensor, table: Table, rule: Rule) -> Tensor:
+        return dense_recurrence(query, table.rows, self.rows, self.tree.visible, rule)
+
+
+class TreeMixer(Mixer):
+    """`leave` takes what the queries' rows leave for a call, and gives that call's whole table."""
+
+    def __init__(
+        self, queries: Queries | DenseQueries, leave: Callable[[Tensor], Table] = Table
+    ) -> None:
+        self.queries, self.leave = queries, leave
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+        kv = self.leave(torch.cat([key.to(value.dtype), value], 2)).rows
+        return self.queries.attention(query.to(kv.dtype), kv, call).to(value.dtype)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        table, lags = self.leave(x).rows, self.queries.lags(weight.shape[1])
+        return convolve([x, *(lag.gather(table) for lag in lags[1:])], weight, bias)
+
+    def recur(self, query: Tensor, update: Update, rule: Rule) -> Tensor:
+        table = self.leave(rule.pack(update))
+        return self.queries.recurrence(query, table, rule).to(update.value.dtype)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, *_: None) -> Tensor:
+        return self.attend(q, k, v, AttentionCall(scale))  # until the doctor calls `attend`
