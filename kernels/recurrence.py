@@ -6,7 +6,7 @@ Each head has a float32 state S [d_key, d_value]. A token does this to it, and t
     S += rate * key ⊗ (value - key @ S)     # without the delta rule, rate * key ⊗ value
     output = scale * query @ S
 
-`step` is that, and is the reference. `Tile` does the same for many rows at once, by matrix products
+`step` does that for one token. `Tile` does the same for many rows at once, by matrix products
 (Yang et al. 2024, arXiv 2412.06464). Its rows may branch, since only a mask says which come first.
 """
 
@@ -80,13 +80,14 @@ def step(state: Tensor, query: Tensor, update: Update, rule: Rule) -> Tensor:
     `query` is [sequences, key_heads, d_key], and the output [sequences, heads, d_value].
     """
     group = rule.heads // rule.key_heads
-    q, k = (rule.normalised(x).repeat_interleave(group, 1)[:, :, None] for x in (query, update.key))
-    state *= update.log_decay.float().exp()[..., None, None]
-    written = update.value.float()[:, :, None]
-    if rule.delta:
-        written = written - k @ state
-    state.addcmul_(k.mT, written * update.rate[..., None, None])
-    return ((q @ state)[:, :, 0] * rule.scale).to(update.value.dtype)
+    both = rule.normalised(torch.stack([query, update.key], 2)).repeat_interleave(group, 1)
+    (q, k), decay = both.unbind(2), update.log_decay.float().exp()[..., None]
+    # The state is what takes the time, so it is read once, for the query and the key together.
+    read, held = (both @ state).mul_(decay[..., None]).unbind(2)
+    written = (update.value - held if rule.delta else update.value.float()) * update.rate[..., None]
+    state.mul_(decay[..., None]).addcmul_(k[..., None], written[..., None, :])
+    out = read + (q * k).sum(-1, keepdim=True) * written
+    return (out * rule.scale).to(update.value.dtype)
 
 
 class Tile:
