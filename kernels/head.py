@@ -1,5 +1,6 @@
 """A model's final norm and some rows of its unembedding, as plain tensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -10,15 +11,22 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """Everything between a residual and the logits of `tokens`. No supported head has a bias."""
+    """Everything between a residual and the logits of `tokens`.
 
-    norm: Literal["rms", "layer"]
+    A logit is `cap(normalize(x) @ unembed.T + bias)`. A model's scaling of its logits is folded
+    into the norm's weight and the biases.
+    """
+
+    norm: Literal["rms", "layer", "none", "own"]
     eps: float
     norm_weight: Tensor  # float32 [d_model]; what multiplies the normed vector, so Gemma's 1 + w
     norm_bias: Tensor | None  # float32 [d_model]
     tokens: Tensor  # int64 [n], ascending: the token id of each row of `unembed`
     unembed: Tensor  # [n, d_model]
     softcap: float | None
+    bias: Tensor | None = None  # float32 [n]
+    # Where `norm` is "own", the model's code from the residual to the unembedding's input.
+    own: Callable[[Tensor], Tensor] | None = None
 
     def to(self, device: torch.device | str) -> Self:
         """The same head on another device."""
@@ -30,9 +38,18 @@ class Head:
     def normalize(self, x: Tensor) -> Tensor:
         """The final norm of `x` [rows, d_model], in float32 or wider."""
         x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if self.norm == "own":
+            assert self.own is not None, "a head of the model's own code was parted from it"
+            return self.own(x)
+        if self.norm == "none":
+            return x * self.norm_weight
         norm = F.rms_norm if self.norm == "rms" else F.layer_norm
         normed = norm(x, x.shape[-1:], self.norm_weight.to(x.dtype), eps=self.eps)
         return normed if self.norm_bias is None else normed + self.norm_bias
+
+    def finish(self, products: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """The logits, from the normed vectors' products with these rows of the unembedding."""
+        return self.cap(products if self.bias is None else products + self.bias[rows])
 
     def cap(self, logits: Tensor) -> Tensor:
         """Apply the logit soft cap, if the model has one."""

@@ -18,8 +18,8 @@ def vocabulary_logits(x: Tensor, head: Head, tokens: slice = slice(None)) -> Ten
     weight = head.unembed[tokens]
     if x.is_cuda and x.dtype.itemsize == 2:
         logits = _UnroundedProduct.apply(x, weight.to(x.dtype))  # type: ignore[no-untyped-call]
-        return head.cap(logits)
-    return head.cap(linear(x, weight).float())
+        return head.finish(logits, tokens)
+    return head.finish(linear(x, weight).float(), tokens)
 
 
 class _UnroundedProduct(torch.autograd.Function):

@@ -15,7 +15,7 @@ from tailrace.kernels.head import Head
 from tailrace.kernels.linear import linear
 from tailrace.kernels.precision import full_float32
 
-# Fills its last argument, the logits before the soft cap, from the three of `project_options`.
+# Fills its last argument, logits before their bias and cap, from the three of `project_options`.
 OptionsRoute: TypeAlias = Callable[[Tensor, Head, Tensor | None, Tensor], None]
 
 MAX_FUSED_OPTIONS = 26  # more are a matrix multiply
@@ -29,7 +29,7 @@ def reference(x: Tensor, head: Head, options: Tensor | None = None) -> Tensor:
     normed = head.normalize(x)
     weights = (head.unembed if options is None else head.unembed[options]).to(normed.dtype)
     logits = normed @ weights.T if weights.ndim == 2 else (weights @ normed[:, :, None])[..., 0]
-    logits = head.cap(logits)
+    logits = head.finish(logits, slice(None) if options is None else options)
     return logits if options is None else logits.masked_fill(options < 0, -torch.inf)
 
 
@@ -43,15 +43,16 @@ def project_options(
     None for all of them. An entry of -1 is padding, and its logit is -inf. A `route` that is
     given, `fused` or `blocked`, runs unchecked. That is for tests and benchmarks.
     """
-    table = head.unembed
-    if x.ndim != 2 or x.shape[1] != table.shape[1] or x.device != table.device:
-        expected = f"[rows, {table.shape[1]}] on {table.device}"
+    table, d_model = head.unembed, len(head.norm_weight)
+    if x.ndim != 2 or x.shape[1] != d_model or x.device != table.device:
+        expected = f"[rows, {d_model}] on {table.device}"
         raise ValueError(f"expected {expected}, not {list(x.shape)} on {x.device}")
     if options is not None:
         if not options.ndim or options.shape[:-1] not in ((), (len(x),)):
             raise ValueError(f"options must be [n] or [{len(x)}, n], not {list(options.shape)}")
         options = options.to(x.device, torch.int64)
-    if x.dtype == torch.float64 or (x.requires_grad and torch.is_grad_enabled()):
+    is_norm = head.norm in ("rms", "layer")
+    if x.dtype == torch.float64 or (x.requires_grad and torch.is_grad_enabled()) or not is_norm:
         return reference(x, head, options)
     n_options = len(table) if options is None else options.shape[-1]
     logits = x.new_empty(len(x), n_options, dtype=torch.float32)
@@ -61,7 +62,7 @@ def project_options(
     if route is None:
         return reference(x, head, options)
     route(x, head, options, logits)
-    logits = head.cap(logits)
+    logits = head.finish(logits, slice(None) if options is None else options)
     return logits if options is None else logits.masked_fill_(options < 0, -torch.inf)
 
 

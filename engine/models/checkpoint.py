@@ -1,7 +1,9 @@
 """A model's config, tokenizer and weights, each read only when it is asked for."""
 
-import copy
-from collections.abc import Iterable, Sequence, Sized
+import re
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -11,28 +13,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.engine.anatomy.model_sites import ModelSites
 from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
-from tailrace.engine.models.families import BACKENDS, Family, check_family, check_supported
+from tailrace.engine.mixing import Mixing
+from tailrace.engine.models.blocks import BlockSurvey, EmptyBlocks, survey_blocks
+from tailrace.engine.models.config import context_of, quantization_of, read_config, text_config
+from tailrace.engine.models.families import BACKENDS, Family
 from tailrace.engine.models.hub import ModelFiles
-from tailrace.engine.models.lora import ADAPTER_CONFIG, Adapter
+from tailrace.engine.models.lora import ADAPTER_CONFIG, Adapter, LowRankUpdates
+from tailrace.engine.models.own_head import OwnHead
+from tailrace.engine.models.shell import Paths
+from tailrace.engine.models.skeleton import computed_buffers, skeleton, tensors_of
+from tailrace.engine.models.stored_weights import StoredWeights, dequantising
+from tailrace.engine.models.structure import BlockSizes, Structure, measure
 from tailrace.engine.models.tokenizer import read_tokenizer
 from tailrace.engine.models.weight_files import WeightFiles
 from tailrace.kernels.hashing import short_digest
 from tailrace.kernels.head import Head
 
+IN_MEMORY = " (in memory)"  # how the name of a model that has no files ends
+NO_EFFECT_ON_VALUES = {"_name_or_path", "transformers_version", "use_cache"}
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
-_UNEMBEDDINGS = ("lm_head", "embed_out")
-_NO_EFFECT_ON_VALUES = {"_name_or_path", "transformers_version", "use_cache"}
-# With these, transformers takes some settings from another file, or others for some blocks.
-_INDIRECT_SETTINGS = ("configuration_files", "per_layer_config")
+# Tailrace 0.2 capped the logits of these types, though transformers does not.
+_ONCE_CAPPED = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gpt_neox", "gpt2")
+_ONCE_CAPPED_IN_VLLM = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss")
+_NOT_PICKLED = ("tokenizer", "skeleton", "empty_blocks", "_stored", "_empty_tensors")
 
 
 class Checkpoint:
-    """A hub name or a folder. One that `backend` cannot run is refused.
+    """A causal language model, by its hub name or its folder.
 
+    Its tensors have the names that they have in transformers' own model, however they are stored.
     A pickle of it holds no weights, only their hashes: a worker reads the same files or refuses.
     """
+
+    in_memory = False  # whether its tensors are the caller's own, and so must never be copied
 
     def __init__(
         self,
@@ -41,34 +57,19 @@ class Checkpoint:
         adapter: str | Path | None = None,
         backend: str = "native",
     ) -> None:
+        if str(name).endswith(IN_MEMORY):
+            raise ModelError(
+                f"{name} has no files, so it cannot be opened by its name.\nIn Python, pass "
+                "model=tailrace.load(hf_model, tokenizer=tokenizer), with the same weights."
+            )
         self.files = ModelFiles(name, revision, marker=_CONFIG)
         self.name, self.revision = self.files.name, self.files.revision
         self.weights = WeightFiles(self.files)
-        whole = self._read_config(backend)
-        self._model_type = whole.model_type
-        self.config = _text_config(whole)
-        check_supported(self.name, self.config, backend)
+        self.whole_config = read_config(self.files)
+        self.config = text_config(self.whole_config, self.name)
         self.adapter = self._find_adapter(adapter)
         if self.adapter:
-            self.adapter.attach(self.name, whole)
-
-    def _read_config(self, backend: str) -> Any:
-        """transformers' own reading of the config, which may differ from what the file says."""
-        from transformers import AutoConfig
-
-        stated = self.files.json(_CONFIG)
-        kind = str(stated.get("model_type", "nameless"))
-        check_family(self.name, "gemma3_text" if kind == "gemma3" else kind, backend)
-        for setting in _INDIRECT_SETTINGS:
-            if stated.get(setting) or (stated.get("text_config") or {}).get(setting):
-                raise ModelError(f"{self.name} sets {setting}, which is not supported.")
-        with self.files.unchanged(_CONFIG) as path:
-            try:
-                return AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
-            except Exception as error:  # its validators' errors share no other class
-                reason = " ".join(str(error).split())
-                message = f"transformers cannot read {_CONFIG} of {self.name}: {reason}"
-                raise ModelError(message) from error
+            self.adapter.attach(self.name, self.whole_config, self.structure)
 
     def _find_adapter(self, given: str | Path | None) -> Adapter | None:
         """The one that is given, or that lies beside the weights, where transformers applies it."""
@@ -91,40 +92,105 @@ class Checkpoint:
 
     def __getstate__(self) -> dict[str, Any]:
         _ = self.fingerprints  # now, so that the copy is held to the files that are here
-        return {key: value for key, value in vars(self).items() if key != "tokenizer"}
+        return {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}
 
-    # These are cached, since a config's attributes are slow to read.
+    @cached_property
+    def skeleton(self) -> Any:
+        """transformers' own model on the meta device. It is built once: copy it to change it."""
+        return self.empty_model()
+
+    def empty_model(self, attention: str | None = None) -> Any:
+        """A new skeleton, whose `attn_implementation` is `attention` or else eager."""
+        return skeleton(self.whole_config, attention)
+
+    @cached_property
+    def structure(self) -> Structure:
+        """What running the model's own code shows of it. No weight is read."""
+        return measure(self.skeleton, self.name)
+
+    @property
+    def paths(self) -> Paths:
+        return self.structure.paths
+
+    @property
+    def block_sizes(self) -> list[BlockSizes]:
+        return self.structure.blocks
+
+    @cached_property
+    def empty_blocks(self) -> EmptyBlocks:
+        return EmptyBlocks(self.skeleton, self.structure)
+
+    @property
+    def mixings(self) -> dict[int, tuple[Mixing, ...]]:
+        """How the block of each layer mixes tokens, with the sizes of what it keeps of them."""
+        return self._survey.mixings
+
+    @cached_property
+    def _survey(self) -> BlockSurvey:
+        return survey_blocks(self.empty_blocks)
+
+    @cached_property
+    def sites(self) -> ModelSites:
+        """The places at which this model can be read and edited."""
+        return ModelSites(self)
 
     @cached_property
     def family(self) -> Family:
         return BACKENDS["vllm"][self.config.model_type]
 
     @cached_property
+    def key_shape(self) -> tuple[int, int]:
+        """The shape of a token's keys in one block's KV cache, [kv_heads, d_head]."""
+        first = next(each for calls in self.mixings.values() for each in calls if each.heads)
+        return first.shape[0], first.shape[-1] - first.d_value
+
+    @cached_property
     def depth(self) -> int:
         """The number of blocks, which is also the last layer."""
-        return int(self.config.num_hidden_layers)
+        return len(self.block_sizes)
 
     @cached_property
     def d_model(self) -> int:
-        return int(self.config.hidden_size)
+        """The numbers in a token's residual. Where that is several streams, they lie end to end."""
+        return int(np.prod(self.structure.residual.row_shape))
 
     @cached_property
     def context(self) -> int:
         """The most tokens that a sequence may have."""
-        return int(self.config.max_position_embeddings)
+        return context_of(self.config)
 
     @cached_property
     def vocab_size(self) -> int:
-        return int(self.config.vocab_size)
+        return self.structure.vocab_size
 
     @cached_property
-    def key_shape(self) -> tuple[int, int]:
-        """The shape of a token's keys in one block's KV cache, [kv_heads, d_head]."""
-        heads = self.config.num_attention_heads
-        if self.config.model_type in ("gpt2", "gpt_neox"):  # their blocks ignore the keys below
-            return heads, self.d_model // heads
-        d_head = getattr(self.config, "head_dim", None) or self.d_model // heads
-        return getattr(self.config, "num_key_value_heads", None) or heads, d_head
+    def embedding_weights(self) -> int:
+        """How many weights the modules before the first block hold."""
+        modules = map(self.skeleton.get_submodule, set(self.structure.before_blocks))
+        return sum(x.numel() for module in modules for x in module.parameters(recurse=False))
+
+    @cached_property
+    def unembedding_weights(self) -> int:
+        return self.shape_of(f"{self.paths.unembedding}.weight").numel()
+
+    @cached_property
+    def tied(self) -> bool:
+        """Whether the config makes one table of the embedding and the unembedding."""
+        return f"{self.paths.embedding}.weight" in self._tied_to(f"{self.paths.unembedding}.weight")
+
+    @property
+    def updates(self) -> LowRankUpdates | None:
+        """What a LoRA adapter adds to the blocks' linear maps."""
+        return self.adapter
+
+    @cached_property
+    def whole_only(self) -> str | None:
+        """Why only transformers' whole model can run this, and not blocks that are read singly."""
+        quantization = quantization_of(self.whole_config)
+        if quantization and not dequantising(quantization):
+            method = quantization.get("quant_method", "bitsandbytes")
+            return f"transformers undoes {method} quantisation only in a whole model"
+        return self._survey.fault
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -134,7 +200,7 @@ class Checkpoint:
     @cached_property
     def stop_tokens(self) -> set[int]:
         """A tuned model often names the end of its turn in generation_config.json alone."""
-        ends = [self.tokenizer.eos_token_id, self.config.eos_token_id]
+        ends = [self.tokenizer.eos_token_id, getattr(self.config, "eos_token_id", None)]
         if self.files.optional(_GENERATION):
             ends.append(self.files.json(_GENERATION).get("eos_token_id"))
         return {int(end) for some in ends if some is not None for end in np.atleast_1d(some)}
@@ -144,12 +210,13 @@ class Checkpoint:
         """Hashes of the contents, so a copy in another place has the same ones."""
         # Where transformers departs from the file, so does this: Tailrace 0.2 followed the file,
         # and its stores of such a model must not be added to.
-        stated = self.files.json(_CONFIG) | {"model_type": self._model_type}
-        if stated.get("final_logit_softcapping") and not self.family.caps_logits:
+        stated = self.files.json(_CONFIG) | {"model_type": self.whole_config.model_type}
+        once_capped = self.config.model_type in (*_ONCE_CAPPED, *_ONCE_CAPPED_IN_VLLM)
+        if stated.get("final_logit_softcapping") and once_capped:
             del stated["final_logit_softcapping"]
         return {
             "weights": self.weights.fingerprint,
-            "config": short_digest({k: stated[k] for k in stated.keys() - _NO_EFFECT_ON_VALUES}),
+            "config": short_digest({k: stated[k] for k in stated.keys() - NO_EFFECT_ON_VALUES}),
             "adapter": self.adapter.fingerprint if self.adapter else None,
         }
 
@@ -193,82 +260,109 @@ class Checkpoint:
         if not 0 <= (edit.donor or 0) < tokens:
             raise ModelError(f"The donor position {edit.donor} is not among {tokens} tokens.")
 
+    def shape_of(self, name: str) -> torch.Size:
+        return self._empty_tensors[name].shape
+
     def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
-        """A weight, by its name inside the base model, with the device and type of `like`."""
+        """A weight, with the device and type of `like`."""
         return self.read_into(name, like.new_empty(tuple(shape)))
 
     def read_into(self, name: str, out: Tensor) -> Tensor:
         """Copy a weight into `out`, which has its shape. The file's pages are then let go."""
-        with self.weights.open(self._stored_name(name)) as (file, key):
-            return out.copy_(self._checked(key, file.view(key), out.shape))
+        with self._opened(name) as weight:
+            return out.copy_(weight)
+
+    def rows(self, name: str, ids: list[int]) -> Tensor:
+        """Some rows of a table, such as the embedding or the unembedding, as stored."""
+        with self._opened(name) as table:
+            return table[ids]  # it is mapped, so only these rows are read
+
+    def filled(self, name: str, like: Tensor) -> Tensor:
+        """Any parameter or buffer, stored or computed, as a model in the type of `like` has it."""
+        like = like.new_empty(0, dtype=self.dtype_of(name, like.dtype))
+        path, _, own_name = name.rpartition(".")
+        if own_name in self.skeleton.get_submodule(path)._non_persistent_buffers_set:
+            return self._computed(name).to(like)
+        return self.tensor(name, self.shape_of(name), like)
+
+    def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """A tensor's type in a model of `dtype`. Some, such as a router's, stay in float32."""
+        if not (empty := self._empty_tensors[name]).is_floating_point():
+            return empty.dtype
+        patterns = (each.replace("*", ".*") for each in self.skeleton._get_dtype_plan(dtype))
+        is_kept = name in self.skeleton.always_float32 or any(re.search(p, name) for p in patterns)
+        return torch.float32 if is_kept else dtype
+
+    def holder(self, name: str) -> str:
+        """The name under which a tensor is stored. Tied weights are stored once, under either.
+
+        As in transformers, a weight that is stored is used even if the config ties it.
+        """
+        if name in self._stored:
+            return name
+        return next((other for other in self._tied_to(name) if other in self._stored), name)
+
+    def stored_key(self, name: str) -> str:
+        """A tensor's key in the files."""
+        return self._stored.first_key(self.holder(name))
 
     def head(self, tokens: Iterable[int] | None = None) -> Head:
         """The final norm and the unembedding's rows for `tokens`, or all of them, on the CPU."""
-        family, like = self.family, torch.empty(0)
         ids = list(range(self.vocab_size)) if tokens is None else sorted(set(map(int, tokens)))
         if ids and not 0 <= ids[0] <= ids[-1] < self.vocab_size:
             raise ModelError(f"{self.name} has token ids from 0 to {self.vocab_size - 1} only.")
+        head = self._head_without_rows(torch.tensor(ids, dtype=torch.int64, device="cpu"))
+        return replace(head, unembed=self.rows(f"{self.paths.unembedding}.weight", ids))
 
-        def norm(part: str) -> Tensor:
-            return self.tensor(f"{family.final_norm}.{part}", [self.d_model], like)
+    def whole_head(self, unembed: Tensor, device: torch.device) -> Head:
+        """The head of every token on `device`, round an unembedding that is already there."""
+        head = self._head_without_rows(torch.arange(self.vocab_size, device="cpu"))
+        return replace(head.to(device), unembed=unembed)
 
-        return Head(
-            norm=family.norm,
-            eps=getattr(self.config, family.eps),
-            norm_weight=norm("weight") + family.norm_offset,
-            norm_bias=norm("bias") if family.norm == "layer" else None,
-            tokens=torch.tensor(ids, dtype=torch.int64),
-            unembed=self.rows(self.unembedding_name, ids),
-            softcap=self.config.final_logit_softcapping if family.caps_logits else None,
+    def _head_without_rows(self, tokens: Tensor) -> Head:
+        form, like = self.structure.head, torch.empty(0, dtype=torch.float32, device="cpu")
+        if isinstance(form, str):
+            raise ModelError(f"The logits of {self.name} cannot be read from a residual: {form}.")
+        weight = self.filled(form.weight, like) if form.weight else like.new_ones(self.d_model)
+        bias_name = f"{self.paths.unembedding}.bias"
+        has_bias = bias_name in self._empty_tensors
+        return replace(
+            form.norm_alone(weight, self.filled(form.bias, like) if form.bias else None),
+            tokens=tokens,
+            bias=self.filled(bias_name, like)[tokens] * form.scale if has_bias else None,
+            own=OwnHead(self, form.scale) if form.norm == "own" else None,
         )
 
-    @property
-    def unembedding_name(self) -> str:
-        """As in transformers, an unembedding that is stored is used even if the config ties it."""
-        tied = (self.family.embedding,) if self.config.tie_word_embeddings else ()
-        for module in (*_UNEMBEDDINGS, *tied):
-            stored = {name for name in self.weights.places if name.startswith(f"{module}.")}
-            if others := sorted(stored - {f"{module}.weight"}):
+    @cached_property
+    def _stored(self) -> StoredWeights:
+        return StoredWeights(self.weights, self.skeleton, quantization_of(self.whole_config))
+
+    @cached_property
+    def _empty_tensors(self) -> dict[str, Tensor]:
+        return dict(tensors_of(self.skeleton))
+
+    def _tied_to(self, name: str) -> list[str]:
+        """The names that are one tensor with `name` in the model, that name among them."""
+        empty = self._empty_tensors[name]
+        return [other for other, tensor in self._empty_tensors.items() if tensor is empty]
+
+    def _computed(self, name: str) -> Tensor:
+        path, _, own_name = name.rpartition(".")
+        return computed_buffers(self.skeleton, path)[own_name]
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Tensor]:
+        empty = self._empty_tensors[name]
+        with self._stored.open(self.holder(name)) as weight:
+            is_float = weight.is_floating_point() and weight.itemsize > 1
+            if empty.is_floating_point() and not is_float:  # its scales lie elsewhere
                 raise ModelError(
-                    f"{self.name} has {others[0]}, so its logits cannot be read from plain rows. "
-                    f"Use a checkpoint whose {module} is not quantised and has no bias."
+                    f"{name} of {self.name} is quantised, and transformers cannot undo that for "
+                    "this weight alone.\nUse a checkpoint in which it is not quantised."
                 )
-            if stored:
-                return stored.pop()
-        return f"{_UNEMBEDDINGS[0]}.weight"
-
-    def rows(self, name: str, ids: list[int]) -> Tensor:
-        """Some tokens' rows [len(ids), d_model] of the embedding or the unembedding, as stored."""
-        with self.weights.open(self._stored_name(name)) as (file, key):
-            table = self._checked(key, file.view(key), (self.vocab_size, self.d_model))
-            return table[ids]  # it is mapped, so only these rows are read
-
-    def _stored_name(self, name: str) -> str:
-        """Tied weights are stored once, under the name of either."""
-        is_embedding = name == f"{self.family.embedding}.weight"
-        if is_embedding and name not in self.weights.places and self.config.tie_word_embeddings:
-            return self.unembedding_name
-        return name
-
-    def _checked(self, key: str, weight: Tensor, shape: Iterable[int]) -> Tensor:
-        if not weight.is_floating_point():  # its scales lie elsewhere
-            raise ModelError(f"{key} of {self.name} is quantised. Use --backend vllm.")
-        if weight.shape != tuple(shape):
-            raise ModelError(
-                f"{key} of {self.name} has shape {tuple(weight.shape)}, "
-                f"but its config.json gives {tuple(shape)}."
-            )
-        return weight
-
-
-def _text_config(whole: Any) -> Any:
-    """The language model's config, with what a multimodal model decides for it."""
-    is_multimodal = whole.model_type == "gemma3"
-    config = copy.deepcopy(whole.text_config if is_multimodal else whole)
-    if is_multimodal:
-        config.dtype = config.dtype or whole.dtype
-        config.tie_word_embeddings = getattr(whole, "tie_word_embeddings", True)
-        config.final_logit_softcapping = None  # Gemma 3 applies it only when it reads text alone
-    quantization = (getattr(part, "quantization_config", None) for part in (whole, config))
-    config.quantization_config = next(filter(None, quantization), None)
-    return config
+            if weight.shape != empty.shape:
+                raise ModelError(
+                    f"{name} of {self.name} has shape {tuple(weight.shape)}, "
+                    f"but its config.json gives {tuple(empty.shape)}."
+                )
+            yield weight

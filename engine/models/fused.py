@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from tailrace.engine.recurrent import with_globals
 from tailrace.kernels import checks, gate, rms_norm, rotary
 
 _ROTARY_FUNCTION = "apply_rotary_pos_emb"  # a global of each of transformers' modelling files
@@ -55,13 +56,16 @@ class FusedMLP(nn.Module):
         return y
 
 
-def fuse(block: nn.Module, angles: tuple[Tensor, Tensor] | None, d_head: int) -> None:
+def fuse(
+    block: nn.Module, angles: tuple[Tensor, Tensor] | None, d_head: int, merges: bool = True
+) -> None:
     """Swap what matches in a block that has no weights yet.
 
     `angles` are the model's own cosines and sines at a few positions, [1, rows, width] on the CPU.
+    A fused MLP needs its two first maps merged, so there is none unless `merges`.
     """
     for path, module in list(block.named_modules()):
-        if fused := _as_rms_norm(module) or _as_swiglu_mlp(module):
+        if fused := _as_rms_norm(module) or _as_gelu(module) or (merges and _as_swiglu_mlp(module)):
             block.set_submodule(path, fused)
         elif angles and _rotates_as_we_do(type(module).forward, angles, d_head):
             module.__class__ = _with_fused_rotary(module.__class__)
@@ -80,6 +84,14 @@ def _as_rms_norm(module: Any) -> FusedRMSNorm | None:
         if _matches(lambda: functional_call(module, {"weight": weight}, x), expected):
             return FusedRMSNorm(module.weight, eps, plus_one)
     return None
+
+
+def _as_gelu(module: nn.Module) -> nn.GELU | None:
+    """GPT-2 spells out the tanh form in eight passes over memory, and torch has it in one."""
+    if "GELU" not in type(module).__name__ or list(module.parameters()):
+        return None
+    x = _noise(3, 16) * torch.tensor([[0.5], [2.0], [1e3]])
+    return nn.GELU("tanh") if _matches(lambda: module(x), F.gelu(x, approximate="tanh")) else None
 
 
 def _as_swiglu_mlp(module: nn.Module) -> FusedMLP | None:
@@ -119,12 +131,8 @@ def _rotates_as_we_do(forward: Any, angles: tuple[Tensor, Tensor], d_head: int) 
 
 @cache
 def _with_fused_rotary(attention: Any) -> Any:
-    """A subclass whose `forward` is the same code, but finds our rotary function among its globals.
-
-    Patching transformers' module instead would also change the user's own models.
-    """
-    theirs = attention.forward
-    original = theirs.__globals__[_ROTARY_FUNCTION]
+    """A subclass whose `forward` is the same code, but calls our rotary function."""
+    original = attention.forward.__globals__[_ROTARY_FUNCTION]
 
     def rotate(*arguments: Any, **keywords: Any) -> Any:
         if len(arguments) != 4 or keywords:  # not the call that was compared
@@ -133,10 +141,7 @@ def _with_fused_rotary(attention: Any) -> Any:
         query, key = rotary.rotate(query.transpose(1, 2), key.transpose(1, 2), cos[0], sin[0])
         return query.transpose(1, 2), key.transpose(1, 2)
 
-    names = theirs.__globals__ | {_ROTARY_FUNCTION: rotate}
-    forward = FunctionType(theirs.__code__, names, None, theirs.__defaults__, theirs.__closure__)
-    forward.__kwdefaults__ = theirs.__kwdefaults__
-    return type(attention.__name__, (attention,), {"forward": forward})
+    return with_globals(attention, {_ROTARY_FUNCTION: rotate})
 
 
 def _state(module: nn.Module) -> set[str]:
@@ -149,9 +154,10 @@ def _state(module: nn.Module) -> set[str]:
 def _matches(original: Callable[[], Any], expected: Tensor) -> bool:
     try:
         actual = original()
-    except (RuntimeError, TypeError, ValueError):  # it takes other shapes, so it is something else
+    except (IndexError, RuntimeError, TypeError, ValueError):  # it takes other shapes
         return False
-    return isinstance(actual, Tensor) and checks.relative_error(actual, expected) < 1e-5
+    is_alike = isinstance(actual, Tensor) and actual.shape == expected.shape
+    return is_alike and checks.relative_error(actual, expected) < 1e-5
 
 
 def _noise(*shape: int, seed: int = 0) -> Tensor:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,12 +13,12 @@ from torch import Tensor
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.hub import ModelFiles
 from tailrace.engine.models.mapped_tensors import open_tensors
-from tailrace.engine.models.skeleton import skeleton
+from tailrace.engine.models.skeleton import is_within, skeleton
+from tailrace.engine.models.structure import Structure
 from tailrace.engine.models.weight_files import bare_name
 from tailrace.kernels.hashing import short_digest
 
 ADAPTER_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_BLOCK_FACTOR = re.compile(r"(?:layers|h)\.\d+\..+\.lora_[AB]\.weight")
 # Any other setting must be at PEFT's default, so a variant that PEFT gains later is refused too.
 _PLAIN_SETTINGS = {
     # These choose modules, ranks and scales, which are read back from the model that PEFT builds.
@@ -40,6 +40,27 @@ class Update(NamedTuple):
     scale: float
 
 
+class LowRank(NamedTuple):
+    """A LoRA update, which adds `x @ down.T @ up.T`. Its scale is folded into `up`."""
+
+    down: Tensor  # [rank, d_in]
+    up: Tensor  # [d_out, rank]
+
+
+class LowRankUpdates(Protocol):
+    """An adapter, in files or in memory."""
+
+    def factors(self, path: str) -> LowRank | None:
+        """The update to the linear map at `path`, if it has one."""
+
+
+def is_linear_map(module: Any) -> bool:
+    """A subclass is not one: it may compute anything, as some routers do."""
+    from transformers.pytorch_utils import Conv1D
+
+    return type(module) in (torch.nn.Linear, Conv1D)
+
+
 class Adapter:
     """Low-rank updates to the linear maps inside blocks. Any other kind of update is refused."""
 
@@ -49,7 +70,7 @@ class Adapter:
         self.config = self.files.json(ADAPTER_CONFIG)
         self.modules: dict[str, Update] = {}  # by the module's bare name, once it is attached
 
-    def attach(self, model_name: str, config: Any) -> None:
+    def attach(self, model_name: str, config: Any, structure: Structure) -> None:
         """Find what it does to a model, and refuse it unless its file is what PEFT would load."""
         import peft
 
@@ -59,6 +80,7 @@ class Adapter:
         # An adapter that was trained with no head has shorter names, which its patterns match.
         headless = all(key == f"base_model.model.{bare_name(key)}" for key in shapes)
         model = skeleton(config, causal_lm=not headless)
+        maps = {bare_name(path) for path, m in model.named_modules() if is_linear_map(m)}
         try:
             with torch.device("meta"), warnings.catch_warnings(action="ignore"):
                 adapted = peft.get_peft_model(model, settings, low_cpu_mem_usage=True)
@@ -68,26 +90,38 @@ class Adapter:
                 f"{self.name} adapts modules that {model_name} does not have, or PEFT cannot read "
                 f"its config: {_first_line(error)}\nLoad it on the model that it was trained on."
             ) from error
-        self._check_file(shapes, {key: tuple(x.shape) for key, x in expected.items()}, model_name)
-        keys = {bare_name(key): key for key in shapes}
+        # Text never passes through a multimodal model's other parts.
+        idle = [bare_name(path) for path in structure.idle]
+        keys, wanted = (
+            {bare_name(k): k for k in some if not any(is_within(bare_name(k), p) for p in idle)}
+            for some in (shapes, expected)
+        )
+        blocks = re.escape(bare_name(structure.paths.blocks))
+        for name in (*keys, *wanted):
+            factor = re.fullmatch(rf"({blocks}\.\d+\..+)\.lora_[AB]\.weight", name)
+            if factor is None or (name in wanted and factor[1] not in maps):
+                raise self._unsupported(name)
+        ours = {name: shapes[key] for name, key in keys.items()}
+        self._check_file(ours, {n: tuple(expected[k].shape) for n, k in wanted.items()}, model_name)
         for name, module in adapted.named_modules():
-            key = keys.get(f"{bare_name(name)}.lora_A.weight")
-            if key and _is_text(key):
+            if key := keys.get(f"{bare_name(name)}.lora_A.weight"):
                 scale = module.scaling[adapted.active_adapter]
                 self.modules[bare_name(name)] = Update(key.removesuffix(".lora_A.weight"), scale)
 
-    def factors(self, module: str) -> tuple[Tensor, Tensor]:
-        """`down` [rank, d_in] and `up` [d_out, rank], with the scale folded into `up`."""
-        key, scale = self.modules[module]
+    def factors(self, path: str) -> LowRank | None:
+        """The update to the linear map at `path` in float32, if it has one."""
+        if bare_name(path) not in self.modules:
+            return None
+        key, scale = self.modules[bare_name(path)]
         with open_tensors(self.files, _WEIGHTS) as file:
             stored = [file.view(f"{key}.lora_{side}.weight") for side in "AB"]
             down, up = (x.to(torch.float32, copy=True) for x in stored)
         up *= scale
-        if not all(x.is_floating_point() for x in stored):
+        if not all(x.is_floating_point() and x.itemsize > 1 for x in stored):
             raise self._unsupported("quantised factors")
         if not (down.isfinite().all() and up.isfinite().all()):
             raise ModelError(f"The adapter {self.name} is damaged: {key} is not finite.")
-        return down, up
+        return LowRank(down, up)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -132,16 +166,9 @@ class Adapter:
             raise ModelError(message) from error
 
     def _check_file(
-        self, stored: dict[str, tuple[int, ...]], expected: dict[str, tuple[int, ...]], model: str
+        self, ours: dict[str, tuple[int, ...]], theirs: dict[str, tuple[int, ...]], model: str
     ) -> None:
         """Both give each tensor's shape. PEFT itself only warns of a missing or a stray one."""
-        ours, theirs = (
-            {bare_name(key): shape for key, shape in shapes.items() if _is_text(key)}
-            for shapes in (stored, expected)
-        )
-        for name in (*ours, *theirs):
-            if not _BLOCK_FACTOR.fullmatch(name):
-                raise self._unsupported(name)
         if not ours:
             raise ModelError(
                 f"The adapter {self.name} is empty: {_WEIGHTS} has no weight of the language "
@@ -170,11 +197,6 @@ class Adapter:
             f"The adapter {self.name} has {what}, but only plain LoRA on the blocks is "
             "supported. Merge it with PEFT's merge_and_unload, and load the saved model."
         )
-
-
-def _is_text(key: str) -> bool:
-    """Text never passes through a multimodal model's other parts."""
-    return "vision_tower" not in key and "multi_modal_projector" not in key
 
 
 def _first_line(error: Exception) -> str:

@@ -22,7 +22,21 @@ from tailrace.engine.models.hub import FileStamp, ModelFiles
 
 _LENGTH_BYTES = 8  # a file begins with its header's length
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 
 class _TensorEntry(NamedTuple):
@@ -57,7 +71,7 @@ class MappedTensors:
             raise ValueError("its header does not list tensors") from error
         end = base
         for entry in sorted(self.entries.values(), key=lambda entry: (entry.start, entry.stop)):
-            dtype = _FLOATS.get(entry.dtype)
+            dtype = _DTYPES.get(entry.dtype)
             n_bytes = math.prod(entry.shape) * dtype.itemsize if dtype else entry.stop - entry.start
             if (entry.start, entry.stop) != (end, end + n_bytes):
                 raise ValueError("its header's offsets do not fit its tensors")
@@ -66,12 +80,12 @@ class MappedTensors:
             raise ValueError(f"it has {size:,} bytes, and its header gives {end:,}")
 
     def view(self, key: str) -> Tensor:
-        """A read-only view of the file. A type that is not a plain float comes as its bytes."""
+        """A read-only view of the file. A type that torch lacks comes as its bytes."""
         if key not in self.entries:
             raise ValueError(f"it has no tensor {key}")
         dtype, shape, start, stop = self.entries[key]
         data = from_dlpack(np.memmap(self.path, np.uint8, "r", start, stop - start))
-        return data.view(_FLOATS[dtype]).view(shape) if dtype in _FLOATS else data
+        return data.view(_DTYPES[dtype]).view(shape) if dtype in _DTYPES else data
 
 
 @contextmanager

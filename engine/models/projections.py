@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.lora import LowRank, is_linear_map
 from tailrace.kernels.linear import linear
 
 # Siblings with these names are stacked into one matrix, under the key's name.
@@ -14,13 +15,6 @@ MERGED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
 }
-
-
-class LowRank(NamedTuple):
-    """A LoRA update, which adds `x @ down.T @ up.T`."""
-
-    down: Tensor  # [rank, d_in]
-    up: Tensor  # [d_out, rank]
 
 
 class Projection(nn.Module):
@@ -53,7 +47,9 @@ class SharedProduct:
 
     def part(self, index: int, x: Tensor) -> Tensor:
         if x is not self._input or index not in self._waiting:
-            self._waiting = dict(enumerate(self.merged(x).split(self.widths, -1)))
+            # Not `split`, whose parts autograd lets nobody change in place, as OLMo's clip does.
+            parts = self.merged(x).unsafe_split_with_sizes(self.widths, -1)
+            self._waiting = dict(enumerate(parts))
         part = self._waiting.pop(index)
         self._input = x if self._waiting else None
         return part
@@ -66,19 +62,23 @@ class ProjectionPart(nn.Module):
         super().__init__()
         self.product, self.index = product, index
 
+    @property
+    def weight(self) -> Tensor:
+        """Its rows of the merged weight, for a block that reads their type or shape."""
+        return self.product.merged.weight.split(self.product.widths)[self.index]
+
     def forward(self, x: Tensor) -> Tensor:
         return self.product.part(self.index, x)
 
 
 def load_projections(block: nn.Module, path: str, checkpoint: Checkpoint, like: Tensor) -> None:
     """Replace the empty linear maps of the block at `path`, on the device and type of `like`."""
-    from transformers.pytorch_utils import Conv1D
-
     for parent_path, parent in list(block.named_modules(prefix=path)):
         children = parent.named_children()
-        maps = {name: child for name, child in children if isinstance(child, nn.Linear | Conv1D)}
+        maps = {name: child for name, child in children if is_linear_map(child)}
         for merged_name, names in MERGED.items():
-            if _can_merge([maps.get(name) for name in names]):
+            # Merging copies, and the weights of a model in memory are shared with its owner.
+            if not checkpoint.in_memory and _can_merge([maps.get(name) for name in names]):
                 members = {f"{parent_path}.{name}": maps.pop(name) for name in names}
                 merged = _load_stacked(members, checkpoint, like)
                 product = SharedProduct(merged, [_shape(m).d_out for m in members.values()])
@@ -86,8 +86,7 @@ def load_projections(block: nn.Module, path: str, checkpoint: Checkpoint, like: 
                 for index, name in enumerate(names):
                     parent.add_module(name, ProjectionPart(product, index))
         for name, empty in maps.items():
-            alone = {f"{parent_path}.{name}": empty}
-            parent.add_module(name, _load_stacked(alone, checkpoint, like))
+            parent.add_module(name, _load_alone(f"{parent_path}.{name}", empty, checkpoint, like))
 
 
 class _Shape(NamedTuple):
@@ -102,6 +101,16 @@ def _shape(empty: Any) -> _Shape:
 
 def _can_merge(members: Sequence[Any]) -> bool:
     return None not in members and len({_shape(member).d_in for member in members}) == 1
+
+
+def _load_alone(path: str, empty: Any, checkpoint: Checkpoint, like: Tensor) -> Projection:
+    like = like.new_empty(0, dtype=checkpoint.dtype_of(f"{path}.weight", like.dtype))
+    if not checkpoint.in_memory:
+        return _load_stacked({path: empty}, checkpoint, like)
+    weight = checkpoint.filled(f"{path}.weight", like)
+    bias = None if empty.bias is None else checkpoint.filled(f"{path}.bias", like)
+    lora = _stacked_lora({path: _shape(empty)}, checkpoint, like)
+    return Projection(weight if isinstance(empty, nn.Linear) else weight.T, bias, lora)
 
 
 def _load_stacked(members: dict[str, Any], checkpoint: Checkpoint, like: Tensor) -> Projection:
@@ -124,14 +133,12 @@ def _stacked_lora(
     shapes: dict[str, _Shape], checkpoint: Checkpoint, like: Tensor
 ) -> LowRank | None:
     """The members' updates as one, whose `up` is block diagonal. One with no update has rank 0."""
-    adapter = checkpoint.adapter
-    if not adapter or not shapes.keys() & adapter.modules.keys():
+    found = [checkpoint.updates and checkpoint.updates.factors(path) for path in shapes]
+    if not any(found):
         return None
     updates = [
-        LowRank(*adapter.factors(path))
-        if path in adapter.modules
-        else LowRank(torch.empty(0, shape.d_in), torch.empty(shape.d_out, 0))
-        for path, shape in shapes.items()
+        update or LowRank(torch.empty(0, shape.d_in), torch.empty(shape.d_out, 0))
+        for update, shape in zip(found, shapes.values(), strict=True)
     ]
     down = torch.cat([update.down for update in updates])
     return LowRank(down.to(like), torch.block_diag(*(update.up for update in updates)).to(like))

@@ -1,5 +1,6 @@
 """Models with random weights: to time a device with no download, and as a control."""
 
+import math
 import string
 import zlib
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.weight_files import bare_name
 from tailrace.kernels.hashing import short_digest
 
 _ROW_SHIFT = 61
@@ -52,7 +54,7 @@ class RandomCheckpoint(Checkpoint):
             raise ModelError(f"There is no shape {shape}. Choose from {', '.join(SHAPES)}.")
         self.name, self.revision, self.adapter = f"{shape} (random weights)", None, None
         settings = {**SHAPES[shape], **overrides}
-        self.config = AutoConfig.for_model(**settings)
+        self.whole_config = self.config = AutoConfig.for_model(**settings)
         self.fingerprints = {"weights": "random", "config": short_digest(settings), "adapter": None}
 
     @cached_property
@@ -78,22 +80,21 @@ class RandomCheckpoint(Checkpoint):
         rng, words = np.random.default_rng(seed), np.array(self.words[2:], object)
         return [" ".join(words[rng.integers(len(words), size=length)]) for length in lengths]
 
-    @property
-    def unembedding_name(self) -> str:
-        return "lm_head.weight"
+    def holder(self, name: str) -> str:
+        return self._tied_to(name)[0]
 
     def read_into(self, name: str, out: Tensor) -> Tensor:
-        return out.copy_(_draw_quickly(name, out.shape, out))
+        return out.copy_(_draw_quickly(bare_name(name), out.shape, out))
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
-        return _draw_quickly(name, (self.vocab_size, self.d_model), torch.empty(0))[ids]
+        return _draw_quickly(bare_name(self.holder(name)), self.shape_of(name), torch.empty(0))[ids]
 
 
 class Untrained(Checkpoint):
     """A model's config and tokenizer, with random weights that are the same on every device."""
 
     def __init__(self, trained: Checkpoint) -> None:
-        self.trained, self.config = trained, trained.config
+        self.trained, self.config, self.whole_config = trained, trained.config, trained.whole_config
         self.name, self.revision, self.adapter = f"{trained.name} (random weights)", None, None
         self.fingerprints = trained.fingerprints | {"weights": "random", "adapter": None}
 
@@ -102,14 +103,29 @@ class Untrained(Checkpoint):
         return self.trained.tokenizer
 
     @property
-    def unembedding_name(self) -> str:
-        return self.trained.unembedding_name
+    def stop_tokens(self) -> set[int]:
+        return self.trained.stop_tokens
+
+    @property
+    def whole_only(self) -> str | None:
+        return self._survey.fault  # its weights are never quantised
+
+    def empty_model(self, attention: str | None = None) -> Any:
+        return self.trained.empty_model(attention)
+
+    def holder(self, name: str) -> str:
+        return self.trained.holder(name)
 
     def read_into(self, name: str, out: Tensor) -> Tensor:
-        return out.copy_(_draw(name, out.shape, fan_in=out.shape[-1] if out.ndim > 1 else None))
+        if not out.is_floating_point():  # a table of indices, which nothing trains
+            return self.trained.read_into(name, out)
+        if name in (f"{self.paths.embedding}.weight", f"{self.paths.unembedding}.weight"):
+            name = self.trained.stored_key(name)  # so that tied tables are equal
+        fan_in = out.shape[-1] if out.ndim > 1 else None
+        return out.copy_(_draw(bare_name(name), out.shape, fan_in=fan_in))
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
-        return self.tensor(name, (self.vocab_size, self.d_model), torch.empty(0))[ids]
+        return self.tensor(name, self.shape_of(name), torch.empty(0))[ids]
 
 
 def _draw(name: str, shape: tuple[int, ...], fan_in: int | None) -> Tensor:
@@ -128,8 +144,8 @@ def _draw_quickly(name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
     Shifted copies of white noise are as nearly orthogonal as independent draws. The result is a
     view, on the device and type of `like`.
     """
-    if len(shape) == 1:
+    if len(shape) <= 1:
         return _draw(name, shape, fan_in=None).to(like)
-    rows, columns = shape
+    rows, columns = math.prod(shape[:-1]), shape[-1]
     run = _draw(name, ((rows - 1) * _ROW_SHIFT + columns,), fan_in=columns)
-    return run.to(like).as_strided(shape, (_ROW_SHIFT, 1))
+    return run.to(like).as_strided((rows, columns), (_ROW_SHIFT, 1)).view(shape)

@@ -4,27 +4,112 @@ transformers takes seconds to import, so that waits until a model is built: read
 """
 
 import copy
+import itertools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from tailrace.engine.errors import ModelError
 
+_building = threading.Lock()  # transformers sets torch's default precision while it builds
 
-def skeleton(config: Any, attention: str | None = None, *, causal_lm: bool = False) -> Any:
-    """The base model on the meta device, or with `causal_lm` the model that has a head too.
 
-    `attention` is an `attn_implementation` of transformers. By default it is eager.
+def auto_class(config: Any) -> Any:
+    """The transformers class that loads this config as a model which predicts the next token."""
+    import transformers
+
+    reads_text = not config.is_encoder_decoder
+    for auto, suits in (
+        (transformers.AutoModelForCausalLM, True),
+        (transformers.AutoModelForImageTextToText, reads_text),
+        (transformers.AutoModelForMultimodalLM, reads_text),
+    ):
+        if suits and type(config) in auto._model_mapping:
+            return auto
+    raise ModelError(
+        f"A {config.model_type} model is not supported, since transformers has no causal language "
+        "model of that type."
+    )
+
+
+def skeleton(
+    config: Any,
+    attention: str | None = None,
+    *,
+    causal_lm: bool = True,
+    model_class: Any = None,
+) -> Any:
+    """A new float32 model on the meta device, with its head unless `causal_lm` is false.
+
+    `attention` is an `attn_implementation` of transformers, and by default eager. The model's
+    `always_float32` names the tensors that its own code keeps in float32 at any precision.
     """
-    from transformers import AutoModel, AutoModelForCausalLM
+    from transformers import AutoModel
 
-    auto: Any = AutoModelForCausalLM if causal_lm else AutoModel
-    options = {"attn_implementation": attention or "eager", "trust_remote_code": False}
+    auto: Any = model_class or (auto_class(config) if causal_lm else AutoModel)
+    options = {"attn_implementation": attention or "eager", "dtype": torch.bfloat16}
     try:
-        with torch.device("meta"):
-            return auto.from_config(copy.deepcopy(config), **options).eval()
-    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError) as error:
+        with _building, torch.device("meta"):
+            if model_class:
+                model = auto._from_config(copy.deepcopy(config), **options)
+            else:
+                model = auto.from_config(copy.deepcopy(config), trust_remote_code=False, **options)
+    except Exception as error:  # a model's constructor may raise anything
+        reason = " ".join(repr(error).split())
         raise ModelError(
-            f"transformers cannot build a {config.model_type} model from this config.json: "
-            f"{error!r}"
+            f"transformers cannot build a {config.model_type} model from this config.json: {reason}"
         ) from error
+    model.always_float32 = {name for name, x in tensors_of(model) if x.dtype == torch.float32}
+    for each in configs_of(model):
+        each.dtype = torch.float32
+    return model.float().eval().requires_grad_(False)
+
+
+def tensors_of(
+    module: nn.Module, path: str = "", own: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and buffers by name, a tied one under each. With `own`, not its children's."""
+    return itertools.chain(
+        module.named_parameters(path, recurse=not own, remove_duplicate=False),
+        module.named_buffers(path, recurse=not own, remove_duplicate=False),
+    )
+
+
+def configs_of(module: nn.Module) -> list[Any]:
+    """The distinct configs that a module and those inside it hold."""
+    held = (vars(each).get("config") for each in module.modules())
+    return list({id(x): x for x in held if hasattr(x, "_attn_implementation")}.values())
+
+
+def computed_buffers(model: Any, path: str) -> dict[str, Tensor]:
+    """The buffers of a skeleton's module that no file holds, such as rotary frequencies, by name.
+
+    They are made as transformers' loader makes them: by the model's `_init_weights`.
+    """
+    module = copy.copy(model.get_submodule(path))
+    names = [name for name, _ in module.named_buffers(recurse=False)]
+    buffers = {
+        name: torch.zeros_like(module._buffers[name], device="cpu")
+        for name in module._non_persistent_buffers_set.intersection(names)
+    }
+    module._buffers = module._buffers | buffers
+    with torch.no_grad():
+        model.get_submodule(enclosing_model(model, path))._init_weights(module)
+    return {name: module._buffers[name] for name in buffers}
+
+
+def enclosing_model(model: Any, path: str) -> str:
+    """The path of the innermost transformers model that is, or holds, the module at `path`."""
+    from transformers import PreTrainedModel
+
+    while path and not isinstance(model.get_submodule(path), PreTrainedModel):
+        path = path.rpartition(".")[0]
+    return path
+
+
+def is_within(name: str, path: str) -> bool:
+    """Whether `name` is the module at `path`, or something inside it."""
+    return not path or name == path or name.startswith(f"{path}.")

@@ -4,9 +4,9 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.hub import ModelFiles
@@ -18,13 +18,6 @@ R = TypeVar("R")
 _ONE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer|gpt_neox)\.)+")
 _FILES_AT_A_TIME = 8  # the threads wait for the network or the disk, so cores do not limit them
-
-
-class Place(NamedTuple):
-    """Where a weight is stored."""
-
-    filename: str
-    key: str
 
 
 def bare_name(key: str) -> str:
@@ -39,38 +32,22 @@ class WeightFiles:
         self.files = files
 
     @cached_property
-    def places(self) -> dict[str, Place]:
-        """Each weight's place, by its bare name."""
-        if self._entry.endswith(".index.json"):
-            filenames = self.files.json(self._entry).get("weight_map")
-            if not isinstance(filenames, dict):
-                raise ModelError(f"{self._entry} of {self.files.name} has no weight_map.")
-        else:
-            with open_tensors(self.files, self._entry) as file:
-                filenames = dict.fromkeys(file.entries, self._entry)
-        places: dict[str, Place] = {}
-        for key, filename in filenames.items():
-            other = places.setdefault(bare_name(key), Place(filename, key))
-            if other.key != key:
-                raise ModelError(
-                    f"{self.files.name} has both {other.key} and {key}, which name one weight. "
-                    "Load it with transformers, and save it again."
-                )
-        return places
+    def places(self) -> dict[str, str]:
+        """The file that holds each stored tensor, by its key."""
+        if not self._entry.endswith(".index.json"):
+            with self.open(self._entry) as file:
+                return dict.fromkeys(file.entries, self._entry)
+        filenames = self.files.json(self._entry).get("weight_map")
+        if not isinstance(filenames, dict):
+            raise ModelError(f"{self._entry} of {self.files.name} has no weight_map.")
+        return filenames
 
     @cached_property
     def filenames(self) -> list[str]:
-        return sorted({place.filename for place in self.places.values()})
+        return sorted(set(self.places.values()))
 
-    @contextmanager
-    def open(self, name: str) -> Iterator[tuple[MappedTensors, str]]:
-        """The open file that holds a weight, and the weight's key in it."""
-        if name not in self.places:
-            raise ModelError(
-                f"{self.files.name} has no weight {name}. Is it a whole language model?"
-            )
-        with open_tensors(self.files, self.places[name].filename) as file:
-            yield file, self.places[name].key
+    def open(self, filename: str) -> AbstractContextManager[MappedTensors]:
+        return open_tensors(self.files, filename)
 
     def download(self) -> None:
         self._each_file(self.files.path)

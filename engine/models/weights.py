@@ -1,135 +1,177 @@
 """One stage's weights: transformers' own blocks, fused, and filled straight from the checkpoint."""
 
-import copy
-from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
-from tailrace.engine.attention import Attend
-from tailrace.engine.models.build import empty_model
+from tailrace.engine.errors import ModelError
+from tailrace.engine.mixing import Mixer, mixing
+from tailrace.engine.models.build import fill
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.experts import is_experts
 from tailrace.engine.models.fused import fuse
 from tailrace.engine.models.projections import load_projections
+from tailrace.engine.models.shell import BlockInputs, Shell
+from tailrace.engine.models.tables import EmbeddingWeight, Table
 from tailrace.kernels.head import Head
 from tailrace.kernels.precision import full_float32
 
-# Cosines and sines [1, rows, width], by the type of block. The key is None if all have the same.
-Rotary: TypeAlias = dict[str | None, tuple[Tensor, Tensor]]
+Rotary: TypeAlias = dict[int, tuple[Tensor, Tensor]]
 
 
-class BlockInputs:
-    """What the model hands its blocks for some rows. `hidden` is layer 0, if it was asked for."""
+class _Entrance(NamedTuple):
+    """What comes before the first block, in one precision."""
 
-    def __init__(self, hidden: Tensor, angles: Rotary) -> None:
-        self.hidden, self.angles = hidden, angles
-
-    def take(self, rows: Tensor) -> "BlockInputs":
-        """The same for some of these rows."""
-        angles = {k: (cos[:, rows], sin[:, rows]) for k, (cos, sin) in self.angles.items()}
-        return BlockInputs(torch.empty(0), angles)
+    shell: Shell
+    embeddings: list[EmbeddingWeight]
 
 
 class Weights:
-    """What it takes to make `layers`: the embedding for layer 0, and block ℓ for layer ℓ."""
+    """What it takes to make `layers`: the embedding for layer 0, and block ℓ for layer ℓ.
+
+    Embeddings are read on first use, and without `whole_tables` only the rows that are used.
+    """
 
     def __init__(
-        self, checkpoint: Checkpoint, layers: range, device: torch.device, dtype: torch.dtype
+        self,
+        checkpoint: Checkpoint,
+        layers: range,
+        device: torch.device,
+        dtype: torch.dtype,
+        whole_tables: bool = True,
     ) -> None:
-        self.checkpoint, self.family, self.dtype = checkpoint, checkpoint.family, dtype
+        if checkpoint.whole_only:
+            raise ModelError(f"{checkpoint.name} cannot run by blocks: {checkpoint.whole_only}.")
+        self.checkpoint, self.dtype, self._whole_tables = checkpoint, dtype, whole_tables
         self.like = torch.empty(0, device=device, dtype=dtype)
-        self._tables: dict[str, Tensor] = {}
-        self._empty_model = empty_model(checkpoint)
-        # The angles' frequencies are computed and not stored, so the empty model lacks them.
-        empty_rotary = getattr(self._empty_model, "rotary_emb", None)
-        self._rotary = empty_rotary and type(empty_rotary)(self._empty_model.config)
-        self._sample_rotary = self.rotary(torch.tensor([1, 7, 100]), torch.float32)
-        self._rotary = self._rotary and self._rotary.to(device)
+        self._tables: dict[str, Table] = {}
+        self._entrances: dict[torch.dtype, _Entrance] = {}
+        positions = torch.tensor([1, 7, 100], device=device) % checkpoint.context
+        self._sample = self._inputs(positions * 0, positions, torch.float32, blank=True)
         self.blocks = {layer: self.load_block(layer) for layer in layers if layer > 0}
 
     @full_float32()
     def load_block(self, layer: int) -> nn.Module:
         """Read the block that makes `layer`. It is not kept, and any thread may call this."""
-        path, config = f"{self.family.blocks}.{layer - 1}", self._empty_model.config
-        shared = {id(config): config}  # not copied
-        block: nn.Module = copy.deepcopy(self._empty_model.get_submodule(path), shared)
+        checkpoint = self.checkpoint
+        block, path = checkpoint.empty_blocks.make(layer), checkpoint.empty_blocks.path(layer)
         # A CPU's half precision gains nothing, and so keeps transformers' own rounding.
         if self.like.is_cuda or self.dtype == torch.float32:
-            fuse(block, self._angles(layer, self._sample_rotary), self.checkpoint.key_shape[1])
-        load_projections(block, path, self.checkpoint, self.like)
-        norms = {
-            name: self.checkpoint.tensor(f"{path}.{name}", empty.shape, self.like)
-            for name, empty in block.named_parameters()
-        }
-        block.load_state_dict(norms, strict=False, assign=True)
-        return block.requires_grad_(False)
+            attention = (each for each in checkpoint.mixings[layer] if each.kind == "attention")
+            d_head = next((each.shape[1] - each.d_value for each in attention), 0)
+            fuse(block, self._sample_angles(layer), d_head, merges=not checkpoint.in_memory)
+        load_projections(block, path, checkpoint, self.like)
+        fill(block, path, checkpoint, self.like)
+        return block
 
     def inputs(
         self, tokens: Tensor, positions: Tensor, dtype: torch.dtype, *, embed: bool = True
     ) -> BlockInputs:
-        """Layer 0 and the blocks' arguments, from token ids and their positions, each [rows]."""
-        hidden = self.embed(tokens, positions, dtype) if embed else torch.empty(0)
-        return BlockInputs(hidden, self.rotary(positions, dtype))
+        """Layer 0 and every block's arguments, from token ids and their positions, each [rows].
+
+        Without `embed`, layer 0 is not wanted, and no embedding is read unless the arguments
+        come from one.
+        """
+        reads = embed or self.checkpoint.structure.arguments_read_tokens
+        return self._inputs(tokens, positions, dtype, blank=not reads)
 
     def embed(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        """Layer 0, [rows, d_model], from token ids and their positions, each [rows]."""
-        family, checkpoint = self.family, self.checkpoint
-        table = self._table(f"{family.embedding}.weight", checkpoint.vocab_size)
-        x = F.embedding(tokens, table).to(dtype)
-        if family.scales_embedding:
-            x *= torch.tensor(checkpoint.d_model**0.5).to(dtype)
-        if family.position_embedding:
-            table = self._table(f"{family.position_embedding}.weight", checkpoint.context)
-            x += F.embedding(positions, table)
-        return x
+        return self.inputs(tokens, positions, dtype).hidden
 
-    @full_float32()  # the angles are a product, and TF32 holds no position past 2,048 exactly
     def rotary(self, positions: Tensor, dtype: torch.dtype) -> Rotary:
-        """The rotary embedding's cosines and sines at `positions` [rows]."""
-        if self._rotary is None:
-            return {}
-        like = positions.new_empty(0, dtype=dtype)
-        block_types = getattr(self._rotary, "layer_types", None)
-        if block_types is None:
-            return {None: self._rotary(like, positions[None])}
-        return {kind: self._rotary(like, positions[None], kind) for kind in block_types}
+        inputs = self.inputs(positions * 0, positions, dtype, embed=False)
+        found = {n + 1: inputs.of(n + 1)[1] for n in range(self.checkpoint.depth)}
+        return {n: k["position_embeddings"] for n, k in found.items() if "position_embeddings" in k}
+
+    def outer_modules(self, dtype: torch.dtype) -> nn.Module:
+        """The model that `inputs` runs in this precision, to hook by path. It has no blocks."""
+        model: nn.Module = self._entrance(dtype).shell.model
+        return model
 
     @full_float32()
-    def run_block(self, layer: int, x: Tensor, inputs: Any, attend: Attend) -> Tensor:
+    def run_block(self, layer: int, x: Tensor, inputs: BlockInputs, mixer: Mixer) -> Tensor:
         """Layer `layer` from the one before, for rows `x` [rows, d_model], in their precision."""
         block = self.blocks[layer]
-        rotary = inputs.angles if isinstance(inputs, BlockInputs) else inputs
-        options: dict[str, Any] = {"attend": attend, "attention_mask": None}
-        if angles := self._angles(layer, rotary):
-            options["position_embeddings"] = angles
-        if x.dtype == self.dtype:
-            y: Tensor = block(x.unsqueeze(0), **options)
-        else:  # the linear maps, which hold no parameters, widen their own weights one at a time
-            norms = {name: weight.to(x.dtype) for name, weight in block.named_parameters()}
-            y = torch.func.functional_call(block, norms, (x.unsqueeze(0),), options)
-        return y.squeeze(0)
+        if isinstance(inputs, dict):
+            arguments, keywords = (), {"attention_mask": None}
+            keywords |= {"position_embeddings": inputs[layer]} if inputs else {}
+        else:
+            arguments, keywords = inputs.of(layer)
+        arguments = x.unsqueeze(0), *arguments
+        with mixing(mixer):
+            if x.dtype == self.dtype:
+                y = block(*arguments, **keywords)
+            else:
+                y = functional_call(block, _widened(block, x.dtype), arguments, keywords)
+        hidden: Tensor = y if isinstance(y, Tensor) else y[0]
+        return hidden.squeeze(0)
 
     @cached_property
     def head(self) -> Head:
         """The final norm and the whole unembedding."""
-        checkpoint = self.checkpoint
-        return replace(
-            checkpoint.head([]).to(self.like.device),
-            tokens=torch.arange(checkpoint.vocab_size),
-            unembed=self._table(checkpoint.unembedding_name, checkpoint.vocab_size),
-        )
+        checkpoint, n_tokens = self.checkpoint, self.checkpoint.vocab_size
+        table = self._table(f"{checkpoint.paths.unembedding}.weight")
+        unembed = table.tensor[:n_tokens] if table.whole else cast(Tensor, table)
+        return checkpoint.whole_head(unembed, self.like.device)
 
-    def _angles(self, layer: int, rotary: Rotary) -> tuple[Tensor, Tensor] | None:
-        if not rotary:
-            return None
-        return rotary[None if None in rotary else self.checkpoint.config.layer_types[layer - 1]]
+    @full_float32()  # the angles are a product, and TF32 holds no position past 2,048 exactly
+    def _inputs(
+        self, tokens: Tensor, positions: Tensor, dtype: torch.dtype, blank: bool
+    ) -> BlockInputs:
+        entrance = self._entrance(dtype)
+        for embedding in entrance.embeddings:
+            embedding.is_blank = blank
+        calls = entrance.shell.calls(tokens, positions, self.checkpoint.structure.n_outputs)
+        hidden = calls[0].hidden.squeeze(0).to(dtype)
+        if self.checkpoint.structure.arguments_read_tokens:  # one of them may be this very tensor
+            hidden = hidden.clone()
+        return BlockInputs(hidden, calls, len(tokens))
 
-    def _table(self, name: str, rows: int) -> Tensor:
-        """An embedding or the unembedding, read on first use and once if they are tied."""
+    def _entrance(self, dtype: torch.dtype) -> _Entrance:
+        if dtype in self._entrances:
+            return self._entrances[dtype]
+        checkpoint, structure = self.checkpoint, self.checkpoint.structure
+        embeddings: list[EmbeddingWeight] = []
+
+        def tensor_for(name: str, empty: Tensor) -> Any:
+            path, _, own_name = name.rpartition(".")
+            if path not in structure.before_blocks:
+                return empty
+            module = checkpoint.skeleton.get_submodule(path)
+            if isinstance(module, nn.Embedding) and own_name == "weight":
+                embeddings.append(EmbeddingWeight(self._table(name), dtype))
+                return embeddings[-1]
+            if not isinstance(empty, nn.Parameter):
+                return checkpoint.filled(name, self.like.to(dtype))
+            # A weight is rounded to the model's own precision, even where it is then widened.
+            return checkpoint.filled(name, self.like).to(checkpoint.dtype_of(name, dtype))
+
+        shell = checkpoint.empty_blocks.shell(tensor_for)
+        return self._entrances.setdefault(dtype, _Entrance(shell, embeddings))
+
+    def _sample_angles(self, layer: int) -> tuple[Tensor, Tensor] | None:
+        """A block's cosines and sines [1, rows, width] at a few positions, if it is given such."""
+        match self._sample.of(layer)[1].get("position_embeddings"):
+            case (Tensor(ndim=3) as cos, Tensor(ndim=3) as sin):
+                return cos.cpu(), sin.cpu()
+        return None
+
+    def _table(self, name: str) -> Table:
+        """Tied tables are one."""
+        name = self.checkpoint.holder(name)
         if name not in self._tables:
-            shape = rows, self.checkpoint.d_model
-            self._tables[name] = self.checkpoint.tensor(name, shape, self.like)
+            self._tables[name] = Table(self.checkpoint, name, self.like, self._whole_tables)
         return self._tables[name]
+
+
+def _widened(block: nn.Module, dtype: torch.dtype) -> dict[str, Tensor]:
+    """A block's parameters in `dtype`. Linear maps and experts widen their own, one at a time."""
+    return {
+        name: weight.to(dtype)
+        for path, module in block.named_modules()
+        if not is_experts(module)
+        for name, weight in module.named_parameters(path, recurse=False)
+    }

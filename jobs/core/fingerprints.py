@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union, cast
 from tailrace.engine.errors import ModelError
 from tailrace.store.errors import StoreError
 from tailrace.store.identity import Fingerprints
-from tailrace.store.segment import Segment
+from tailrace.store.segment_list import SegmentList
 
 if TYPE_CHECKING:
     from tailrace.engine.models.checkpoint import Checkpoint
 
 # A mapping is anything that holds recorded fingerprints, such as a saved probe's origin.
-NamesModel: TypeAlias = Union[Segment, "Checkpoint", Mapping[str, Any]]
+NamesModel: TypeAlias = Union[SegmentList, "Checkpoint", Mapping[str, Any]]
 _PARTS = ("weights", "config", "adapter")
 
 
@@ -64,7 +64,7 @@ def fingerprints_as_recorded(current: NamesModel, recorded: NamesModel | None) -
 
 def _recorded(source: NamesModel, part: str) -> str | None:
     fingerprints: Mapping[str, Any]
-    if isinstance(source, Segment):
+    if isinstance(source, SegmentList):
         fingerprints = source.identity
     else:
         fingerprints = source if isinstance(source, Mapping) else source.fingerprints
@@ -94,11 +94,11 @@ def _same_part(one: NamesModel, other: NamesModel, part: str) -> bool:
 
 def _is_from_hub(source: NamesModel, part: str) -> bool:
     """Whether this is a store whose weights or adapter had a hub name. A folder's is absolute."""
-    name = _name_in(source, part) if isinstance(source, Segment) else None
+    name = _name_in(source, part) if isinstance(source, SegmentList) else None
     return name is not None and not Path(name).is_absolute()
 
 
-def _name_in(store: Segment, part: str) -> str | None:
+def _name_in(store: SegmentList, part: str) -> str | None:
     return store.provenance.get("model") if part == "weights" else store.provenance.get("adapter")
 
 
@@ -110,7 +110,7 @@ def _files_of(source: NamesModel, part: str) -> _Hashed | None:
 
     if isinstance(source, Mapping):
         return None
-    if not isinstance(source, Segment):
+    if not isinstance(source, SegmentList):
         return source.weights if part == "weights" else source.adapter
     if (name := _name_in(source, part)) is None:
         return None

@@ -1,0 +1,238 @@
+"""A transformers model that the caller already holds. It is neither copied nor changed.
+
+The tree runs new modules round the caller's own tensors. That is right only for a model which is
+what its config builds, so any other runs as a copy of its own modules, on the plain executor.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tailrace.engine.errors import ModelError
+from tailrace.engine.models.checkpoint import IN_MEMORY, NO_EFFECT_ON_VALUES, Checkpoint
+from tailrace.engine.models.config import text_config
+from tailrace.engine.models.departures import LiveLora, departure, foreign_hooks, plain_name
+from tailrace.engine.models.hub import ModelFiles
+from tailrace.engine.models.skeleton import configs_of, skeleton, tensors_of
+from tailrace.engine.models.tokenizer import read_tokenizer
+from tailrace.kernels.hashing import sha256, short_digest
+
+_HASHED_BYTES = 1 << 26  # at a time, which is all that a GPU's weights take on the host
+
+
+class InMemory(Checkpoint):
+    """A causal language model of transformers, or a PEFT model round one."""
+
+    in_memory = True
+
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        self.model = _unwrapped(model)
+        self.name = f"{type(self.model).__name__}{IN_MEMORY}"
+        self.revision, self.adapter, self._given_tokenizer = None, None, tokenizer
+        self.whole_config = copy.deepcopy(self.model.config)
+        self.config = text_config(self.whole_config, self.name)
+        self.dtype: torch.dtype = self.model.get_input_embeddings().weight.dtype
+        self.device: torch.device = self.model.get_input_embeddings().weight.device
+        self._tensors = {plain_name(name): x for name, x in tensors_of(self.model)}
+        if empty := [name for name, x in self._tensors.items() if x.is_meta]:
+            raise ModelError(
+                f"{empty[0]} of {self.name} is on the meta device, as an offloaded weight is.\n"
+                "Load the model by its name or folder, with memory= if it must be streamed."
+            )
+        self._lora = LiveLora(self.model)
+        self._stamp = self._stamp_now()
+
+    def __getstate__(self) -> NoReturn:
+        raise ModelError(
+            f"{self.name} has no files, so a worker in another process cannot open it.\n"
+            "Run it in this process, or save it with save_pretrained and load that folder."
+        )
+
+    def empty_model(self, attention: str | None = None) -> Any:
+        if self._departure is None:
+            return skeleton(self.whole_config, attention, model_class=type(self.model))
+        model = self._copy(lambda x: torch.empty_like(x.data, device="meta"), attention or "eager")
+        for module in model.modules():
+            if vars(module).pop("_hf_hook", None):  # accelerate's, which moves tensors to a device
+                del module.forward
+        model.always_float32 = set()
+        return model.float()
+
+    def copy_of_modules(self, device: torch.device, dtype: torch.dtype, attention: str) -> Any:
+        """The model with modules and a config of its own, round the same tensors.
+
+        Only another device or precision than the model's makes copies of those.
+        """
+        self.require_unchanged()
+
+        def placed(x: Tensor) -> Tensor:
+            converts = dtype != self.dtype and x.dtype == self.dtype and isinstance(x, nn.Parameter)
+            x = x.detach().to(dtype) if converts else x.detach()
+            return x if device == self.device else x.to(device)
+
+        return self._copy(placed, attention)
+
+    @cached_property
+    def whole_only(self) -> str | None:
+        return self._departure or self._survey.fault
+
+    @property
+    def updates(self) -> LiveLora:
+        return self._lora
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """A copy of the one that was given, or else that of the model's origin."""
+        if self._given_tokenizer is not None:
+            return copy.deepcopy(getattr(self._given_tokenizer, "tokenizer", self._given_tokenizer))
+        if not self.model.name_or_path:
+            raise ModelError(f"{self.name} has no tokenizer. Give load one, as tokenizer=.")
+        return read_tokenizer(ModelFiles(self.model.name_or_path, None, marker="config.json"))
+
+    @cached_property
+    def stop_tokens(self) -> set[int]:
+        sources = self.tokenizer, self.config, getattr(self.model, "generation_config", None)
+        ends = [getattr(source, "eos_token_id", None) for source in sources]
+        return {int(end) for some in ends if some is not None for end in np.atleast_1d(some)}
+
+    @property
+    def fingerprints(self) -> dict[str, str | None]:
+        """Hashes of the tensors and settings, which are checked to be still the model's."""
+        fingerprints, sums = self._hashed
+        self.require_unchanged()
+        # A write through `.data`, as some optimisers and many scripts make, leaves no other trace.
+        if self._sums() != sums:
+            raise self._changed()
+        return fingerprints
+
+    def download(self) -> NoReturn:
+        raise ModelError(
+            f"{self.name} has no files, which vLLM needs. Save it with save_pretrained first."
+        )
+
+    def require_unchanged(self) -> None:
+        """Refuse a model that has been trained, moved or given another adapter since `load`."""
+        if self._stamp_now() != self._stamp:
+            raise self._changed()
+
+    def tensor(self, name: str, shape: Iterable[int], like: Tensor) -> Tensor:
+        return self._tensors[plain_name(name)].detach().to(like)
+
+    def rows(self, name: str, ids: list[int]) -> Tensor:
+        return self._tensors[plain_name(name)].detach()[ids].cpu()
+
+    def holder(self, name: str) -> str:
+        return self._holders[id(self._tensors[plain_name(name)])]
+
+    def stored_key(self, name: str) -> str:
+        return self.holder(name)
+
+    def _computed(self, name: str) -> Tensor:
+        return self._tensors[plain_name(name)].detach()
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Tensor]:
+        yield self._tensors[plain_name(name)].detach()
+
+    @cached_property
+    def _holders(self) -> dict[int, str]:
+        return {id(x): name for name, x in reversed(self._tensors.items())}
+
+    @cached_property
+    def _departure(self) -> str | None:
+        return departure(self.model, self.whole_config, self._lora)
+
+    def _copy(self, convert: Callable[[Tensor], Tensor], attention: str) -> Any:
+        """The caller's hooks are kept as they are, and so are tensors of a quantiser's own type."""
+        memo: dict[int, Any] = {id(hook): hook for _, hook in foreign_hooks(self.model)}
+        for x in self._tensors.values():
+            if type(x) is nn.Parameter:
+                memo[id(x)] = nn.Parameter(convert(x), requires_grad=False)
+            else:
+                memo[id(x)] = convert(x) if type(x) is Tensor else x
+        model = copy.deepcopy(self.model, memo).eval()
+        for config in configs_of(model):
+            config._attn_implementation_internal = attention
+        return model
+
+    def _stamp_now(self) -> list[Any]:
+        """What changes when a tensor is replaced or written to, and costs no read of any."""
+        weights = [
+            (x.data_ptr(), x.dtype, 0 if x.is_inference() else x._version)
+            for x in self.model.parameters()
+        ]
+        return [weights, self._lora.settings(), [id(hook) for _, hook in foreign_hooks(self.model)]]
+
+    def _stored_tensors(self) -> dict[str, Tensor]:
+        """What saving the model would write, a tied tensor once."""
+        tensors = self.model.state_dict(keep_vars=True).items()
+        first = {id(x): (name, x.detach()) for name, x in reversed(tensors) if torch.is_tensor(x)}
+        return dict(sorted(first.values(), key=lambda item: item[0]))
+
+    def _sums(self) -> list[int]:
+        """A checksum of each tensor, which takes one read of it where it lies."""
+        words = (_bytes_of(x) for x in self._stored_tensors().values())
+        return [int((x.view(torch.int64) if _is_aligned(x) else x).sum()) for x in words]
+
+    @cached_property
+    def _hashed(self) -> tuple[dict[str, str | None], list[int]]:
+        tensors = self._stored_tensors()
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            hashes = list(pool.map(_content_hash, tensors.values()))
+        settings = self.whole_config.to_dict()
+        settings = {key: str(settings[key]) for key in settings.keys() - NO_EFFECT_ON_VALUES}
+        hooks = [(path, _name_of(hook)) for path, hook in foreign_hooks(self.model)]
+        fingerprints: dict[str, str | None] = {
+            "weights": short_digest(dict(zip(tensors, hashes, strict=True))),
+            "config": short_digest([settings, self._departure, hooks]),
+            "adapter": short_digest(scales) if (scales := self._lora.settings()) else None,
+        }
+        return fingerprints, self._sums()
+
+    def _changed(self) -> ModelError:
+        return ModelError(
+            f"{self.name} has changed since it was given to tailrace.load. Load it again."
+        )
+
+
+def _unwrapped(model: Any) -> Any:
+    """The transformers model inside torch.compile's, a data-parallel or PEFT's wrapper."""
+    from transformers import PreTrainedModel
+
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    if hasattr(model, "get_base_model"):
+        if model.active_peft_config.is_prompt_learning:
+            raise ModelError("A PEFT model that adds learned tokens to prompts is not supported.")
+        model = model.get_base_model()
+    if not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
+        raise ModelError(
+            f"A {type(model).__name__} is not a causal language model of transformers. Give a "
+            "hub name, a folder, or what AutoModelForCausalLM.from_pretrained returns."
+        )
+    return model
+
+
+def _bytes_of(x: Tensor) -> Tensor:
+    return x.reshape(-1).view(torch.uint8)
+
+
+def _is_aligned(data: Tensor) -> bool:
+    return len(data) % 8 == 0 and data.storage_offset() % 8 == 0
+
+
+def _content_hash(x: Tensor) -> list[Any]:
+    parts = [sha256(part.cpu().numpy()) for part in _bytes_of(x).split(_HASHED_BYTES)]
+    return [str(x.dtype), list(x.shape), parts]
+
+
+def _name_of(hook: Any) -> str:
+    return str(getattr(hook, "__qualname__", type(hook).__qualname__))
