@@ -32,6 +32,9 @@ class PlacementSettings:
     """The Ray cluster to run on."""
     memory: str | int | None = None
     """The most that one device may hold, such as 8GiB. A larger model is streamed."""
+    executor: Literal["tree", "plain"] | None = None
+    """tree shares work among prompts; plain is the model's own forward pass. By default the tree,
+    if it passes a check against that pass."""
 
 
 @dataclass(frozen=True, kw_only=True)

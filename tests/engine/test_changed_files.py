@@ -71,14 +71,14 @@ def test_an_adapter_that_changes(folder, tmp_path):
 def test_a_worker_accepts_a_copy_of_the_same_files_and_no_other(folder, checkpoint):
     original = Checkpoint(folder)
     sent, like = pickle.dumps(original), torch.empty(0)
-    expected = original.tensor("norm.weight", [D_MODEL], like)
+    expected = original.tensor("model.norm.weight", [D_MODEL], like)
     shutil.rmtree(folder)
     shutil.copytree(checkpoint(), folder, copy_function=shutil.copyfile)
-    assert torch.equal(pickle.loads(sent).tensor("norm.weight", [D_MODEL], like), expected)
+    assert torch.equal(pickle.loads(sent).tensor("model.norm.weight", [D_MODEL], like), expected)
     assert pickle.loads(sent).download() == folder
     replace(folder / "model.safetensors")
     with pytest.raises(ModelError, match=CHANGED):
-        pickle.loads(sent).tensor("norm.weight", [D_MODEL], like)
+        pickle.loads(sent).tensor("model.norm.weight", [D_MODEL], like)
 
 
 def test_the_fingerprint_is_of_the_config_that_was_read(folder, checkpoint):

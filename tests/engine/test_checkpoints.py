@@ -145,10 +145,11 @@ def test_the_onednn_route_gives_the_same_numbers(checkpoint, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "mixtral"}, "no weight"),
+        ({"model_type": "t5"}, "no causal language model"),
         ({"model_type": "made-up"}, "made-up"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantiz|quantis"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"quantization_config": {"quant_method": "made-up"}}, "quantised by made-up"),
         ({"is_causal": False}, "is_causal"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
         ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
