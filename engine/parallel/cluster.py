@@ -152,11 +152,22 @@ def isolating_environment(folder: Path) -> dict[str, str]:
 
 
 def run_tasks(
-    fn: Callable[[A], R], arguments: Iterable[A], *, workers: int | None, address: str | None
+    fn: Callable[[A], R],
+    arguments: Iterable[A],
+    *,
+    workers: int | None,
+    address: str | None,
+    gpus: int = 0,
 ) -> Iterator[R]:
-    """`fn(argument)` for each argument, in order, as at most `workers` one-core tasks at a time."""
+    """`fn(argument)` for each argument, in order, as at most `workers` one-core tasks at a time.
+
+    Each task also has `gpus` GPUs to itself.
+    """
     connect(address)
-    workers = workers or sum(node.cpus for node in nodes())
+    room = sum(node.gpus // gpus if gpus else node.cpus for node in nodes())
+    if not room:
+        raise ClusterError("the Ray cluster has no node with room for a task. Use --device cpu.")
+    workers, call = workers or room, _call.options(num_gpus=gpus)
     shipped = ray.put(pack(fn))
     require_reachable(shipped)
     waiting: deque[Any] = deque()  # submitted and not yet yielded
@@ -168,7 +179,7 @@ def run_tasks(
         # A slow task holds back the order, but not the others until they are far ahead.
         while waiting and (waiting[0] not in running or len(waiting) >= 4 * workers):
             yield _result(waiting.popleft())
-        waiting.append(_call.remote(shipped, argument))
+        waiting.append(call.remote(shipped, argument))
         running.append(waiting[-1])
     while waiting:
         yield _result(waiting.popleft())
@@ -212,7 +223,8 @@ def cause_of(error: ray.exceptions.RayTaskError) -> BaseException:
     return cause
 
 
-@ray.remote(num_cpus=1, max_retries=RETRIES)
+# Without max_calls, Ray would end a GPU's worker, and the model that it holds, after each task.
+@ray.remote(num_cpus=1, max_retries=RETRIES, max_calls=0)
 def _call(packed: bytes, argument: Any) -> Any:
     return unpack(packed)(argument)
 

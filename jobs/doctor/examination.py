@@ -20,6 +20,7 @@ from tailrace.engine.request import Request
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.doctor.disk import disk_rates
 from tailrace.kernels import checks, encoder, gate, options, rates, rms_norm, rotary
+from tailrace.kernels.attention_call import AttentionCall
 
 _DEPTH, _PROMPT_TOKENS = 2, 32
 _REPEATS_FOR_GRAPHS = 6  # a pass is recorded only once its shape has come up a few times
@@ -123,17 +124,18 @@ class Examination:
 
     def tree_attention(self) -> Iterator[DoctorRow]:
         """Separate prompts of one length, for which PyTorch's causal attention needs no mask."""
-        kv_heads, d_head = self.checkpoint.key_shape
-        heads = self.checkpoint.config.num_attention_heads, kv_heads, kv_heads
+        config = self.checkpoint.config
+        kv_heads, d_head = config.num_key_value_heads, config.head_dim
+        heads = config.num_attention_heads, kv_heads, kv_heads
         prompt, position = np.divmod(np.arange(self.rows), _PROMPT_TOKENS)
-        attend = attend_over((prompt + 1) * _PROMPT_TOKENS, position, self.device)
+        mixer = attend_over((prompt + 1) * _PROMPT_TOKENS, position, self.device)
 
         def batched(*qkv: Tensor) -> Tensor:
             q, k, v = (x.unflatten(0, (-1, _PROMPT_TOKENS)).transpose(1, 2) for x in qkv)
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
         def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return attend(q, k, v, d_head**-0.5, None, None)
+            return mixer.attend(q, k, v, AttentionCall(d_head**-0.5))
 
         q, k, v = (self._random(self.rows, count, d_head) for count in heads)
         yield self._race(

@@ -53,7 +53,7 @@ def every_kind_of_request():
 def assert_same_outputs(model, reference, tolerance=TOLERANCE):
     requests = every_kind_of_request()
     for actual, expected in zip(model.run(requests), list(reference.run(requests)), strict=True):
-        for field in ("residuals", "gradients"):
+        for field in ("activations", "gradients"):
             ours, theirs = getattr(actual, field), getattr(expected, field)
             assert ours.keys() == theirs.keys()
             for layer in theirs:
