@@ -10,7 +10,7 @@ BENCHMARKS := $(basename $(notdir $(shell grep -l __main__ benchmarks/*.py)))
 demo: .venv/product
 	$(BIN)/tailrace study $(SMOL) $(SMOL)-Instruct facts runs/demo
 
-test: .venv/dev
+test: .venv/dev .venv/seaweedfs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -43,5 +43,10 @@ gpu-check:
 .venv/dev: .venv/product
 	$(INSTALL) --editable '.[dev]'
 	touch $@
+
+# A real S3 server, from conda-forge. Without micromamba, the test that needs it is skipped.
+.venv/seaweedfs: | .venv/product
+	if command -v micromamba >/dev/null; then \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge seaweedfs; fi
 
 include tests/vllm/vllm.mk

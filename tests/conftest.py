@@ -1,4 +1,5 @@
 import functools
+import os
 import signal
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from hypothesis import settings
 from tests import models
 from tests.gpus import gpus_needed
 
+# The self-check's verdicts, for every test process. They are keyed by the engine's source.
+os.environ.setdefault("TAILRACE_CACHE", str(Path(__file__).parents[1] / ".pytest_cache/tailrace"))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 # A shell starts background jobs with Ctrl-C ignored, and their children inherit that.

@@ -12,6 +12,20 @@ import pytest
 KEY_ID, SECRET = "AKIATAILRACETESTKEY0", "tailrace-test-secret-that-must-not-leak"
 
 
+def environment_for(port):
+    """The variables that lead clients to a server on loopback, and to it alone."""
+    return {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": KEY_ID,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": "127.0.0.1",
+    }
+
+
 @contextlib.contextmanager
 def serve():
     """Run moto's server on a thread. Yields the environment that leads clients to it alone."""
@@ -21,16 +35,7 @@ def serve():
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     server.start()
     try:
-        yield {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-            "AWS_ACCESS_KEY_ID": KEY_ID,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-            "no_proxy": "127.0.0.1",
-        }
+        yield environment_for(server.get_host_and_port()[1])
     finally:
         server.stop()
 

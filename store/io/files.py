@@ -5,6 +5,7 @@ import errno
 import fcntl
 import functools
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +17,8 @@ from urllib.parse import quote, unquote
 from tailrace.kernels import allowance
 from tailrace.kernels.buffers import SECTOR, address_of
 from tailrace.store.errors import StoreError
-from tailrace.store.io.interface import Content, Files, read_only
+from tailrace.store.io.commit import PARTIAL, commit, draft_beside, is_draft, sync
+from tailrace.store.io.interface import Content, Expected, Files, read_only
 from tailrace.store.io.location import Location
 from tailrace.store.io.readers import DIRECT, IOV_MAX, LocalReader, Reader
 
@@ -33,22 +35,23 @@ __all__ = [
 
 A = TypeVar("A")
 
-PARTIAL = ".partial"  # the folder of files that are still being written
 _WRITE_THREADS = 8  # a disk serves the syncs of several files with one flush
 _MIN_DIRECT_BYTES = 1 << 20  # a smaller file gains nothing by going past the page cache
-_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 def open_files(location: Location) -> Files:
     if not isinstance(location, str | os.PathLike):
         raise StoreError(f"give a store or its path, not a {type(location).__name__}.")
     path = os.fspath(location)
-    if path.startswith("s3://"):
-        from tailrace.store.io.s3 import S3Files  # botocore is slow to import
+    if path.startswith(("s3://", "gs://", "az://", "https://", "http://")):
+        from tailrace.store.io.objects import ObjectFiles, WebFiles  # a folder needs no obstore
 
-        return S3Files(path)
-    if "://" in path or path.startswith("s3:/"):  # pathlib drops the second slash
-        raise StoreError("a store's path must be a folder, or a string like s3://bucket/prefix.")
+        return (WebFiles if path.startswith("http") else ObjectFiles)(path)
+    if re.match(r"\w+://|(s3|gs|az|https?):/", path):  # pathlib drops the second slash
+        raise StoreError(
+            "a store's path must be a folder, or a string like s3://bucket/prefix, "
+            "gs://bucket/prefix, az://container/prefix or https://host/folder."
+        )
     return LocalFiles(path)
 
 
@@ -82,16 +85,16 @@ class LocalFiles:
         self._root = Path(path).expanduser().absolute()  # workers have other working folders
         self.path = str(self._root)
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, expected: Expected = None) -> list[str]:
         return [entry.name for entry in self._entries(folder)]
 
-    def folders(self, folder: str) -> list[str]:
+    def folders(self, folder: str, expected: Expected = None) -> list[str]:
         return [entry.name for entry in self._entries(folder) if entry.is_dir()]
 
     def exists(self, key: str) -> bool:
         return (self._root / key).exists()
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def sizes(self, folder: str, expected: Expected = None) -> dict[str, int]:
         return {e.name: e.stat().st_size for e in self._entries(folder) if e.is_file()}
 
     def reader(self, key: str) -> Reader:
@@ -99,6 +102,10 @@ class LocalFiles:
 
     def open(self, key: str) -> BinaryIO:
         return (self._root / key).open("rb")
+
+    def replace(self, key: str, content: bytes) -> None:
+        with self._writing():
+            write_whole(self._root / key, content)
 
     def remove(self, key: str) -> None:
         with self._writing():
@@ -116,8 +123,8 @@ class LocalFiles:
                 _side_by_side(lambda key: _write(drafts[key], contents[key]), list(contents))
                 for folder in folders:
                     _make_folder(folder)
-                taken = [key for key in contents if not _link(drafts[key], self._root / key)]
-                _side_by_side(_sync, list(folders))
+                taken = [key for key in contents if not commit(drafts[key], self._root / key)]
+                _side_by_side(sync, list(folders))
             finally:
                 for draft in drafts.values():
                     draft.unlink(missing_ok=True)
@@ -132,7 +139,7 @@ class LocalFiles:
 
     def _entries(self, folder: str) -> list[os.DirEntry[str]]:
         try:
-            return list(os.scandir(self._root / folder))
+            return [entry for entry in os.scandir(self._root / folder) if not is_draft(entry.name)]
         except FileNotFoundError:
             return []
         except NotADirectoryError:
@@ -211,32 +218,11 @@ def _write_pieces(fd: int, pieces: Sequence[bytes | memoryview]) -> None:
             written += os.write(fd, b"".join(group)[written:])
 
 
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
 def _make_folder(folder: Path) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
-
-
-def _link(draft: Path, target: Path) -> bool:
-    """Give `draft` its name unless that is taken. A rename would replace; a link cannot."""
-    try:
-        os.link(draft, target)
-    except OSError as error:
-        if target.exists():
-            return False
-        if error.errno not in _NO_LINKS:
-            raise
-        draft.rename(target)  # exFAT and many FUSE mounts have no links
-    return True
+        sync(folder.parent)
 
 
 def write_whole(path: Location, content: bytes | Callable[[Path], object]) -> None:
@@ -246,14 +232,14 @@ def write_whole(path: Location, content: bytes | Callable[[Path], object]) -> No
     """
     target = Path(path).expanduser()
     _make_folder(target.absolute().parent)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}{PARTIAL}")
+    draft = draft_beside(target)
     try:
         if callable(content):
             content(draft)
         else:
             draft.write_bytes(content)
-        _sync(draft)
+        sync(draft)
         draft.replace(target)
-        _sync(target.parent)
+        sync(target.parent)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,12 +1,24 @@
 """What a store needs of the place where its bytes live."""
 
-from collections.abc import Mapping, Sequence
-from typing import BinaryIO, Protocol, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import BinaryIO, NamedTuple, Protocol, TypeAlias
 
 from tailrace.store.errors import StoreError
 from tailrace.store.io.readers import Reader
 
 Content: TypeAlias = Sequence[bytes | memoryview] | BinaryIO  # pieces to join, or a file to copy
+
+
+class Numbered(NamedTuple):
+    """Files whose numbers follow each other with no gap."""
+
+    pattern: str  # such as "{:04}.parquet"
+    first: int = 0
+
+
+# The files that a folder could hold, by their keys inside it. A web server has no listings, so
+# there these are looked for one by one. Every other place lists the folder, and ignores them.
+Expected: TypeAlias = Iterable[str] | Numbered | None
 
 
 class Files(Protocol):
@@ -15,15 +27,15 @@ class Files(Protocol):
     path: str
     threads: int  # how many reads at a time keep the medium busy
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, expected: Expected = None) -> list[str]:
         """The files and folders directly in `folder`; none if it is absent."""
 
-    def folders(self, folder: str) -> list[str]:
+    def folders(self, folder: str, expected: Expected = None) -> list[str]:
         """The folders directly in `folder`."""
 
     def exists(self, key: str) -> bool: ...
 
-    def sizes(self, folder: str) -> dict[str, int]:
+    def sizes(self, folder: str, expected: Expected = None) -> dict[str, int]:
         """The bytes of each file directly in `folder`."""
 
     def reader(self, key: str) -> Reader: ...
@@ -32,6 +44,9 @@ class Files(Protocol):
 
     def publish(self, contents: Mapping[str, Content]) -> list[str]:
         """Durably create each file unless it exists. Returns the keys that did exist."""
+
+    def replace(self, key: str, content: bytes) -> None:
+        """Overwrite a file in one step. Only a migration may."""
 
     def remove(self, key: str) -> None: ...
 

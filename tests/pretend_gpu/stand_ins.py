@@ -12,18 +12,22 @@ from tests.pretend_gpu.kernels import STAND_INS, run_kernel
 from tests.pretend_gpu.streams import machine
 
 
-def attend_tile(*arguments: Any, CAPPED: bool, TILE: int, **constants: Any) -> None:
-    queries, cache, out, rows, keys, offsets, ends, positions = arguments[:8]
-    window, scale, cap = arguments[11:]
+def attend_tile(*arguments: Any, CAPPED: bool, SINKS: bool, TILE: int, **constants: Any) -> None:
+    queries, cache, out, sinks, rows, firsts, keys, offsets, ends, positions = arguments[:10]
+    scale, cap = arguments[13:]
     heads_per_key = constants["HEADS"] // constants["KV_HEADS"]
+    widths = [constants["D_KEY"], constants["D_VALUE"]]
     for tile in range(len(offsets) - 1):
         own = slice(tile * TILE, (tile + 1) * TILE)
         row, seen = rows[own].long()[:, None], keys[offsets[tile] : offsets[tile + 1]].long()
-        k, v = cache[seen].float().repeat_interleave(heads_per_key, 2).unbind(1)
+        k, v = cache[seen].float().repeat_interleave(heads_per_key, 1).split(widths, 2)
         logits = torch.einsum("qhd,khd->hqk", queries[own].float(), k) * scale
         logits = torch.tanh(logits / cap) * cap if CAPPED else logits
-        visible = (seen <= row) & (row < ends[seen]) & (positions[row] - positions[seen] < window)
-        weights = logits.masked_fill(~visible, -torch.inf).softmax(-1)
+        visible = (seen <= row) & (row < ends[seen]) & (positions[seen] >= firsts[own, None])
+        logits = logits.masked_fill(~visible, -torch.inf)
+        weights = logits.softmax(-1)
+        if SINKS:
+            weights *= torch.sigmoid(logits.logsumexp(-1) - sinks[:, None])[..., None]
         out[own] = torch.einsum("hqk,khd->qhd", weights, v)
 
 

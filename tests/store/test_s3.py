@@ -1,35 +1,20 @@
 """A store on an S3 server, which the tests run on loopback."""
 
-import logging
-import socket
-import traceback
-from unittest import mock
+import os
 
 import pyarrow as pa
 import pytest
 import torch
-from botocore.client import BaseClient
-from botocore.exceptions import ClientError
-from botocore.utils import IMDSFetcher
 
 from tailrace.jobs.core.store import Store
 from tailrace.store.errors import StoreError
-from tailrace.store.io import s3 as s3_files
+from tailrace.store.io import objects
 from tests.s3 import KEY_ID, SECRET, client, s3, s3_server  # noqa: F401
 from tests.store.making import arguments, expected, fill, make_store, snapshot, write
 
 
 @pytest.fixture(autouse=True)
-def bucket(s3, monkeypatch):  # noqa: F811
-    """The bucket's name. No test here can so much as look up another host."""
-    lookup = socket.getaddrinfo
-
-    def only_loopback(host, *args, **keywords):
-        if host != "127.0.0.1":
-            pytest.fail(f"tried to reach {host}")
-        return lookup(host, *args, **keywords)
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+def bucket(s3):  # noqa: F811
     return s3.removeprefix("s3://")
 
 
@@ -44,7 +29,7 @@ def download(bucket, folder):
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_it_is_the_store_that_a_folder_holds(bucket, tmp_path, monkeypatch, compression):
-    monkeypatch.setattr(s3_files, "FIRST_BYTES", 500)  # so that tables take ranged requests too
+    monkeypatch.setattr(objects, "FIRST_BYTES", 500)  # so that tables take ranged requests too
     assert not Store.exists(f"s3://{bucket}/a b")
     for path in tmp_path / "local", f"s3://{bucket}/a b/":
         store = make_store(path, compression=compression)
@@ -89,88 +74,35 @@ def test_a_prefix_with_other_objects_is_refused(bucket):
     assert Store.create(f"s3://{bucket}/ru", **arguments(head=None)).n_rows == 150
 
 
-def intercept_puts(change):
-    real = BaseClient._make_api_call
-
-    def call(self, operation, parameters):
-        return real(self, operation, change(parameters) if operation == "PutObject" else parameters)
-
-    return mock.patch.object(BaseClient, "_make_api_call", call)
-
-
-def refusal(code):
-    return ClientError({"Error": {"Code": code, "Message": f"key {KEY_ID}"}}, "PutObject")
-
-
-def test_a_server_that_would_overwrite_is_refused(bucket):
-    careless = intercept_puts(lambda put: {k: v for k, v in put.items() if k != "IfNoneMatch"})
-    with careless, pytest.raises(StoreError, match="ignores If-None-Match"):
-        Store.create(f"s3://{bucket}", **arguments())
-    assert not Store.exists(f"s3://{bucket}")
-
-
-def test_a_conflicting_upload_is_tried_again(bucket):
-    conflicts = [refusal("ConditionalRequestConflict")]
-
-    def conflict_once(put):
-        if conflicts:
-            raise conflicts.pop()
-        return put
-
-    with intercept_puts(conflict_once):
-        assert Store.create(f"s3://{bucket}", **arguments(head=None)).verify() == []
-
-
-def test_keys_reach_neither_the_store_nor_logs_nor_errors(bucket, tmp_path, caplog):
-    caplog.set_level(logging.DEBUG)
-    store = make_store(f"s3://{bucket}", [1], head=None)
-    texts = [caplog.text, str(store.info())]
-    texts += [p.read_text("latin-1") for p in download(bucket, tmp_path).rglob("*") if p.is_file()]
-    for code, message in ("AccessDenied", "out="), ("InvalidAccessKeyId", "InvalidAccessKeyId"):
-        refuse = intercept_puts(mock.Mock(side_effect=refusal(code)))
-        with refuse, pytest.raises(StoreError, match=message) as caught:
-            store.results("mine", {})
-        texts += traceback.format_exception(caught.value)
-    with pytest.raises(StoreError, match="AWS_ACCESS_KEY_ID") as caught:
-        Store(f"s3://{KEY_ID}:{SECRET}@{bucket}/run")
-    text = "".join([*texts, str(caught.value)])
-    assert KEY_ID not in text
-    assert SECRET not in text
-
-
-def test_a_server_in_trouble_is_not_taken_for_damage(bucket, monkeypatch):
-    """What is called damaged gets deleted."""
-    store = make_store(f"s3://{bucket}", [1], head=None)
-    real = s3_files.S3Files.fetch
-    monkeypatch.setattr(s3_files, "FIRST_BYTES", 1)
-
-    def fetch(self, key, offset, n_bytes):
-        if offset and key.endswith(failing):
-            raise StoreError("SlowDown")
-        return real(self, key, offset, n_bytes)
-
-    monkeypatch.setattr(s3_files.S3Files, "fetch", fetch)
-    for failing in ".parquet", "c.1.0":  # noqa: B007
-        with pytest.raises(StoreError, match="SlowDown"):
-            store.verify()
-
-
 def test_a_missing_bucket_is_a_clear_error():
-    with pytest.raises(StoreError, match="NoSuchBucket"):
+    with pytest.raises(StoreError, match="no such bucket"):
         Store("s3://absent/run")
 
 
-@pytest.mark.parametrize("keys", [False, True])
-def test_the_metadata_service_is_not_asked_by_default(bucket, monkeypatch, keys):
-    """Both of botocore's ways to that service are replaced first, so a failure sends nothing."""
-    asked = mock.Mock(side_effect=AssertionError("asked the metadata service"))
-    monkeypatch.setattr(IMDSFetcher, "_fetch_metadata_token", asked)
-    monkeypatch.setattr(IMDSFetcher, "_get_request", asked)
-    monkeypatch.setenv("AWS_DEFAULTS_MODE", "auto")
-    for name in "AWS_EC2_METADATA_DISABLED", "AWS_DEFAULT_REGION":
+def test_a_profile_gives_the_keys_and_the_server(bucket, tmp_path, monkeypatch):
+    make_store(f"s3://{bucket}", [1], head=None)
+    (tmp_path / "config").write_text(
+        f"[profile lab]\naws_access_key_id = {KEY_ID}\naws_secret_access_key = {SECRET}\n"
+        f"endpoint_url = {os.environ['AWS_ENDPOINT_URL']}\n"
+    )
+    # Were the profile's server ignored, the request would still stay on this machine.
+    monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
+    monkeypatch.setenv("https_proxy", "http://127.0.0.1:9")
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL":
         monkeypatch.delenv(name)
-    for name in () if keys else ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.delenv(name)
-    with pytest.raises(StoreError, match="there is no store" if keys else "no credentials"):
-        Store(f"s3://{bucket}/run")
-    asked.assert_not_called()
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    store = Store(f"s3://{bucket}")
+    assert torch.equal(store.read(1), expected(store, 1))
+
+
+@pytest.mark.timeout(60)
+def test_forked_workers_of_a_data_loader_read_it_and_leave_their_parent_working(bucket):
+    store = make_store(f"s3://{bucket}", [1], head=None)
+    batches = store.batches(1, 20, seed=0)
+    loader = torch.utils.data.DataLoader(
+        batches, batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=30
+    )
+    rows, vectors = map(torch.cat, zip(*loader, strict=True))
+    assert torch.equal(vectors[rows.argsort()], expected(store, 1))
+    assert torch.equal(store.read(1), expected(store, 1))
