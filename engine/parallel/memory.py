@@ -1,13 +1,17 @@
 """How much memory a model's parts take, from its config alone, and what fits beside them."""
 
+import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
+from torch import nn
 
-from tailrace.engine.models.build import empty_model
+from tailrace.engine.mixing import Mixing
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.kernels.tree_recurrence import TILE_ROWS
 
 # Past these, a batch is no faster: a CPU's falls out of cache, and a GPU is already full.
 _MAX_BATCH_ROWS = {"cpu": 2048, "cuda": 16384}
@@ -25,45 +29,110 @@ _MAX_OUTPUT_BYTES = {"cpu": 2 << 30, "cuda": 16 << 30}
 _BATCHES_PER_REQUEST = {"cpu": 0, "cuda": 3}
 
 
+class BlockCost(NamedTuple):
+    """How many numbers one block holds."""
+
+    weights: int
+    multiplied: int  # the weights that one token meets, which leaves out the experts that it skips
+    cached: int  # what one token leaves in the KV cache
+    activations: int  # the most that one row holds while it is inside
+
+    @classmethod
+    def of(cls, block: nn.Module, calls: Sequence[Mixing], d_model: int) -> Self:
+        weights = multiplied = widest = in_experts = 0
+        for module in block.modules():
+            for weight in module.parameters(recurse=False):
+                weights += weight.numel()
+                if "Experts" in type(module).__name__ and weight.ndim > 1:
+                    chosen = _experts_per_token(block, module, len(weight))
+                    multiplied += weight.numel() // len(weight) * chosen
+                    # A row is copied for each of its experts, and so is what each gives back.
+                    in_experts = max(in_experts, chosen * 2 * sum(weight.shape[1:]))
+                else:
+                    multiplied += weight.numel()
+                    widest = max([widest, *weight.shape])
+        in_recurrence = max((_in_recurrence(call) for call in calls if call.rule), default=0)
+        activations = max(4 * widest + in_recurrence, in_experts) + 8 * d_model
+        return cls(weights, multiplied, sum(call.size for call in calls), activations)
+
+
+def _experts_per_token(block: nn.Module, experts: nn.Module, count: int) -> int:
+    """Experts that are not told who chose them, as in Llama 4, all run on every row."""
+    if len(inspect.signature(experts.forward).parameters) == 1:
+        return count
+    return min(count, *(getattr(module, "top_k", count) for module in block.modules()))
+
+
+def _in_recurrence(call: Mixing) -> int:
+    """A row's share of a tile's working tensors and states. Those are float32, so count twice."""
+    tile = max(TILE_ROWS.values())
+    return 2 * (4 * call.size + 5 * call.heads * tile + 4 * math.prod(call.state) // tile)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
     """How many numbers (not bytes) a model's parts hold."""
 
-    depth: int
     d_model: int
-    block: int
+    blocks: tuple[BlockCost, ...]  # they may all differ
     embedding: int
     unembedding: int
     tied: bool  # whether those two are one table
-    keys_and_values: int  # for one token in one block
-    activations: int  # the most that one row holds while it is inside a block
+    embedding_on_every_stage: bool  # whether each block takes an input that is made from the token
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Sizes":
-        family = checkpoint.family
-        weights = list(empty_model(checkpoint).get_submodule(f"{family.blocks}.0").parameters())
-        widest = max(max(weight.shape) for weight in weights)
-        positions = checkpoint.context if family.position_embedding else 0
-        kv_heads, d_head = checkpoint.key_shape
+        blocks = checkpoint.skeleton.get_submodule(checkpoint.paths.blocks)[: checkpoint.depth]
         return cls(
-            depth=checkpoint.depth,
             d_model=checkpoint.d_model,
-            tied=bool(checkpoint.config.tie_word_embeddings),
-            block=sum(weight.numel() for weight in weights),
-            embedding=(checkpoint.vocab_size + positions) * checkpoint.d_model,
-            unembedding=checkpoint.vocab_size * checkpoint.d_model,
-            keys_and_values=2 * kv_heads * d_head,
-            activations=4 * widest + 8 * checkpoint.d_model,
+            blocks=tuple(
+                BlockCost.of(block, checkpoint.mixings[layer], checkpoint.d_model)
+                for layer, block in enumerate(blocks, 1)
+            ),
+            embedding=checkpoint.embedding_weights,
+            unembedding=checkpoint.unembedding_weights,
+            tied=checkpoint.tied,
+            embedding_on_every_stage=checkpoint.structure.arguments_read_tokens,
         )
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def block(self) -> int:
+        """The weights of the largest block."""
+        return max(block.weights for block in self.blocks)
+
+    @property
+    def activations(self) -> int:
+        """The most that one row holds while it is inside a block."""
+        return max(block.activations for block in self.blocks)
+
+    @property
+    def keys_and_values(self) -> int:
+        return -(-self.cached(range(self.depth + 1)) // self.depth)
 
     def weights(self, layers: range) -> int:
         """How many weights the stage that makes `layers` holds. Layer 0 is the embedding."""
-        count = self.block * len(range(max(1, layers.start), layers.stop))
-        if 0 in layers:
+        count = sum(block.weights for block in self._blocks(layers))
+        embeds = 0 in layers or self.embedding_on_every_stage
+        if embeds:
             count += self.embedding
-        if self.depth in layers and not (0 in layers and self.tied):
+        if self.depth in layers and not (embeds and self.tied):
             count += self.unembedding
         return count
+
+    def multiplied(self, layers: range) -> int:
+        """How many weights one token meets in the blocks that make `layers`."""
+        return sum(block.multiplied for block in self._blocks(layers))
+
+    def cached(self, layers: range) -> int:
+        """What one token leaves in the KV cache of the blocks that make `layers`."""
+        return sum(block.cached for block in self._blocks(layers))
+
+    def _blocks(self, layers: range) -> tuple[BlockCost, ...]:
+        return self.blocks[max(0, layers.start - 1) : max(0, layers.stop - 1)]
 
 
 class RequestSize(NamedTuple):
@@ -117,13 +186,12 @@ class Budget:
         quarter = max(0, memory - weight_bytes) // 4
         row_bytes = sizes.activations * dtype.itemsize
         batch_rows = max(_MIN_BATCH_ROWS, min(quarter // row_bytes, max_rows))
-        kv_bytes = sizes.keys_and_values * max(map(len, stages)) * dtype.itemsize
         output_bytes = min(quarter, _MAX_OUTPUT_BYTES[device])
         return cls(
             weight_bytes=weight_bytes,
             batch_rows=batch_rows,
             batch_bytes=batch_rows * row_bytes,
-            cache_rows=quarter // kv_bytes,
+            cache_rows=_cache_rows(sizes, stages, quarter, dtype),
             output_bytes=output_bytes,
             backward_bytes=quarter // 2,
             request_size=_request_size(batch_rows, output_bytes, device),
@@ -148,7 +216,7 @@ class Budget:
             weight_bytes=weight_bytes,
             batch_rows=batch_rows,
             batch_bytes=batch_rows * row_bytes,
-            cache_rows=quarter // (sizes.keys_and_values * sizes.depth * dtype.itemsize),
+            cache_rows=_cache_rows(sizes, [range(sizes.depth + 1)], quarter, dtype),
             output_bytes=output_bytes,
             backward_bytes=quarter,
             request_size=_request_size(batch_rows, output_bytes, device),
@@ -183,6 +251,11 @@ class Arrangement:
         """The most that one device holds, in a job whose outputs come to `output_bytes` in all."""
         outputs = min(self.budget.output_bytes, output_bytes // len(self.stages))
         return self.budget.peak_bytes + outputs
+
+
+def _cache_rows(sizes: Sizes, stages: Sequence[range], room: int, dtype: torch.dtype) -> int:
+    """Every stage has the same slots, so the one that keeps the most of a token decides."""
+    return room // max(1, *map(sizes.cached, stages)) // dtype.itemsize
 
 
 def _request_size(batch_rows: int, output_bytes: int, device: str) -> RequestSize:
