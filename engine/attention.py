@@ -5,7 +5,7 @@ tensor. As in eager attention, it is the mask that says how far back a query see
 """
 
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from tailrace.engine.request import Ints
 from tailrace.engine.tree.mixer import Queries, TreeMixer
 from tailrace.kernels.attention_call import AttentionCall, Reach
 
-Attend: TypeAlias = Mixer
 _NAME = "tailrace_tree"
 
 

@@ -43,9 +43,6 @@ class PrefixPool:
     """
 
     def __init__(self, mixings: Mixings, like: Tensor) -> None:
-        if isinstance(mixings, tuple):  # a key shape, until the checkpoint has its mixings
-            calls = [Mixing("attention", (mixings[0], 2 * mixings[1]))]
-            mixings = dict.fromkeys(range(1, 1000), calls)
         self.mixings, self.like = mixings, like
         self.layers: dict[int, list[Tensor]] = {}
         self._slots = 0

@@ -163,6 +163,3 @@ class TreeMixer(Mixer):
     def recur(self, query: Tensor, update: Update, rule: Rule) -> Tensor:
         table = self.leave(rule.pack(update))
         return self.queries.recurrence(query, table, rule).to(update.value.dtype)
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, *_: None) -> Tensor:
-        return self.attend(q, k, v, AttentionCall(scale))  # until the doctor calls `attend`

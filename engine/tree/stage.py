@@ -43,7 +43,7 @@ class Stage:
         self.checkpoint, self.layers, self.device, self.dtype = checkpoint, layers, device, dtype
         self.weights = streamed or Weights(checkpoint, layers, device, dtype)
         self.weights_stay = streamed is None
-        self.pool = PrefixPool(checkpoint.key_shape, torch.empty(0, device=device, dtype=dtype))
+        self.pool = PrefixPool(checkpoint.mixings, torch.empty(0, device=device, dtype=dtype))
         self.graphs: Graphs | None = None
         if device.type == "cuda" and self.weights_stay:
             buffers = OutputBuffers(checkpoint, layers, device)
