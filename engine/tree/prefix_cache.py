@@ -42,7 +42,7 @@ class PrefixCache:
         found: dict[int, CacheEntry] = {}
         node, ends = 0, forest.tree.ends
         while self._entries and node < len(ends):
-            if entry := self._entries.get(_key(forest, node, found)):
+            if entry := self._entries.get(node_key(forest, node, found)):
                 found[node] = entry
             node = node + 1 if entry else ends.item(node)
         return found
@@ -60,7 +60,7 @@ class PrefixCache:
                 slot = self._take_slot(len(used))
                 if slot is None:
                     continue
-                used[node] = CacheEntry(_key(forest, node, used), slot)
+                used[node] = CacheEntry(node_key(forest, node, used), slot)
             if node in used and depths.item(node) > used[node].depth:
                 saves[node], used[node].depth = used[node].slot, depths.item(node)
         for node in sorted(used, reverse=True):
@@ -78,7 +78,8 @@ class PrefixCache:
         return self._entries.pop(next(iter(self._entries))).slot if self._entries else None
 
 
-def _key(forest: Forest, node: int, entries: dict[int, CacheEntry]) -> Hashable:
+def node_key(forest: Forest, node: int, entries: dict[int, CacheEntry]) -> Hashable:
+    """What names a node's entry: its parent's entry, its token and its edits."""
     key = forest.tree.keys.item(node)
     parent = entries.get(forest.tree.parents.item(node))
     return parent, key & TOKEN_MASK, forest.marks[key >> MARK_SHIFT]

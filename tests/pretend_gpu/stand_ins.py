@@ -31,6 +31,27 @@ def attend_tile(*arguments: Any, CAPPED: bool, SINKS: bool, TILE: int, **constan
         out[own] = torch.einsum("hqk,khd->qhd", weights, v)
 
 
+def attend_part(*arguments: Any, CAPPED: bool, GROUP: int, **constants: Any) -> None:
+    """The first part takes all of a row's keys."""
+    queries, keys, values, parts, log_sums, tables, firsts, lasts = arguments[:8]
+    scale, cap = arguments[-2:]
+    parts.zero_()
+    log_sums.fill_(-torch.inf)
+    for row, query in enumerate(queries):
+        slots = tables[row, firsts[row] : lasts[row] + 1].long()
+        k, v = (x[slots].float().repeat_interleave(GROUP, 1) for x in (keys, values))
+        logits = torch.einsum("hd,khd->hk", query.float(), k) * scale
+        logits = torch.tanh(logits / cap) * cap if CAPPED else logits
+        parts[row, :, 0] = torch.einsum("hk,khd->hd", logits.softmax(-1), v)
+        log_sums[row, :, 0] = logits.logsumexp(-1)
+
+
+def merge_parts(*arguments: Any, HAS_SINKS: bool, **constants: Any) -> None:
+    parts, log_sums, sinks, out = arguments[:4]
+    shares = torch.sigmoid(log_sums[:, :, 0] - sinks.float())[..., None] if HAS_SINKS else 1
+    out[:] = parts[:, :, 0] * shares
+
+
 def shortlist(*arguments: Any, **constants: Any) -> None:
     """It only fills its outputs. `mend` finds the whole answer."""
     for output in arguments[4:7]:
@@ -75,6 +96,8 @@ def swiglu_backward(
 def install() -> None:
     STAND_INS.update(
         attend_tile=attend_tile,
+        attend_part=attend_part,
+        merge_parts=merge_parts,
         _shortlist=shortlist,
         _mend=mend,
         _above=above,
