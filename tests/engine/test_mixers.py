@@ -59,8 +59,13 @@ MODELS = {
     "qwen3_5_text": DELTA_NET,
     "qwen3_next": {**DELTA_NET, **EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 8},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv", "conv"]},
-    # Attention and Mamba-2 side by side in each block
-    "falcon_h1": {**MAMBA, "mamba_d_ssm": 96, "mamba_n_groups": 2},
+    "granitemoehybrid": {
+        **MAMBA,
+        "layer_types": ["mamba", "attention", "mamba", "mamba"],
+        "mamba_n_groups": 2,
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+    },
     # One block has no mixer at all
     "nemotron_h": {
         "layers_block_type": ["mamba", "mlp", "attention", "mamba"],
@@ -110,7 +115,7 @@ MODELS = {
         "hidden_size_per_layer_input": 8,
     },
 }
-HYBRIDS = ["qwen3_5_text", "falcon_h1"]
+HYBRIDS = ["qwen3_5_text", "granitemoehybrid"]
 
 
 @pytest.fixture(scope="module")
