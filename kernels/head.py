@@ -35,11 +35,19 @@ class Head:
         }
         return replace(self, **moved)
 
+    def of_rows(self, rows: Tensor | slice) -> Self:
+        """The head of some of these tokens, with their rows of the unembedding in float32."""
+        bias = None if self.bias is None else self.bias[rows]
+        return replace(
+            self, tokens=self.tokens[rows], unembed=self.unembed[rows].float(), bias=bias
+        )
+
     def normalize(self, x: Tensor) -> Tensor:
         """The final norm of `x` [rows, d_model], in float32 or wider."""
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.norm == "own":
-            assert self.own is not None, "a head of the model's own code was parted from it"
+            if self.own is None:
+                raise ValueError("this head is a model's own code, which a store cannot hold")
             return self.own(x)
         if self.norm == "none":
             return x * self.norm_weight

@@ -16,6 +16,7 @@ from tailrace.engine.models.structure import Structure, stand_in
 from tailrace.engine.recurrent import route_mixers
 
 _SURVEYED_ROWS = 3
+_OWN_MIXING = "its blocks mix tokens in code of their own"  # as one that reads its mask does
 
 
 class EmptyBlocks:
@@ -77,9 +78,9 @@ def survey_blocks(blocks: EmptyBlocks) -> BlockSurvey:
         fault = (
             f"its blocks cannot run one by one on a tree's rows ({type(error).__name__}: {reason})"
         )
-        return BlockSurvey(mixings, fault)
+        return BlockSurvey(mixings, _OWN_MIXING if "'Reach'" in reason else fault)
     if not any(mixings.values()):
-        return BlockSurvey(mixings, "its blocks mix tokens in code of their own")
+        return BlockSurvey(mixings, _OWN_MIXING)
     return BlockSurvey(mixings, None)
 
 

@@ -38,7 +38,7 @@ _CONFIG, _GENERATION = "config.json", "generation_config.json"
 # Tailrace 0.2 capped the logits of these types, though transformers does not.
 _ONCE_CAPPED = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gpt_neox", "gpt2")
 _ONCE_CAPPED_IN_VLLM = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss")
-_NOT_PICKLED = ("tokenizer", "skeleton", "empty_blocks", "_stored", "_empty_tensors")
+_NOT_PICKLED = ("tokenizer", "skeleton", "empty_blocks", "_stored", "_computed", "_empty_tensors")
 
 
 class Checkpoint:
@@ -282,7 +282,7 @@ class Checkpoint:
         like = like.new_empty(0, dtype=self.dtype_of(name, like.dtype))
         path, _, own_name = name.rpartition(".")
         if own_name in self.skeleton.get_submodule(path)._non_persistent_buffers_set:
-            return self._computed(name).to(like)
+            return self._computed[name].to(like, copy=True)
         return self.tensor(name, self.shape_of(name), like)
 
     def dtype_of(self, name: str, dtype: torch.dtype) -> torch.dtype:
@@ -321,8 +321,6 @@ class Checkpoint:
 
     def _head_without_rows(self, tokens: Tensor) -> Head:
         form, like = self.structure.head, torch.empty(0, dtype=torch.float32, device="cpu")
-        if isinstance(form, str):
-            raise ModelError(f"The logits of {self.name} cannot be read from a residual: {form}.")
         weight = self.filled(form.weight, like) if form.weight else like.new_ones(self.d_model)
         bias_name = f"{self.paths.unembedding}.bias"
         has_bias = bias_name in self._empty_tensors
@@ -330,7 +328,7 @@ class Checkpoint:
             form.norm_alone(weight, self.filled(form.bias, like) if form.bias else None),
             tokens=tokens,
             bias=self.filled(bias_name, like)[tokens] * form.scale if has_bias else None,
-            own=OwnHead(self, form.scale) if form.norm == "own" else None,
+            own=OwnHead(self) if form.norm == "own" else None,
         )
 
     @cached_property
@@ -346,9 +344,9 @@ class Checkpoint:
         empty = self._empty_tensors[name]
         return [other for other, tensor in self._empty_tensors.items() if tensor is empty]
 
-    def _computed(self, name: str) -> Tensor:
-        path, _, own_name = name.rpartition(".")
-        return computed_buffers(self.skeleton, path)[own_name]
+    @cached_property
+    def _computed(self) -> dict[str, Tensor]:
+        return computed_buffers(self.skeleton, self.structure.towers)
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[Tensor]:

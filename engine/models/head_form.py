@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tailrace.engine.models.skeleton import tensors_of
+from tailrace.engine.models.shell import Paths
+from tailrace.engine.models.skeleton import is_within, tensors_of
 from tailrace.kernels import checks
 from tailrace.kernels.head import Head
 
@@ -36,6 +38,7 @@ class HeadForm:
     input_scale: float = 1.0
     scale: float = 1.0
     softcap: float | None = None
+    fault: str | None = None  # why not even that code can make the logits from one residual
 
     def norm_alone(self, weight: Tensor, bias: Tensor | None) -> Head:
         """A head of no tokens, from the norm's stored tensors. Both scales are folded into them."""
@@ -59,39 +62,49 @@ class HeadSample(NamedTuple):
     logits: Tensor  # what it made of LOGIT_PROBES
 
 
-def fit_head(
-    model: nn.Module, called: list[str], unembedding: str, sample: HeadSample
-) -> HeadForm | str:
-    """The head's form, or why it has none. `called` are the modules that ran after the blocks."""
+def fit_head(model: nn.Module, called: list[str], paths: Paths, sample: HeadSample) -> HeadForm:
+    """The head's form. `called` are the modules that ran after the blocks."""
+    # The sample was made with stand-ins for all of these, so no constant may be fitted to one.
+    holders = [path for path, _ in model.named_modules() if is_within(paths.blocks, path)]
+    tensors = {name: x for path in (*holders, *called) for name, x in _own(model, path).items()}
+    scale, softcap = _fit_scale_and_cap(sample.logits.flatten().double())
+    is_learned = scale != 1 and any(x.numel() == 1 for x in tensors.values())
     if not sample.unembedded.isfinite().all():
-        return "its logits depend on more than its last block's output"
-    if sample.unembedded.shape[:-1].numel() != sample.residual.shape[:-1].numel():
-        return "it makes several predictions for each token"
-    if type(model.get_submodule(unembedding)) is not nn.Linear:
-        return f"its {unembedding} is not a plain linear map"
-    given = torch.tensor(LOGIT_PROBES, dtype=torch.float64, device="cpu")
-    logits = sample.logits.flatten().double()
+        fault = "its logits depend on more than its last block's output"
+    elif sample.unembedded.shape[:-1].numel() != sample.residual.shape[:-1].numel():
+        fault = "it makes several predictions for each token"
+    elif type(model.get_submodule(paths.unembedding)) is not nn.Linear:
+        fault = f"its {paths.unembedding} is not a plain linear map"
+    elif scale is None or is_learned:
+        fault = "it does more to its logits than scale and cap them by constants"
+    else:
+        return replace(_fit_norm(model, called, tensors, sample), scale=scale, softcap=softcap)
+    return HeadForm(norm="own", fault=fault)
+
+
+def _fit_scale_and_cap(logits: Tensor) -> tuple[float | None, float | None]:
+    """From what became of LOGIT_PROBES. There is no scale if those two do not explain it."""
+    given = F.pad(logits.new_tensor(LOGIT_PROBES), (0, len(logits) - len(LOGIT_PROBES)))
     scale, largest = _tidy(logits[0] / given[0]), _tidy(logits[1].abs())
     softcap = largest if largest < _NO_CAP else None
     expected = given * scale if softcap is None else torch.tanh(given * scale / softcap) * softcap
-    expected = torch.cat([expected, expected.new_zeros(len(logits))])[: len(logits)]
-    if not torch.allclose(logits, expected, rtol=_TOLERANCE, atol=0):
-        return "it does more to its logits than scale and cap them"
-    return replace(_fit_norm(model, called, sample), scale=scale, softcap=softcap)
+    fits = scale != 0 and torch.allclose(logits, expected, rtol=_TOLERANCE, atol=0)
+    return (scale, softcap) if fits else (None, None)
 
 
-def _fit_norm(model: nn.Module, called: list[str], sample: HeadSample) -> HeadForm:
+def _fit_norm(
+    model: nn.Module, called: list[str], tensors: dict[str, Tensor], sample: HeadSample
+) -> HeadForm:
     x, normed = sample.residual.flatten(0, 1), sample.unembedded.flatten(0, -2)
-    if x.shape != normed.shape:
-        return HeadForm(norm="own")
     candidates = [form for path in called for form in _norms_at(model, path, x.shape[1])]
-    tensors = {name: t for path in called for name, t in _own_tensors(model, path).items()}
-    for form in (*candidates, HeadForm(norm="none")):
+    for form in (*candidates, HeadForm(norm="none")) if x.shape == normed.shape else ():
+        others = tensors.keys() - {form.weight, form.bias}
+        if any(name.rpartition(".")[0] in called or tensors[name].numel() == 1 for name in others):
+            continue
         weight = tensors[form.weight] if form.weight else torch.ones_like(x[0])
-        ours = form.norm_alone(weight, tensors[form.bias] if form.bias else None)
-        expected = ours.normalize(x).double()
+        expected = form.norm_alone(weight, tensors.get(form.bias or "")).normalize(x).double()
         factor = _tidy((normed * expected).sum() / expected.square().sum())
-        if checks.relative_error(normed, factor * expected) < _TOLERANCE:
+        if factor and checks.relative_error(normed, factor * expected) < _TOLERANCE:
             return replace(form, input_scale=factor)
     return HeadForm(norm="own")
 
@@ -101,7 +114,7 @@ def _norms_at(model: nn.Module, path: str, d_model: int) -> list[HeadForm]:
     module = model.get_submodule(path)
     names = {
         name.rpartition(".")[2]: name
-        for name, tensor in _own_tensors(model, path).items()
+        for name, tensor in _own(model, path).items()
         if tensor.shape == (d_model,)
     }
     stated = [value for value in vars(module).values() if isinstance(value, float)]
@@ -121,7 +134,7 @@ def _norms_at(model: nn.Module, path: str, d_model: int) -> list[HeadForm]:
     ]
 
 
-def _own_tensors(model: nn.Module, path: str) -> dict[str, Tensor]:
+def _own(model: nn.Module, path: str) -> dict[str, Tensor]:
     return dict(tensors_of(model.get_submodule(path), path, own=True))
 
 

@@ -134,8 +134,9 @@ class InMemory(Checkpoint):
     def stored_key(self, name: str) -> str:
         return self.holder(name)
 
-    def _computed(self, name: str) -> Tensor:
-        return self._tensors[plain_name(name)].detach()
+    @cached_property
+    def _computed(self) -> dict[str, Tensor]:
+        return dict(self.model.named_buffers(remove_duplicate=False))
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[Tensor]:

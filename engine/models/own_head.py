@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from tailrace.engine.errors import ModelError
 from tailrace.engine.models.shell import Shell, block_output
 from tailrace.engine.models.skeleton import is_within
 from tailrace.engine.models.structure import Structure, stand_in
@@ -13,6 +14,8 @@ from tailrace.kernels.precision import full_float32
 
 class HasWeights(Protocol):
     """A checkpoint, of which this needs only its skeleton and the tensors to fill it with."""
+
+    name: str
 
     @property
     def skeleton(self) -> Any: ...
@@ -28,13 +31,13 @@ class _Unembedded(Exception):
 
 
 class OwnHead:
-    """Takes last-layer residuals [rows, d_model] to the unembedding's input, times `scale`.
+    """Takes residuals [rows, d_model] to the unembedding's input, times the logits' scale.
 
     It is differentiable, and computes in float32 on the device of its input.
     """
 
-    def __init__(self, checkpoint: HasWeights, scale: float) -> None:
-        self.checkpoint, self.scale = checkpoint, scale
+    def __init__(self, checkpoint: HasWeights) -> None:
+        self.checkpoint = checkpoint
         self._shells: dict[torch.device, Shell] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,18 +45,23 @@ class OwnHead:
 
     @full_float32()
     def __call__(self, x: Tensor) -> Tensor:
+        structure = self.checkpoint.structure
+        if structure.head.fault:
+            raise ModelError(
+                f"The logits of {self.checkpoint.name} cannot be read from a residual, because "
+                f"{structure.head.fault}.\nIt has no lens, but can be scored, probed and edited."
+            )
         if x.device not in self._shells:
             self._shells[x.device] = self._shell(x.device)
         if not len(x):  # a model may not take an empty batch
             return self(x.new_zeros(1, x.shape[1]))[:0]
-        structure = self.checkpoint.structure
         hidden = structure.residual.from_rows(x.float()[:, None])  # each row is a prompt of its own
         tokens = x.new_zeros(len(x), 1, dtype=torch.int64)
         try:
             self._shells[x.device].run(tokens, lambda _: block_output(hidden, structure.n_outputs))
         except _Unembedded as reached:
             unembedded: Tensor = reached.args[0]
-        return (unembedded.reshape(len(x), -1) * self.scale).to(x.dtype)
+        return (unembedded.reshape(len(x), -1) * structure.head.scale).to(x.dtype)
 
     def _shell(self, device: torch.device) -> Shell:
         """Only what follows the blocks has its real weights."""

@@ -6,7 +6,7 @@ transformers takes seconds to import, so that waits until a model is built: read
 import copy
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +29,11 @@ def auto_class(config: Any) -> Any:
     ):
         if suits and type(config) in auto._model_mapping:
             return auto
+    # A multimodal model's text half, saved alone, may have a class that no mapping lists.
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None) if str(name).endswith("ForCausalLM") else None
+        if named is not None and named.config_class is type(config):
+            return named
     raise ModelError(
         f"A {config.model_type} model is not supported, since transformers has no causal language "
         "model of that type."
@@ -53,7 +58,7 @@ def skeleton(
     options = {"attn_implementation": attention or "eager", "dtype": torch.bfloat16}
     try:
         with _building, torch.device("meta"):
-            if model_class:
+            if issubclass(auto, nn.Module):
                 model = auto._from_config(copy.deepcopy(config), **options)
             else:
                 model = auto.from_config(copy.deepcopy(config), trust_remote_code=False, **options)
@@ -84,21 +89,36 @@ def configs_of(module: nn.Module) -> list[Any]:
     return list({id(x): x for x in held if hasattr(x, "_attn_implementation")}.values())
 
 
-def computed_buffers(model: Any, path: str) -> dict[str, Tensor]:
-    """The buffers of a skeleton's module that no file holds, such as rotary frequencies, by name.
+@torch.no_grad()
+def computed_buffers(model: Any, towers: Collection[str]) -> dict[str, Tensor]:
+    """A skeleton's buffers that no file holds, such as rotary frequencies, by name.
 
-    They are made as transformers' loader makes them: by the model's `_init_weights`.
+    They are made as transformers' loader makes them: by `_init_weights`, from the inside out.
     """
-    module = copy.copy(model.get_submodule(path))
-    names = [name for name, _ in module.named_buffers(recurse=False)]
-    buffers = {
-        name: torch.zeros_like(module._buffers[name], device="cpu")
-        for name in module._non_persistent_buffers_set.intersection(names)
-    }
-    module._buffers = module._buffers | buffers
-    with torch.no_grad():
-        model.get_submodule(enclosing_model(model, path))._init_weights(module)
-    return {name: module._buffers[name] for name in buffers}
+    found: dict[str, Tensor] = {}
+
+    def with_buffers(module: Any, path: str) -> Any:
+        """A copy of `module` that has them, or itself if there are none in it."""
+        if module is None or path in towers:
+            return module
+        prefix, before = f"{path}." if path else "", len(found)
+        children = {name: with_buffers(x, prefix + name) for name, x in module._modules.items()}
+        own = {
+            # One that is left unset then spoils what it touches, and cannot pass for right.
+            name: torch.full_like(x, torch.nan if x.is_floating_point() else 0, device="cpu")
+            for name, x in module._buffers.items()
+            if x is not None and name in module._non_persistent_buffers_set
+        }
+        found.update({prefix + name: x for name, x in own.items()})
+        if len(found) == before:
+            return module
+        clone = copy.copy(module)
+        vars(clone).update(_modules=children, _buffers=module._buffers | own)
+        model.get_submodule(enclosing_model(model, path))._init_weights(clone)
+        return clone
+
+    whole = with_buffers(model, "")
+    return {name: whole.get_buffer(name) for name in found}
 
 
 def enclosing_model(model: Any, path: str) -> str:

@@ -18,7 +18,7 @@ from tailrace.engine.models.skeleton import configs_of, enclosing_model, is_with
 from tailrace.kernels import checks
 from tailrace.kernels.precision import full_float32
 
-_BATCH, _LENGTH = 5, 7  # no residual has another axis of either size
+_BATCH, _LENGTH = 7, 5  # no residual has another axis of either size
 _OUTPUT_COUNTS = (0, 2, 3)  # of a block: one tensor, or a tuple of these many things
 _MOST_REAL_NUMBERS = 1 << 16  # a larger stand-in is one number, repeated with no memory
 _SECOND_OUTPUT = object()
@@ -61,7 +61,7 @@ class Structure:
     idle: list[str]  # the outermost modules that text never reaches, those among them
     arguments_read_tokens: bool  # whether a block's other arguments come from an embedding
     loop_fault: str | None  # why the blocks cannot be run one by one, outside the model's loop
-    head: HeadForm | str  # or why the logits cannot be made from the last residual
+    head: HeadForm
 
 
 @dataclass
@@ -125,10 +125,10 @@ def measure(skeleton: Any, name: str) -> Structure:
     residual = _layout_of(run.residual)
     after = [path for path in run.called[run.last_call :] if path != paths.unembedding]
     sample = HeadSample(residual.to_rows(run.residual), run.unembedded, run.logits)
-    head = fit_head(shell.model, after, paths.unembedding, sample)
+    head = fit_head(shell.model, after, paths, sample)
     blocks = skeleton.get_submodule(paths.blocks)
     return Structure(
-        paths=paths._replace(final_norm=None if isinstance(head, str) else head.final_norm),
+        paths=paths._replace(final_norm=head.final_norm),
         residual=residual,
         vocab_size=run.logits.shape[-1],
         blocks=[_sizes_of(block) for block in blocks],
@@ -138,7 +138,7 @@ def measure(skeleton: Any, name: str) -> Structure:
         towers=towers,
         idle=_never_called(skeleton, [*run.called, paths.blocks]),
         arguments_read_tokens=any(_has_nan(call[2:]) for call in run.calls),
-        loop_fault=_loop_fault(run, len(blocks)),
+        loop_fault=_loop_fault(run, len(blocks)) or head.fault,
         head=head,
     )
 
@@ -147,8 +147,8 @@ def stand_in(
     empty: Tensor, value: float = 0.0, seed: int = 0, device: torch.device | str = "cpu"
 ) -> Tensor:
     """A tensor like `empty` that costs little: noise for a vector, or else all `value`."""
-    if empty.ndim == 1 and empty.is_floating_point():
-        return _noise(len(empty), seed=seed).to(device)
+    if empty.ndim <= 1 and empty.is_floating_point():
+        return _noise(empty.numel(), seed=seed).view(empty.shape).to(device)
     dtype = torch.float32 if empty.is_floating_point() else empty.dtype
     repeated = torch.full((), value, dtype=dtype, device=device).expand(empty.shape)
     return repeated.clone() if empty.numel() <= _MOST_REAL_NUMBERS else repeated

@@ -1,25 +1,31 @@
 """The options that many jobs share."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.settings import Settings
 from tailrace.store.io.location import Location
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from tailrace.engine.model import Model
     from tailrace.engine.models.checkpoint import Checkpoint
     from tailrace.jobs.core.store import Store
 
 ModelOrName: TypeAlias = Union["Model", "Checkpoint", Location]
-StoreOrPath: TypeAlias = Union["Store", Location]
+StoreOrPath: TypeAlias = Union["Store", Location, Sequence[Union["Store", Location]]]
 
 
 @dataclass(frozen=True)
 class LoadSettings(ModelSettings, Settings):
-    name: Union["Checkpoint", Location]
-    """A hub name or a folder."""
+    name: Union["Checkpoint", "Module", Location]
+    """A hub name, a folder, or a transformers or PEFT model that is already in memory."""
+    _: KW_ONLY
+    tokenizer: Any = None
+    """The tokenizer of a model in memory. By default that of the name or folder it came from."""
 
 
 @dataclass(frozen=True)

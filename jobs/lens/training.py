@@ -6,7 +6,7 @@ trained on the KL divergence from the model's output over a sample of the vocabu
 those samples, once for all layers, and the held-out metrics use every token.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from tailrace.kernels.head import Head
 from tailrace.kernels.precision import full_float32
 
 _BATCH_ROWS = 256
+_NORMS: dict[str, Callable[..., Tensor]] = {"rms": F.rms_norm, "layer": F.layer_norm}
 _RIDGE = 1e-3  # of the median variance
 _EVEN_SHARE = 0.25  # of the sampled tokens are drawn evenly, so that none can gain mass unseen
 
@@ -96,7 +97,9 @@ class TranslatorTrainer:
         moments = torch.zeros(d + 1, 2 * d + 1, dtype=torch.float64, device=device)
         for _, rows in self.split.training.blocks(BLOCK_BYTES // (4 * d)):
             x, final = (each.double() for each in self._read(layer, rows, device))
-            target = (F.rms_norm if head.norm == "rms" else F.layer_norm)(final, (d,))
+            # Only a head that begins with a norm is blind to the scale that this takes away.
+            norm = _NORMS.get(head.norm)
+            target = norm(final, (d,)) if norm else final
             x = F.pad(x, (0, 1), value=1)
             moments.addmm_(x.T, torch.cat([x, target], 1))
         moments = moments / moments[d, d]
@@ -118,11 +121,11 @@ class TranslatorTrainer:
         for step in range(steps):
             batch = self.batches[step % len(self.batches)]
             x, final = self._read(layer, batch.rows, device)
-            unembed = head.unembed[batch.tokens.to(device)].float()
+            sampled = head.of_rows(batch.tokens.to(device))
             offsets = batch.offsets.to(device)
             translated = F.linear(F.linear(x - mean, whiten), weight, bias)
-            ours = _log_probs(head, unembed, translated, offsets)
-            theirs = _log_probs(head, unembed, final, offsets).exp_()
+            ours = _log_probs(sampled, translated, offsets)
+            theirs = _log_probs(sampled, final, offsets).exp_()
             optimizer.zero_grad()
             (-(theirs * ours).sum(1).mean()).backward()
             rate = self.settings.learning_rate / self.store.d_model * (1 - step / steps)
@@ -133,12 +136,12 @@ class TranslatorTrainer:
 
     def _divergences(self, head: Head, layer: int, weight: Tensor, bias: Tensor) -> Tensor:
         """KL from the model's output to the tuned and to the logit lens: [2, held-out rows]."""
-        unembed, rows, found = head.unembed.float(), self.split.held_out_rows, []
+        head, rows, found = head.of_rows(slice(None)), self.split.held_out_rows, []
         for part in np.array_split(rows, -(-len(rows) // _BATCH_ROWS)):
             x, final = self._read(layer, part, weight.device)
-            theirs = _log_probs(head, unembed, final)
+            theirs = _log_probs(head, final)
             odds, lenses = theirs.exp(), (F.linear(x, weight, bias), x)
-            gaps = (_log_probs(head, unembed, each).sub_(theirs) for each in lenses)
+            gaps = (_log_probs(head, each).sub_(theirs) for each in lenses)
             found.append(torch.stack([-gap.mul_(odds).sum(1) for gap in gaps]))
         return torch.cat(found, 1)
 
@@ -151,8 +154,10 @@ def draw_rows(spans: Spans, count: int, rng: np.random.Generator) -> Array:
     return np.asarray(spans.stop[span] - (ends[span] - places))
 
 
-def _log_probs(head: Head, unembed: Tensor, x: Tensor, offsets: Tensor | float = 0.0) -> Tensor:
-    return torch.log_softmax(head.cap(F.linear(head.normalize(x), unembed)) + offsets, dim=1)
+def _log_probs(head: Head, x: Tensor, offsets: Tensor | float = 0.0) -> Tensor:
+    return torch.log_softmax(
+        head.finish(F.linear(head.normalize(x), head.unembed)) + offsets, dim=1
+    )
 
 
 def sample_batches(
@@ -160,13 +165,13 @@ def sample_batches(
 ) -> Iterator[LensBatch]:
     """Batches of rows, each with tokens drawn mostly by the probability that its rows give them."""
     rng = np.random.default_rng(settings.seed)
-    rows, unembed = draw_rows(spans, settings.steps * _BATCH_ROWS, rng), head.unembed.float()
+    rows, head = draw_rows(spans, settings.steps * _BATCH_ROWS, rng), head.of_rows(slice(None))
     n_batches = -(-len(rows) // _BATCH_ROWS)
     with progress_bar("sampling tokens", n_batches, unit="batches") as bar:
         for part in map(np.sort, np.array_split(rows, n_batches) if n_batches else ()):
-            final = read(store, store.provenance["depth"], part).to(unembed.device)
+            final = read(store, store.provenance["depth"], part).to(head.unembed.device)
             with full_float32():
-                mass = _log_probs(head, unembed, final).exp_().mean(0).cpu()
+                mass = _log_probs(head, final).exp_().mean(0).cpu()
             mass = (1 - _EVEN_SHARE) * mass + _EVEN_SHARE / len(mass)
             chances = _inclusion(mass, settings.vocabulary)
             tokens = torch.from_numpy(np.flatnonzero(rng.random(len(mass)) < chances.numpy()))
