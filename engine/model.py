@@ -100,6 +100,8 @@ class Model:
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         """Each request's output, in order. A schedule may read some requests ahead."""
+        if self.checkpoint.in_memory:
+            self.checkpoint.require_unchanged()
         with closing(self.schedule.run(requests)) as outputs:
             for output in outputs:
                 require_finite(output, self.dtype)

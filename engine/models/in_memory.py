@@ -33,7 +33,11 @@ class InMemory(Checkpoint):
     in_memory = True
 
     def __init__(self, model: Any, tokenizer: Any = None) -> None:
-        self.model = _unwrapped(model)
+        given = _unwrapped(model)
+        # Its modules as they are now: a later hook, or a switch of adapter, is the caller's alone.
+        self.model = _copy_of(given, Tensor.detach, "eager")
+        self._given_modules = list(given.modules())
+        self._given_wrappers = list(LiveLora(given).wrappers.values())
         self.name = f"{type(self.model).__name__}{IN_MEMORY}"
         self.revision, self.adapter, self._given_tokenizer = None, None, tokenizer
         self.whole_config = copy.deepcopy(self.model.config)
@@ -58,7 +62,7 @@ class InMemory(Checkpoint):
     def empty_model(self, attention: str | None = None) -> Any:
         if self._departure is None:
             return skeleton(self.whole_config, attention, model_class=type(self.model))
-        model = self._copy(lambda x: torch.empty_like(x.data, device="meta"), attention or "eager")
+        model = _copy_of(self.model, lambda x: x.detach().to("meta"), attention or "eager")
         for module in model.modules():
             if vars(module).pop("_hf_hook", None):  # accelerate's, which moves tensors to a device
                 del module.forward
@@ -77,7 +81,7 @@ class InMemory(Checkpoint):
             x = x.detach().to(dtype) if converts else x.detach()
             return x if device == self.device else x.to(device)
 
-        return self._copy(placed, attention)
+        return _copy_of(self.model, placed, attention)
 
     @cached_property
     def whole_only(self) -> str | None:
@@ -118,7 +122,7 @@ class InMemory(Checkpoint):
         )
 
     def require_unchanged(self) -> None:
-        """Refuse a model that has been trained, moved or given another adapter since `load`."""
+        """Refuse a model that has been trained, moved or merged with its adapter since `load`."""
         if self._stamp_now() != self._stamp:
             raise self._changed()
 
@@ -150,26 +154,13 @@ class InMemory(Checkpoint):
     def _departure(self) -> str | None:
         return departure(self.model, self.whole_config, self._lora)
 
-    def _copy(self, convert: Callable[[Tensor], Tensor], attention: str) -> Any:
-        """The caller's hooks are kept as they are, and so are tensors of a quantiser's own type."""
-        memo: dict[int, Any] = {id(hook): hook for _, hook in foreign_hooks(self.model)}
-        for x in self._tensors.values():
-            if type(x) is nn.Parameter:
-                memo[id(x)] = nn.Parameter(convert(x), requires_grad=False)
-            else:
-                memo[id(x)] = convert(x) if type(x) is Tensor else x
-        model = copy.deepcopy(self.model, memo).eval()
-        for config in configs_of(model):
-            config._attn_implementation_internal = attention
-        return model
-
     def _stamp_now(self) -> list[Any]:
-        """What changes when a tensor is replaced or written to, and costs no read of any."""
-        weights = [
-            (x.data_ptr(), x.dtype, 0 if x.is_inference() else x._version)
-            for x in self.model.parameters()
+        """What changes when a weight is replaced or written to, and costs no read of any."""
+        weights = (x for module in self._given_modules for x in module._parameters.values())
+        return [
+            [(x.data_ptr(), x.is_inference() or x._version) for x in weights if x is not None],
+            [module.merged for module in self._given_wrappers],
         ]
-        return [weights, self._lora.settings(), [id(hook) for _, hook in foreign_hooks(self.model)]]
 
     def _stored_tensors(self) -> dict[str, Tensor]:
         """What saving the model would write, a tied tensor once."""
@@ -220,6 +211,25 @@ def _unwrapped(model: Any) -> Any:
             "hub name, a folder, or what AutoModelForCausalLM.from_pretrained returns."
         )
     return model
+
+
+def _copy_of(model: Any, convert: Callable[[Tensor], Tensor], attention: str) -> Any:
+    """New modules and configs, frozen and for inference, round each tensor as `convert` gives it.
+
+    The caller's hooks are kept as they are, and so are tensors of a quantiser's own type.
+    """
+    memo: dict[int, Any] = {id(hook): hook for _, hook in foreign_hooks(model)}
+    for module in model.modules():
+        memo |= {id(x): x for x in vars(module).values() if isinstance(x, Tensor)}
+    for _, x in tensors_of(model):
+        if type(x) is nn.Parameter:
+            memo[id(x)] = nn.Parameter(convert(x), requires_grad=False)
+        else:
+            memo[id(x)] = convert(x) if type(x) is Tensor else x
+    copied = copy.deepcopy(model, memo).eval()
+    for config in configs_of(copied):
+        config._attn_implementation_internal = attention
+    return copied
 
 
 def _bytes_of(x: Tensor) -> Tensor:

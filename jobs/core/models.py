@@ -11,6 +11,7 @@ import torch
 from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.in_memory import InMemory
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.common_settings import LoadSettings, ModelOrName
 from tailrace.jobs.core.errors import InputError
@@ -25,7 +26,15 @@ _DEFAULTS = ModelSettings()
 @public(LoadSettings)
 def load(settings: LoadSettings) -> Model:
     """Load a model, to run it in several jobs or to ask it directly."""
-    model = resolve_model(settings.name, settings)
+    name = settings.name
+    if isinstance(name, torch.nn.Module):
+        name = InMemory(name, settings.tokenizer)
+        # Where it is and as it is, unless the caller asks: anything else would be a copy.
+        device, dtype = settings.device or str(name.device), settings.dtype or name.dtype
+        settings = replace(settings, device=device, dtype=dtype)
+    elif settings.tokenizer is not None:
+        raise InputError("tokenizer is for a model in memory. A name or a folder has its own.")
+    model = resolve_model(name, settings)
     _ = model.schedule  # which reads the weights
     return model
 
