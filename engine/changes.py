@@ -34,13 +34,21 @@ class Change:
         return 1 if self.values is None else self.values.shape[0]
 
     @property
+    def tables(self) -> list[Tensor]:
+        return [table for table in (self.values, self.units) if table is not None]
+
+    @property
     def overwrites(self) -> bool:
         """Whether nothing is left of a row's earlier value."""
         return self.units is None and self.kind in ("replace", "donor")
 
     def to(self, device: torch.device) -> Self:
         """The same with its tables on `device`, so that `apply` copies nothing."""
-        values, units = (x if x is None else x.to(device) for x in (self.values, self.units))
+        return self.mapped(lambda table: table.to(device))
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """The same with what `function` makes of each table."""
+        values, units = (x if x is None else function(x) for x in (self.values, self.units))
         return replace(self, values=values, units=units)
 
     def apply(
@@ -123,7 +131,7 @@ def stack_changes(changes: Sequence[Change]) -> Change:
 
 def _entries(table: Tensor, which: Tensor | None, device: torch.device) -> Tensor:
     table = table.to(device)
-    return table[:1] if which is None or len(table) == 1 else table.index_select(0, which)
+    return table[:1] if which is None or table.shape[0] == 1 else table.index_select(0, which)
 
 
 def _call(fn: RowFunction, x: Tensor) -> Tensor:

@@ -142,6 +142,12 @@ class Edit:
         if self.differs_by_item and (listed := len(vars(self)["positions"])) != count:
             raise ModelError(f"An edit has positions for {listed} items, but there are {count}.")
 
+    def check_length(self, length: int) -> None:
+        """Refuse positions or a donor outside a sequence of `length` tokens."""
+        self.resolve(length)
+        if not 0 <= (self.donor or 0) < length:
+            raise ModelError(f"The donor position {self.donor} is not among {length} tokens.")
+
     def resolve(self, length: int) -> Sequence[int]:
         """Its positions, from 0, in a sequence of `length` tokens. One may come twice."""
         positions: Any = self.positions

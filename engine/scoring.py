@@ -1,4 +1,4 @@
-"""Scoring choices, and reading residuals or gradients beside them.
+"""Scoring choices, and reading activations or gradients beside them.
 
 A job lists groups of sequences. They are packed into a stream of requests, and each group gets its
 own part of the outputs.
@@ -17,6 +17,7 @@ from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.parallel.placement import Placement
 from tailrace.engine.request import Ints, Output, Request
+from tailrace.engine.sites import Site
 
 # Enough rows to fill a device, and few enough that a round gives every replica some requests.
 _ROWS_PER_REQUEST = {"cpu": 2048, "cuda": 16384}
@@ -37,7 +38,7 @@ class SequenceRequest(NamedTuple):
     ids: Ints
     start: int | None = None  # the log-probabilities of its tokens are summed from here on
     edits: Sequence[Edit] = ()
-    taps: Sequence[int] = ()  # the positions whose residuals are read
+    taps: Sequence[int] = ()  # the positions whose activations are read
     keep: int = 0  # how many of its first tokens a later pass will share
 
     @property
@@ -52,12 +53,17 @@ class GroupOutput:
     """One group's part of an output, in the order of its sequences."""
 
     scores: Tensor  # float64 [scored sequences]
-    residuals: dict[int, Tensor]  # layer -> [taps, d_model]
-    gradients: dict[int, Tensor]  # the same, and NaN below a sequence's edit
+    activations: dict[Site, Tensor]  # each [taps, *its shape]
+    gradients: dict[Site, Tensor]  # the same, and NaN below a sequence's edit
+    logits: Tensor | None  # [taps, vocab_size]
 
-    def gradient(self, layer: int, taps: int | slice = slice(None)) -> Tensor:
+    @property
+    def residuals(self) -> dict[Site, Tensor]:
+        return self.activations
+
+    def gradient(self, site: Site, taps: int | slice = slice(None)) -> Tensor:
         """The gradients at these taps, which must be finite."""
-        gradients = self.gradients[layer][taps]
+        gradients = self.gradients[site][taps]
         if not np.isfinite(gradients.numpy()).all():
             raise ModelError("The model's gradients are not finite. Try --dtype float32.")
         return gradients
@@ -93,11 +99,15 @@ def run_groups(
     model: RunsRequests,
     groups: Iterable[Sequence[SequenceRequest]],
     *,
-    layers: Sequence[int] = (),
+    layers: Sequence[Site] = (),
+    logits: bool = False,
     gradients: bool = False,
     float32: bool = False,
 ) -> Iterator[GroupOutput]:
-    """An output for each group. A group is never split, so its sequences are rounded alike."""
+    """An output for each group. A group is never split, so its sequences are rounded alike.
+
+    `layers` are the sites that are read at the taps, and `logits` adds the logits there.
+    """
     sent: deque[list[Sequence[SequenceRequest]]] = deque()
 
     def requests() -> Iterator[Request]:
@@ -111,6 +121,7 @@ def run_groups(
                 scored=[(i, one.start) for i, one in members if one.start is not None],
                 edits={i: one.edits for i, one in members if one.edits},
                 keep=[one.keep for _, one in members],
+                logits=logits,
                 gradients=gradients,
                 float32=float32,
             )
@@ -138,7 +149,7 @@ def _packs(
 def _by_group(output: Output, pack: list[Sequence[SequenceRequest]]) -> Iterator[GroupOutput]:
     scores = (torch.empty(0) if output.scores is None else output.scores).double()
     if len(pack) == 1:
-        yield GroupOutput(scores, output.activations, output.gradients)
+        yield GroupOutput(scores, output.activations, output.gradients, output.logits)
         return
     scored = tapped = slice(0, 0)
     for group in pack:
@@ -146,6 +157,7 @@ def _by_group(output: Output, pack: list[Sequence[SequenceRequest]]) -> Iterator
         tapped = slice(tapped.stop, tapped.stop + sum(len(one.taps) for one in group))
         yield GroupOutput(
             scores[scored],
-            {layer: x[tapped] for layer, x in output.activations.items()},
-            {layer: x[tapped] for layer, x in output.gradients.items()},
+            {site: x[tapped] for site, x in output.activations.items()},
+            {site: x[tapped] for site, x in output.gradients.items()},
+            None if output.logits is None else output.logits[tapped],
         )

@@ -68,7 +68,7 @@ class ModelSites:
 
     def entry_layer(self, site: Site) -> int:
         """The last layer from which the site can be computed, or 0 for a part of the embedding."""
-        return self.layer(site) - self.is_in_block(site)
+        return site if isinstance(site, int) else self.layer(site) - self.is_in_block(site)
 
     def is_in_block(self, site: Site) -> bool:
         """Whether it lies inside a block, so that it is no layer, embedding or final norm."""
@@ -154,10 +154,7 @@ class ModelSites:
         Positions that differ by item are checked as each item's are picked.
         """
         self.bind([edit])
-        if not (edit.differs_by_item or edit.column):
-            edit.resolve(tokens)
-        if not 0 <= (edit.donor or 0) < tokens:
-            raise ModelError(f"The donor position {edit.donor} is not among {tokens} tokens.")
+        (edit.at(()) if edit.differs_by_item or edit.column else edit).check_length(tokens)
 
     def _check_editable(self, edit: Edit, site: Site, shape: Shape) -> None:
         hook, where = hook_of(site), f"layer {site}" if isinstance(site, int) else site

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.engine.sites import Site
 from tailrace.engine.tree.batch import Batch, Step
 from tailrace.engine.tree.kv_cache import BlockKV
 from tailrace.kernels.checks import out_of_memory
@@ -42,7 +43,6 @@ class Tape:
     def __init__(self, batch: Batch, *, keeps_activations: bool) -> None:
         self.batch, self.keeps_activations = batch, keeps_activations
         self.seed: Tensor | None = None  # the scores' gradient at the last layer, [rows, d_model]
-        self._lowest_tap = min(batch.plan.taps, default=0)
         self._entries: dict[int, _TapeEntry] = {}
 
     @property
@@ -52,7 +52,7 @@ class Tape:
 
     def record(self, layer: int, run: RunStep, step: Step, x: Tensor, block_kv: BlockKV) -> Tensor:
         """Run a step of block `layer`, and keep what its gradient will need."""
-        if layer <= self._lowest_tap:
+        if layer <= self.batch.plan.lowest_layer:
             return run(step, x, block_kv)
         keep = self.keeps_activations
         with torch.set_grad_enabled(keep):
@@ -66,13 +66,13 @@ class Tape:
             entry.y = None
             entry.move_to(torch.device("cpu"))
 
-    def backward(self, gradient: Tensor, results: Mapping[int, Tensor]) -> None:
+    def backward(self, gradient: Tensor, results: Mapping[Site, Tensor]) -> None:
         """Turn `gradient` [rows, d_model], at the batch's last layer, into that at its first.
 
-        On the way, the taps' gradients are written to `results`, by layer.
+        On the way, the taps' gradients are written to `results`. Hooks write those inside blocks.
         """
         for layer in reversed(self.batch.layers):
-            if reads := self.batch.gradient_reads.at(layer):
+            if reads := self.batch.at_sites.gradients.at(layer):
                 reads.copy(gradient, results[layer])
             if entry := self._entries.pop(layer, None):
                 entry.move_to(gradient.device)
@@ -88,7 +88,9 @@ class Tape:
             gradient.copy_(_input_gradient(entry, gradient))
             return
         except (RuntimeError, MemoryError) as error:
-            middle = self._middle_fork(entry.step) if out_of_memory(error) else None
+            # Hooks inside the block know its rows only by their places in the whole step.
+            may_split = out_of_memory(error) and not self.batch.plan.sites_in_block
+            middle = self._middle_fork(entry.step) if may_split else None
             if middle is None:
                 raise
         for half in (slice(middle), slice(middle, None)):

@@ -4,10 +4,8 @@ All of it is worked out on the host. What is derived from it on the device belon
 the batch and is never kept here, or a CUDA graph would keep the first batch's values.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Literal, NamedTuple, Self, TypeAlias
 
@@ -15,8 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from tailrace.engine.request import Ints
-from tailrace.engine.tree.forks import Updates
-from tailrace.engine.tree.indices import NO_MOVES, Indices, Lists, Moves
+from tailrace.engine.tree.indices import NO_MOVES, Indices, Lists, Moves, columns_of
 from tailrace.engine.tree.padding import (
     pad_copies,
     pad_steps,
@@ -25,6 +22,7 @@ from tailrace.engine.tree.padding import (
     padded_rows,
 )
 from tailrace.engine.tree.plan import Plan
+from tailrace.engine.tree.site_moves import Rows, SiteMoves, in_batch
 from tailrace.engine.tree.token_tree import distinct
 
 # Rows of which only the keys and values are needed; rows that go through the whole block; and rows
@@ -106,8 +104,8 @@ class Batch:
         self._steps: dict[int, list[Step]] = {}
         self._index_rows()
         self._index_blocks()
-        self._index_edits()
-        self._index_taps()
+        self._index_copies()
+        self._index_sites()
         self._index_head(depth)
 
     def steps(self, layer: int) -> list[Step]:
@@ -127,11 +125,16 @@ class Batch:
                     )
         return self._steps[phase]
 
+    def live(self, layer: int) -> np.ndarray:
+        """Which rows of the KV cache hold keys in block `layer`, once all its steps have run."""
+        live: np.ndarray = self._live[self._phase_of[layer]]
+        return live
+
     @property
     def taped_rows(self) -> int:
         """The rows whose gradient is taken, summed over the blocks."""
         lists = self._step_rows.get("taped", NO_MOVES).lists
-        return int(lists.counts @ np.array([len(layers) for layers in lists.layers], np.int64))
+        return int(lists.counts @ np.array([len(layers) for layers in lists.sites], np.int64))
 
     @cached_property
     def kv_ends(self) -> Ints:
@@ -180,9 +183,10 @@ class Batch:
         if not self.padded:
             masks = {"kv_only": masks["forward"] & (layer > last_output), **masks}
             masks["forward"] &= layer <= last_output
+        self._step_masks = masks  # each [phases, rows]
         self._step_rows: dict[StepKind, Moves] = {}
         for kind, mask in masks.items():
-            counts, rows = _columns(mask)
+            counts, rows = columns_of(mask)
             if len(rows):
                 lists = Lists(self._phases, counts, rows, rows)
                 lists = pad_steps(lists, self.n_rows - 1) if self.padded else lists
@@ -191,7 +195,7 @@ class Batch:
         loads = self._cached(plan.load_slots)
         self.loads = self._moves("loads", loads, self.n_kv_rows - 1)
         saves = self._cached(plan.save_slots)
-        saves = saves and saves._replace(sources=saves.targets, targets=saves.sources)
+        saves = saves and saves.reversed()
         self.saves = self._moves("saves", saves, SPARE_SLOT)
 
     def _cached(self, slots: Ints) -> Lists | None:
@@ -200,61 +204,53 @@ class Batch:
         if not len(which := (own >= 0).nonzero()[0]):
             return None
         rows = which + self.n_ancestors
-        counts, live = _columns(self._live[:, rows])
+        counts, live = columns_of(self._live[:, rows])
         return Lists(self._phases, counts, (own[which] + 1)[live], rows[live])
 
-    def _index_edits(self) -> None:
-        changes, row_of = self.plan.changes, self._row_of
-        self.replacements = self._edits("replacements", changes.replacements)
-        self.additions = self._edits("additions", changes.additions)
+    def _index_copies(self) -> None:
         self.copies = self.imports = self.exports = NO_MOVES
-        layers, nodes, sources = changes.copies
+        layers, nodes, sources = self.plan.changes.copies
         if not len(nodes):
             return
-        has_source, has_target = row_of[sources] >= 0, row_of[nodes] >= 0
-        within = Updates(layers, nodes, row_of[sources]).select(has_source)
-        self.copies = self._edits("copies", within)
+        sources, targets = self._row_of[sources], self._row_of[nodes]
+        has_source, has_target, spare = sources >= 0, targets >= 0, self.n_rows - 1
+        within = _by_layer(has_source & has_target, layers, sources, targets)
+        self.copies = self._moves("copies", within, spare)
         if (has_source != has_target).any():
             # A base that is in an earlier batch than its fork leaves its row in a buffer.
             numbers = np.arange(len(layers)) - layers.searchsorted(layers)
-            self.imports = self._edits("in", Updates(layers, nodes, numbers).select(~has_source))
-            leaving = has_source & ~has_target
-            lists = _by_layer(layers[leaving], row_of[sources[leaving]], numbers[leaving])
-            self.exports = self._moves("out", lists, spare=0)
+            arriving = _by_layer(has_target & ~has_source, layers, numbers, targets)
+            leaving = _by_layer(has_source & ~has_target, layers, sources, numbers)
+            self.imports = self._moves("in", arriving, spare)
+            self.exports = self._moves("out", leaving, spare=0)
 
-    def _edits(self, name: str, updates: Updates) -> Moves:
-        if not len(updates.nodes):
-            return NO_MOVES
-        rows = self._row_of[updates.nodes]
-        here = rows >= 0
-        lists = _by_layer(updates.layers[here], updates.sources[here], rows[here])
-        return self._moves(name, lists, self.n_rows - 1)
+    def _index_sites(self) -> None:
+        """Outside blocks a hook sees every row, and inside one it sees those of a step."""
+        plan, padded = self.plan, self.padded
+        make = partial(SiteMoves, plan, spare_tap=self.output_rows.taps - 1, add=self._moves)
+        row_of = np.append(self._row_of[self.nodes.start : self.nodes.stop], -1)
+        outer = [site for site, layer in plan.outer_sites.items() if layer in self.layers]
+        lines = dict.fromkeys([*self.layers, *outer], 0)
+        self.at_sites = make(Rows(lines, row_of[None], self.nodes.start, self.n_rows - 1, padded))
 
-    def _index_taps(self) -> None:
-        plan, spare = self.plan, self.output_rows.taps - 1
-        sharing = defaultdict(list)
-        for layer, nodes in plan.taps.items():
-            if layer in self.layers:
-                sharing[id(nodes)].append(layer)
-        groups = [tuple(layers) for layers in sharing.values()]
-        tapped = [plan.taps[layers[0]] for layers in groups]
-        reads = _in_batch(groups, [self._row_of[nodes] for nodes in tapped])
-        if reads and plan.pools is not None:
-            reads = reads._replace(targets=plan.pools[reads.targets])
-        self.reads, self.gradient_reads = self._moves("reads", reads, spare), NO_MOVES
-        if plan.gradients:  # a base's gradient would mix those of its forks
-            rows = [np.where(plan.fork_layer[x] >= 0, self._row_of[x], -1) for x in tapped]
-            self.gradient_reads = self._moves("gradients", _in_batch(groups, rows), spare)
+        self.in_steps: dict[StepKind, SiteMoves] = {}
+        inner = [(layer, own) for layer, own in plan.sites_in_block.items() if layer in self.layers]
+        lines = {site: self._phase_of[layer] for layer, own in inner for site in own}
+        for kind, mask in self._step_masks.items() if lines else ():
+            in_step = np.where(mask, mask.cumsum(1) - 1, -1)  # [phases, rows]
+            by_node = np.where(row_of >= 0, in_step[:, row_of], -1)
+            self.indices.signature.append(kind)
+            self.in_steps[kind] = make(Rows(lines, by_node, self.nodes.start, 0, padded, padded))
 
     def _index_head(self, depth: int) -> None:
         plan, last = self.plan, [(depth,)]
         self.logit_rows = self.scored_rows = self.targets = NO_MOVES
         if depth in self.layers and len(plan.logit_nodes):
-            lists = _in_batch(last, [self._row_of[plan.logit_nodes]])
+            lists = in_batch(last, [self._row_of[plan.logit_nodes]])
             self.logit_rows = self._unembedded("logits", lists, self.output_rows.logits - 1)
         if depth not in self.layers or not len(plan.target_nodes):
             return
-        targets = _in_batch(last, [self._row_of[plan.target_nodes]])
+        targets = in_batch(last, [self._row_of[plan.target_nodes]])
         if targets is None or not len(targets.sources):
             return
         # Each row that predicts a token is unembedded once, however many tokens follow it.
@@ -293,24 +289,9 @@ class Batch:
         return self.indices.add_moves(name, pad_copies(lists, spare) if self.padded else lists)
 
 
-def _by_layer(layers: Ints, sources: Ints, targets: Ints) -> Lists:
-    """A list for each of `layers`, which are ascending."""
-    counts = np.bincount(layers)
+def _by_layer(which: np.ndarray, layers: Ints, sources: Ints, targets: Ints) -> Lists:
+    """The pairs where the mask `which` is true, in a list for each of the ascending `layers`."""
+    counts = np.bincount(layers[which])
     present = np.flatnonzero(counts)
-    return Lists([(layer,) for layer in present.tolist()], counts[present], sources, targets)
-
-
-def _in_batch(layers: Sequence[Sequence[int]], rows: list[Ints]) -> Lists | None:
-    """From each list of `rows`, in which -1 is another batch's: ours, and their places in it."""
-    if not rows:
-        return None
-    stacked = np.array(rows)
-    ours = stacked >= 0
-    counts, places = _columns(ours)
-    return Lists(layers, counts, stacked[ours], places)
-
-
-def _columns(mask: np.ndarray) -> tuple[Ints, Ints]:
-    """How many entries of each row are true, and their columns, one row after another."""
-    rows, columns = mask.nonzero()
-    return np.bincount(rows, minlength=len(mask)), columns
+    names = [(layer,) for layer in present.tolist()]
+    return Lists(names, counts[present], sources[which], targets[which])

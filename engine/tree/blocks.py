@@ -1,19 +1,21 @@
 """A stage's blocks as one batch meets them: each runs only the rows that the plan sends it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property, partial
 from typing import TypeAlias
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from tailrace.engine.models.weights import Rotary, Weights
+from tailrace.engine.models.weights import BlockInputs, Weights
 from tailrace.engine.tree.backward import Tape
 from tailrace.engine.tree.batch import Batch, Step
 from tailrace.engine.tree.kv_cache import BlockKV, KVWritten
 
 # It is given (layer, the batch's residuals [rows, d_model]), to read or to change in place.
-Hook: TypeAlias = Callable[[int, Tensor], None]
+OutputHook: TypeAlias = Callable[[int, Tensor], None]
+# While its context lasts, the sites in transformers' block are hooked for the rows of a step.
+InnerHooks: TypeAlias = Callable[[nn.Module, Step], AbstractContextManager[None]]
 
 
 class _Steps:
@@ -21,25 +23,24 @@ class _Steps:
 
     def __init__(self, weights: Weights, batch: Batch) -> None:
         self.weights, self.batch = weights, batch
-        self._angles: dict[Step, Rotary] = {}
-
-    def run(self, layer: int, step: Step, x: Tensor, block_kv: BlockKV) -> Tensor:
-        if step not in self._angles:
-            self._angles[step] = self._angles_of(step)
-        return self.weights.run_block(layer, x, self._angles[step], block_kv(step))
-
-    def _angles_of(self, step: Step) -> Rotary:
-        if step.whole:
-            return self._rotary
-        return {
-            kind: (cos.index_select(1, step.sources), sin.index_select(1, step.sources))
-            for kind, (cos, sin) in self._rotary.items()
-        }
+        self._step_inputs: dict[Step, BlockInputs] = {}
 
     @cached_property
-    def _rotary(self) -> Rotary:
+    def inputs(self) -> BlockInputs:
         batch = self.batch
-        return self.weights.rotary(batch.indices[batch.positions], batch.plan.dtype)
+        tokens, positions = batch.indices[batch.tokens], batch.indices[batch.positions]
+        return self.weights.inputs(tokens, positions, batch.plan.dtype, embed=0 in batch.layers)
+
+    def run(
+        self, layer: int, hooks: InnerHooks | None, step: Step, x: Tensor, block_kv: BlockKV
+    ) -> Tensor:
+        if step not in self._step_inputs:
+            self._step_inputs[step] = self.inputs if step.whole else self.inputs.take(step.sources)
+        arguments = layer, x, self._step_inputs[step], block_kv(step)
+        if hooks is None:
+            return self.weights.run_block(*arguments)
+        with hooks(self.weights.blocks[layer], step):
+            return self.weights.run_block(*arguments)
 
 
 class Block:
@@ -47,22 +48,18 @@ class Block:
 
     def __init__(self, layer: int, steps: _Steps, tape: Tape) -> None:
         self.layer, self._steps, self._tape = layer, steps, tape
-        self.output_hooks: list[Hook] = []
+        self.output_hook: OutputHook | None = None
+        self.inner_hooks: InnerHooks | None = None
 
     def __call__(self, hidden: Tensor, *, attend: BlockKV) -> Tensor:
         """Every row's residual at this layer. Rows that nothing reads later keep their last one."""
-        hidden = self._forward(hidden, attend) if self.layer else self._embed()
-        for hook in self.output_hooks:
-            hook(self.layer, hidden)
+        hidden = self._forward(hidden, attend) if self.layer else self._steps.inputs.hidden
+        if self.output_hook is not None:
+            self.output_hook(self.layer, hidden)
         return hidden
 
-    def _embed(self) -> Tensor:
-        batch = self._steps.batch
-        tokens, positions = batch.indices[batch.tokens], batch.indices[batch.positions]
-        return self._steps.weights.embed(tokens, positions, batch.plan.dtype)
-
     def _forward(self, hidden: Tensor, block_kv: BlockKV) -> Tensor:
-        run = partial(self._steps.run, self.layer)
+        run = partial(self._steps.run, self.layer, self.inner_hooks)
         for step in self._steps.batch.steps(self.layer):
             x = step.take(hidden)
             if step.kind == "taped":

@@ -1,8 +1,11 @@
 """Edited sequences as branches of the token tree.
 
 An edit is part of a token's identity: a key is the token id plus a mark for the edits on it. So an
-edited sequence branches from its unedited base, and sorts after it. Below its first edited layer,
-the fork layer, it equals the base. Its rows therefore start there, as copies of the base's.
+edited sequence branches from its unedited base, and sorts after it. Up to the last layer before
+its first edit, the fork layer, it equals the base. Its rows therefore start there, as copies.
+
+An edit that comes after a block's attention reaches no other token in that block. So the tokens
+that follow such edits skip the block, and fork one layer later.
 """
 
 from collections import defaultdict
@@ -11,25 +14,27 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from tailrace.engine.edits import Edit, SiteEdit
+from tailrace.engine.anatomy.model_sites import ModelSites
+from tailrace.engine.edits import SiteEdit
 from tailrace.engine.request import Ints
+from tailrace.engine.sites import Site
+from tailrace.engine.tree.rounds import NodeEdit, Round, rounds_of
 from tailrace.engine.tree.token_tree import Tree, runs
 
 MARK_SHIFT = 32
 TOKEN_MASK = (1 << MARK_SHIFT) - 1
 _NONE = np.empty(0, np.int64)
+_NEVER = 1 << 40  # a position that no sequence reaches
 
-# For each edited position: its edits in order, each with the row of its vector.
-_Places: TypeAlias = dict[int, list[tuple[Edit, int]]]
+# For each edited position: its edits in order, each with its entry in their tables.
+_Places: TypeAlias = dict[int, list[tuple[SiteEdit, int]]]
 
 
-class Updates(NamedTuple):
-    """At `layers[i]`, the residual of `nodes[i]` takes `sources[i]`. They are sorted by layer."""
+class Copies(NamedTuple):
+    """At `layers[i]`, the residual of `nodes[i]` is that of the unedited node `sources[i]`."""
 
-    layers: Ints
+    layers: Ints  # ascending
     nodes: Ints
     sources: Ints
 
@@ -41,31 +46,30 @@ class Updates(NamedTuple):
         rows = sorted((layer, node, source) for (layer, node), source in sources.items())
         return cls(*np.array(rows, np.int64).reshape(-1, 3).T)
 
-    def select(self, which: np.ndarray) -> "Updates":
-        return Updates(self.layers[which], self.nodes[which], self.sources[which])
+    def select(self, which: np.ndarray) -> "Copies":
+        return Copies(self.layers[which], self.nodes[which], self.sources[which])
 
 
 class Changes(NamedTuple):
-    """What happens to residuals. Within a layer it happens in this order."""
+    """What happens to the forks' rows. At a layer, the copies come first."""
 
-    copies: Updates  # from unedited nodes: a fork's base, or a donor
-    replacements: Updates  # from rows of `vectors`
-    additions: Updates  # of rows of `vectors`
-    vectors: Tensor  # float32 [rows, d_model], or empty
+    copies: Copies  # from a fork's base, or from a donor that gives a layer's whole row
+    rounds: list[Round]
 
     def of_nodes(self, wanted: np.ndarray) -> "Changes":
         """The changes to the nodes where the mask `wanted` is true."""
-        copies, replacements, additions = (
-            updates.select(wanted[updates.nodes]) if len(updates.nodes) else updates
-            for updates in (self.copies, self.replacements, self.additions)
-        )
-        return Changes(copies, replacements, additions, self.vectors)
+        if wanted.all():
+            return self
+        copies = self.copies.select(wanted[self.copies.nodes])
+        rounds = [one.of_nodes(wanted) for one in self.rounds]
+        return Changes(copies, [one for one in rounds if len(one.targets.nodes)])
 
 
 class _Fork(NamedTuple):
     sequence: int
     base: int  # the number of its unedited sequence in the tree
     layer: int
+    late_from: int  # the position from which its rows fork one layer later
     places: _Places
 
 
@@ -81,7 +85,11 @@ class Forest:
 
     @classmethod
     def of(
-        cls, sequences: Sequence[Ints], lengths: Ints, edits: Mapping[int, Sequence[Edit]]
+        cls,
+        sequences: Sequence[Ints],
+        lengths: Ints,
+        edits: Mapping[int, Sequence[SiteEdit]],
+        model: ModelSites,
     ) -> Self:
         """Only the first `lengths` tokens of each sequence are wanted."""
         keys = [ids[:length] for ids, length in zip(sequences, lengths.tolist(), strict=True)]
@@ -92,113 +100,109 @@ class Forest:
             sequence, length = sequences[index], len(keys[index])
             if not (places := _places(own, len(sequence), length)):
                 continue
-            layer = min(edit.layer for here in places.values() for edit, _ in here)
+            layer, late_from = _start(places, model)
             keys[index] = marked = keys[index].copy()
             for position, here in places.items():
-                mark = (layer, *[_identity(edit, row, sequence) for edit, row in here])
+                mark = (layer, late_from, *[_identity(one, entry, sequence) for one, entry in here])
                 number = marks.setdefault(mark, len(marks))
                 marked[position] = marked.item(position) | number << MARK_SHIFT
             if (base := bases.setdefault(id(sequence), len(keys))) == len(keys):
                 keys.append(sequence[:0])
-            needed = max(length, len(keys[base]), *((edit.donor or 0) + 1 for edit in own))
+            needed = max(length, len(keys[base]), *[(one.edit.donor or 0) + 1 for one in own])
             keys[base] = sequence[:needed]
-            forks.append(_Fork(index, base, layer, places))
+            forks.append(_Fork(index, base, layer, late_from, places))
         tree = Tree.of(keys)
         fork_layer, base_node = _link_to_bases(tree, forks)
-        return cls(
-            tree, list(marks), fork_layer, base_node, _changes(tree, forks, fork_layer, base_node)
-        )
+        changes = _changes(_node_edits(tree, forks), fork_layer, base_node, model)
+        return cls(tree, list(marks), fork_layer, base_node, changes)
 
 
-def _places(edits: Sequence[Edit], whole: int, wanted: int) -> _Places:
+def _places(edits: Sequence[SiteEdit], whole: int, wanted: int) -> _Places:
     """Where `edits` fall among the first `wanted` tokens of a sequence of `whole`."""
     places = defaultdict(list)
-    for edit in edits:
-        shape = () if edit.vector is None else tuple(edit.vector.shape[-1:])
-        bound = SiteEdit(edit.layer, edit, edit.change(edit.layer, shape))
-        for position, row in bound.rows_by_position(whole).items():
+    for one in edits:
+        for position, entry in one.rows_by_position(whole).items():
             if position < wanted:
-                places[position].append((edit, row))
+                places[position].append((one, entry))
     return places
 
 
-def _identity(edit: Edit, row: int, sequence: Ints) -> Hashable:
+def _start(places: _Places, model: ModelSites) -> tuple[int, int]:
+    """A fork's layer, and the position from which no edit reaches its rows until the next."""
+    sites = {one.site for here in places.values() for one, _ in here}
+    layer = min(map(model.entry_layer, sites))
+    first = {site for site in sites if model.entry_layer(site) == layer}
+    if not all(model.is_in_block(x) and not model.place(x).reaches_later_tokens for x in first):
+        return layer, _NEVER
+    early = [(at, one) for at, here in places.items() for one, _ in here if one.site in first]
+    # Such a mark would change with each new token, and the prefix cache would never know it.
+    if any(one.edit.reaches_new_tokens for _, one in early):
+        return layer, _NEVER
+    return layer, max(position for position, _ in early) + 1
+
+
+def _identity(one: SiteEdit, entry: int, sequence: Ints) -> Hashable:
+    site, edit, _ = one
     if edit.donor is None:
-        return edit.uid, row
-    return edit.layer, sequence[: edit.donor + 1].tobytes()
+        return site, edit.uid, entry
+    return site, edit.heads, edit.neurons, sequence[: edit.donor + 1].tobytes()
 
 
 def _link_to_bases(tree: Tree, forks: list[_Fork]) -> tuple[Ints, Ints]:
     """Each node's fork layer and base node. A fork begins at its first edited position."""
     fork_layer, base_node = np.full(len(tree.keys), -1), np.arange(len(tree.keys))
     if forks:
-        rows = [(fork.sequence, fork.base, fork.layer, min(fork.places)) for fork in forks]
-        sequences, bases, layers, firsts = np.array(rows).T
+        rows = [(*fork[:4], min(fork.places)) for fork in forks]
+        sequences, bases, layers, late_from, firsts = np.array(rows).T
         counts = tree.starts[sequences + 1] - tree.starts[sequences] - firsts
         nodes = tree.token_nodes[runs(tree.starts[sequences] + firsts, counts)]
-        fork_layer[nodes] = layers.repeat(counts)
+        is_late = tree.positions[nodes] >= late_from.repeat(counts)
+        fork_layer[nodes] = layers.repeat(counts) + is_late
         base_node[nodes] = tree.token_nodes[runs(tree.starts[bases] + firsts, counts)]
     return fork_layer, base_node
 
 
-def _changes(tree: Tree, forks: list[_Fork], fork_layer: Ints, base_node: Ints) -> Changes:
-    """Each node's edits at a layer, folded into a copy or a replacement and then one addition."""
-    vectors, node_at, starts = _Vectors(), tree.token_nodes.item, tree.starts.item
-    donors: dict[tuple[int, int], int] = {}  # each by (layer, node)
-    replaced: dict[tuple[int, int], int] = {}
-    added: dict[tuple[int, int], int] = {}
+def _node_edits(tree: Tree, forks: list[_Fork]) -> dict[tuple[Site, int], list[NodeEdit]]:
+    """The edits of each (site, node) in order, from the last that overwrites the row."""
+    node_at, starts = tree.token_nodes.item, tree.starts.item
+    edits: dict[tuple[Site, int], list[NodeEdit]] = {}
     seen = set()  # sequences with the same edits share nodes
     for fork in forks:
         for position, here in fork.places.items():
             if (node := node_at(starts(fork.sequence) + position)) in seen:
                 continue
             seen.add(node)
-            for edit, row in here:
-                place = edit.layer, node
-                if edit.add is not None:
-                    added[place] = vectors.sum(added.get(place), vectors.number(edit, row))
-                    continue
-                for overwritten in (donors, replaced, added):
-                    overwritten.pop(place, None)
-                if edit.donor is None:
-                    replaced[place] = vectors.number(edit, row)
-                else:
-                    donors[place] = node_at(starts(fork.base) + edit.donor)
+            for (site, edit, change), entry in here:
+                if edit.donor is not None:
+                    entry = node_at(starts(fork.base) + edit.donor)
+                if change.overwrites or (site, node) not in edits:
+                    edits[site, node] = []
+                edits[site, node].append(NodeEdit(change, entry))
+    return edits
 
+
+def _changes(
+    edits: dict[tuple[Site, int], list[NodeEdit]],
+    fork_layer: Ints,
+    base_node: Ints,
+    model: ModelSites,
+) -> Changes:
+    donors: dict[tuple[int, int], int] = {}  # by (layer, node)
     # A row that is overwritten as it forks needs no copy, so its base need not be computed.
-    copies, from_base = Updates.of(donors), fork_layer >= 0
-    covered = [node for layer, node in (*donors, *replaced) if layer == fork_layer.item(node)]
+    covered = []
+    for (site, node), own in edits.items():
+        if isinstance(site, str):
+            if not model.layer(site):  # the row has its own, edited embedding
+                covered.append(node)
+        elif own[0].change.overwrites:
+            if site == fork_layer.item(node):
+                covered.append(node)
+            if own[0].change.kind == "donor":
+                donors[site, node] = own.pop(0).entry
+    copies, from_base = Copies.of(donors), fork_layer >= 0
     from_base[covered] = False
     if len(nodes := from_base.nonzero()[0]):
         both = zip((fork_layer[nodes], nodes, base_node[nodes]), copies, strict=True)
-        copies = Updates(*map(np.concatenate, both))
+        copies = Copies(*map(np.concatenate, both))
         copies = copies.select(copies.layers.argsort(kind="stable"))
-    return Changes(copies, Updates.of(replaced), Updates.of(added), vectors.stacked())
-
-
-class _Vectors:
-    """The rows of the edits' vectors, each once however many tokens it is applied to."""
-
-    def __init__(self) -> None:
-        self._rows: list[np.ndarray] = []
-        self._numbers: dict[Hashable, int] = {}
-
-    def number(self, edit: Edit, row: int) -> int:
-        """The number of one row of an edit's vector."""
-        if edit.uid not in self._numbers:
-            assert edit.vector is not None
-            self._numbers[edit.uid] = len(self._rows)
-            self._rows.extend(np.atleast_2d(edit.vector.numpy()))
-        return self._numbers[edit.uid] + row
-
-    def sum(self, first: int | None, second: int) -> int:
-        """The number of the sum of two rows, or of the second alone."""
-        if first is None:
-            return second
-        if (first, second) not in self._numbers:
-            self._numbers[first, second] = len(self._rows)
-            self._rows.append(self._rows[first] + self._rows[second])
-        return self._numbers[first, second]
-
-    def stacked(self) -> Tensor:
-        return torch.from_numpy(np.array(self._rows, np.float32))
+    return Changes(copies, rounds_of(edits))

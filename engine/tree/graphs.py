@@ -7,24 +7,28 @@ over a padded batch. Another batch with the same padded shapes only has its indi
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
+from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from tailrace.engine.changes import Shape
+from tailrace.engine.sites import Site
 from tailrace.engine.tree.batch import Batch, OutputRows
 from tailrace.engine.tree.padding import MOST_ROWS, padded_copies
 from tailrace.engine.tree.plan import Plan
 from tailrace.engine.tree.state import OutputBuffers, PassState
 from tailrace.kernels import checks
 
-Results: TypeAlias = dict[str, Tensor]
+Results: TypeAlias = dict[Hashable, Tensor]
 # Runs a batch into a state, from the stage before's rows if there is one, and returns its rows.
 RunBatch: TypeAlias = Callable[[PassState, Batch, Tensor | None], Tensor]
 
 WARM_PASSES = 2  # recording costs a few passes, so a shape must come up this often first
 _MOST_GRAPHS, _MOST_BYTES = 256, 1 << 30  # beyond either, the least recently used graph goes
 _MOST_SHAPES_COUNTED = 4096
+_MOST_PADDED_ENTRY = 1 << 15
 _numbers = itertools.count(1)
 
 
@@ -77,16 +81,21 @@ class _Graph:
     def __init__(
         self, batch: Batch, hidden: Tensor | None, d_model: int, device: torch.device
     ) -> None:
-        shape = padded_copies(len(batch.plan.changes.vectors)), d_model
         self.indices = torch.empty(len(batch.indices.joined()), dtype=torch.int64, device=device)
-        self.vectors = torch.empty(shape, dtype=torch.float32, device=device)
+
+        def buffer(table: Tensor) -> Tensor:
+            return torch.empty(_padded_shape(table), dtype=table.dtype, device=device)
+
+        self.changes = [one.change.mapped(buffer) for one in batch.plan.changes.rounds]
+        self._tables = [table for change in self.changes for table in change.tables]
         self.hidden = None if hidden is None else hidden.new_zeros(batch.n_rows, d_model)
-        self.nbytes = self.indices.nbytes + self.vectors.nbytes
+        self.nbytes = sum(x.nbytes for x in (self.indices, *self._tables))
 
     def load(self, batch: Batch, hidden: Tensor | None) -> None:
         _send(torch.from_numpy(batch.indices.joined()), self.indices)
-        if len(vectors := batch.plan.changes.vectors):
-            _send(vectors, self.vectors[: len(vectors)])
+        tables = (table for one in batch.plan.changes.rounds for table in one.change.tables)
+        for table, buffer in zip(tables, self._tables, strict=True):
+            _send(table.contiguous(), buffer[: table.shape[0]])
         if self.hidden is not None and hidden is not None:
             self.hidden[: len(hidden)] = hidden
 
@@ -124,7 +133,9 @@ class Graphs:
         room = min(_MOST_BYTES, plan.limits.output_bytes)
         if buffers.nbytes(plan, batch.output_rows) > room / 4:
             return None
-        key = *batch.indices.signature, plan.depth, padded_copies(len(plan.changes.vectors))
+        changes = (one.change for one in plan.changes.rounds)
+        edits = [(x.kind, *map(_padded_shape, x.tables)) for x in changes]
+        key = *batch.indices.signature, plan.depth, *edits
         if graph := self._graphs.get(key):
             self._graphs.move_to_end(key)
             graph.load(batch, hidden)
@@ -140,6 +151,9 @@ class Graphs:
         if plan.sink is not None or plan.pools is not None:
             return False
         if max(len(plan.ends), len(plan.logit_nodes)) >= MOST_ROWS:
+            return False
+        # A user's function may do what cannot be recorded, and a donor's buffer has no spare row.
+        if any(one.change.kind in ("fn", "donor") for one in plan.changes.rounds):
             return False
         has_work = plan.depth >= max(1, layers.start)
         return has_work and (not plan.gradients or len(layers) > depth)
@@ -159,7 +173,7 @@ class Graphs:
         batch.indices.tensor = graph.indices
 
         def compute() -> Results:
-            state = PassState(batch.plan, vectors=graph.vectors)
+            state = PassState(batch.plan, changes=graph.changes)
             self.buffers.give_rows(state, batch.output_rows, device)
             return self._pack(state, run_batch(state, batch, graph.hidden))
 
@@ -188,29 +202,50 @@ class Graphs:
     def _pack(self, state: PassState, hidden: Tensor) -> Results:
         """A pass's results as a few tensors, each of which takes one copy out of the graph."""
         output = state.output
-        results = {"logits": output.logits, "log_probs": state.log_probs}
+        results: dict[Hashable, Tensor | None] = {"logits": output.logits}
+        results["log_probs"] = state.log_probs
         if state.plan.depth >= self.buffers.layers.stop:  # a later stage goes on from these rows
             results["hidden"] = hidden
-        for name, layers in (("residuals", output.activations), ("gradients", output.gradients)):
-            results[name] = torch.stack(list(layers.values())) if layers else None
+        for shape, sites in self._by_shape(state.plan).items():
+            results["activations", shape] = torch.stack([output.activations[x] for x in sites])
+            if output.gradients:
+                results["gradients", shape] = torch.stack([output.gradients[x] for x in sites])
         return {name: x for name, x in results.items() if x is not None}
 
     def _unpack(self, results: Results, state: PassState, n_rows: int) -> Tensor:
         """Copy the results into `state`, since the next replay of any graph overwrites them."""
         own = _unpadded(results, OutputRows.of(state.plan), n_rows)
         own = {name: x.clone(memory_format=torch.contiguous_format) for name, x in own.items()}
-        layers = [layer for layer in state.plan.taps if layer in self.buffers.layers]
-        output = state.output
-        output.activations = dict(zip(layers, own.get("residuals", ()), strict=False))
-        output.gradients = dict(zip(layers, own.get("gradients", ()), strict=False))
+        output, sums = state.output, []
+        for shape, sites in self._by_shape(state.plan).items():
+            output.activations.update(zip(sites, own["activations", shape], strict=True))
+            output.gradients.update(zip(sites, own.get(("gradients", shape), ()), strict=False))
+            sums.append(own["activations", shape].sum())
         output.logits, state.log_probs = own.get("logits"), own.get("log_probs")
-        if "residuals" in own:
-            output.residual_sum = own["residuals"].sum()
+        output.residual_sum = reduce(torch.add, sums) if sums else None
         return own.get("hidden", torch.empty(0))
+
+    def _by_shape(self, plan: Plan) -> dict[Shape, list[Site]]:
+        groups: dict[Shape, list[Site]] = {}
+        for site, shape in self.buffers.tapped(plan).items():
+            groups.setdefault(shape, []).append(site)
+        return groups
+
+
+def _padded_shape(table: Tensor) -> Shape:
+    """Of the buffer for a table of edits, which serves other numbers of entries too."""
+    entries, *entry = table.shape
+    # A large entry, such as a basis of many directions, is not worth 63 empty ones.
+    alone = entries == 1 and table.numel() > _MOST_PADDED_ENTRY
+    return 1 if alone else padded_copies(entries), *entry
 
 
 def _unpadded(results: Results, rows: OutputRows, n_rows: int) -> Results:
-    counts = {"hidden": n_rows, "logits": rows.logits, "log_probs": rows.targets}
+    counts: dict[Hashable, int] = {
+        "hidden": n_rows,
+        "logits": rows.logits,
+        "log_probs": rows.targets,
+    }
     return {
         name: x[: counts[name]] if name in counts else x[:, : rows.taps]
         for name, x in results.items()

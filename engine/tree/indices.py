@@ -15,29 +15,34 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.request import Ints
+from tailrace.engine.sites import Site
 from tailrace.engine.tree.token_tree import runs
 
 
 class Lists(NamedTuple):
-    """Lists of (source, target) pairs, one after another, and the layers that use each list."""
+    """Lists of (source, target) pairs, one after another, and the sites that use each list."""
 
-    layers: Sequence[Sequence[int]]  # ranges or tuples
+    sites: Sequence[Sequence[Site]]  # ranges or tuples
     counts: Ints
     sources: Ints
     targets: Ints
+
+    def reversed(self) -> "Lists":
+        """The moves back."""
+        return self._replace(sources=self.targets, targets=self.sources)
 
     def padded(self, counts: Ints, spare: int) -> "Lists":
         """Each list made as long as its entry in `counts`. An empty list must stay empty."""
         if len(counts) == 1:  # the usual case, in a third of the time
             sources, targets = self.sources[:1].repeat(counts), np.array([spare]).repeat(counts)
             sources[: len(self.sources)], targets[: len(self.sources)] = self.sources, self.targets
-            return Lists(self.layers, counts, sources, targets)
+            return Lists(self.sites, counts, sources, targets)
         firsts = self.counts.cumsum() - self.counts
         real = runs(counts.cumsum() - counts, self.counts)
         sources = self.sources.take(firsts, mode="clip").repeat(counts)
         targets = np.full(len(sources), spare)
         sources[real], targets[real] = self.sources, self.targets
-        return Lists(self.layers, counts, sources, targets)
+        return Lists(self.sites, counts, sources, targets)
 
 
 class Indices:
@@ -58,7 +63,7 @@ class Indices:
 
     def add_moves(self, name: str, lists: Lists) -> "Moves":
         """Returns the lists as moves, which can be read once `tensor` is set."""
-        self.signature.append((tuple(lists.layers), tuple(lists.counts.tolist())))
+        self.signature.append((tuple(lists.sites), tuple(lists.counts.tolist())))
         sources = self.add(name, lists.sources)
         targets = sources if lists.targets is lists.sources else self.add(name, lists.targets)
         return Moves(self, lists, sources.start, targets.start)
@@ -95,7 +100,7 @@ class Move:
 
 @dataclass(eq=False)
 class Moves:
-    """A move for each layer that has one."""
+    """A move for each site that has one."""
 
     indices: Indices
     lists: Lists
@@ -103,8 +108,11 @@ class Moves:
     first_target: int
     _made: dict[range, Move] = field(default_factory=dict)
 
-    def at(self, layer: int) -> Move | None:
-        if (span := self._spans.get(layer)) is None:
+    def __contains__(self, site: Site) -> bool:
+        return site in self._spans
+
+    def at(self, site: Site) -> Move | None:
+        if (span := self._spans.get(site)) is None:
             return None
         if span not in self._made:
             tensor, source, target = self.indices.tensor, self.first_source, self.first_target
@@ -115,15 +123,21 @@ class Moves:
         return self._made[span]
 
     @cached_property
-    def _spans(self) -> dict[int, range]:
+    def _spans(self) -> dict[Site, range]:
         counts = self.lists.counts.tolist()
-        lists = zip(self.lists.layers, counts, accumulate(counts), strict=True)
+        lists = zip(self.lists.sites, counts, accumulate(counts), strict=True)
         return {
-            layer: range(stop - count, stop)
-            for layers, count, stop in lists
+            site: range(stop - count, stop)
+            for sites, count, stop in lists
             if count
-            for layer in layers
+            for site in sites
         }
+
+
+def columns_of(mask: np.ndarray) -> tuple[Ints, Ints]:
+    """How many entries of each row are true, and their columns, one row after another."""
+    rows, columns = mask.nonzero()
+    return np.bincount(rows, minlength=len(mask)), columns
 
 
 _NONE = np.empty(0, np.int64)

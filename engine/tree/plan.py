@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tailrace.engine.edits import Edit
-from tailrace.engine.errors import ModelError
+from tailrace.engine.anatomy.model_sites import ModelSites
+from tailrace.engine.edits import Edit, SiteEdit
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Ints, Request, Sink
+from tailrace.engine.resolved import Tokens, resolve
+from tailrace.engine.sites import Site
 from tailrace.engine.tree.forks import TOKEN_MASK, Changes, Forest
 from tailrace.engine.tree.prefix_cache import PrefixCache
 from tailrace.engine.tree.token_tree import distinct, runs
@@ -55,7 +57,11 @@ class Plan:
     may_cut: np.ndarray  # whether a batch may start at it
     # What is changed and read
     changes: Changes
-    taps: dict[int, Ints]  # layer -> the node of each tap; layers that agree share one array
+    taps: dict[Site, Ints]  # the node of each tap; sites that agree share one array
+    lowest_layer: int  # from which every tapped site can be computed
+    # The sites that are edited or read and are no layers: by the layer that their block makes,
+    sites_in_block: dict[int, list[Site]]
+    outer_sites: dict[Site, int]  # and those before or after the blocks, each with its layer
     pools: Ints | None
     logit_nodes: Ints
     target_nodes: Ints  # for each scored token: the node that predicts it,
@@ -75,13 +81,6 @@ class Plan:
     def reaches(self, layers: range) -> bool:
         """Whether the stage that makes these layers has any work."""
         return layers.start <= self.depth
-
-
-class _Places(NamedTuple):
-    """Tokens, each as the number of its sequence and its position there."""
-
-    sequences: Ints
-    positions: Ints
 
 
 class _Work(NamedTuple):
@@ -113,39 +112,40 @@ class Planner:
         self.cache = PrefixCache(cache_rows)
 
     def plan(self, request: Request) -> Plan:
-        sequences = [np.asarray(sequence, np.int64) for sequence in request.sequences]
-        sizes = np.array([len(sequence) for sequence in sequences], np.int64)
-        ids = np.concatenate([np.empty(0, np.int64), *sequences])
-        taps, scored = _places(request.taps, sizes), _places(request.scored, sizes)
-        layers = sorted(set(map(int, request.sites)))
-        self._check(request, sequences, ids, layers, scored)
-        tap_depth = self.checkpoint.depth if request.logits else max(layers, default=0)
+        sequences, sizes, ids, taps, scored, sites, edits = resolve(request, self.checkpoint)
+        model = self.checkpoint.sites
+        deepest = model.layer(sites[-1]) if sites else 0
+        tap_depth = self.checkpoint.depth if request.logits else deepest
         depth = self.checkpoint.depth if len(scored.sequences) else tap_depth
+        lowest_layer = min(map(model.entry_layer, sites), default=0)
 
         lengths = np.zeros_like(sizes)  # of each sequence, the tokens that anything depends on
         np.maximum.at(lengths, taps.sequences, taps.positions + 1)
         np.maximum.at(lengths, scored.sequences, sizes[scored.sequences] - 1)
-        edits = self._fork_taps(request.edits, taps, layers[0]) if request.gradients else None
-        reached = {
-            index: [edit for edit in own if edit.layer <= depth]
-            for index, own in (edits or request.edits).items()
-        }
-        forest = Forest.of(sequences, lengths, reached)
+        if request.gradients:
+            edits = self._fork_taps(edits, taps, lowest_layer)
+        if depth < self.checkpoint.depth:
+            edits = {
+                index: [one for one in own if model.layer(one.site) <= depth]
+                for index, own in edits.items()
+            }
+        forest = Forest.of(sequences, lengths, edits, model)
         tree = forest.tree
         tap_nodes = tree.token_nodes[tree.starts[taps.sequences] + taps.positions]
-        tapped = _tapped(forest, tap_nodes, layers)
+        tapped = _tapped(forest, tap_nodes, sites, model)
         counts = sizes[scored.sequences] - scored.positions
         before_targets = runs(tree.starts[scored.sequences] + scored.positions - 1, counts)
         target_nodes = tree.token_nodes[before_targets]
 
         read = np.full(len(tree.keys), -1)  # the deepest layer at which a node's own value is used
-        for layer, nodes in {id(x): (layer, x) for layer, x in tapped.items()}.values():
-            read[nodes] = layer
+        for site, nodes in {id(x): (site, x) for site, x in tapped.items()}.values():
+            read[nodes] = np.maximum(read[nodes], model.layer(site))
         if request.logits:
             read[tap_nodes] = tap_depth
         read[target_nodes] = depth
         dtype = torch.float32 if request.float32 else self.dtype
         work = self._assign(forest, read, request.keep, cached=dtype == self.dtype)
+        sites_in_block, outer_sites = _named_sites(sites, work.changes, model)
         # A gradient flows among the rows of a fork, so those stay in one batch.
         in_fork = (tree.parents >= 0) & (forest.fork_layer[tree.parents] >= 0)
         may_cut = ~in_fork if request.gradients else np.ones_like(in_fork)
@@ -161,6 +161,9 @@ class Planner:
             fork_layer=forest.fork_layer,
             may_cut=may_cut,
             taps=tapped,
+            lowest_layer=lowest_layer,
+            sites_in_block=sites_in_block,
+            outer_sites=outer_sites,
             pools=request.pools,
             logit_nodes=tap_nodes if request.logits else tap_nodes[:0],
             target_nodes=target_nodes,
@@ -193,22 +196,25 @@ class Planner:
             slots[hits] = [entry.slot for entry in found.values()]
             cached_depth[hits] = [entry.depth for entry in found.values()]
 
-        last_kv_layer = tree.subtree_max(read)
-        computed = (read >= 0) | (last_kv_layer > cached_depth)
-        # Forks are leaves of the unedited tree, so settling them first leaves them settled.
-        changes = forest.changes.of_nodes(computed)
-        if len(changes.copies.nodes):
-            np.maximum.at(read, changes.copies.sources, changes.copies.layers)
-            deeper = tree.subtree_max(np.where(read > last_kv_layer, read, -1))
-            last_kv_layer = np.maximum(last_kv_layer, deeper)
-            computed = (read >= 0) | (last_kv_layer > cached_depth)
-
         kept = np.zeros(len(read), bool)
         if cached and keep is not None:
             starts = tree.starts[: len(keep) + 1]
             counts = np.minimum(np.asarray(keep, np.int64), np.diff(starts))
             nodes = tree.token_nodes[runs(starts[:-1], counts)]
             kept[nodes] = kept[forest.base_node[nodes]] = True
+            # Up to its fork layer a kept node's keys are its base's, even if it is overwritten.
+            forks = nodes[forest.fork_layer[nodes] > cached_depth[forest.base_node[nodes]]]
+            if len(forks):
+                np.maximum.at(read, forest.base_node[forks], forest.fork_layer[forks])
+
+        last_kv_layer = tree.subtree_max(read)
+        computed = (read >= 0) | (last_kv_layer > cached_depth)
+        # Forks are leaves of the unedited tree, so settling them first leaves them settled.
+        changes = forest.changes.of_nodes(computed)
+        if self._read_sources(changes, read, last_kv_layer):
+            deeper = tree.subtree_max(np.where(read > last_kv_layer, read, -1))
+            last_kv_layer = np.maximum(last_kv_layer, deeper)
+            computed = (read >= 0) | (last_kv_layer > cached_depth)
         return _Work(
             computed=computed,
             last_kv_layer=last_kv_layer,
@@ -218,38 +224,34 @@ class Planner:
             changes=changes,
         )
 
+    def _read_sources(self, changes: Changes, read: Ints, last_kv_layer: Ints) -> bool:
+        """Mark in `read` the bases and donors that forks take from. Returns whether any do."""
+        takes = bool(len(changes.copies.nodes))
+        if takes:
+            np.maximum.at(read, changes.copies.sources, changes.copies.layers)
+        for _, targets, donors in changes.rounds:
+            if donors is not None:
+                takes, layer = True, self.checkpoint.sites.layer(donors.sites[0])
+                # A row that stopped at its keys would go through the block before its donor.
+                takers = targets.nodes[last_kv_layer[targets.nodes] >= layer]
+                np.maximum.at(read, np.concatenate([donors.nodes, takers]), layer)
+        return takes
+
     def _fork_taps(
-        self, edits: Mapping[int, Sequence[Edit]], taps: _Places, layer: int
-    ) -> Mapping[int, Sequence[Edit]]:
+        self, edits: dict[int, list[SiteEdit]], taps: Tokens, layer: int
+    ) -> dict[int, list[SiteEdit]]:
         """Fork each sequence at its first tap, so that no row's gradient mixes two scores."""
-        zero, forked = torch.zeros(self.checkpoint.d_model), dict(edits)
+        model, zero, forked = (
+            self.checkpoint.sites,
+            torch.zeros(self.checkpoint.d_model),
+            dict(edits),
+        )
         pairs = zip(taps.sequences.tolist(), taps.positions.tolist(), strict=True)
         for index, first in dict(sorted(pairs, reverse=True)).items():
-            own = edits.get(index, ())
-            fork = Edit(layer=own[0].layer if own else layer, positions=first, add=zero)
-            forked[index] = [*own, fork]
+            own = edits.get(index, [])
+            lowest = min((model.entry_layer(one.site) for one in own), default=layer)
+            forked[index] = own + model.bind([Edit(layer=lowest, positions=first, add=zero)])
         return forked
-
-    def _check(
-        self, request: Request, sequences: list[Ints], ids: Ints, layers: list[int], scored: _Places
-    ) -> None:
-        model = self.checkpoint
-        model.check_lengths(sequences)
-        if len(ids) and not 0 <= ids.min() <= ids.max() < model.vocab_size:
-            raise ModelError(f"{model.name} has token ids from 0 to {model.vocab_size - 1} only.")
-        edits = [(index, edit) for index, own in request.edits.items() for edit in own]
-        for layer in layers[:1] + layers[-1:]:
-            model.check_layer(layer)
-        for edit, length in {(edit, len(sequences[index])): None for index, edit in edits}:
-            model.check_edit(edit, length)
-        if not scored.positions.all():
-            raise ModelError("A sequence's first token cannot be scored: nothing predicts it.")
-        if not request.gradients:
-            return
-        if request.pools is not None or not layers or not len(scored.sequences):
-            raise ModelError("Gradients need layers and scored sequences, and take no pools.")
-        if any(edit.layer != request.edits[index][0].layer for index, edit in edits):
-            raise ModelError("With gradients, a sequence's edits must all be at one layer.")
 
 
 def split(computed: np.ndarray, may_cut: np.ndarray, nodes: range, rows: int) -> list[int]:
@@ -267,25 +269,30 @@ def split(computed: np.ndarray, may_cut: np.ndarray, nodes: range, rows: int) ->
     return [nodes.start, *np.unique(allowed.take(picks, mode="clip")).tolist(), nodes.stop]
 
 
-def _places(pairs: Ints | Sequence[tuple[int, int]], sizes: Ints) -> _Places:
-    """From (sequence, position) pairs, whose negative positions count from the end."""
-    if not len(pairs):
-        return _Places(sizes[:0], sizes[:0])
-    sequences, positions = np.array(pairs, np.int64).reshape(-1, 2).T
-    limits = sizes[sequences]
-    if ((positions < -limits) | (positions >= limits)).any():
-        raise ModelError("A position lies outside its sequence. Is a prompt or an answer empty?")
-    return _Places(sequences, positions % limits)
-
-
-def _tapped(forest: Forest, nodes: Ints, layers: list[int]) -> dict[int, Ints]:
-    """The nodes that are read at each layer. Below its fork layer, a node is read as its base."""
+def _tapped(forest: Forest, nodes: Ints, sites: list[Site], model: ModelSites) -> dict[Site, Ints]:
+    """The nodes that are read at each site. Until it has forked, a node is read as its base."""
     fork_layer, base = forest.fork_layer[nodes], forest.base_node[nodes]
     forks = distinct(fork_layer)
     by_forks_begun: dict[int, Ints] = {}
     tapped = {}
-    for layer in layers:
+    for site in sites:
+        layer = model.entry_layer(site)
         if (begun := bisect_right(forks, layer)) not in by_forks_begun:
             by_forks_begun[begun] = np.where(fork_layer > layer, base, nodes)
-        tapped[layer] = by_forks_begun[begun]
+        tapped[site] = by_forks_begun[begun]
     return tapped
+
+
+def _named_sites(
+    read: list[Site], changes: Changes, model: ModelSites
+) -> tuple[dict[int, list[Site]], dict[Site, int]]:
+    """A plan's `sites_in_block` and `outer_sites`."""
+    edited = [site for one in changes.rounds for site in one.targets.sites]
+    in_block: dict[int, list[Site]] = {}
+    outer: dict[Site, int] = {}
+    for site in dict.fromkeys(site for site in (*read, *edited) if isinstance(site, str)):
+        if model.is_in_block(site):
+            in_block.setdefault(model.layer(site), []).append(site)
+        else:
+            outer[site] = model.layer(site)
+    return in_block, outer

@@ -99,7 +99,7 @@ class Stage:
 
     def _run_batch(self, state: PassState, batch: Batch, hidden: Tensor | None) -> Tensor:
         """The batch's rows at this stage's last layer. If it fails, it can be run again."""
-        hooks, kv_cache = Hooks(state), KVCache(self.pool, state.ancestors)
+        hooks, kv_cache = Hooks(state, self.checkpoint.sites), KVCache(self.pool, state.ancestors)
         tape = Tape(batch, keeps_activations=self._keeps_activations(batch))
         hidden = torch.empty(0) if hidden is None else hidden.clone()  # it is changed in place
 

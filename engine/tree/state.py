@@ -1,5 +1,6 @@
 """What a stage holds while it runs one plan: its output, and what batches leave for each other."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tailrace.engine.changes import Change, Shape
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Output
+from tailrace.engine.sites import Site
 from tailrace.engine.tree.backward import Tape
 from tailrace.engine.tree.batch import OutputRows
 from tailrace.engine.tree.carrying import Carried
@@ -29,20 +32,23 @@ class PassState:
     plan: Plan
     output: Output = field(default_factory=Output)  # on the device, unless it is too large
     log_probs: Tensor | None = None  # of each scored token
-    vectors: Tensor | None = None  # the edits', on the device
+    changes: list[Change] | None = None  # of each round of edits, on the device
+    donors: dict[int, Tensor] = field(default_factory=dict)  # the rows that a round takes
     ancestors: dict[tuple[int, int], Carried] = field(default_factory=dict)  # for the next batch
     bases: dict[int, Tensor] = field(default_factory=dict)  # rows that later batches fork from
     tapes: list[Tape] = field(default_factory=list)  # of batches whose backward pass is to come
 
     def sum_up(self) -> None:
         """After the last batch, turn log-probabilities into scores and pooled sums into means."""
-        plan, residuals = self.plan, self.output.activations
-        self.ancestors, self.bases, self.vectors = {}, {}, None
-        if plan.pools is not None and residuals:
-            device = next(iter(residuals.values())).device
+        plan, activations = self.plan, self.output.activations
+        self.ancestors, self.bases = {}, {}
+        if not self.tapes:  # a block that runs again on the way back is edited again
+            self.changes, self.donors = None, {}
+        if plan.pools is not None and activations:
+            device = next(iter(activations.values())).device
             sizes = to_device(np.bincount(plan.pools).clip(1).astype(np.float32)[:, None], device)
-            for sums in residuals.values():
-                sums /= sizes
+            for sums in activations.values():
+                sums.view(len(sums), -1).div_(sizes)
         if self.log_probs is not None:
             # Not by index_add, whose order on a GPU differs from run to run.
             starts = plan.target_scores.searchsorted(np.arange(plan.target_scores.item(-1) + 2))
@@ -69,7 +75,7 @@ class OutputBuffers:
         per_number = plan.dtype.itemsize if plan.pools is None else float32
         if plan.gradients:
             per_number += float32
-        taps = len(self._tapped(plan)) * rows.taps * self.checkpoint.d_model * per_number
+        taps = sum(map(math.prod, self.tapped(plan).values())) * rows.taps * per_number
         logits = rows.logits * self.checkpoint.vocab_size * float32 if self._has_head else 0
         return taps + logits
 
@@ -90,17 +96,18 @@ class OutputBuffers:
     def give_rows(self, state: PassState, rows: OutputRows, device: torch.device) -> None:
         """Give `state` buffers with these `rows`, on `device`."""
         plan, output, log_probs = state.plan, Output(), None
-        shape = rows.taps, self.checkpoint.d_model
-        for layer in self._tapped(plan):
+        for site, row in self.tapped(plan).items():
+            shape = rows.taps, *row
             if plan.pools is not None:
-                output.activations[layer] = torch.zeros(shape, dtype=torch.float32, device=device)
+                buffer = torch.zeros(shape, dtype=torch.float32, device=device)
             elif self.empty and device == self.device:
-                output.activations[layer] = self.empty(*shape, plan.dtype)
+                buffer = self.empty(rows.taps, math.prod(row), plan.dtype).view(shape)
             else:
-                output.activations[layer] = torch.empty(shape, dtype=plan.dtype, device=device)
+                buffer = torch.empty(shape, dtype=plan.dtype, device=device)
+            output.activations[site] = buffer
             if plan.gradients:
                 nan = torch.full(shape, torch.nan, dtype=torch.float32, device=device)
-                output.gradients[layer] = nan
+                output.gradients[site] = nan
         if self._has_head and rows.logits:
             shape = rows.logits, self.checkpoint.vocab_size
             output.logits = torch.empty(shape, dtype=torch.float32, device=device)
@@ -108,9 +115,11 @@ class OutputBuffers:
             log_probs = torch.empty(rows.targets, dtype=torch.float32, device=self.device)
         state.output, state.log_probs = output, log_probs
 
+    def tapped(self, plan: Plan) -> dict[Site, Shape]:
+        """The sites that this stage reads, each with the shape of its rows."""
+        model = self.checkpoint.sites
+        return {site: model.shape(site) for site in plan.taps if model.layer(site) in self.layers}
+
     @property
     def _has_head(self) -> bool:
         return self.checkpoint.depth in self.layers
-
-    def _tapped(self, plan: Plan) -> list[int]:
-        return [layer for layer in plan.taps if layer in self.layers]
