@@ -20,7 +20,6 @@ from tailrace.engine.decode.loop import decode
 from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.families import check_supported
 from tailrace.engine.parallel.placement import Placement
 from tailrace.engine.parallel.schedule import Schedule
 from tailrace.engine.precision import SMALL_EDIT, require_finite, smallest_edit
@@ -54,7 +53,6 @@ class Model:
     ) -> None:
         self.checkpoint, self.placement, self.vllm = checkpoint, placement, vllm
         self.backend: Literal["native", "vllm"] = "vllm" if vllm else "native"
-        check_supported(checkpoint.name, checkpoint.config, self.backend)
         self.dtype = placement.precision(checkpoint)
 
     @classmethod
@@ -65,7 +63,7 @@ class Model:
         placement = Placement(**{f.name: getattr(settings, f.name) for f in fields(Placement)})
         if not isinstance(name, Checkpoint):
             adapter = os.fspath(settings.adapter) if settings.adapter else None
-            name = Checkpoint(os.fspath(name), settings.revision, adapter, backend)
+            name = Checkpoint(os.fspath(name), settings.revision, adapter)
         return cls(name, placement, vllm)
 
     def __repr__(self) -> str:

@@ -90,6 +90,8 @@ def _check_gradients(
     for own in edits.values():
         lowest = min(model.entry_layer(one.site) for one in own)
         for site, edit, _ in own:
+            if isinstance(site, str) and model.layer(site) and not model.is_in_block(site):
+                raise ModelError(f"With gradients, {site} cannot be edited. Edit the last layer.")
             # The way back passes over the edits between blocks, which is right only for a sum.
             if isinstance(site, int) and site != lowest and edit.kind != "add":
                 raise ModelError(

@@ -25,6 +25,7 @@ HOOKS = (
     "hook_attn_out",
     "hook_resid_mid",
     "ln2.hook_normalized",
+    "mlp.hook_in",
     "mlp.hook_post",
     "hook_mlp_out",
     "hook_resid_post",

@@ -97,7 +97,7 @@ def module_places(trace: Trace, layer: int) -> dict[Site, Place]:
             continue
         if row:
             places[call.path] = Place(
-                path=call.path, shape=row, layer=layer, token_axis=axis, order=call.end
+                path=call.path, shape=row, layer=layer, axes=(0, axis), order=call.end
             )
     return places
 
@@ -217,12 +217,20 @@ class _Finder:
         feeding = [call for call in branch if call.end < first.start]
         if feeding and not self._feeds_attention(feeding[-1]) and (form := _form(feeding[-1])):
             self.hooks["ln2.hook_normalized"] = _Found(feeding[-1], {"norm": form})
+        if len(parts) > 1:
+            return
+
+        def is_only_way(call: Call) -> bool:
+            assert output.output is not None
+            is_rows = call.input is not None and call.input.data.ndim in (2, 3)
+            return is_rows and not _gradients(output.output, [stream], cut=call.input)[0].any()
+
+        if is_only_way(entrance := self.mlp or first):
+            self.hooks["mlp.hook_in"] = _Found(entrance, {"side": "input"})
+        # With experts beside it, a shared expert's neurons are not all of the MLP's.
         down = next((call for call in reversed(branch) if is_linear(call.module)), None)
-        if len(parts) == 1 and down and down.input and down.input.data.ndim in (2, 3):
-            # With experts beside it, a shared expert's neurons are not all of the MLP's.
-            [around] = _gradients(output.output, [stream], cut=down.input)
-            if not around.any():
-                self.hooks["mlp.hook_post"] = _Found(down, {"side": "input"})
+        if down and is_only_way(down):
+            self.hooks["mlp.hook_post"] = _Found(down, {"side": "input"})
 
     def _made_at(self, stream: Value) -> int:
         """The time at which the last module that feeds this residual ended."""

@@ -27,11 +27,14 @@ class HasSites(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def config(self) -> Any: ...
+    def paths(self) -> Any: ...
+    @property
+    def structure(self) -> Any: ...
     @property
     def depth(self) -> int: ...
     @property
     def d_model(self) -> int: ...
+    def empty_model(self) -> Any: ...
 
 
 class _Anatomy(NamedTuple):
@@ -47,7 +50,6 @@ class ModelSites:
     def __init__(self, checkpoint: HasSites) -> None:
         self.checkpoint = checkpoint
         self._measured: _Anatomy | None = None
-        self._paths: list[str] = []
 
     def expand(self, names: object) -> list[Site]:
         """The sites that a name or a list of names stands for, each once and in the order given.
@@ -84,8 +86,7 @@ class ModelSites:
         """Where a site lies among the modules of the causal language model."""
         if isinstance(site, int):
             self.check_layer(site)
-            shape, path = self.shape(site), self._block_paths()[max(site - 1, 0)]
-            return Place(path=path, shape=shape, layer=site, side="output" if site else "input")
+            return self._layer_place(site, max(site - 1, 0))
         if (place := self._anatomy.places.get(site)) is None:
             raise self._lacks(site)
         return place
@@ -98,7 +99,8 @@ class ModelSites:
                 return site, 1, 0, 0
             place = self.place(site)
             # A norm's output is made from its hook, and any other hook from its module's output.
-            at_module = -1 if place.norm else hook_of(site) is not None
+            hook = hook_of(site)
+            at_module = -1 if place.norm else 1 + HOOKS.index(hook.name) if hook else 0
             return place.layer, 2 * (site in self._anatomy.after), place.order, at_module
 
         return sorted(dict.fromkeys(sites), key=order)
@@ -117,13 +119,12 @@ class ModelSites:
             block: The block's number, from 0. Its input and output are layers, which may be asked.
         """
         places = {site: self.place(site) for site in self.in_order(sites)}
-        root = "" if block is None else self._block_paths()[block]
+        root = "" if block is None else self._block_path(block)
         if block is not None and block in places:
-            shape = self.shape(block)
-            places[block] = Place(path=root, shape=shape, layer=block, side="input")
+            places[block] = self._layer_place(block, block)
         inner = defaultdict(list)
         for site in filter(self.is_in_block, places):
-            inner[self._block_paths()[self.layer(site) - 1]].append(site)
+            inner[self._block_path(self.layer(site) - 1)].append(site)
 
         def module_at(path: str) -> nn.Module:
             return module.get_submodule(path.removeprefix(root).lstrip("."))
@@ -187,7 +188,7 @@ class ModelSites:
         places = self._anatomy.places
         if site in places or hook_of(site):
             return site if site in places else None
-        prefixes = self._block_paths()[0].split(".")[:-2]
+        prefixes = self.checkpoint.paths.blocks.split(".")[:-1]
         spellings = (".".join([*prefixes[:count], site]) for count in range(1, len(prefixes) + 1))
         return next((path for path in spellings if path in places), None)
 
@@ -215,22 +216,18 @@ class ModelSites:
             f"and layers 0 to {depth}."
         )
 
-    def _block_paths(self) -> list[str]:
-        if not self._paths:
-            model, depth = self._empty_model(), self.checkpoint.depth
-            stacks = {
-                path: sum(x.numel() for x in module.parameters())
-                for path, module in model.named_modules()
-                if isinstance(module, nn.ModuleList) and len(module) == depth
-            }
-            stack = max(stacks, key=stacks.__getitem__)
-            self._paths = [f"{stack}.{number}" for number in range(depth)]
-        return self._paths
+    def _block_path(self, number: int) -> str:
+        return f"{self.checkpoint.paths.blocks}.{number}"
 
-    def _empty_model(self) -> Any:
-        from tailrace.engine.models.skeleton import skeleton
-
-        return skeleton(self.checkpoint.config, causal_lm=True)
+    def _layer_place(self, layer: int, block: int) -> Place:
+        """A layer as the input of the block with this number, or else as its output."""
+        return Place(
+            path=self._block_path(block),
+            shape=self.shape(layer),
+            layer=layer,
+            side="input" if layer == block else "output",
+            axes=self.checkpoint.structure.residual.axes,
+        )
 
     @property
     def _anatomy(self) -> _Anatomy:
@@ -240,7 +237,8 @@ class ModelSites:
         return self._measured
 
     def _measure(self) -> _Anatomy:
-        paths, depth = self._block_paths(), self.checkpoint.depth
+        depth = self.checkpoint.depth
+        paths = list(map(self._block_path, range(depth)))
         blocks: dict[int, BlockSites] = {}
         kinds: dict[Hashable, BlockSites] = {}
 
@@ -250,7 +248,7 @@ class ModelSites:
             blocks[number] = kinds[kind].moved(paths[number], number)
 
         try:
-            traces = dry_run(self._empty_model(), paths, examine)
+            traces = dry_run(self.checkpoint.empty_model(), paths, examine)
             inside = [blocks[number] for number in range(depth)]
         except Exception as error:  # the model's own code may raise anything
             raise ModelError(

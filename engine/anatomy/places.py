@@ -16,6 +16,7 @@ from tailrace.engine.sites import Site
 
 # Given a site and its rows [tokens, *shape], it returns those same rows or new ones.
 Visit: TypeAlias = Callable[[Site, Tensor], Tensor]
+_LEADING = (0, 1)
 
 
 class Columns(NamedTuple):
@@ -55,7 +56,7 @@ class Place:
     shape: Shape
     layer: int  # the layer that is being made
     side: Literal["input", "output"] = "output"
-    token_axis: int = 1  # after the batch's. It is 1 too where the two are flattened into one
+    axes: tuple[int, int] = _LEADING  # of the batch and the tokens, unless those are flattened
     columns: Columns | None = None
     factor: float = 1.0  # by which the block multiplies it
     norm: NormForm | None = None  # the rows are this norm's, before its weight
@@ -66,7 +67,7 @@ class Place:
 
     def rows(self, x: Tensor) -> Tensor:
         """The site's rows [tokens, *shape], from the module's tensor."""
-        x = x if self.token_axis == 1 else x.movedim(self.token_axis, 1)
+        x = x if self.axes == _LEADING else x.movedim(self.axes, _LEADING)
         rows = (self.columns.of(x) if self.columns else x).reshape(-1, *self.shape)
         return rows if self.factor == 1 else rows * self.factor
 
@@ -77,8 +78,8 @@ class Place:
             part = self.columns.of(x)
             part.copy_(new.reshape(part.shape))
             return x
-        if self.token_axis != 1:
-            return new.reshape(x.movedim(self.token_axis, 1).shape).movedim(1, self.token_axis)
+        if self.axes != _LEADING:
+            return new.reshape(x.movedim(self.axes, _LEADING).shape).movedim(_LEADING, self.axes)
         new = new.reshape(x.shape)
         if self.factor != 1:
             return _exact_where_same(new / self.factor, x, new == old.view_as(x))

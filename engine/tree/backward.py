@@ -33,8 +33,7 @@ class _TapeEntry:
 
     def move_to(self, device: torch.device) -> None:
         self.x = self.x.to(device)
-        if self.block_kv.kv is not None:
-            self.block_kv.kv = self.block_kv.kv.to(device)
+        self.block_kv.move_to(device)
 
 
 class Tape:
@@ -47,8 +46,7 @@ class Tape:
 
     @property
     def nbytes(self) -> int:
-        held = (x for entry in self._entries.values() for x in (entry.x, entry.block_kv.kv))
-        return sum(x.nbytes for x in held if x is not None)
+        return sum(entry.x.nbytes + entry.block_kv.nbytes for entry in self._entries.values())
 
     def record(self, layer: int, run: RunStep, step: Step, x: Tensor, block_kv: BlockKV) -> Tensor:
         """Run a step of block `layer`, and keep what its gradient will need."""

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from tailrace.engine.request import Ints
+from tailrace.engine.sites import Site
 from tailrace.engine.tree.indices import NO_MOVES, Indices, Lists, Moves, columns_of
 from tailrace.engine.tree.padding import (
     pad_copies,
@@ -229,9 +230,10 @@ class Batch:
         plan, padded = self.plan, self.padded
         make = partial(SiteMoves, plan, spare_tap=self.output_rows.taps - 1, add=self._moves)
         row_of = np.append(self._row_of[self.nodes.start : self.nodes.stop], -1)
-        outer = [site for site, layer in plan.outer_sites.items() if layer in self.layers]
-        lines = dict.fromkeys([*self.layers, *outer], 0)
-        self.at_sites = make(Rows(lines, row_of[None], self.nodes.start, self.n_rows - 1, padded))
+        lines: dict[Site, int] = dict.fromkeys([*self.layers, *plan.outer_sites], 0)
+        elsewhere = [site for site, layer in plan.outer_sites.items() if layer not in self.layers]
+        rows = Rows(lines, row_of[None], self.nodes.start, self.n_rows - 1, padded, elsewhere)
+        self.at_sites = make(rows)
 
         self.in_steps: dict[StepKind, SiteMoves] = {}
         inner = [(layer, own) for layer, own in plan.sites_in_block.items() if layer in self.layers]
@@ -240,7 +242,9 @@ class Batch:
             in_step = np.where(mask, mask.cumsum(1) - 1, -1)  # [phases, rows]
             by_node = np.where(row_of >= 0, in_step[:, row_of], -1)
             self.indices.signature.append(kind)
-            self.in_steps[kind] = make(Rows(lines, by_node, self.nodes.start, 0, padded, padded))
+            self.in_steps[kind] = make(
+                Rows(lines, by_node, self.nodes.start, 0, padded, shift=padded)
+            )
 
     def _index_head(self, depth: int) -> None:
         plan, last = self.plan, [(depth,)]

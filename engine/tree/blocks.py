@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeAlias
 
 from torch import Tensor, nn
 
-from tailrace.engine.models.weights import BlockInputs, Weights
+from tailrace.engine.models.shell import BlockInputs
+from tailrace.engine.models.weights import Weights
 from tailrace.engine.tree.backward import Tape
 from tailrace.engine.tree.batch import Batch, Step
 from tailrace.engine.tree.kv_cache import BlockKV, KVWritten
@@ -21,15 +22,9 @@ InnerHooks: TypeAlias = Callable[[nn.Module, Step], AbstractContextManager[None]
 class _Steps:
     """Runs steps of one batch through any block."""
 
-    def __init__(self, weights: Weights, batch: Batch) -> None:
-        self.weights, self.batch = weights, batch
+    def __init__(self, weights: Weights, batch: Batch, inputs: BlockInputs) -> None:
+        self.weights, self.batch, self.inputs = weights, batch, inputs
         self._step_inputs: dict[Step, BlockInputs] = {}
-
-    @cached_property
-    def inputs(self) -> BlockInputs:
-        batch = self.batch
-        tokens, positions = batch.indices[batch.tokens], batch.indices[batch.positions]
-        return self.weights.inputs(tokens, positions, batch.plan.dtype, embed=0 in batch.layers)
 
     def run(
         self, layer: int, hooks: InnerHooks | None, step: Step, x: Tensor, block_kv: BlockKV
@@ -72,7 +67,7 @@ class Block:
         return hidden
 
 
-def blocks_for(weights: Weights, batch: Batch, tape: Tape) -> list[Block]:
+def blocks_for(weights: Weights, batch: Batch, inputs: BlockInputs, tape: Tape) -> list[Block]:
     """The blocks of one run of a batch. Those of forks with gradients go on the `tape`."""
-    steps = _Steps(weights, batch)
+    steps = _Steps(weights, batch, inputs)
     return [Block(layer, steps, tape) for layer in batch.layers]

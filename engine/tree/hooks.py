@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tailrace.engine.anatomy.model_sites import ModelSites
 from tailrace.engine.changes import Change
+from tailrace.engine.models.shell import BlockInputs
+from tailrace.engine.models.weights import Weights
 from tailrace.engine.sites import Site
 from tailrace.engine.tree.batch import Batch, Step
 from tailrace.engine.tree.blocks import Block
 from tailrace.engine.tree.indices import Move
+from tailrace.engine.tree.outer_sites import visited_inputs
 from tailrace.engine.tree.site_moves import SiteMoves
 from tailrace.engine.tree.state import PassState
 from tailrace.kernels.tree_attention import to_device
@@ -22,8 +24,8 @@ from tailrace.kernels.tree_attention import to_device
 class Hooks:
     """The hooks of one run of one batch. Running the batch again writes the same rows again."""
 
-    def __init__(self, state: PassState, model: ModelSites) -> None:
-        self.state, self.model = state, model
+    def __init__(self, state: PassState, weights: Weights) -> None:
+        self.state, self.weights, self.model = state, weights, weights.checkpoint.sites
         # A sum cannot be written twice, so these wait until the batch has succeeded.
         self.pooled: dict[Site, Tensor] = {}
 
@@ -37,6 +39,18 @@ class Hooks:
             yield
         finally:
             block.output_hook = block.inner_hooks = None
+
+    def inputs(self, batch: Batch) -> BlockInputs:
+        """Layer 0 and the blocks' arguments, with the sites of the embedding edited and read."""
+        return visited_inputs(
+            self.weights,
+            batch.indices[batch.tokens],
+            batch.indices[batch.positions],
+            batch.plan.dtype,
+            embed=0 in batch.layers,
+            outer=batch.plan.outer_sites,
+            visit=partial(self.visit, batch.at_sites),
+        )
 
     def visit(self, moves: SiteMoves, site: Site, rows: Tensor) -> Tensor:
         """Edit and read the rows of a site that is no layer. They are not changed in place."""

@@ -18,6 +18,7 @@ from tailrace.engine.request import Ints, Request, Sink
 from tailrace.engine.resolved import Tokens, resolve
 from tailrace.engine.sites import Site
 from tailrace.engine.tree.forks import TOKEN_MASK, Changes, Forest
+from tailrace.engine.tree.outer_sites import outer_sites
 from tailrace.engine.tree.prefix_cache import PrefixCache
 from tailrace.engine.tree.token_tree import distinct, runs
 
@@ -145,7 +146,7 @@ class Planner:
         read[target_nodes] = depth
         dtype = torch.float32 if request.float32 else self.dtype
         work = self._assign(forest, read, request.keep, cached=dtype == self.dtype)
-        sites_in_block, outer_sites = _named_sites(sites, work.changes, model)
+        sites_in_block, outer = _named_sites(sites, work.changes, self.checkpoint)
         # A gradient flows among the rows of a fork, so those stay in one batch.
         in_fork = (tree.parents >= 0) & (forest.fork_layer[tree.parents] >= 0)
         may_cut = ~in_fork if request.gradients else np.ones_like(in_fork)
@@ -163,7 +164,7 @@ class Planner:
             taps=tapped,
             lowest_layer=lowest_layer,
             sites_in_block=sites_in_block,
-            outer_sites=outer_sites,
+            outer_sites=outer,
             pools=request.pools,
             logit_nodes=tap_nodes if request.logits else tap_nodes[:0],
             target_nodes=target_nodes,
@@ -180,8 +181,8 @@ class Planner:
     def _backward_rows(self, dtype: torch.dtype) -> int:
         """A batch's rows, when every block's input, keys and values are kept for its gradient."""
         checkpoint = self.checkpoint
-        per_block = checkpoint.d_model + 2 * math.prod(checkpoint.key_shape)
-        row_bytes = checkpoint.depth * per_block * dtype.itemsize
+        cached = sum(call.size for calls in checkpoint.mixings.values() for call in calls)
+        row_bytes = (checkpoint.depth * checkpoint.d_model + cached) * dtype.itemsize
         return max(1, int(min(self.batch_rows, self.backward_bytes / row_bytes)))
 
     def _assign(
@@ -284,15 +285,12 @@ def _tapped(forest: Forest, nodes: Ints, sites: list[Site], model: ModelSites) -
 
 
 def _named_sites(
-    read: list[Site], changes: Changes, model: ModelSites
+    read: list[Site], changes: Changes, checkpoint: Checkpoint
 ) -> tuple[dict[int, list[Site]], dict[Site, int]]:
     """A plan's `sites_in_block` and `outer_sites`."""
     edited = [site for one in changes.rounds for site in one.targets.sites]
+    named = list(dict.fromkeys(site for site in (*read, *edited) if isinstance(site, str)))
     in_block: dict[int, list[Site]] = {}
-    outer: dict[Site, int] = {}
-    for site in dict.fromkeys(site for site in (*read, *edited) if isinstance(site, str)):
-        if model.is_in_block(site):
-            in_block.setdefault(model.layer(site), []).append(site)
-        else:
-            outer[site] = model.layer(site)
-    return in_block, outer
+    for site in filter(checkpoint.sites.is_in_block, named):
+        in_block.setdefault(checkpoint.sites.layer(site), []).append(site)
+    return in_block, outer_sites(checkpoint, named)

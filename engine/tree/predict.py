@@ -1,30 +1,37 @@
 """The end of the model, for one batch: logits, log-probabilities, and the scores' gradient."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from tailrace.engine.models.weights import Weights
 from tailrace.engine.tree.batch import Batch
-from tailrace.engine.tree.state import PassState
+from tailrace.engine.tree.hooks import Hooks
+from tailrace.engine.tree.outer_sites import visited_head
 from tailrace.kernels.log_probs import log_probs, vocabulary_logits
 
 
-def predict(weights: Weights, state: PassState, batch: Batch, hidden: Tensor) -> Tensor | None:
-    """Write to `state` what the plan asks of `hidden` [rows, d_model], if that is the last layer.
+def predict(hooks: Hooks, batch: Batch, hidden: Tensor) -> Tensor | None:
+    """Write what the plan asks of `hidden` [rows, d_model] to the output, if it is the last layer.
 
     Where the plan has gradients, returns that of the summed scores with respect to `hidden`.
     """
-    last, gradients = batch.layers[-1], batch.plan.gradients
+    state, plan, last = hooks.state, batch.plan, batch.layers[-1]
+    at_norm = last == hooks.weights.checkpoint.depth and last in plan.outer_sites.values()
+    if not (at_norm or last in batch.logit_rows or last in batch.scored_rows):
+        return None
+    visit, gradients = partial(hooks.visit, batch.at_sites), plan.gradients
+    hidden, head = visited_head(hooks.weights, hidden, plan.outer_sites, visit)
     if move := batch.logit_rows.at(last):
         assert state.output.logits is not None
-        normed = weights.head.normalize(hidden.index_select(0, move.sources)).to(hidden)
-        move.write(vocabulary_logits(normed, weights.head), state.output.logits)
+        normed = head.normalize(hidden.index_select(0, move.sources)).to(hidden)
+        move.write(vocabulary_logits(normed, head), state.output.logits)
     scored, targets = batch.scored_rows.at(last), batch.targets.at(last)
     if scored is None or targets is None or state.log_probs is None:
         return None
     x = hidden.index_select(0, scored.sources).requires_grad_(gradients)
     with torch.set_grad_enabled(gradients):
-        values = log_probs(x, weights.head, targets.sources, batch.indices[batch.target_tokens])
+        values = log_probs(x, head, targets.sources, batch.indices[batch.target_tokens])
     targets.write(values, state.log_probs)
     if not gradients:
         return None

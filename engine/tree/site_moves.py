@@ -25,6 +25,7 @@ class Rows(NamedTuple):
     first_node: int
     spare: int  # the row that padding writes to
     padded: bool
+    only_edited: Sequence[Site] = ()  # the sites that another stage reads
     shift: int = 0  # how many spare rows are put before the others while they are edited
 
     def of(self, lines: Ints | int, nodes: Ints) -> Ints:
@@ -58,7 +59,7 @@ class SiteMoves:
 
         sharing = defaultdict(list)
         for site, nodes in plan.taps.items():
-            if site in rows.lines:
+            if site in rows.lines and site not in rows.only_edited:
                 sharing[id(nodes), rows.lines[site]].append(site)
         groups = [tuple(sites) for sites in sharing.values()]
         tapped = [plan.taps[sites[0]] for sites in groups]

@@ -66,7 +66,7 @@ class Stage:
         """
         state = PassState(plan)
         buffers = OutputBuffers(self.checkpoint, self.layers, self.device, empty)
-        with self._computing():
+        with self.computing():
             for start, stop in pairwise(plan.cuts):
                 hidden = None if inputs is None else next(inputs).to(self.device, non_blocking=True)
                 hidden = self._run_within_memory(state, buffers, range(start, stop), hidden)
@@ -87,7 +87,7 @@ class Stage:
         if not state.tapes:
             return torch.empty(0)
         tapes, state.tapes = state.tapes, []
-        with self._computing():
+        with self.computing():
             if gradient is None:
                 gradient = torch.cat([self._seed(tape) for tape in tapes])
             else:
@@ -99,15 +99,15 @@ class Stage:
 
     def _run_batch(self, state: PassState, batch: Batch, hidden: Tensor | None) -> Tensor:
         """The batch's rows at this stage's last layer. If it fails, it can be run again."""
-        hooks, kv_cache = Hooks(state, self.checkpoint.sites), KVCache(self.pool, state.ancestors)
+        hooks, kv_cache = Hooks(state, self.weights), KVCache(self.pool, state.ancestors)
         tape = Tape(batch, keeps_activations=self._keeps_activations(batch))
         hidden = torch.empty(0) if hidden is None else hidden.clone()  # it is changed in place
 
-        for block in blocks_for(self.weights, batch, tape):
+        for block in blocks_for(self.weights, batch, hooks.inputs(batch), tape):
             with hooks.at(block, batch):
                 hidden = block(hidden, attend=kv_cache.attend(block, batch))
 
-        tape.seed = predict(self.weights, state, batch, hidden)
+        tape.seed = predict(hooks, batch, hidden)
         if batch.plan.gradients:
             self._differentiate(state, tape)
         state.ancestors = kv_cache.carried
@@ -200,7 +200,7 @@ class Stage:
         return self._run_batch(state, batch, hidden)
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def computing(self) -> Iterator[None]:
         """The same arithmetic whatever modes the caller has set, and our error for no memory."""
         try:
             with torch.inference_mode(False), torch.no_grad(), full_float32():

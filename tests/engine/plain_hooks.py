@@ -110,6 +110,7 @@ def _block_hooks(config, block, number, visit, seen):
     yield _on_output(at["attn_out"], attention_out)
     if at["ln2"]:
         yield at["ln2"].register_forward_hook(normed)
+    yield _on_input(block.mlp, partial(site, "mlp.hook_in"))
     if at["post"]:
         yield _on_input(at["post"], partial(site, "mlp.hook_post"))
     yield _on_output(at["mlp_out"], lambda x: site("hook_mlp_out", x * factor) / factor)

@@ -123,7 +123,7 @@ def test_any_series_of_gradients_with_and_without_graphs(stages, data, batch_row
         indices = range(len(drawn.sequences))
         request = replace(
             drawn,
-            layers=[*drawn.layers, data.draw(st.integers(0, DEPTH - 1))],
+            sites=[*drawn.sites, data.draw(st.integers(0, DEPTH - 1))],
             taps=[(i, data.draw(st.integers(0, len(drawn.sequences[i]) - 2))) for i in indices],
             scored=[(index, 1) for index in indices],
             edits={index: edits[:1] for index, edits in drawn.edits.items()},
