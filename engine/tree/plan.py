@@ -111,6 +111,10 @@ class Planner:
         self.checkpoint, self.dtype, self.batch_rows = checkpoint, dtype, batch_rows
         self.output_bytes, self.backward_bytes = output_bytes, backward_bytes
         self.cache = PrefixCache(cache_rows)
+        # A row whose output is not needed leaves its last block once it has given its keys. Where a
+        # block mixes twice, the second call's depend on the first's output, so it runs to the end.
+        self._leaves_early = np.ones(checkpoint.depth + 1, np.int64)
+        self._leaves_early[1:] = [len(calls) <= 1 for calls in checkpoint.mixings.values()]
 
     def plan(self, request: Request) -> Plan:
         sequences, sizes, ids, taps, scored, sites, edits = resolve(request, self.checkpoint)
@@ -216,10 +220,11 @@ class Planner:
             deeper = tree.subtree_max(np.where(read > last_kv_layer, read, -1))
             last_kv_layer = np.maximum(last_kv_layer, deeper)
             computed = (read >= 0) | (last_kv_layer > cached_depth)
+        passed = last_kv_layer - self._leaves_early[last_kv_layer.clip(0)]
         return _Work(
             computed=computed,
             last_kv_layer=last_kv_layer,
-            last_output_layer=np.maximum(read, last_kv_layer - 1),
+            last_output_layer=np.maximum(read, passed),
             load_slots=np.where(computed, -1, slots),
             save_slots=self.cache.update(forest, found, kept, np.where(computed, last_kv_layer, 0)),
             changes=changes,
