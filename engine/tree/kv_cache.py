@@ -152,14 +152,6 @@ class BlockKV:
         return TreeMixer(self.cache.queries(self.batch, step), lambda new: leave(next(calls), new))
 
     @property
-    def kv(self) -> Tensor | None:  # until the tape uses `nbytes` and `move_to`
-        return self.tables[0].rows if self.tables else None
-
-    @kv.setter
-    def kv(self, moved: Tensor) -> None:
-        self.move_to(moved.device)
-
-    @property
     def nbytes(self) -> int:
         held = (x for table in self.tables.values() for x in (table.rows, table.states))
         return sum(x.nbytes for x in held if x is not None)

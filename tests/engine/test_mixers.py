@@ -131,6 +131,7 @@ def saved(tmp_path_factory):
         folder = tmp_path_factory.mktemp(kind)
         eager.save_pretrained(folder)
         make_tokenizer().save_pretrained(folder)
+        eager.base_model_prefix = "model"  # Llama 4 names that of its multimodal model
         return folder, eager
 
     return save
