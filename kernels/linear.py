@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tailrace.kernels import checks
+from tailrace.kernels.packed_linear import packed_product
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the precision of `x`. A fixed `weight` and `bias` may be in a narrower one."""
+    if (packed := packed_product(x, weight, bias)) is not None:
+        return packed
     if weight.dtype != x.dtype and not weight.requires_grad:
         y: Tensor = _WideningLinear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
         return y
