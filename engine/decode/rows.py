@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from tailrace.engine.decode.generation import StopReason
@@ -38,6 +39,12 @@ class StepOutput(NamedTuple):
     tokens: Tensor  # int64 [rows]: each one's next token, from `kernels.sampling.draw`
     log_probs: Tensor  # float32 [rows]
     activations: dict[Site, Tensor]  # [rows, *shape], at the token that a step took in
+
+    def take(self, rows: list[int]) -> "StepOutput":
+        """The output of these rows, in this order."""
+        order = torch.tensor(rows, device="cpu")
+        activations = {site: x[order] for site, x in self.activations.items()}
+        return StepOutput(self.tokens[order], self.log_probs[order], activations)
 
 
 class Decoder(Protocol):
