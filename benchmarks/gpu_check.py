@@ -35,6 +35,7 @@ PARTS = {
     "engine": Part("gpu_capture:engine", "MMLU with no store, beside hand-tuned transformers"),
     "capture": Part("gpu_capture:cold", "MMLU at every layer, cold, into a real store", STORE),
     "query": Part("gpu_jobs:query", "a MechELK query", ("pyarrow", "scipy")),
+    "generate": Part("gpu_generate:part", "generation, beside transformers and any vLLM"),
     "engine-tests": Part("gpu_tests:engine", "the engine's GPU tests", PYTEST),
     "tokens": Part("gpu_capture:every_token", "every token, at one layer and at all", STORE),
     "sae-encode": Part("gpu_encoding:whole_job", "`sae encode` on a real store", (*STORE, "scipy")),

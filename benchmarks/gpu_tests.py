@@ -63,7 +63,7 @@ def run_tests(run, folders):
 
 
 def engine(run):
-    run_tests(run, {"engine"})
+    run_tests(run, {"engine", "decode"})
 
 
 def kernels(run):
@@ -72,4 +72,4 @@ def kernels(run):
 
 def jobs(run):
     folders = {folder.name for folder in TESTS.iterdir()}
-    run_tests(run, folders - {"engine", "kernels", "pretend_gpu", "vllm"})
+    run_tests(run, folders - {"engine", "decode", "kernels", "pretend_gpu", "vllm"})
