@@ -1,16 +1,19 @@
 """Reading every file of a store to find those that are missing or corrupt."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from tailrace.kernels.hashing import digest
 from tailrace.store import manifest
+from tailrace.store.errors import StoreError
 from tailrace.store.io.interface import Files
 from tailrace.store.labels import label_files
 from tailrace.store.results import RECORD, Results
-from tailrace.store.schema import ROOT
-from tailrace.store.segment import Segment
+from tailrace.store.schema import ROOT, SEGMENTS, SiteKey
+from tailrace.store.segment import TABLES, Segment
+from tailrace.store.segment_list import SegmentList
 from tailrace.store.tables import TableFile
 from tailrace.store.threads import ahead
 
@@ -19,36 +22,80 @@ from tailrace.store.threads import ahead
 class Fault:
     """A file of a store, and what is wrong with it."""
 
+    files: Files = field(repr=False, compare=False)  # those of the store that it is in
     file: str  # within the store
     check: Callable[[], str | None] = field(repr=False, compare=False)  # its problem as of now
-    layer: int | None = None  # of a shard of residuals
+    layer: SiteKey | None = None  # the site of a shard of activations
     shard: int | None = None  # the number of such a shard, or of a part of the scores
     derived: bool = True  # whether a job can compute it again, so that a repair may delete it
     problem: str = ""  # missing, truncated, damaged, or from another place or store
+    content: Any = field(default=None, repr=False, compare=False)  # JSON, if that is all it is
+
+    def discard(self) -> None:
+        """Delete it if it is still corrupt and can be made again. Metadata is written at once."""
+        if self.derived and (problem := self.check()):
+            if problem != "missing":
+                self.files.remove(self.file)
+            if self.content is not None:
+                self.files.publish({self.file: manifest.encode_json(self.content)})
 
 
-def suspects(store: Segment) -> list[Fault]:
+def suspects(store: SegmentList) -> list[Fault]:
     """Every file that the store should have, not yet checked."""
-    files, layers = store.files, store.layers
-    found = [
-        Fault(key, partial(_node_problem, files, key, node))
-        for key, node in store.layout.nodes(files, layers).items()
-    ]
-    found.append(Fault(ROOT, store.edits_problem, derived=False))
-    for table in (*map(store.table, ("items", "tokens", "rows")), *label_files(store).values()):
-        found.append(Fault(table.key, partial(table.problem, deep=True), derived=False))
-    for array in store.layout.head_arrays(files).values():
-        found += [Fault(array.key(i), partial(array.problem, i)) for i in range(array.n_shards)]
-    for layer in layers:
-        array = replace(store.array(layer), cache=False)  # it is the disk that is in question
-        shards = range(store.n_shards)
-        found += [Fault(array.key(i), partial(array.problem, i), layer, i) for i in shards]
-    for name in sorted(files.folders("results")):
-        found += _result_parts(store, name)
+    found = []
+    for history in store.histories:
+        for log in (history.log, history.root.shape_log):
+            records = {log.key(n): log.record(n) for n in range(1, len(log.entries) + 1)}
+            found += _metadata(history.root.files, records)
+    sites = {root: root.sites for root in store.roots}
+    for number, segment in enumerate(store.segments):
+        files = segment.root.files
+        found += _segment_files(segment, sites[segment.root], int(store.starts.shards[number]))
+        if not segment.number:
+            found.append(Fault(files, ROOT, store.part(number).edits_problem, derived=False))
+            found += map(_table, label_files(segment.root).values())
     return found
 
 
-def find_faults(store: Segment, progress: Callable[[int, int], object] | None) -> Iterator[Fault]:
+def _segment_files(segment: Segment, sites: list[SiteKey], first_shard: int) -> list[Fault]:
+    files, layout = segment.root.files, segment.layout
+    # A later segment gets its arrays' metadata with their first shards.
+    nodes = segment.site_nodes(sites) if sites or not segment.number else {}
+    found = _metadata(files, segment.head_nodes() | nodes)
+    if segment.number:
+        found.append(Fault(files, layout.key, partial(_header_problem, segment), derived=False))
+    found += (_table(segment.table(name)) for name in TABLES)
+    for array in layout.head_arrays(files).values():
+        shards = range(array.n_shards)
+        found += [Fault(files, array.key(i), partial(array.problem, i)) for i in shards]
+    for site in sites:
+        array = replace(segment.array(site), cache=False)  # it is the disk that is in question
+        found += [
+            Fault(files, array.key(i), partial(array.problem, i), site, first_shard + i)
+            for i in range(layout.n_shards)
+        ]
+    results = f"{layout.prefix}results"
+    for name in sorted(files.folders(results, [f"scores/{RECORD}"])):
+        # The scores are the only results whose units the store knows.
+        shards = range(first_shard, first_shard + layout.n_shards)
+        found += _result_parts(files, f"{results}/{name}", shards if name == "scores" else None)
+    return found
+
+
+def _table(table: TableFile) -> Fault:
+    return Fault(table.files, table.key, partial(table.problem, deep=True), derived=False)
+
+
+def _metadata(files: Files, expected: Mapping[str, dict[str, Any]]) -> list[Fault]:
+    return [
+        Fault(files, key, partial(_json_problem, files, key, content), content=content)
+        for key, content in expected.items()
+    ]
+
+
+def find_faults(
+    store: SegmentList, progress: Callable[[int, int], object] | None
+) -> Iterator[Fault]:
     """Check the files on several threads, and yield those with a problem."""
     files = suspects(store)
     problems = ahead(lambda file: file.check(), files, store.files.threads)
@@ -59,21 +106,24 @@ def find_faults(store: Segment, progress: Callable[[int, int], object] | None) -
             yield replace(file, problem=problem)
 
 
-def _result_parts(store: Segment, name: str) -> list[Fault]:
-    folder = f"results/{name}"
-    if not store.files.exists(f"{folder}/{RECORD}"):
+def _result_parts(files: Files, folder: str, shards: range | None) -> list[Fault]:
+    if not files.exists(f"{folder}/{RECORD}"):
         return []  # begun by a job that was killed at once, or not made of parts
     try:
-        results = Results(f"{store.path}/{folder}")
+        results = Results(f"{files.path}/{folder}")
     except manifest.DamagedError:
-        return [Fault(f"{folder}/{RECORD}", lambda: "damaged", derived=False)]
-    if name == "scores":  # the only results whose units the store knows
-        parts = map(results.part, range(store.n_shards))
+        return [Fault(files, f"{folder}/{RECORD}", lambda: "damaged", derived=False)]
+    if shards is not None:
+        parts = map(results.part, range(len(shards)))
         return [
-            Fault(f"{folder}/{part.key}", partial(part.problem, deep=True), shard=shard)
-            for shard, part in enumerate(parts)
+            Fault(files, f"{folder}/{part.key}", partial(part.problem, deep=True), shard=shard)
+            for shard, part in zip(shards, parts, strict=True)
         ]
-    return [Fault(f"{folder}/{p.key}", partial(_part_problem, p)) for p in results.parts().values()]
+    parts = iter(results.parts().values())
+    found = [Fault(files, f"{folder}/{part.key}", partial(_part_problem, part)) for part in parts]
+    for name in sorted(files.folders(f"{folder}/{SEGMENTS}", ())):
+        found += _result_parts(files, f"{folder}/{SEGMENTS}/{name}", None)
+    return found
 
 
 def _part_problem(part: TableFile) -> str | None:
@@ -81,11 +131,24 @@ def _part_problem(part: TableFile) -> str | None:
     return None if problem == "missing" else problem  # its job makes it when next asked
 
 
-def _node_problem(files: Files, key: str, expected: dict[str, Any]) -> str | None:
+def _header_problem(segment: Segment) -> str | None:
     try:
-        node = manifest.read_json(files, key)
+        segment.read_provenance()
+    except StoreError as error:
+        if isinstance(error, manifest.DamagedError):
+            return "damaged"
+        if segment.root.files.exists(segment.layout.key):
+            raise
+        return "missing"
+    return None
+
+
+def _json_problem(files: Files, key: str, expected: dict[str, Any]) -> str | None:
+    try:
+        found = manifest.read_json(files, key)
     except manifest.DamagedError:
         return "damaged"
-    if node is None:
+    if found is None:
         return "missing"
-    return None if expected.items() <= node.items() else "damaged"
+    names = expected.keys() - ({"dimension_names"} - found.keys())  # version 1 named no axes
+    return None if all(digest(found.get(n)) == digest(expected[n]) for n in names) else "damaged"

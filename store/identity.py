@@ -17,13 +17,14 @@ class Identity(Fingerprints):
 
     token_ids: str  # a hash of every item's token ids
     format: str  # how items became prompts: text, letters or cloze
-    tokens: Literal["last", "all", "assistant"]
+    tokens: str  # which of a sequence's tokens are kept, such as last, all or assistant
     pool: Literal["mean"] | None
     edits: str | None  # a hash of the provenance's edits
     dtype: str  # the model's precision
     upcast: bool  # whether it ran in float32 all the same
     backend: Literal["native", "vllm"]
     mean_from: NotRequired[int]  # the first position in a mean of all tokens; 0 if it is absent
+    pack: NotRequired[int]  # the tokens of a context into which documents were joined
 
 
 class StoredEdit(TypedDict):

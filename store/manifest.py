@@ -10,7 +10,7 @@ from tailrace.store.errors import StoreError
 from tailrace.store.io.files import PARTIAL
 from tailrace.store.io.interface import Files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LITTER = {PARTIAL, ".DS_Store", "lost+found"}  # a folder that holds only these is empty
 
 
@@ -60,16 +60,20 @@ def check_version(files: Files, key: str, record: Mapping[str, Any]) -> None:
 
 def claim(files: Files, key: str, record: Mapping[str, Any], what: str) -> None:
     """Put `record` at `key` in an empty folder. The first to do so decides what the folder is."""
+    if read_json(files, key) is not None:
+        return
     folder = key.rpartition("/")[0]  # a process that was killed may have left this, empty
-    found = {*files.names(""), *(files.names(folder) if folder else ())} - _LITTER - {folder}
-    if read_json(files, key) is not None:  # read after listing, in case another is claiming it
+    found = {*files.names("", ()), *(files.names(folder, ()) if folder else ())}
+    found -= {*_LITTER, folder}
+    if found and read_json(files, key) is not None:  # another has claimed it since
         return
     if found:
         raise StoreError(
             f"{files.path} is not {what} and is not empty (it has {min(found)}). Choose a new path."
         )
-    content = {key: encode_json(record)}
-    if not files.publish(content) and not files.publish(content):  # the second must be refused
+    # The second must be refused. It has other bytes, as an upload that finds its own is done.
+    content = encode_json(record)
+    if not files.publish({key: content}) and not files.publish({key: [*content, b"\n"]}):
         files.remove(key)
         raise StoreError(
             f"the server of {files.path} ignores If-None-Match, so one writer could replace "

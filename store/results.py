@@ -10,11 +10,14 @@ from tailrace.kernels.hashing import digest
 from tailrace.store import manifest
 from tailrace.store.errors import StoreError
 from tailrace.store.io.files import open_files
+from tailrace.store.io.interface import Numbered
 from tailrace.store.io.location import Location
 from tailrace.store.tables import TableFile
 from tailrace.store.threads import ahead
 
+FORMAT_VERSION = 1  # of a folder of results, which the segments have not changed
 RECORD = "_settings.json"  # Parquet readers given the folder skip names that begin with _
+_PART_NAMES = Numbered("{:08}.parquet")
 
 
 class Results:
@@ -37,15 +40,25 @@ class Results:
         return type(self), (self.path,)  # so a worker that cannot see the path says so at once
 
     @classmethod
-    def create(cls, path: Location, settings: Mapping[str, Any], store: Mapping[str, Any]) -> Self:
-        """Begin results at `path`, or reopen those there if their settings and store are these."""
+    def create(
+        cls,
+        path: Location,
+        settings: Mapping[str, Any],
+        store: Mapping[str, Any],
+        *,
+        free: Iterable[str] = (),
+    ) -> Self:
+        """Begin results at `path`, or reopen those there if their settings and store are these.
+
+        Settings that are named in `free` stay as they were begun, and are not compared.
+        """
         record = manifest.as_stored(
-            {"format_version": manifest.FORMAT_VERSION, "settings": settings, "store": store}
+            {"format_version": FORMAT_VERSION, "settings": settings, "store": store}
         )
         manifest.claim(open_files(path), RECORD, record, "a folder of results")
-        results = cls(path)
+        results, ignored = cls(path), dict.fromkeys(free)
         for what, stored in (("store", results.store), ("settings", results.settings)):
-            if differ := manifest.differences(stored, record[what]):
+            if differ := manifest.differences(stored | ignored, record[what] | ignored):
                 source = "another store" if what == "store" else "other settings"
                 raise StoreError(
                     f"{results.path} holds results from {source}: {'; '.join(differ)}.\n"
@@ -55,13 +68,14 @@ class Results:
 
     def parts(self) -> dict[int, TableFile]:
         """Each unit that has a file, valid or not."""
-        matches = (re.fullmatch(r"(\d{8,})\.parquet", name) for name in self._files.names(""))
+        names = self._files.names("", _PART_NAMES)
+        matches = (re.fullmatch(r"(\d{8,})\.parquet", name) for name in names)
         units = sorted(int(match[1]) for match in matches if match)
         return {unit: self.part(unit) for unit in units}
 
     def part(self, unit: int) -> TableFile:
         remedy = "Delete it if it is there, and run the job again."
-        return TableFile(self._files, f"{unit:08d}.parquet", self._checksum, remedy)
+        return TableFile(self._files, _PART_NAMES.pattern.format(unit), self._checksum, remedy)
 
     def committed(self) -> set[int]:
         """The units whose part is there and has a valid footer."""
@@ -76,9 +90,10 @@ class Results:
             self._files.remove(part.key)
             part.publish(table)
 
-    def read(self, units: Iterable[int] | None = None) -> pa.Table:
-        """The parts of `units`, or every part, as one table in unit order."""
-        parts = [self.part(unit) for unit in sorted(self.parts() if units is None else units)]
+    def read(self, units: Iterable[int] | None = None, *, sort: bool = True) -> pa.Table:
+        """The parts of `units`, or every part, as one table: in unit order, or else as given."""
+        chosen = self.parts() if units is None else units
+        parts = list(map(self.part, sorted(chosen) if sort else chosen))
         tables = list(ahead(TableFile.read, parts, self._files.threads))
         return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
 

@@ -1,21 +1,30 @@
 """What a store holds, for `tailrace info` and for a notebook."""
 
+import re
+from collections import defaultdict
 from html import escape
 from typing import Any
 
+from tailrace.store.history import History
 from tailrace.store.identity import StoredEdit
 from tailrace.store.io.files import human_bytes
-from tailrace.store.manifest import FORMAT_VERSION
+from tailrace.store.schema import SiteKey
 from tailrace.store.segment import Segment
+from tailrace.store.segment_list import SegmentList
+from tailrace.store.threads import ahead
+
+# The most folders that are listed to count shards. A larger store's log says which are whole.
+MOST_LISTED = 2048
+MOST_REQUESTED = 128  # as that, where each listing is a request
 
 
-def summarize(store: Segment) -> dict[str, Any]:
+def summarize(store: SegmentList) -> dict[str, Any]:
     """Shards are counted by name, as asking 100,000 of them their size takes too long."""
-    layers, identity, provenance = store.layers, store.identity, store.provenance
-    arrays = [store.layout.layer(store.files, layer) for layer in layers]
-    names = set(map(arrays[0].shard_name, range(store.n_shards))) if arrays else set()
-    committed = sum(len(names.intersection(store.files.names(a.folder))) for a in arrays)
-    n_shards = len(layers) * store.n_shards
+    sites, identity, provenance = store.sites, store.identity, store.provenance
+    arrays = {site: store.segments[0].array(site) for site in sites}
+    committed, n_shards = _count_committed(store, sites), len(sites) * store.n_shards
+    # With no arrays, only the writer can say that it has finished.
+    finished = all(history.finished and _has_folders(history) for history in store.histories)
     is_mean_of_all = identity.get("pool") == "mean" and identity.get("tokens") == "all"
     return {
         "path": store.path,
@@ -25,20 +34,25 @@ def summarize(store: Segment) -> dict[str, Any]:
         "edits": list(map(_describe_edit, store.edits)) if not store.edits_problem() else None,
         "items": store.n_items,
         "rows": store.n_rows,
-        "layers": layers,
+        "segments": len(store.segments),
+        "layers": [site for site in sites if isinstance(site, int)],
+        "sites": sites,
+        "shapes": {site: list(a.shape[1:]) for site, a in arrays.items() if isinstance(site, str)},
         "d_model": store.d_model,
         "dtype": store.dtype,
-        **{name: identity.get(name) for name in ("format", "tokens", "pool")},
+        **{name: identity.get(name) for name in ("format", "tokens", "pool", "pack")},
         "mean_from": identity.get("mean_from", 0) if is_mean_of_all else None,
         "compression": store.compression,
         # Of the vectors, once they are complete and before compression.
-        "bytes": sum(store.n_rows * array.row_bytes for array in arrays),
+        "bytes": sum(store.n_rows * array.row_bytes for array in arrays.values()),
         "shards": n_shards,
         "committed": committed,
-        "complete": 0 < committed == n_shards,
-        "columns": [*store.layout.columns, *_label_names(store)],
-        "results": sorted(store.files.folders("results")),
-        "format_version": FORMAT_VERSION,
+        "ended": store.ended,
+        "complete": store.ended and committed == n_shards and (n_shards > 0 or finished),
+        "columns": _column_names(store),
+        "results": sorted(store.files.folders(f"{store.layout.prefix}results", ())),
+        "inputs": _inputs(store),
+        "format_version": max(root.header.format_version for root in store.roots),
         "fingerprint": store.fingerprint,
         "provenance": provenance,
     }
@@ -48,21 +62,28 @@ def for_people(info: dict[str, Any]) -> dict[str, Any]:
     """`summarize`'s facts that a person looks for, in words."""
     state = "complete"
     if not info["complete"]:
-        state = f"{info['committed']:,} of {info['shards']:,} shards; the same capture resumes it"
+        state = f"{info['committed']:,} of {info['shards']:,} shards" if info["shards"] else "begun"
+        state += "" if info["ended"] else ", and incomplete: its input has more"
+        state += "; the same capture resumes it"
     facts = {name: info[name] for name in ("path", "model", "adapter")}
     if info["steered"]:
         facts["steered"] = "; ".join(info["edits"] or ["yes, but its record of how is damaged"])
-    shown = ("items", "columns", "rows", "layers", "format", "tokens", "pool")
-    facts |= {name: info[name] for name in (*shown, "compression", "results")}
+    facts |= {name: info[name] for name in ("items", "columns", "rows", "layers")}
+    facts["sites"] = _site_groups(info["shapes"])
+    shown = ("format", "tokens", "pool", "pack", "compression", "results")
+    facts |= {name: info[name] for name in shown}
+    facts["segments"] = info["segments"] if info["segments"] > 1 else None
     if info["mean_from"] == 0:
         facts["pool"] = "mean, first token included"
     facts["vectors"] = f"{info['d_model']:,} × {info['dtype']}"
     size = human_bytes(info["bytes"]) + (" before compression" if info["compression"] else "")
-    facts |= {"data": info["provenance"].get("data"), "size": size, "state": state}
+    inputs = info["inputs"]
+    data = [*inputs[:3], f"and {len(inputs) - 3:,} more"] if len(inputs) > 4 else inputs
+    facts |= {"data": ", ".join(data) or None, "size": size, "state": state}
     return {name: value for name, value in facts.items() if value not in (None, [])}
 
 
-def as_html(store: Segment) -> str:
+def as_html(store: SegmentList) -> str:
     """A table for a notebook. Its class keeps MathJax from reading a path's dollars as TeX."""
     facts = for_people(summarize(store))
     cell = 'style="text-align:left"'
@@ -83,12 +104,61 @@ def _describe_edit(edit: StoredEdit) -> str:
     return f"{change} at layer {edit['layer']}, positions {edit['positions']}"
 
 
-def _label_names(store: Segment) -> list[str]:
-    if not store.files.names("labels"):  # the usual case, which then needs no pyarrow
-        return []
-    from tailrace.store.labels import label_files
+def _count_committed(store: SegmentList, sites: list[SiteKey]) -> int:
+    trusted: list[Segment] = []
+    listed = store.segments
+    most = MOST_REQUESTED if "://" in store.path else MOST_LISTED
+    if store.histories and len(listed) * len(sites) > most:
+        listed = []
+        for history in store.histories:
+            n_whole = history.n_whole(history.root.sites)
+            for segment in history.segments:
+                is_there = not segment.number or segment.layout.name in history.folders
+                (trusted if segment.number < n_whole and is_there else listed).append(segment)
 
-    return [name for file in label_files(store).values() for name in file.column_names()]
+    def count(pair: tuple[Segment, SiteKey]) -> int:
+        array = pair[0].array(pair[1])
+        names = set(map(array.shard_name, range(array.n_shards)))
+        return len(names.intersection(array.files.names(array.folder, names)))
+
+    pairs = [(segment, site) for segment in listed for site in sites]
+    counts = ahead(count, pairs, store.files.threads if "://" in store.path else 1)
+    return sum(counts) + len(sites) * sum(segment.layout.n_shards for segment in trusted)
+
+
+def _has_folders(history: History) -> bool:
+    if history.root.path.startswith("http"):  # a web server lists none
+        return True
+    return history.folders >= {segment.layout.name for segment in history.segments[1:]}
+
+
+def _inputs(store: SegmentList) -> list[str]:
+    """The name of each input, where it had one."""
+    records = [
+        segment.note or (segment.root.header.provenance if not segment.number else {})
+        for segment in store.segments
+    ]
+    return list(dict.fromkeys(str(record["data"]) for record in records if record.get("data")))
+
+
+def _site_groups(shapes: dict[str, list[int]]) -> list[str]:
+    """Sites that differ only in their block, as one: blocks.{0,1}.attn.hook_z [12, 64]."""
+    groups = defaultdict(list)
+    for site, shape in shapes.items():
+        before, *block, after = [*re.split(r"(?<=\.)(\d+)(?=\.)", site, maxsplit=1), ""][:3]
+        groups[before, f"{after} {shape}"] += block
+    return [
+        before + (f"{{{','.join(blocks)}}}" if len(blocks) > 1 else "".join(blocks)) + after
+        for (before, after), blocks in groups.items()
+    ]
+
+
+def _column_names(store: SegmentList) -> list[str]:
+    if len(store.roots) == 1 and not store.files.names("labels", ["0000.parquet"]):
+        return store.captured_columns  # the usual case, which then needs no pyarrow
+    from tailrace.store.labels import item_columns
+
+    return item_columns(store)
 
 
 def _text(value: Any) -> str:

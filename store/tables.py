@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tailrace.kernels.hashing import digest
+from tailrace.store.columns import gather, widen
 from tailrace.store.errors import StoreError
 from tailrace.store.io.interface import Files
-from tailrace.store.rows import Selection, as_array
+from tailrace.store.rows import Selection
 from tailrace.store.seal import CheckedBody, Seal, SealError, add_seal
 
 GROUP_ROWS = 1 << 17  # a row group: the least that reading a range of rows decodes
@@ -67,29 +68,33 @@ class TableFile:
             return not self.files.publish({self.key: file})  # type: ignore[dict-item]
 
     def read(self) -> pa.Table:
-        with self._open() as file:
-            return _unstamped(file.read(use_threads=False))
+        with self._open() as file:  # by groups, as a whole column may be past Arrow's offsets
+            groups = range(file.num_row_groups)
+            parts = [file.read_row_group(group, use_threads=False) for group in groups]
+            return _unstamped(pa.concat_tables(parts or [file.read_row_groups([])]))
 
     def column_names(self) -> list[str]:
-        with self._open() as file:
-            return list(file.schema_arrow.names)
+        return list(self._footer.metadata.schema.to_arrow_schema().names)
+
+    def count_rows(self) -> int:
+        return int(self._footer.metadata.num_rows)
 
     def take(self, rows: Selection, columns: Sequence[str] | None) -> pa.Table:
         """Some rows, decoding only the row groups that hold them, one at a time."""
-        numbers = as_array(rows)
-        order = np.argsort(numbers, kind="stable")
-        groups, places = np.divmod(numbers[order], GROUP_ROWS)
-        groups, starts = np.unique(groups, return_index=True)
+        starts = np.arange(0, self.count_rows() + GROUP_ROWS, GROUP_ROWS)
         with self._open(self._footer) as file:
-            if unknown := set(columns or ()) - set(file.schema_arrow.names):
-                names = ", ".join(file.schema_arrow.names)
-                raise StoreError(f"{self.key} has no column {min(unknown)!r}; it has {names}.")
-            parts = [
-                file.read_row_group(group, columns, use_threads=False).take(chosen)
-                for group, chosen in zip(groups.tolist(), np.split(places, starts)[1:], strict=True)
-            ]
-            table = _unstamped(pa.concat_tables(parts or [file.read_row_groups([], columns)]))
-        return table if isinstance(rows, range) else table.take(np.argsort(order))
+
+            def take(group: int, own: Selection) -> pa.Table:
+                if not len(own):
+                    return file.read_row_groups([], columns)
+                table = file.read_row_group(group, columns, use_threads=False)
+                return (
+                    table[own[0] : own[-1] + 1]
+                    if isinstance(own, range)
+                    else widen(table).take(own)
+                )
+
+            return _unstamped(gather(rows, starts, take))
 
     def problem(self, *, deep: bool) -> str | None:
         """What is wrong with its footer or, if `deep`, with any byte."""

@@ -1,6 +1,7 @@
 """Work done a little ahead of its consumer, on threads."""
 
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,12 @@ def ahead(fn: Callable[[A], R], arguments: Sequence[A], threads: int) -> Iterato
     if threads == 1 or len(arguments) < 2:
         return map(fn, arguments)
     return prefetch(fn, arguments, threads=threads, depth=4 * threads)
+
+
+def run_all(calls: Sequence[Callable[[], object]], threads: int) -> None:
+    """Make each call, on `threads` threads."""
+    for _ in ahead(operator.call, calls, threads):
+        pass
 
 
 def prefetch(

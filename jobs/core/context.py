@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from tailrace.engine.parallel.devices import cpu_threads
 from tailrace.engine.settings import ModelSettings
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.common_settings import (
     JobSettings,
     ModelOrName,
     StoreModelSettings,
 )
+from tailrace.jobs.core.layers import site_column, site_unit
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.runner import fan_out, map_units
 from tailrace.jobs.core.store import Store, open_store
@@ -27,6 +29,8 @@ from tailrace.store.results import Results
 if TYPE_CHECKING:
     from tailrace.engine.model import Model
     from tailrace.engine.models.checkpoint import Checkpoint
+
+S = TypeVar("S", bound=Site)
 
 _SUMMARY_TASKS = 8  # on a cluster, when `workers` does not say
 
@@ -54,7 +58,9 @@ class Context:
             parts["given_model"] = settings.model
         if isinstance(settings, ModelSettings):
             parts["loading"] = settings.part(ModelSettings)
-        return cls(open_store(settings.store), settings.out, **parts)
+        store = open_store(settings.store)
+        store.require_ended()
+        return cls(store, settings.out, **parts)
 
     @cached_property
     def model(self) -> "Model":
@@ -88,30 +94,37 @@ class Context:
     def map_layers(
         self,
         results: Results,
-        layers: Sequence[int],
-        compute: Callable[[int], pa.Table],
+        layers: Sequence[S],
+        compute: Callable[[S], pa.Table],
         label: str,
         threads: int | None = None,
     ) -> None:
-        """Commit `compute(layer)` for each layer, so one that a store gains costs only itself."""
+        """Commit `compute(layer)` for each layer or other site, so a new one costs only itself."""
         threads = threads or cpu_threads()
         where = vars(self.workers)
-        map_units(results, layers, compute, label=label, unit="layers", threads=threads, **where)
+        by_unit = {site_unit(site): site for site in layers}
+        work, unit = partial(_at_site, compute, by_unit), f"{site_column(layers)[0]}s"
+        map_units(results, list(by_unit), work, label=label, unit=unit, threads=threads, **where)
 
-    def summarise(self, layers: Sequence[int], rows: Callable[[list[int]], list[Row]]) -> pa.Table:
-        """A row for each layer. `rows` takes several, since they share the bootstrap's draws."""
+    def summarise(self, layers: Sequence[S], rows: Callable[[list[S]], list[Row]]) -> pa.Table:
+        """A row for each site. `rows` takes several, since they share the bootstrap's draws."""
         workers = self.workers
         n_parts = min(len(layers), workers.workers or _SUMMARY_TASKS) if workers.on_ray else 1
-        parts = [part.tolist() for part in np.array_split(layers, n_parts)]
+        parts = [[layers[i] for i in part] for part in np.array_split(range(len(layers)), n_parts)]
         with waiting("resampling"):
             found = [row for part in fan_out(rows, parts, **vars(workers)) for row in part]
+        name, keys = site_column(layers)
         return pa.Table.from_pylist(
-            [{"layer": layer, **row} for layer, row in zip(layers, found, strict=True)]
+            [{name: key, **row} for key, row in zip(keys, found, strict=True)]
         )
+
+
+def _at_site(compute: Callable[[S], pa.Table], by_unit: Mapping[int, S], unit: int) -> pa.Table:
+    return compute(by_unit[unit])
 
 
 def open_results(
     store: Store, name: str, settings: Mapping[str, Any], out: Location | None
 ) -> Results:
-    name = f"{name}-{digest([settings, store.fingerprint, store.shard_rows])[:12]}"
+    name = f"{name}-{digest([settings, store.fingerprint, store.origin['window_rows']])[:12]}"
     return store.results(name, settings, out=None if out is None else f"{out}/{name}")

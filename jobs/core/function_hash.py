@@ -23,7 +23,8 @@ import torch
 from tailrace.jobs.core.errors import InputError
 from tailrace.kernels.hashing import sha256
 from tailrace.store.results import Results
-from tailrace.store.segment import Segment
+from tailrace.store.row_results import RowResults
+from tailrace.store.segment_list import SegmentList
 
 _STATELESS = (type(threading.Lock()), type(threading.RLock()))
 
@@ -32,7 +33,7 @@ class Reach(NamedTuple):
     """What a function can get at."""
 
     digest: str
-    stores: list[Segment]  # a store is in the digest by its fingerprint alone, but it can grow
+    stores: list[SegmentList]  # a store is in the digest by its first segment alone, as it can grow
     names: set[str]  # of the attributes and globals that its code uses
     texts: set[str]  # among its constants and values
 
@@ -45,7 +46,7 @@ def reach(function: object) -> Reach:
     walk = _Walk()
     hashed = walk.digest(function).hex()[:32]
     values = [value for value, _ in walk.known.values()]
-    stores = [value for value in values if isinstance(value, Segment)]
+    stores = [value for value in values if isinstance(value, SegmentList)]
     codes = [value for value in values if isinstance(value, types.CodeType)]
     return Reach(hashed, stores, {name for code in codes for name in code.co_names}, walk.texts)
 
@@ -94,9 +95,9 @@ def _contents(value: Any) -> list[Any]:
             return list(value)
         case dict() | types.MappingProxyType() if type(value) in (dict, types.MappingProxyType):
             return list(value.items())
-        case Segment():
-            return [value.fingerprint]
-        case Results():  # its pickle is only a path, at which other results may be saved later
+        case SegmentList():
+            return [value.fingerprint if len(value.roots) > 1 else value.layout.fingerprint]
+        case Results() | RowResults():  # it pickles as a path, where others may be saved later
             return [value.settings, value.store]
         case _ if _is_model(value):  # its pickle changes with what it has loaded and run
             return [value.checkpoint.fingerprints, str(value.dtype), value.backend]

@@ -1,15 +1,25 @@
-"""Which layers a job works on."""
+"""Which layers or other sites a job works on, and how its results name them."""
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tailrace.engine.sites import Site, in_order
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.option_types import Layers
 from tailrace.jobs.core.store import Store
+from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
+from tailrace.store.segment import site_words
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from tailrace.store.results import Results
+
+Sites: TypeAlias = Site | Iterable[Site]
 
 
 def choose_layers(store: Store, layers: Layers | None = None) -> list[int]:
@@ -25,16 +35,58 @@ def choose_layers(store: Store, layers: Layers | None = None) -> list[int]:
         except TypeError:
             raise InputError(f"layers is {listed}; use whole numbers, such as [3, 7].") from None
     if not chosen:
-        raise InputError(f"there are no layers to read; {store.path} has {store.layers}.")
-    for layer in chosen:
-        store.array(layer)  # refuses one that is absent
-    if pending := store.pending(chosen):
-        unfinished = min(min(layers) for layers in pending.values())
+        raise InputError(f"there are no layers to read; {store.path} has {store.sites}.")
+    _require_whole(store, chosen)
+    return chosen
+
+
+def choose_sites(
+    store: Store, sites: Sites | None = None, layers: Layers | None = None
+) -> list[Site]:
+    """The sites and the layers that were asked for, in the model's order. Each must be whole.
+
+    `sites` are names, patterns or numbers, in a list or with commas between them. With neither,
+    they are the stored layers or, if there are none, every site.
+    """
+    if sites is None:
+        if layers is not None or store.layers or not store.sites:
+            return list(choose_layers(store, layers))
+        sites = store.sites
+    spelt = store.spell(sites.replace(" ", "").split(",") if isinstance(sites, str) else sites)
+    chosen = spelt if isinstance(spelt, list) else [spelt]
+    if not chosen and layers is None:
+        raise InputError(f"there are no sites to read; {store.path} has {store.sites}.")
+    _require_whole(store, chosen)
+    return in_order([*chosen, *(() if layers is None else choose_layers(store, layers))])
+
+
+def _require_whole(store: Store, sites: Sequence[Site]) -> None:
+    store.require_ended()
+    for site in sites:
+        store.array(site)  # refuses one that is absent
+    if pending := store.pending(sites):
+        first, *_ = in_order(site for lacking in pending.values() for site in lacking)
         raise StoreError(
-            f"{store.path} is not complete at layer {unfinished}.\n"
+            f"{store.path} is not complete at {site_words(first)}.\n"
             "Run the same capture again to finish it."
         )
-    return chosen
+
+
+def site_unit(site: Site) -> int:
+    """The number under which a site's results are committed. A layer's is its own."""
+    return int(f"1{digest(site)[:14]}", 16) if isinstance(site, str) else site
+
+
+def read_sites(results: "Results", sites: Sequence[Site]) -> "pa.Table":
+    """The tables that were committed for `sites`, in that order."""
+    return results.read(map(site_unit, sites), sort=False)
+
+
+def site_column(sites: Sequence[Site]) -> tuple[str, list[Site]]:
+    """A column's name and values: `layer` if all are layers, and otherwise `site`, as text."""
+    if any(isinstance(site, str) for site in sites):
+        return "site", list(map(str, sites))
+    return "layer", list(sites)
 
 
 def parse_layers(layers: Layers, depth: int) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.option_types import Count
 from tailrace.jobs.core.worker_settings import WorkerSettings
 from tailrace.store.io.location import Location
@@ -24,9 +25,11 @@ class MapSettings(WorkerSettings):
     _: KW_ONLY
     name: str
     """The results go in the store's results/, under this name."""
-    layers: int | Iterable[int] | None = None
+    layers: int | str | Iterable[int] | None = None
     """A number gives vectors of [n, d_model], and a list [layers, n, d_model]. By default a list
     of all."""
+    sites: int | str | Iterable[int | str] | None = None
+    """In place of `layers`. A site gives [n, *shape]; a list or a pattern, [sites, n, *shape]."""
     rows: slice | Iterable[int] | None = None
     """A slice, row numbers, or one boolean per row. By default all."""
     size: Count | None = None
@@ -35,3 +38,8 @@ class MapSettings(WorkerSettings):
     """Save the results in this new folder or s3:// prefix, and not in the store."""
     version: str | int | None = None
     """Your own name for the function, in place of its fingerprint. Change it with the function."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.layers is not None and self.sites is not None:
+            raise InputError("give layers or sites, not both. A layer's number is a site too.")

@@ -1,10 +1,10 @@
 """A user's own function over a store's batches, resumed and spread by the runner."""
 
 import html
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,9 +22,11 @@ from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
 from tailrace.store.labels import label_files
 from tailrace.store.results import RECORD, Results
+from tailrace.store.row_results import RowResults, SegmentFolder
 from tailrace.store.rows import Selection, select
-from tailrace.store.segment import Segment
+from tailrace.store.schema import SiteKey
 from tailrace.store.tables import column_digests
+from tailrace.store.writable import WritableStore
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,15 +34,30 @@ if TYPE_CHECKING:
 BATCH_ROWS, BATCH_BYTES = 4096, 32 << 20  # the default batch is within both
 UNIT_BYTES = 512 << 20  # read between two commits, at most
 MIN_UNITS = 32  # so that a small store, too, is shared among workers and resumes
+MIN_LATER_UNITS = 4  # in each further segment, of which there may be thousands
+# What a function may ask of a store that it holds, and get the same answer after an append.
+_UNCHANGED_BY_APPEND = {
+    "read_rows",
+    "read_items",
+    "read_tokens",
+    "layers",
+    "sites",
+    "shape",
+    "array",
+    "path",
+    "provenance",
+    "d_model",
+    "dtype",
+}
 
 
 class Mapped:
     """What a function returned, batch after batch in row order. It is read when asked for."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: RowResults) -> None:
         self._results, self.path, self.settings = results, results.path, results.settings
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Results]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[RowResults]]:
         return type(self), (self._results,)  # without what has been read
 
     @cached_property
@@ -50,7 +67,8 @@ class Mapped:
 
     def parts(self) -> Iterator[pa.Table]:
         """`details` a piece at a time, for results larger than memory."""
-        return (table for part in self._results.parts().values() if len(table := part.read()))
+        tables = map(self._results.read_unit, range(self._results.n_units))
+        return (table for table in tables if len(table))
 
     def array(self, column: str = "value") -> NDArray[Any]:
         """One column, as [entries, ...] in the shape that it was returned in."""
@@ -81,91 +99,132 @@ class Mapped:
         return f'<pre class="tex2jax_ignore mathjax_ignore">{html.escape(repr(self))}</pre>'
 
 
-def map_store(store: Segment, settings: MapSettings) -> Mapped:
+def map_store(store: WritableStore, settings: MapSettings) -> Mapped:
     """Commit the units that have no commit. `Store.map` has the meaning of the settings."""
-    work = _MapWork.of(store, settings)
+    store.require_ended()
+    # Bad arguments are refused here, before they can claim the results' name.
+    asked = settings.layers if settings.sites is None else settings.sites
+    sites = store.spell((store.layers or store.sites) if asked is None else asked)
+    store.batches(sites, 1)
+    rows = select(settings.rows, store.n_rows)
+    listed = sites if isinstance(sites, list) else [sites]
+    row_bytes = sum(store.array(site).row_bytes for site in listed)
+    size = settings.size or max(1, min(BATCH_ROWS, BATCH_BYTES // row_bytes, store.shard_rows))
+
     function = reach(settings.fn) if settings.version is None else None
-    key = {
+    common = {
         "function": function.digest if function else f"version {settings.version}",
-        "layers": work.layers,
-        "rows": digest(work.rows),
-        "size": work.size,
-        "unit_rows": work.unit_rows,
-        "n_units": work.n_units,
+        "layers": sites,
+        "size": size,
         "stores": _growing_parts(function) if function else [],
     }
-    path = store.results_path(settings.name, settings.out)
-    stored = (manifest.read_json(open_files(path), RECORD) or {}).get("settings") or {}
+    folders, begun = [], []
+    for piece in _pieces(store, _folder_of(store, settings.name, settings.out), rows):
+        fewest = MIN_LATER_UNITS if folders else MIN_UNITS
+        unit_rows = size * max(1, min(UNIT_BYTES // row_bytes, len(piece.rows) // fewest) // size)
+        units = {"unit_rows": unit_rows, "n_units": -(-len(piece.rows) // unit_rows)}
+        key = common | {"rows": digest(piece.rows)} | units | piece.extra
+        begun.append(_begin(piece.folder, key, settings.name))
+        folders.append(piece.folder)
+    results = RowResults(folders, begun, store.origin, ended=True, renumber=False)
+    work = _MapWork(store=store, fn=settings.fn, sites=sites, rows=rows, size=size, units=results)
+    workers, address = settings.workers, settings.address
+    map_units(results, results.n_units, work, label=settings.name, workers=workers, address=address)
+    return Mapped(results)
+
+
+def open_mapped(store: WritableStore, name: str, out: Location | None) -> Mapped:
+    """The results that `map_store` saved for this store, unless some are missing."""
+    path = _folder_of(store, name, out)
+    first = Results(path)
+    settings = first.settings
+    if "function" not in settings:
+        raise InputError(f"{name!r} is the result of another job than map.")
+    if _extends(store) and settings["rows"] == digest(range(store.layout.n_rows)):
+        folders = store.segment_folders(name, path)
+    else:
+        # Tailrace 0.2 recorded only a hash of chosen rows, so only a gap would show.
+        n_units = settings.get("n_units", max(first.committed(), default=0) + 1)
+        read = store.part(slice(settings.get("segments", 1))) if _extends(store) else store
+        folders = [_whole_folder(read, path, n_units * settings["unit_rows"])]
+    folders[0].begin(settings)  # which refuses another store's
+    found = [folder.read_settings() for folder in folders]
+    begun = [own if own and _same_map(own, settings) else None for own in found]
+    results = RowResults(folders, begun, store.origin, ended=store.ended, renumber=False)
+    if not store.ended or len(results.committed()) < results.n_units:
+        raise StoreError(f"{results.path} is not complete. Run the same map again to finish it.")
+    return Mapped(results)
+
+
+class _Piece(NamedTuple):
+    """Rows whose results are saved in one folder."""
+
+    folder: SegmentFolder  # its rows are places among all the chosen rows
+    rows: Selection  # as its settings record them
+    extra: dict[str, int]  # further settings
+
+
+def _pieces(store: WritableStore, path: str, rows: Selection) -> list[_Piece]:
+    """One for each segment, so that an append adds pieces. Chosen rows are a single piece."""
+    if not _extends(store):
+        return [_Piece(_whole_folder(store, path, len(rows)), rows, {})]
+    if isinstance(rows, range) and len(rows) == store.n_rows:
+        folders = store.segment_folders("map", path)
+        return [_Piece(folder, range(len(folder.rows)), {}) for folder in folders]
+    # They are tied only to the segments that they reach, and so outlast an append.
+    last = (rows[-1] if isinstance(rows, range) else rows.max()) if len(rows) else 0
+    count = int(np.searchsorted(store.starts.rows, last, side="right"))
+    folder = _whole_folder(store.part(slice(count)), path, len(rows))
+    return [_Piece(folder, rows, {"segments": count} if count > 1 else {})]
+
+
+def _extends(store: WritableStore) -> bool:
+    """Whether its rows keep their numbers as it grows. Those of several stores as one do not."""
+    return len(store.histories) == 1
+
+
+def _folder_of(store: WritableStore, name: str, out: Location | None) -> str:
+    path = str(store.results_path(name, out))
+    return f"{path}+{store.fingerprint[:12]}" if out is None and len(store.roots) > 1 else path
+
+
+def _whole_folder(store: WritableStore, path: str, n_chosen: int) -> SegmentFolder:
+    return SegmentFolder(path, store.origin, range(n_chosen), 0, store.shard_rows)
+
+
+def _begin(folder: SegmentFolder, key: dict[str, Any], name: str) -> dict[str, Any]:
+    stored = (manifest.read_json(open_files(folder.path), RECORD) or {}).get("settings") or {}
     if "function" in stored:
         if "stores" not in stored:  # Tailrace 0.2 did not record these two
             del key["stores"], key["n_units"]
         if differ := manifest.differences(stored, manifest.as_stored(key)):
             raise StoreError(
-                f"{path} holds results from other settings: {'; '.join(differ)}.\n"
+                f"{folder.path} holds results from other settings: {'; '.join(differ)}.\n"
                 f"Choose another name, or delete that folder. "
-                f"store.mapped({settings.name!r}) opens them as they are."
+                f"store.mapped({name!r}) opens them as they are."
             )
-    results = store.results(settings.name, key, out=settings.out)
-    workers, address = settings.workers, settings.address
-    map_units(results, work.n_units, work, label=settings.name, workers=workers, address=address)
-    return Mapped(results)
+    return folder.begin(key)
 
 
-def open_mapped(store: Segment, name: str, out: Location | None) -> Mapped:
-    """The results that `map_store` saved for this store, unless some are missing."""
-    settings = Results(store.results_path(name, out)).settings
-    if "function" not in settings:
-        raise InputError(f"{name!r} is the result of another job than map.")
-    results = store.results(name, settings, out=out)  # which refuses another store's
-    units = results.committed()
-    if "n_units" in settings:
-        n_units = settings["n_units"]
-    elif settings["rows"] == digest(range(store.n_rows)):
-        n_units = -(-store.n_rows // settings["unit_rows"])
-    else:  # Tailrace 0.2 recorded only a hash of chosen rows, so only a gap would show
-        n_units = max(units, default=0) + 1
-    if len(units) < n_units:
-        raise StoreError(f"{results.path} is not complete. Run the same map again to finish it.")
-    return Mapped(results)
+def _same_map(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    return all(one.get(name) == other.get(name) for name in ("function", "layers", "size"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class _MapWork:
-    """The rows, cut into units of whole batches. Calling it computes one unit's table."""
+    """The chosen rows, in units of whole batches. Calling it computes one unit's table."""
 
-    store: Segment
+    store: WritableStore
     fn: Readout
-    layers: int | list[int]
+    sites: SiteKey | list[SiteKey]
     rows: Selection
     size: int
-    unit_rows: int
-
-    @classmethod
-    def of(cls, store: Segment, settings: MapSettings) -> Self:
-        """Bad arguments are refused here, before they can claim the results' name."""
-        asked = store.layers if settings.layers is None else settings.layers
-        layers = np.asarray(list(asked) if isinstance(asked, Iterable) else asked).tolist()
-        store.batches(layers, 1)
-        rows = select(settings.rows, store.n_rows)
-        row_bytes = sum(store.array(layer).row_bytes for layer in np.ravel(layers).tolist())
-        size = settings.size or max(1, min(BATCH_ROWS, BATCH_BYTES // row_bytes, store.shard_rows))
-        batches_per_unit = max(1, min(UNIT_BYTES // row_bytes, len(rows) // MIN_UNITS) // size)
-        return cls(
-            store=store,
-            fn=settings.fn,
-            layers=layers,
-            rows=rows,
-            size=size,
-            unit_rows=size * batches_per_unit,
-        )
-
-    @property
-    def n_units(self) -> int:
-        return -(-len(self.rows) // self.unit_rows)
+    units: RowResults
 
     def __call__(self, unit: int) -> pa.Table:
-        rows = self.rows[unit * self.unit_rows : (unit + 1) * self.unit_rows]
-        batches = self.store.batches(self.layers, self.size, rows=rows)
+        places = self.units.rows(unit)
+        rows = self.rows[places.start : places.stop]
+        batches = self.store.batches(self.sites, self.size, rows=rows)
         returned = (self.fn(numbers, x) for numbers, x in batches)
         tables = [_as_table(value) for value in returned if value is not None]
         try:
@@ -180,21 +239,29 @@ class _MapWork:
 
 
 def _growing_parts(function: Reach) -> list[dict[str, Any]]:
-    """The labels and layers that a function reads from each store that it holds.
+    """The labels, sites and segments that a function reads from each store that it holds.
 
-    A store gains those without a change to its fingerprint.
+    A store gains those without a change to the function's digest.
     """
     parts = []
     for store in function.stores:
         labels: dict[str, str] = {}
-        if "items" in function.names:
-            for file in label_files(store).values():
-                labels |= column_digests(file.read())
+        if function.names & {"items", "read_items"}:
+            for file in (file for root in store.roots for file in label_files(root).values()):
+                for name, hashed in column_digests(file.read()).items():
+                    labels[name] = labels.get(name, "") + hashed
         # A function that picks columns by name is not changed by a label with another name.
-        if function.texts & {*labels, *store.layout.columns}:
+        if function.texts & {*labels, *store.captured_columns}:
             labels = {name: labels[name] for name in labels.keys() & function.texts}
-        layers = store.layers if "layers" in function.names else None
-        parts.append({"labels": labels, "layers": layers})
+        part: dict[str, Any] = {
+            "labels": labels,
+            "layers": store.layers if "layers" in function.names else None,
+        }
+        if "sites" in function.names:
+            part["sites"] = store.sites
+        if len(store.segments) > 1 and function.names & set(dir(store)) - _UNCHANGED_BY_APPEND:
+            part["fingerprint"] = store.fingerprint
+        parts.append(part)
     return parts
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from tailrace.store.results import Results
+    from tailrace.store.row_results import RowResults
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -76,7 +77,7 @@ def fan_out(
 
 
 def map_units(
-    results: "Results",
+    results: "Results | RowResults",
     units: int | Sequence[int],
     fn: Callable[[int], "pa.Table"],
     *,
@@ -96,6 +97,6 @@ def map_units(
     run_units(units, done=results.committed(), work=work, label=label, unit=unit)
 
 
-def _commit(results: "Results", fn: Callable[[int], "pa.Table"], unit: int) -> int:
+def _commit(results: "Results | RowResults", fn: Callable[[int], "pa.Table"], unit: int) -> int:
     results.commit(unit, fn(unit))
     return unit

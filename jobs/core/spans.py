@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 
@@ -60,7 +61,7 @@ class Spans:
             yield span, self.start[span] + offsets[chosen[0]] + np.arange(len(span)) - offsets[span]
 
 
-def read(store: Store, layer: int, rows: Array) -> Tensor:
+def read(store: Store, site: Site, rows: Array) -> Tensor:
     """Ascending rows. Those without gaps are read as a range, which needs no gathering."""
     first, stop = int(rows[0]), int(rows[-1]) + 1
-    return store.read(layer, range(first, stop) if stop - first == len(rows) else rows)
+    return store.read(site, range(first, stop) if stop - first == len(rows) else rows)

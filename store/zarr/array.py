@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
 from tailrace.store.io.interface import Files
 from tailrace.store.io.readers import Reader
-from tailrace.store.rows import Selection
-from tailrace.store.threads import ahead
+from tailrace.store.rows import Selection, as_array
+from tailrace.store.threads import ahead, run_all
 from tailrace.store.zarr.shard import ShardCodec, ShardError
 
 if TYPE_CHECKING:
@@ -34,18 +34,20 @@ class Array:
     """Rows [n_rows, ...] in shards of `shard_rows`, each a file of chunks of `chunk_rows`."""
 
     files: Files
+    prefix: str  # of its segment's keys
     name: str  # within the group, such as resid/12
     shape: tuple[int, ...]
+    dimensions: tuple[str, ...]  # the name of each axis
     dtype: str
     shard_rows: int
     chunk_rows: int
     compression: str | None
-    checksum: str  # the store's
+    checksum: str  # its segment's
     cache: bool = True  # whether reads go through the page cache
 
     @property
     def folder(self) -> str:
-        return f"{GROUP}/{self.name}"
+        return f"{self.prefix}{GROUP}/{self.name}"
 
     @property
     def n_shards(self) -> int:
@@ -77,6 +79,7 @@ class Array:
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "fill_value": 0 if self.dtype == "int64" else "NaN",
             "codecs": [self.codec.metadata([self.chunk_rows, *self.shape[1:]])],
+            "dimension_names": list(self.dimensions),
         }
 
     def shard_range(self, index: int) -> range:
@@ -100,7 +103,8 @@ class Array:
 
     def unfinished(self) -> list[int]:
         """The shards that are absent or of the wrong length. Reads no chunk."""
-        sizes, shards = self.files.sizes(self.folder), range(self.n_shards)
+        shards = range(self.n_shards)
+        sizes = self.files.sizes(self.folder, map(self.shard_name, shards))
         doubtful = list(shards)
         if self.compression is None:
             full, last = (self.codec.plain_size(len(self._chunks(i))) for i in (0, shards[-1]))
@@ -132,7 +136,7 @@ class Array:
     def read(self, rows: Selection) -> "Tensor":
         """The values of `rows`, [len(rows), ...], as they are stored."""
         out = aligned(len(rows), self.row_bytes)
-        self.read_into(rows, out, self.files.threads)
+        run_all(self.reads(rows, range(len(rows)), out), self.files.threads)
         return self.as_tensor(out)
 
     def as_tensor(self, data: Bytes) -> "Tensor":
@@ -144,16 +148,15 @@ class Array:
             return torch.empty(shape, dtype=dtype)
         return torch.from_numpy(data).view(dtype).view(shape)
 
-    def read_into(self, rows: Selection, out: Bytes, threads: int) -> None:
-        """Put `rows`, in any order and with repeats, in `out`. Each chunk is read once."""
+    def reads(self, rows: Selection, places: Selection, out: Bytes) -> list[Callable[[], None]]:
+        """Calls, for any threads, that put `rows` at `places` in `out`. Each chunk is read once."""
         if not len(rows):
-            return
+            return []
         if isinstance(rows, range):
-            tasks = ahead(lambda piece: self._read_range(*piece), self._ranges(rows, out), threads)
-        else:
-            tasks = ahead(lambda piece: self._read_rows(*piece, out), self._groups(rows), threads)
-        for _ in tasks:
-            pass
+            pieces = self._ranges(rows, out[places[0] :])
+            return [partial(self._read_range, *piece) for piece in pieces]
+        targets = as_array(places)
+        return [partial(self._read_rows, own, targets[at], out) for own, at in self._groups(rows)]
 
     def _ranges(self, rows: range, out: Bytes) -> list[tuple[range, Bytes]]:
         """Pieces of `rows`, each with its part of `out`."""

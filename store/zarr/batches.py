@@ -1,7 +1,6 @@
 """Passes over a store in batches, in order or shuffled, in memory that does not grow with it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -16,7 +15,8 @@ from tailrace.kernels.buffers import Bytes, Recycler
 from tailrace.store.errors import StoreError
 from tailrace.store.rows import Selection, as_array
 from tailrace.store.threads import prefetch
-from tailrace.store.zarr.array import PIECE_BYTES, Array
+from tailrace.store.zarr.array import PIECE_BYTES
+from tailrace.store.zarr.joined import JoinedArray
 
 Pool: TypeAlias = tuple[NDArray[np.int64], Bytes]  # row numbers, and [layers, rows, bytes a row]
 
@@ -33,7 +33,7 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
 
     def __init__(
         self,
-        arrays: Sequence[Array],
+        arrays: Sequence[JoinedArray],
         size: int,
         *,
         stacked: bool,
@@ -49,7 +49,7 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
         row_bytes = arrays[0].row_bytes
         if cache is None:
             cache = _fits_page_cache(len(arrays) * len(rows) * row_bytes)
-        self._arrays = [replace(array, cache=cache) for array in arrays]
+        self._arrays = [array.with_cache(cache) for array in arrays]
         self._size, self._stacked, self._seed = int(size), stacked, seed
         # Ascending, so that a run of chosen rows lies in few chunks.
         self._rows = rows if seed is None or isinstance(rows, range) else np.sort(rows)
@@ -62,7 +62,7 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
         self._pool_rows = max(1, pool_batches) * self._size
         # Small pools are read side by side; a large one is split among the threads.
         n_fitting = buffer_bytes // (self._pool_rows * row_bytes * len(arrays))
-        self._depth = max(1, min(n_fitting, arrays[0].files.threads)) if seed is None else 1
+        self._depth = max(1, min(n_fitting, arrays[0].threads)) if seed is None else 1
 
     def __len__(self) -> int:
         return -(-len(self._rows) // self._size)
@@ -84,12 +84,12 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
             rows = self._rows[0] + places if isinstance(self._rows, range) else self._rows[places]
         data = memory.empty(len(self._arrays), len(rows), self._arrays[0].row_bytes)
         for array, out in zip(self._arrays, data, strict=True):
-            array.read_into(rows, out, array.files.threads // self._depth)
+            array.read_into(rows, out, array.threads // self._depth)
         return as_array(rows), data
 
     def _scatter(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """Where `places` come from, ascending, once the blocks are shuffled."""
-        size = self._arrays[0].chunk_rows * BLOCK_CHUNKS
+        size = self._arrays[0].first.chunk_rows * BLOCK_CHUNKS
         blocks, slots = np.unique(places // size, return_inverse=True)
         n_blocks = len(self._rows) // size
         whole = blocks < n_blocks  # a short last block keeps its place
@@ -108,27 +108,28 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
                 # A copy, as a view would keep its whole pool alive. "clip" spares NumPy a buffer.
                 data = memory.empty(len(pool), len(chosen), pool.shape[2])
                 pool.take(chosen, axis=1, out=data, mode="clip")
-            x = self._arrays[0].as_tensor(data)
+            x = self._arrays[0].first.as_tensor(data)
             yield torch.from_numpy(rows[chosen]), x if self._stacked else x[0]
 
 
 def read_ahead(
-    array: Array, parts: Iterable[Selection], *, pinned: bool = False, depth: int = 2
+    array: JoinedArray, parts: Iterable[Selection], *, pinned: bool = False, depth: int = 2
 ) -> Iterator[Tensor]:
     """The rows [len(part), d_model] of each of `parts`, with `depth` more read in the background.
 
     With `pinned`, the disk fills memory that a GPU can copy from while it computes. A tensor may be
     dropped while that copy is under way: torch reuses its memory only afterwards.
     """
-    array = replace(array, cache=_fits_page_cache(array.shape[0] * array.row_bytes))
-    memory, dtype = Recycler(keep=depth + 2), getattr(torch, array.dtype)
+    array = array.with_cache(_fits_page_cache(array.shape[0] * array.row_bytes))
+    memory, dtype = Recycler(keep=depth + 2), getattr(torch, array.first.dtype)
 
     def read(rows: Selection) -> Tensor:
         if pinned:
             x = torch.empty(len(rows), *array.shape[1:], dtype=dtype, pin_memory=True)
         else:
-            x = array.as_tensor(memory.empty(len(rows), array.row_bytes))
-        array.read_into(rows, x.view(torch.uint8).numpy(), max(1, array.files.threads // depth))
+            x = array.first.as_tensor(memory.empty(len(rows), array.row_bytes))
+        data = x.view(-1).view(torch.uint8).numpy().reshape(len(rows), array.row_bytes)
+        array.read_into(rows, data, max(1, array.threads // depth))
         return x
 
     return prefetch(read, parts, threads=depth, depth=depth)

@@ -25,7 +25,7 @@ class InfoSettings(Settings):
     """The store."""
 
     path: Location
-    """A store that `capture` made: a folder or s3://…"""
+    """A store that `capture` made: a folder or s3://… Several, with commas between, are one."""
 
 
 @dataclass(frozen=True)
@@ -55,18 +55,18 @@ class LabelSettings(InfoSettings, FileSettings):
 
 
 def info(typed: Typed) -> Report:
-    from tailrace.jobs.core.store import Store
+    from tailrace.jobs.core.store import open_store
     from tailrace.store.summary import for_people
 
-    facts = Store(InfoSettings(**typed).path).info()
+    facts = open_store(InfoSettings(**typed).path).info()
     return Shortened(facts, for_people(facts))
 
 
 def verify(typed: Typed) -> Report:
-    from tailrace.jobs.core.store import Store
+    from tailrace.jobs.core.store import open_store
 
     settings = VerifySettings(**typed)
-    store = Store(settings.path)
+    store = open_store(settings.path)
     found = faults = _find_faults(store)
     if settings.repair and any(fault.derived for fault in found):
         from tailrace.jobs.capture.job import repair
@@ -75,7 +75,7 @@ def verify(typed: Typed) -> Report:
         loading = settings.part(ModelSettings)
         repair(Context(store, given_model=settings.model, loading=loading), found)
         faults = [fault for fault in found if fault.check()]
-    listed = [{"file": fault.file, "problem": fault.problem} for fault in faults]
+    listed = [{"file": _file_name(store, fault), "problem": fault.problem} for fault in faults]
     facts = {"path": store.path, "repaired": len(found) - len(faults) if settings.repair else None}
     verdict = "every file is valid"
     if faults:
@@ -83,8 +83,10 @@ def verify(typed: Typed) -> Report:
         if not all(fault.derived for fault in faults):
             advice = "the same capture rewrites its tables; restore or delete the others by hand"
         verdict = f"{len(faults):,} missing or corrupt; {advice}"
+    elif not store.ended:
+        verdict += ", but the store is incomplete: its input has more. The same capture resumes it"
     return Shortened(
-        facts | {"faults": listed, "ok": not faults},
+        facts | {"faults": listed, "ok": not faults and store.ended},
         facts | {"faults": listed[:SHOWN_FAULTS], "files": verdict},
     )
 
@@ -92,12 +94,12 @@ def verify(typed: Typed) -> Report:
 def label(typed: Typed) -> Report:
     import pyarrow as pa
 
-    from tailrace.jobs.core.store import Store
+    from tailrace.jobs.core.store import open_store
     from tailrace.jobs.data.items import read_table
     from tailrace.store.names import find_column
 
     settings = LabelSettings(**typed)
-    store = Store(settings.path)
+    store = open_store(settings.path)
     # A key that is text in the items must stay so in the file: 007 is not 7.
     key = find_column(store.items.column_names, settings.on or "prompt")
     is_text = key is not None and store.items[key].type in (pa.string(), pa.large_string())
@@ -110,6 +112,10 @@ def label(typed: Typed) -> Report:
     probe = ["tailrace", "probe", str(settings.path), "--label", *names[:1]]
     following = shlex.join(probe) if names else None
     return Shortened(facts, facts | {"added": added or "nothing new", "next": following})
+
+
+def _file_name(store: "Store", fault: "Fault") -> str:
+    return f"{fault.files.path}/{fault.file}" if len(store.roots) > 1 else fault.file
 
 
 def _find_faults(store: "Store") -> "list[Fault]":

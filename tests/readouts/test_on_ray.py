@@ -19,7 +19,7 @@ def test_workers_give_the_same_results_as_this_process(
     readouts = (tailrace.lens, tailrace.probe)
     here = [readout(store, out=tmp_path / "here") for readout in readouts]
     # Only the workers can now read a layer, or draw a resample.
-    monkeypatch.setattr("tailrace.store.segment.Segment.read", None)
+    monkeypatch.setattr("tailrace.store.segment_list.SegmentList.read", None)
     monkeypatch.setattr("numpy.quantile", None)
     for readout, expected in zip(readouts, here, strict=True):
         result = readout(store, workers=2)

@@ -65,6 +65,27 @@ def make_store(path, layers=(1, 2), **changes):
     return fill(store)
 
 
+def segment_arguments(first, n_rows, d_model=24, dtype="float32", **changes):
+    """The keywords of a segment that continues `arguments` from row `first`."""
+    numbers = np.arange(first, first + n_rows)
+    keywords = arguments(n_rows, d_model, dtype)
+    own = {
+        "items": pa.table({"prompt": [f"p{i}" for i in numbers], "id": numbers + 1000}),
+        "tokens": pa.table({"prompt": [[i, i + 1] for i in numbers]}),
+        "rows": pa.table({"item": numbers - first, "position": numbers % 7}),
+        "identity": keywords["identity"] | {"token_ids": f"{first}+{n_rows}"},
+    }
+    return keywords | own | changes
+
+
+def append(store, n_rows, **changes):
+    """Add a segment and fill it, so that the store holds `expected` as a whole."""
+    store.add_segment(
+        **segment_arguments(store.n_rows, n_rows, store.d_model, store.dtype) | changes
+    )
+    return fill(store)
+
+
 def shard(store, layer, index):
     return Path(store.path, f"activations.zarr/resid/{layer}/c.{index}.0")
 

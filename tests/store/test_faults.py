@@ -162,7 +162,7 @@ TestLifetime.settings = settings(max_examples=30, stateful_step_count=20)
 
 
 def swap_chunks(store, other):
-    data, size = shard(store, 1, 1).read_bytes(), store.array(1).codec.chunk_bytes + 512
+    data, size = shard(store, 1, 1).read_bytes(), store.array(1).first.codec.chunk_bytes + 512
     first, second = data[512 : 512 + size], data[512 + size : 512 + 2 * size]
     shard(store, 1, 1).write_bytes(data[:512] + second + first + data[512 + 2 * size :])
 
@@ -253,7 +253,7 @@ def test_other_harmed_files_are_found_and_made_again(tmp_path, key, harm):
     faults = store.verify()
     assert [fault.file for fault in faults] == [key]
     store.discard(faults)
-    assert path.exists() == (key.endswith("parquet") and harm != "delete")
+    assert path.exists() == (key.endswith("json") or (key.endswith("parquet") and harm != "delete"))
     Store.create(tmp_path, **arguments())
     assert snapshot(tmp_path) == before
 

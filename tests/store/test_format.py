@@ -101,9 +101,9 @@ def edit_attributes(path, **changes):
 
 def test_a_newer_format_is_refused(tmp_path):
     make_store(tmp_path)
-    edit_attributes(tmp_path, format_version=2, checksum=None)
+    edit_attributes(tmp_path, format_version=3, checksum=None)
     for open_it in Store, lambda path: Store.create(path, **arguments()):
-        with pytest.raises(StoreError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(StoreError, match=r"format version 3.*Upgrade"):
             open_it(tmp_path)
 
 
