@@ -119,6 +119,12 @@ class Edit:
         vars(moved)["positions"] = tuple(map(int, positions))
         return moved
 
+    def only_at(self, site: Site) -> Self:
+        """The same edit at one of its sites."""
+        narrowed = copy.copy(self)
+        vars(narrowed).update(layer=None, site=site, names=(site,))
+        return narrowed
+
     def on_prompt(self, length: int, item: int | None = None) -> Self:
         """The same edit, tied to a prompt of `length` tokens so that more tokens may follow.
 

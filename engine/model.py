@@ -2,26 +2,36 @@
 
 import operator
 import os
-import reprlib
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property, partial
-from numbers import Integral
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from tailrace.engine.arguments import (
+    answer_lists,
+    as_plain,
+    edit_list,
+    flag,
+    has_many_prompts,
+    is_list,
+    is_whole,
+    prompt_list,
+    require,
+)
 from tailrace.engine.decode.by_requests import RequestDecoder
 from tailrace.engine.decode.generation import Completion, Continuation, Decoding, samples_of
 from tailrace.engine.decode.loop import decode
 from tailrace.engine.edits import Edit
-from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel.placement import Placement
 from tailrace.engine.parallel.schedule import Schedule
+from tailrace.engine.patterns import attention_pattern
 from tailrace.engine.precision import SMALL_EDIT, require_finite, smallest_edit
 from tailrace.engine.prompts import (
     MEAN_FROM,
@@ -32,13 +42,17 @@ from tailrace.engine.prompts import (
     PromptError,
     is_one_prompt,
 )
+from tailrace.engine.reading import Activations, Reading, reading_of
 from tailrace.engine.request import Ints, Output, Request
 from tailrace.engine.scoring import score_choices
 from tailrace.engine.settings import ModelSettings
-from tailrace.engine.tree.prefix_cache import worth_keeping
+from tailrace.engine.sites import Site
 from tailrace.engine.vllm.settings import VllmSettings
+from tailrace.kernels.head import Head
+from tailrace.kernels.log_probs import vocabulary_logits
 
-_PROMPTS_PER_REQUEST = 512
+TokenChoice: TypeAlias = str | int | Sequence[int] | Sequence[Sequence[int]]
+_TOKENS_WIDENED = 8192  # rows of an unembedding in half precision that are in float32 at a time
 
 
 class Model:
@@ -92,6 +106,7 @@ class Model:
 
     def close(self) -> None:
         """Free the weights. They are read again if the model is run again."""
+        vars(self).pop("_head", None)
         if schedule := vars(self).pop("schedule", None):
             schedule.close()
             torch.cuda.empty_cache()  # or no other process could use the memory
@@ -131,7 +146,7 @@ class Model:
             chat: Send each text as a user's message, and open the assistant's turn.
             chat_template_kwargs: Keywords for the chat template, such as `enable_thinking`.
         """
-        encoded = self._encoder(chat, chat_template_kwargs).encode(_prompt_list(prompts))
+        encoded = self._encoder(chat, chat_template_kwargs).encode(prompt_list(prompts))
         return [np.array(prompt.ids, np.int64) for prompt in encoded]
 
     def residuals(
@@ -151,52 +166,162 @@ class Model:
             texts: A text, a conversation, or a list of prompts.
             layers: A layer or a list of them. By default 1 to the depth; 0 is the embedding.
             pool: With "mean", give the float32 mean of every token but the first.
-            edits: Changes to the residual stream, which are applied to every prompt.
+            edits: Changes to the activations, which are applied to every prompt.
             upcast: Compute in float32, whatever the model's precision.
             chat: Send each text as a user's message, and open the assistant's turn.
             chat_template_kwargs: Keywords for the chat template, such as `enable_thinking`.
         """
-        _require(pool in (None, "mean"), "pool", pool, '"mean" or None')
+        require(pool in (None, "mean"), "pool", pool, '"mean" or None')
         wanted = self._layers(layers)
         sequences = self.encode(texts, chat=chat, chat_template_kwargs=chat_template_kwargs)
         for index, ids in enumerate(sequences if pool else ()):
             if len(ids) <= MEAN_FROM:
                 raise PromptError(index, ONE_TOKEN_MEAN)
-        compute = partial(self._residuals, sequences, wanted, pooled=pool is not None)
-        return self._measure(compute, _edit_list(edits), sequences, upcast)
+        positions: list[Sequence[int]] = [
+            range(MEAN_FROM if pool else len(ids) - 1, len(ids)) for ids in sequences
+        ]
+        read = partial(Reading(sequences, positions, pool is not None).sites, self, wanted)
+        rows = self._measure(read, edits, sequences, upcast)
+        return torch.stack([rows[layer] for layer in wanted])
 
-    def score(
+    def activations(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        sites: Site | Sequence[Site],
+        *,
+        tokens: TokenChoice = "last",
+        edits: Sequence[Edit] = (),
+        upcast: bool = False,
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Activations:
+        """Each site's values [rows, ...], one text's rows after another's. Nothing is stored.
+
+        Args:
+            texts: A text, a conversation, or a list of prompts.
+            sites: Layers, names such as "blocks.*.attn.hook_z", or modules' paths.
+            tokens: "last", "all", "assistant", positions such as [-2, -1], or a list of
+                positions for each text.
+            edits: Changes to the activations. An edited site is read after its edits.
+            upcast: Compute in float32, whatever the model's precision.
+            chat: Send each text as a user's message, and open the assistant's turn.
+            chat_template_kwargs: Keywords for the chat template, such as `enable_thinking`.
+        """
+        names = self.checkpoint.sites.by_name(sites)
+        require(bool(names), "sites", sites, "a site, or a list of them")
+        encoder = self._encoder(chat, chat_template_kwargs)
+        reading = reading_of(encoder.encode(prompt_list(texts)), tokens)
+        read = partial(reading.sites, self, list(names.values()))
+        return Activations(names, self._measure(read, edits, reading.prompts, upcast))
+
+    def attention(
         self,
         prompt: Prompt,
-        answers: Sequence[Answer],
+        block: int,
         *,
         edits: Sequence[Edit] = (),
         upcast: bool = False,
         chat: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Tensor:
-        """Each answer's summed log-probability after a prompt, [len(answers)].
+        """One block's attention patterns, float32 [heads, queries, keys].
 
         Args:
             prompt: A text, a conversation, or token ids.
-            answers: A list of texts, which are used as typed: begin a word with its space. After
-                a conversation they are the assistant's final answer, with any thinking closed.
-            edits: Changes to the residual stream. Negative positions count from the prompt's end.
+            block: The block's number, from 0.
+            edits: Changes to the activations.
             upcast: Compute in float32, whatever the model's precision.
             chat: Send a text as a user's message, and open the assistant's turn.
             chat_template_kwargs: Keywords for the chat template, such as `enable_thinking`.
         """
-        listed = list(answers) if _is_list(answers) else []
-        _require(bool(listed), "answers", answers, "a list of texts")
+        last = self.checkpoint.depth - 1
+        require(is_whole(block) and 0 <= block <= last, "block", block, f"one from 0 to {last}")
+        ids = self._one_prompt(prompt, chat, chat_template_kwargs)
+        pattern = partial(attention_pattern, self, self.checkpoint.sites, ids, int(block))
+        return self._measure(lambda *how: {block: pattern(*how)}, edits, [ids], upcast)[block]
+
+    def logits(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        *,
+        tokens: TokenChoice = "last",
+        edits: Sequence[Edit] = (),
+        upcast: bool = False,
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Tensor:
+        """The logits of the token that follows each text, float32 [len(texts), vocabulary].
+
+        Args:
+            texts: A text, a conversation, or a list of prompts.
+            tokens: As for `activations`. There is a row for each token that it names.
+            edits: Changes to the activations.
+            upcast: Compute in float32, whatever the model's precision.
+            chat: Send each text as a user's message, and open the assistant's turn.
+            chat_template_kwargs: Keywords for the chat template, such as `enable_thinking`.
+        """
         encoder = self._encoder(chat, chat_template_kwargs)
-        [encoded] = encoder.encode_choices([prompt], [listed], as_typed=True)
+        reading = reading_of(encoder.encode(prompt_list(texts)), tokens)
+        read = partial(reading.logits, self)
+        return self._measure(read, edits, reading.prompts, upcast)["logits"]
 
-        def compute(edits: Sequence[Edit], float32: bool) -> Tensor:
-            question = encoded.ids, encoded.answers
-            [scores] = score_choices(self, [question], edits=edits, float32=float32)
-            return scores.float()
+    def unembed(self, vectors: Tensor, *, norm: bool = True) -> Tensor:
+        """The logits of any vectors, float32 [..., vocabulary], computed on the CPU.
 
-        return self._measure(compute, _edit_list(edits), [np.array(encoded.ids)], upcast)
+        Args:
+            vectors: Residuals or directions, [..., d_model].
+            norm: Apply the final norm, bias and soft cap, as the model does to its last layer.
+                Without them the result is the product with the unembedding, which is linear.
+        """
+        x, d_model = (
+            torch.as_tensor(vectors).detach().to("cpu", torch.float32),
+            self.checkpoint.d_model,
+        )
+        head = self._head if flag("norm", norm) else replace(self._head, bias=None, softcap=None)
+        width = d_model if norm else head.unembed.shape[1]
+        require(x.shape[-1:] == (width,), "the shape of vectors", list(x.shape), f"[..., {width}]")
+        rows = head.normalize(x.reshape(-1, width)) if norm else x.reshape(-1, width)
+        firsts = range(0, len(head.unembed), _TOKENS_WIDENED)
+        parts = [vocabulary_logits(rows, head, slice(n, n + _TOKENS_WIDENED)) for n in firsts]
+        return torch.cat(parts, 1).view(*x.shape[:-1], len(head.unembed))
+
+    def score(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        answers: Sequence[Answer] | Sequence[Sequence[Answer]],
+        *,
+        edits: Sequence[Edit] = (),
+        upcast: bool = False,
+        chat: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Tensor:
+        """Each answer's summed log-probability: [answers], or [prompts, answers] for many prompts.
+
+        Args:
+            prompt: A text, a conversation, token ids, or a list of prompts.
+            answers: A list of texts, or such a list for each prompt; a prompt with fewer has -inf
+                in the other places. They are used as typed: begin a word with its space. After a
+                conversation they are the assistant's final answer, with any thinking closed.
+            edits: Changes to the activations. Negative positions count from the prompt's end, and
+                "generated" means the answer's tokens.
+            upcast: Compute in float32, whatever the model's precision.
+            chat: Send a text as a user's message, and open the assistant's turn.
+            chat_template_kwargs: Keywords for the chat template, such as `enable_thinking`.
+        """
+        many = has_many_prompts(prompt)
+        prompts = prompt_list(prompt if many else [prompt])
+        lists = answer_lists(answers, len(prompts), by_prompt=many)
+        encoder = self._encoder(chat, chat_template_kwargs)
+        encoded = encoder.encode_choices(prompts, lists, as_typed=True)
+
+        def compute(edits: Sequence[Edit], float32: bool) -> dict[Site, Tensor]:
+            questions = ((each.ids, each.answers) for each in encoded)
+            scores = score_choices(self, questions, edits=edits, float32=float32)
+            return {item: own.float() for item, own in enumerate(scores)}
+
+        sequences = [np.array(each.ids) for each in encoded]
+        scores = list(self._measure(compute, edits, sequences, upcast).values())
+        return pad_sequence(scores, True, -torch.inf) if many else scores[0]
 
     def generate(
         self,
@@ -231,23 +356,21 @@ class Model:
             chat: Send each text as a user's message, and open the assistant's turn.
             chat_template_kwargs: Keywords for the chat template, such as `enable_thinking`.
         """
-        is_count = _is_whole(max_new_tokens) and max_new_tokens >= 0
-        _require(is_count, "max_new_tokens", max_new_tokens, "a whole number, 0 or more")
-        _require(_is_whole(seed) and abs(seed) < 2**63, "seed", seed, "a whole number")
+        is_count = is_whole(max_new_tokens) and max_new_tokens >= 0
+        require(is_count, "max_new_tokens", max_new_tokens, "a whole number, 0 or more")
+        require(is_whole(seed) and abs(seed) < 2**63, "seed", seed, "a whole number")
         encoder = self._encoder(chat, chat_template_kwargs)
-        encoded = encoder.encode(_prompt_list(prompts), continued=True)
+        encoded = encoder.encode(prompt_list(prompts), continued=True)
         sequences = [np.array(prompt.ids, np.int64) for prompt in encoded]
         self.checkpoint.check_lengths(sequences, added=max(max_new_tokens - 1, 0))
-        edits = _edit_list(edits)
-        for edit in edits:
-            edit.check_items(len(sequences))
+        edits = edit_list(edits, len(sequences))
         decoding = Decoding(
             max_new_tokens=max(max_new_tokens, 1),
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
             stop=stop,
-            float32=_flag("upcast", upcast) and self.needs_float32(),
+            float32=flag("upcast", upcast) and self.needs_float32(),
             last_in_context=False,
         )
         completions = self.complete(samples_of(sequences, edits, seed), decoding)
@@ -269,116 +392,52 @@ class Model:
         """Whether one of `edits` needs float32, as measured on some of these prompts' token ids."""
         if not edits or not self.needs_float32():
             return False
+        sites = self.checkpoint.sites
         for edit in edits:
-            self.checkpoint.check_edit(edit, min(map(len, prompts)))
-        return self.needs_float32(smallest_edit(self.run, edits, prompts))
+            sites.check_edit(edit, min(map(len, prompts)))
+        return self.needs_float32(smallest_edit(self.run, sites, edits, prompts))
 
     def _measure(
         self,
-        compute: Callable[[Sequence[Edit], bool], Tensor],
+        compute: Callable[[Sequence[Edit], bool], dict[Site, Tensor]],
         edits: Sequence[Edit],
         prompts: Sequence[Ints],
         upcast: bool,
-    ) -> Tensor:
+    ) -> dict[Site, Tensor]:
         """`compute(edits, float32)`, so that it differs from the unedited value by the edits alone.
 
         A small edit's effect is taken between two float32 runs. It is then added to the model's
         own unedited value, since that, with its rounding, is what the caller will compare it with.
         """
-        if _flag("upcast", upcast):
+        edits = edit_list(edits, len(prompts))
+        if flag("upcast", upcast):
             return compute(edits, self.needs_float32())
         if not self.blurs(edits, prompts):
             return compute(edits, False)
-        return compute((), False).float() + (compute(edits, True) - compute((), True))
+        own, edited, unedited = compute((), False), compute(edits, True), compute((), True)
+        return {name: x.float() + (edited[name] - unedited[name]) for name, x in own.items()}
 
-    def _residuals(
-        self,
-        sequences: list[Ints],
-        layers: list[int],
-        edits: Sequence[Edit],
-        float32: bool,
-        *,
-        pooled: bool,
-    ) -> Tensor:
-        keep = worth_keeping(sequences, np.arange(len(sequences)) // _PROMPTS_PER_REQUEST)
-
-        def request(part: slice) -> Request:
-            some = sequences[part]
-            taps = [
-                (index, position)
-                for index, ids in enumerate(some)
-                for position in range(MEAN_FROM if pooled else len(ids) - 1, len(ids))
-            ]
-            return Request(
-                sequences=some,
-                sites=layers,
-                taps=taps,
-                pools=np.array(taps)[:, 0] if pooled else None,
-                edits=dict.fromkeys(range(len(some)), edits),
-                float32=float32,
-                keep=None if pooled else keep[part],  # a pooled token is computed anyway
-            )
-
-        shape = len(layers), len(sequences), self.checkpoint.d_model
-        result = torch.empty(shape, dtype=torch.float32 if float32 or pooled else self.dtype)
-        parts = _parts(sequences)
-        for part, output in zip(parts, self.run(map(request, parts)), strict=True):
-            for layer, rows in zip(layers, result, strict=True):
-                rows[part] = output.activations[layer]
-        return result
+    @cached_property
+    def _head(self) -> Head:
+        return self.checkpoint.head()
 
     def _encoder(self, chat: bool, keywords: Mapping[str, Any] | None) -> PromptEncoder:
         is_dict = keywords is None or isinstance(keywords, Mapping)
-        _require(is_dict, "chat_template_kwargs", keywords, "a dict")
-        chat = _flag("chat", chat)
+        require(is_dict, "chat_template_kwargs", keywords, "a dict")
+        chat = flag("chat", chat)
         return PromptEncoder(self.checkpoint, chat=chat, chat_template_kwargs=keywords)
+
+    def _one_prompt(self, prompt: Prompt, chat: bool, keywords: Mapping[str, Any] | None) -> Ints:
+        require(not has_many_prompts(prompt), "prompt", prompt, "one text or conversation")
+        [encoded] = self._encoder(chat, keywords).encode([prompt])
+        return np.array(encoded.ids, np.int64)
 
     def _layers(self, layers: Any) -> list[int]:
         if layers is None:
             return list(range(1, self.checkpoint.depth + 1))
-        layers = layers.tolist() if hasattr(layers, "tolist") else layers
-        listed = list(layers) if _is_list(layers) else [layers]
-        are_numbers = bool(listed) and all(map(_is_whole, listed))
-        _require(are_numbers, "layers", layers, "a layer's number, or a list of them")
+        listed = as_plain(layers) if is_list(as_plain(layers)) else [as_plain(layers)]
+        are_numbers = bool(listed) and all(map(is_whole, listed))
+        require(are_numbers, "layers", layers, "a layer's number, or a list of them")
         for layer in listed:
-            self.checkpoint.check_layer(layer)
+            self.checkpoint.sites.check_layer(layer)
         return list(map(operator.index, listed))
-
-
-def _parts(sequences: Sequence[Ints]) -> list[slice]:
-    starts = range(0, len(sequences), _PROMPTS_PER_REQUEST)
-    return [slice(start, start + _PROMPTS_PER_REQUEST) for start in starts]
-
-
-def _prompt_list(prompts: Any) -> list[Prompt]:
-    if is_one_prompt(prompts):
-        return [prompts]
-    listed = list(prompts) if _is_list(prompts) else []
-    _require(bool(listed), "the prompts", prompts, "a text, a conversation or a list of prompts")
-    return listed
-
-
-def _edit_list(edits: Any) -> list[Edit]:
-    listed: list[Any] = list(edits) if _is_list(edits) else [None]
-    _require(all(isinstance(edit, Edit) for edit in listed), "edits", edits, "a list of Edits")
-    return listed
-
-
-def _flag(name: str, value: Any) -> bool:
-    _require(
-        isinstance(value, Integral | np.bool_) and value in (0, 1), name, value, "True or False"
-    )
-    return bool(value)
-
-
-def _is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-
-
-def _require(holds: bool, name: str, value: Any, wanted: str) -> None:
-    if not holds:
-        raise ModelError(f"{name} cannot be {reprlib.repr(value)}; use {wanted}.")

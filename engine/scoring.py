@@ -74,9 +74,13 @@ def choice_sequences(
     answers: Iterable[Ints | Sequence[int]],
     edits: Sequence[Edit] = (),
     taps: Sequence[int] = (),
+    item: int | None = None,
 ) -> list[SequenceRequest]:
-    """The prompt and each answer, to be scored. The edits' positions are those of the prompt."""
-    tied = [edit.on_prompt(len(prompt)) for edit in edits]
+    """The prompt and each answer, to be scored. The edits' positions are those of the prompt.
+
+    `item` is the prompt's number, for edits whose positions differ by item.
+    """
+    tied = [edit.on_prompt(len(prompt), item) for edit in edits]
     return [
         SequenceRequest(np.concatenate([prompt, answer]), len(prompt), tied, taps)
         for answer in answers
@@ -91,7 +95,10 @@ def score_choices(
     float32: bool = False,
 ) -> Iterator[Tensor]:
     """For each prompt and its answers, as token ids: the summed log-probabilities, in float64."""
-    groups = (choice_sequences(prompt, answers, edits) for prompt, answers in questions)
+    groups = (
+        choice_sequences(prompt, answers, edits, item=item)
+        for item, (prompt, answers) in enumerate(questions)
+    )
     return (output.scores for output in run_groups(model, groups, float32=float32))
 
 

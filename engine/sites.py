@@ -72,9 +72,12 @@ def canonical(site: object) -> Site:
 def expand(pattern: object, depth: int) -> list[Site]:
     """The sites that one name stands for. `*` is each of `depth` blocks."""
     site = canonical(pattern)
-    if isinstance(site, str) and "*" in site:
-        return [canonical(site.replace("*", str(block))) for block in range(depth)]
-    return [site]
+    return list(map(canonical, spellings(site, depth))) if isinstance(site, str) else [site]
+
+
+def spellings(pattern: str, depth: int) -> list[str]:
+    """A name with the number of each of `depth` blocks for its `*`, if it has one."""
+    return [pattern.replace("*", str(block)) for block in range(depth if "*" in pattern else 1)]
 
 
 def in_order(sites: Iterable[Site]) -> list[Site]:

@@ -16,7 +16,7 @@ from tailrace.engine.anatomy.places import Place, Visit, hooked
 from tailrace.engine.changes import Shape
 from tailrace.engine.edits import Edit, SiteEdit
 from tailrace.engine.errors import ModelError
-from tailrace.engine.sites import HOOKS, Hook, Site, canonical, expand, hook_of
+from tailrace.engine.sites import HOOKS, Hook, Site, canonical, expand, hook_of, spellings
 
 _measuring = threading.Lock()
 
@@ -56,9 +56,20 @@ class ModelSites:
 
         `*` is each block that has the site. A name that stands for nothing is refused.
         """
-        is_one = isinstance(names, str | Integral) or not isinstance(names, Iterable)
-        listed: Any = [names] if is_one else names
-        return list(dict.fromkeys(site for name in listed for site in self._sites_of(name)))
+        return list(dict.fromkeys(site for name in _listed(names) for site in self._sites_of(name)))
+
+    def by_name(self, names: object) -> dict[Site, Site]:
+        """As `expand`, with each site under the name that was given, and a number for any `*`."""
+        sites: dict[Site, Site] = {}
+        for name in _listed(names):
+            self._sites_of(name)  # which refuses one that stands for nothing
+            if not isinstance(name, str):
+                sites[canonical(name)] = canonical(name)
+                continue
+            for spelling in spellings(name, self.checkpoint.depth):
+                if (site := self._spelt(canonical(spelling))) is not None:
+                    sites[spelling] = site
+        return sites
 
     def shape(self, site: Site) -> Shape:
         """The shape of one token's row."""
@@ -189,8 +200,8 @@ class ModelSites:
         if site in places or hook_of(site):
             return site if site in places else None
         prefixes = self.checkpoint.paths.blocks.split(".")[:-1]
-        spellings = (".".join([*prefixes[:count], site]) for count in range(1, len(prefixes) + 1))
-        return next((path for path in spellings if path in places), None)
+        longer = (".".join([*prefixes[:count], site]) for count in range(1, len(prefixes) + 1))
+        return next((path for path in longer if path in places), None)
 
     def _lacks(self, site: Site) -> ModelError:
         """The refusal of a site, with what there is in its place."""
@@ -260,3 +271,8 @@ class ModelSites:
         before, after = module_places(traces[0], 0), module_places(traces[1], depth)
         places = {site: place for block in inside for site, place in block.places.items()}
         return _Anatomy(inside, before, after, before | places | after)
+
+
+def _listed(names: object) -> Iterable[Any]:
+    names = names.tolist() if hasattr(names, "tolist") else names
+    return names if isinstance(names, Iterable) and not isinstance(names, str) else [names]

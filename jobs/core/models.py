@@ -1,14 +1,12 @@
 """Getting a model: by name, or the one behind a store."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.in_memory import InMemory
@@ -16,9 +14,11 @@ from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.common_settings import LoadSettings, ModelOrName
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import model_differences
+from tailrace.jobs.core.loaded_model import LoadedModel
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
-from tailrace.store.identity import StoredEdit
+from tailrace.jobs.core.stored_edits import describe_edits as describe_edits
+from tailrace.jobs.core.stored_edits import edits_of as edits_of
 
 _DEFAULTS = ModelSettings()
 
@@ -56,7 +56,7 @@ def resolve_model(
         dtype = getattr(torch, store.identity["dtype"])
         if model.dtype == dtype:
             return model
-        return Model(model.checkpoint, replace(model.placement, dtype=dtype), model.vllm)
+        return LoadedModel(model.checkpoint, replace(model.placement, dtype=dtype), model.vllm)
     if isinstance(model, Checkpoint) and (unused := given.keys() & {"revision", "adapter"}):
         raise InputError(f"the checkpoint is already chosen. Give {min(unused)} with a name.")
     stored: dict[str, Any] = {}
@@ -65,7 +65,7 @@ def resolve_model(
         is_hub_name = str(model) == store.provenance["model"] and not Path(str(model)).is_dir()
         if is_hub_name:  # the hub's main branch may have moved since
             stored["revision"] = store.provenance["revision"]
-    return Model.named(model, ModelSettings(**stored | given))
+    return LoadedModel.named(model, ModelSettings(**stored | given))
 
 
 def model_of(
@@ -100,22 +100,3 @@ def checkpoint_of(store: Store, model: ModelOrName | None = None) -> Checkpoint:
     """The files of the model behind a store, for a job that does not run it."""
     backend = None if isinstance(model, Model) else store.identity["backend"]
     return model_of(store, model, ModelSettings(backend=backend)).checkpoint
-
-
-def describe_edits(edits: Sequence[Edit]) -> list[StoredEdit]:
-    """Edits as JSON, exactly: every float32 is a float64."""
-    return [
-        {
-            "layer": int(edit.layer),
-            "positions": edit.positions,
-            "add": None if edit.add is None else edit.add.tolist(),
-            "replace": None if edit.replace is None else edit.replace.tolist(),
-            "donor": edit.donor,
-        }
-        for edit in edits
-    ]
-
-
-def edits_of(store: Store) -> list[Edit]:
-    """The edits under which the store was captured."""
-    return [Edit(**cast(Any, edit)) for edit in store.edits]  # it makes tensors of the lists

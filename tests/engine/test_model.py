@@ -176,7 +176,7 @@ def test_sampling_follows_the_seed(model):
         (lambda model: model.encode(TEXTS, chat_template_kwargs={"a": 1}), "would be ignored"),
         (lambda model: model.score("What", " A"), "a list of texts"),
         (lambda model: model.score("What", [1, 2]), "all as text"),
-        (lambda model: model.score(TEXTS, [" A"]), "not a text"),
+        (lambda model: model.score(TEXTS, [[" A"]]), "for each of the"),
         (lambda model: model.generate("What", max_new_tokens=2.5), "a whole number"),
         (lambda model: model.generate("What", temperature=float("nan")), "temperature"),
         (lambda model: model.generate("What", seed="1"), "seed"),
