@@ -57,10 +57,6 @@ class GroupOutput:
     gradients: dict[Site, Tensor]  # the same, and NaN below a sequence's edit
     logits: Tensor | None  # [taps, vocab_size]
 
-    @property
-    def residuals(self) -> dict[Site, Tensor]:
-        return self.activations
-
     def gradient(self, site: Site, taps: int | slice = slice(None)) -> Tensor:
         """The gradients at these taps, which must be finite."""
         gradients = self.gradients[site][taps]

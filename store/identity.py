@@ -27,13 +27,23 @@ class Identity(Fingerprints):
     pack: NotRequired[int]  # the tokens of a context into which documents were joined
 
 
-class StoredEdit(TypedDict):
-    """An edit as JSON, exactly: every float32 is a float64."""
+class StoredEdit(TypedDict, total=False):
+    """An edit's keywords as JSON, exactly: every float32 is a float64.
+
+    It has `layer`, `add`, `replace` and `donor`, or else `site` and its one operation. A function
+    or a large value is a dict with its hash.
+    """
 
     layer: int
-    positions: int | Sequence[int] | Literal["all"]
-    add: list[Any] | None
-    replace: list[Any] | None
+    site: list[int | str]
+    positions: Any
+    heads: Sequence[int]
+    neurons: Sequence[int]
+    add: Any
+    replace: Any
+    scale: float
+    project_out: Any
+    fn: dict[str, str]
     donor: int | None
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from html import escape
 from typing import Any
 
@@ -95,13 +96,24 @@ def as_html(store: SegmentList) -> str:
 
 
 def _describe_edit(edit: StoredEdit) -> str:
-    if edit["add"] is not None:
-        change = "a vector is added"
-    elif edit["replace"] is not None:
-        change = "the residual is replaced"
-    else:
-        change = f"the residual is copied from position {edit['donor']}"
-    return f"{change} at layer {edit['layer']}, positions {edit['positions']}"
+    stored: Mapping[str, Any] = edit
+    what = "residual" if "layer" in edit else "activation"
+    changes = {
+        "add": "a vector is added",
+        "replace": f"the {what} is replaced",
+        "scale": f"the {what} is multiplied by {edit.get('scale')}",
+        "project_out": "a direction is projected out",
+        "fn": "a function is applied",
+        "donor": f"the {what} is copied from position {edit.get('donor')}",
+    }
+    change = next(text for name, text in changes.items() if stored.get(name) is not None)
+    sites = edit["site"] if "site" in edit else [edit["layer"]]
+    places = [f"layer {site}" if isinstance(site, int) else site for site in sites]
+    places += [f"{name} {stored[name]}" for name in ("heads", "neurons") if name in edit]
+    positions = edit["positions"]
+    if isinstance(positions, dict) or isinstance(positions[0], list | tuple):
+        positions = "that differ by item"
+    return f"{change} at {', '.join(places)}, positions {positions}"
 
 
 def _count_committed(store: SegmentList, sites: list[SiteKey]) -> int:
