@@ -40,7 +40,7 @@ def edits_of(store: Store, given: Sequence[Edit] = ()) -> list[Edit]:
 
 
 def _as_released(edit: Edit) -> dict[str, Any] | None:
-    """The record of an edit that earlier versions could make. Their stores' identities hash this."""
+    """The record of an edit that version 0.2 could make. Its stores' identities hash this."""
     is_one_layer = len(edit.names) == 1 and isinstance(edit.names[0], int)
     has_new_positions = edit.differs_by_item or edit.column or edit.positions == "generated"
     if not is_one_layer or has_new_positions or edit.kind not in ("add", "replace", "donor"):
