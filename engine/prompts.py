@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -43,6 +43,14 @@ class PromptError(ModelError):
         return f"Prompt {self.index}: {self.cause}"
 
 
+class Written(NamedTuple):
+    """A prompt's text as the model reads it, and where each token lies in it."""
+
+    text: str
+    offsets: list[tuple[int, int]]  # each token's first character, and the one after its last
+    parts: list[slice]  # the user's own text: all of it, or a conversation's messages
+
+
 @dataclass(slots=True)
 class Encoded:
     """A prompt's token ids, and those that each of its answers adds."""
@@ -52,6 +60,7 @@ class Encoded:
     # For a conversation, each token's role and its message's index: "template" and -1 if none.
     roles: list[str] | None = None
     turns: list[int] | None = None
+    written: Written | None = None  # from an encoder `with_offsets`, unless it was token ids
 
     def sequences(self) -> list[Ints]:
         """The prompt followed by each answer."""
@@ -73,7 +82,8 @@ class PromptEncoder:
     A plain text gets the tokenizer's start token once, and no end token, so that its last row is
     that of its own last token. A conversation gets only its template's special tokens.
     With `chat`, a text is sent as a user's message. `date` is the day that a template is told it
-    is, and `chat_template_kwargs` are the template's own keywords.
+    is, and `chat_template_kwargs` are the template's own keywords. With `any_length`, a prompt may
+    be longer than the model's context.
     """
 
     def __init__(
@@ -83,7 +93,10 @@ class PromptEncoder:
         chat: bool = False,
         date: str | datetime.date | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        with_offsets: bool = False,
+        any_length: bool = False,
     ) -> None:
+        self.with_offsets, self.any_length = with_offsets, any_length
         self.checkpoint, self.chat, self.date = checkpoint, chat, date
         self.keywords = dict(chat_template_kwargs or {})
 
@@ -187,18 +200,31 @@ class PromptEncoder:
             except ModelError as error:
                 raise PromptError(index, str(error)) from None
         plain = [draft for draft in drafts if draft.text is not None and not draft.rendered]
-        for draft, ids in zip(plain, self.documents(str(d.text) for d in plain), strict=True):
-            draft.encoded.ids = ids
-        chats = [(draft.encoded, draft.rendered) for draft in drafts if draft.rendered]
+        if not self.with_offsets:
+            for draft, ids in zip(plain, self.documents(str(d.text) for d in plain), strict=True):
+                draft.encoded.ids = ids
+        self._encode_with_offsets(
+            [d for d in drafts if d.rendered or (self.with_offsets and d.text is not None)]
+        )
+        return drafts
+
+    def _encode_with_offsets(self, drafts: list[_Draft]) -> None:
+        if drafts and self._backend is None:
+            raise ModelError("finding a text's tokens needs a tokenizer with a tokenizer.json.")
         encodings = (
             encoding
-            for batch in _batches(rendered.text for _, rendered in chats)
+            for batch in _batches(str(draft.text) for draft in drafts)
             for encoding in self._backend.encode_batch(batch, add_special_tokens=False)
         )
-        for (encoded, rendered), encoding in zip(chats, encodings, strict=True):
-            encoded.ids = encoding.ids
-            encoded.roles, encoded.turns = _token_turns(rendered, encoding.offsets)
-        return drafts
+        for draft, encoding in zip(drafts, encodings, strict=True):
+            encoded, text, offsets = draft.encoded, str(draft.text), encoding.offsets
+            encoded.ids, parts = self._in_context(draft, encoding.ids), [slice(0, len(text))]
+            if draft.rendered:
+                encoded.roles, encoded.turns = _token_turns(draft.rendered, offsets)
+                parts = [slice(span.start, span.stop) for span in draft.rendered.spans]
+            if self.with_offsets:
+                start = [(0, 0)] * (len(encoded.ids) - len(offsets))
+                encoded.written = Written(text, start + offsets, parts)
 
     def _draft(self, prompt: Any, follows: Follows | None) -> _Draft:
         if isinstance(prompt, str) and self.chat:
@@ -293,7 +319,8 @@ class PromptEncoder:
             ids, answers = draft.encoded.ids, draft.encoded.answers
             if not ids or not all(answers):
                 raise PromptError(index, f"{'an answer' if ids else 'the prompt'} has no tokens.")
-            if (length := len(ids) + max(map(len, answers), default=0)) > context:
+            length = len(ids) + max(map(len, answers), default=0)
+            if length > context and not self.any_length:
                 raise PromptError(
                     index,
                     f"it has {length:,} tokens{' with its answer' if answers else ''}, and the "

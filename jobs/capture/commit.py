@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,13 @@ from torch import Tensor
 from tailrace.engine.errors import ModelError
 from tailrace.engine.parallel.writers import Part
 from tailrace.engine.request import Ints, Output
+from tailrace.engine.sites import Site
+from tailrace.jobs.capture.reducers import Reducers
 from tailrace.jobs.core.store import Store
 from tailrace.kernels.options import project_options
 from tailrace.store.results import Results
+from tailrace.store.row_results import RowResults
+from tailrace.store.segment import site_words
 
 # What one writer takes at a time, unless one layer's shard is larger. Small shards go together so
 # that their syncs overlap, and large ones apart so that the pinned buffers stay small.
@@ -47,29 +52,66 @@ class ShardScores:
         return pa.table({"item": pa.array(self.items, pa.int64()), "scores": lists})
 
 
+@dataclass(frozen=True)
+class ShardReduction:
+    """One reducer's work on one shard: a step on the device, and then a sink for what is left."""
+
+    reducers: Reducers
+    index: int
+    results: RowResults
+    store: Store
+    shard: int
+
+    @property
+    def site(self) -> Site:
+        return self.reducers.all[self.index].site
+
+    def reduce(self, output: Output) -> Output:
+        x, rows = output.activations[self.site], self._rows
+        if not torch.stack(torch.aminmax(x)).isfinite().all():
+            raise ModelError(f"{site_words(self.site)} is not finite. Try --dtype float32.")
+        place = rows["context_position" if "context_position" in rows.column_names else "position"]
+        first = torch.from_numpy(place.fill_null(1).to_numpy() == 0)  # a mean has no position
+        return Output(activations={**self.reducers.step(self.index, x, first)})
+
+    def __call__(self, output: Output) -> None:
+        reduced = {str(name): x for name, x in output.activations.items()}
+        self.results.commit(self.shard, self.reducers.all[self.index].table(reduced, self._rows))
+
+    @cached_property
+    def _rows(self) -> pa.Table:
+        return self.store.read_rows(self.store.shard_range(self.shard))
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardCommit:
-    """The sink for one shard's rows, at whichever layers it is given."""
+    """The sink for one shard's rows, at whichever sites it is given."""
 
     store: Store
     shard: int
     rows: slice  # where they lie in the request's output
-    layers: Sequence[int]  # that the store lacks
+    sites: Sequence[Site]  # that the store lacks
     scores: ShardScores | None
+    reductions: Sequence[ShardReduction] = ()
 
     def __call__(self, output: Output) -> None:
-        residuals = output.activations
-        if wanted := {layer: residuals[layer] for layer in self.layers if layer in residuals}:
+        activations = output.activations
+        if wanted := {site: activations[site] for site in self.sites if site in activations}:
             self.store.write(self.shard, wanted)
-        if self.scores and self.scores.layer in residuals:
+        if self.scores and self.scores.layer in activations:
             self.scores.results.commit(self.shard, self.scores.table(self.store, output))
 
     def parts(self, output: Output) -> Iterator[Part]:
-        """This shard's rows of a request's `output`, a few layers at a time."""
-        layers = [(layer, x[self.rows]) for layer, x in output.activations.items()]
-        step = max(1, _PART_BYTES // max((x.nbytes for _, x in layers), default=1))
-        for start in range(0, len(layers), step):
-            part = Output(activations=dict(layers[start : start + step]))
+        """This shard's rows of a request's `output`, a few sites at a time."""
+        own = {site: x[self.rows] for site, x in output.activations.items()}
+        for reduction in self.reductions:
+            if (site := reduction.site) in own:
+                yield Part(Output(activations={site: own[site]}), reduction, reduction.reduce)
+        copied = {*self.sites, *([self.scores.layer] if self.scores else [])}
+        sites = [(site, x) for site, x in own.items() if site in copied]
+        step = max(1, _PART_BYTES // max((x.nbytes for _, x in sites), default=1))
+        for start in range(0, len(sites), step):
+            part = Output(activations=dict(sites[start : start + step]))
             if self.scores and self.scores.layer in part.activations and output.scores is not None:
                 part = replace(part, scores=output.scores[self.scores.summed])
             yield Part(part, self)
@@ -77,13 +119,13 @@ class ShardCommit:
 
 @dataclass(frozen=True)
 class RequestCommit:
-    """The sink for a request of consecutive shards. Each stage calls it with its own layers."""
+    """The sink for a request of consecutive shards. Each stage calls it with its own sites."""
 
     shards: Sequence[ShardCommit]
 
     def __call__(self, output: Output) -> None:
         for part in self.divide(output):
-            part.sink(part.output)
+            part.sink(part.reduced())
 
     def divide(self, output: Output) -> Iterator[Part]:
         for shard in self.shards:

@@ -1,252 +1,318 @@
-"""`capture`: run a model over items, and keep its residuals in a store."""
+"""`capture`: run a model over items, and keep its activations in a store."""
 
+import math
 import os
-import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
-from importlib.metadata import version
+from functools import cached_property
+from itertools import chain, islice
+from typing import TypeAlias
 
-import numpy as np
 import pyarrow as pa
 import torch
 
 from tailrace.engine.model import Model
-from tailrace.jobs.capture.rows import RowMap, map_rows
+from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.sites import Site
+from tailrace.jobs.capture.conveyor import Conveyor
+from tailrace.jobs.capture.identity import (
+    identity_of,
+    provenance_of,
+    require_precise_edits,
+    require_same_prompts,
+    require_same_rules,
+)
+from tailrace.jobs.capture.intake import Intake
+from tailrace.jobs.capture.pieces import Piece, PieceMaker, Tokenised
+from tailrace.jobs.capture.reducers import Reducer, Reducers
+from tailrace.jobs.capture.requests import SegmentWork
+from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.capture.settings import CaptureSettings
-from tailrace.jobs.capture.shards import choose_shard_rows, fill
-from tailrace.jobs.core.common_settings import ModelOrName
-from tailrace.jobs.core.context import Context
+from tailrace.jobs.capture.shards import Pace, choose_shard_rows, fill
+from tailrace.jobs.capture.stored import head_of
+from tailrace.jobs.capture.stored import repair as repair  # until the command has moved
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.fingerprints import fingerprints_as_recorded
 from tailrace.jobs.core.layers import parse_layers
-from tailrace.jobs.core.models import closing_own, describe_edits, edits_of, resolve_model
+from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.core.version import VERSION
-from tailrace.jobs.data.items import Items, read_items
+from tailrace.jobs.data.items import Items, source_of
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.kernels.hashing import short_digest
-from tailrace.kernels.head import Head
-from tailrace.store.errors import StoreError
-from tailrace.store.faults import Fault
+from tailrace.jobs.data.source import Source
+from tailrace.store.errors import OvertakenError
 from tailrace.store.identity import Identity, Provenance
 from tailrace.store.io.files import check_space
 from tailrace.store.io.location import Location
 from tailrace.store.schema import dtype_name
-from tailrace.store.zarr.array import ITEM_BYTES
+from tailrace.store.segment import SegmentContents
+
+ReducersFor: TypeAlias = Callable[[Checkpoint], Sequence[Reducer]]
+
+_BATCHES_AHEAD = 2
 
 
 @public(CaptureSettings)
 def capture(settings: CaptureSettings) -> Store:
-    """Run a model over data, into a store. The same call resumes, and can add layers."""
+    """Run a model over data, into a store. The same call resumes, and can add layers or sites."""
     return prepare(settings).run()
+
+
+def prepare(
+    settings: CaptureSettings, read: Items | None = None, reducers_for: ReducersFor | None = None
+) -> "Prepared":
+    """The part of `capture` that finds mistakes: in all of a small input, or a large one's start.
+
+    `read` has the items, if they are read already. `reducers_for` gives what the settings' `saes`
+    and `probes` stand for.
+    """
+    reading = settings.part(DataSettings)
+    with waiting("finding the data"):
+        source = read or source_of(settings.data, reading)
+    existing = Store(settings.path) if Store.exists(settings.path) else None
+    intake = _intake(source, settings, existing)
+    with waiting("opening the model"):
+        model = resolve_model(settings.model, settings, existing)
+        reducers = reducers_for(model.checkpoint) if reducers_for else ()
+    if model.vllm:
+        model.vllm.check_runs(edited=bool(settings.edits))
+        if settings.upcast and model.needs_float32():
+            raise InputError("--backend vllm cannot upcast. Pass --dtype float32.")
+    # Only Ray has the native engine's requests pickled.
+    shared = Reducers(reducers, through_ray=not model.vllm)
+    return Prepared(model=model, settings=settings, intake=intake, reducers=shared).checked()
+
+
+def _intake(source: Source | Items, settings: CaptureSettings, store: Store | None) -> Intake:
+    by_item = any(edit.differs_by_item for edit in settings.edits)  # which counts the items
+    reading = settings.part(DataSettings)
+    return Intake(source, reading, store, append=settings.append, read_whole=by_item)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Prepared:
-    """A capture that is read, tokenised and checked. Nothing is written and no weight is loaded."""
+    """A capture that is ready to run, once. Nothing is written and no weight is loaded."""
 
     model: Model
-    given: ModelOrName  # a model that the caller gave stays open
-    path: Location
-    items: pa.Table
-    format: str
-    rows: RowMap
-    layers: list[int]
     settings: CaptureSettings
-    provenance: Provenance
+    intake: Intake
+    reducers: Reducers
+
+    @property
+    def path(self) -> Location:
+        return self.settings.path
+
+    @property
+    def format(self) -> str:
+        return self._opening.format
+
+    @property
+    def items(self) -> pa.Table:
+        """All the items of an input that is read whole, or else some at its start."""
+        return self._opening.table
+
+    @cached_property
+    def rows(self) -> RowMap:
+        """The rows of `items`."""
+        only = self._checked[0] if len(self._checked) == 1 else None
+        is_at_hand = only is not None and only.batch.items is self._opening
+        tokens = only.tokens if only and is_at_hand else self._maker.tokens(self._opening)
+        return self._maker.rows(tokens, self.format)
+
+    def checked(self) -> "Prepared":
+        """Refuse what can be refused without the weights."""
+        settings, store, whole = self.settings, self.intake.store, self.intake.whole
+        if settings.date and not (settings.chat or "messages" in self.items.column_names):
+            raise InputError("--date is for a chat template, so it needs --chat or messages.")
+        if not (self._shapes or self.reducers.all):
+            raise InputError(
+                f"{self.path} keeps no activations. Pass its --saes or --probes again."
+            )
+        for edit in (edit for edit in settings.edits if edit.differs_by_item):
+            if store and settings.append and self._checked and not self.intake.n_held:
+                raise InputError("an edit with a list of positions for each item cannot append.")
+            edit.check_items(len(whole.table) if whole else store.n_items if store else 0)
+            for item, length in enumerate(self.rows.prompts.sizes.tolist() if whole else ()):
+                edit.on_prompt(length, item)
+        if store and self.intake.first_items is None:
+            store.require_identity(self._identity)
+            require_same_prompts(store, self._provenance)
+            self._maker.require_same_ids(store)
+        _ = self._checked if self.intake.first_items is None else self._held_first
+        return self
 
     def run(self, label: str = "capturing") -> Store:
-        """Make or reopen the store, and compute the shards that it lacks."""
-        with closing_own(self.model, self.given):
+        """Make or reopen the store, add the segments that it lacks, and compute their shards."""
+        with closing_own(self.model, self.settings.model):
+            prepared = self
+            while True:
+                try:
+                    return prepared._run(label)
+                except OvertakenError:  # what is left to add is then less, or goes elsewhere
+                    intake = _intake(self.intake.source, self.settings, Store(self.path))
+                    prepared = replace(self, intake=intake).checked()
+
+    def _run(self, label: str) -> Store:
+        with Conveyor() as conveyor:
+            rest = conveyor.ahead(self.intake.batches, _BATCHES_AHEAD)
+            batches = chain(self._checked, map(self._maker.tokenised, rest))
+            pieces = conveyor.ahead(self._maker.pieces(batches, self.intake), 1)
             with waiting("preparing the store"):
-                store = self._create()
-                self.model.placement.require_visible(store)
-                pending = store.pending([*store.layers, *self.layers])
-            n_vectors = sum(len(store.shard_range(i)) * len(todo) for i, todo in pending.items())
-            check_space(self.path, n_vectors * store.d_model * ITEM_BYTES[store.dtype])
-            store.add_layers(self.layers)
-            fill(store, self.model, self.rows, pending, label)
+                first = None if self.intake.store else next(pieces)
+                store = self._open(first)
+            pace = Pace()
+            fill(self.model, self._works(store, first, pieces, pace), label, pace)
+        if self.intake.may_finish:
+            store.finish()
         return store
 
-    def _create(self) -> Store:
-        model, rows, checkpoint = self.model, self.rows, self.model.checkpoint
-        existing = Store(self.path) if Store.exists(self.path) else None
-        identity = self._identity(existing)
-        if existing is not None:
-            _require_same_rules(existing, identity, rows)
-        dtype = torch.float32 if self.settings.pool or identity["upcast"] else model.dtype
-        row_bytes = checkpoint.d_model * dtype.itemsize
-        if existing is None:
-            check_space(self.path, rows.n_rows * row_bytes * len(self.layers))
-            if model.vllm:  # if it cannot start, no store is left that is tied to it
-                _ = model.schedule
-        return Store.create(
-            self.path,
-            items=self.items,
-            tokens=rows.table,
-            rows=rows.record_batches(),
-            n_rows=rows.n_rows,
-            d_model=checkpoint.d_model,
-            dtype=dtype_name(dtype),
-            shard_rows=choose_shard_rows(rows, row_bytes * checkpoint.depth),
-            head=_head(model, rows),
-            provenance=self.provenance,
-            identity=identity,
-            compression=self.settings.compression,
-        )
+    def _open(self, first: Piece | None) -> Store:
+        """The store, with the sites that are asked for. `first` begins a new one."""
+        store = self.intake.store
+        if first is not None:
+            if not self.settings.upcast:
+                require_precise_edits(self.model, self.settings, first.rows)
+            check_space(self.path, first.rows.n_rows * self._row_bytes(self._shapes))
+            if self.model.vllm:  # if it cannot start, no store is left that is tied to it
+                _ = self.model.schedule
+        if store and (first := self._held_first):
+            require_same_rules(store, self._identity_of(first.rows), first.rows)
+        if first is not None:
+            opened = Store.create(self.path, **self._contents(first))
+            if store is None and len(opened.segments) > 1:
+                raise OvertakenError(f"another writer is capturing into {opened.path}.")
+            store = store or opened
+        assert store is not None
+        self.model.placement.require_visible(store)
+        new = self._shapes.keys() - set(store.sites)
+        check_space(self.path, store.n_rows * self._row_bytes(new))
+        store.add_sites(self._shapes)
+        return store
 
-    def _identity(self, existing: Store | None) -> Identity:
-        """Everything that decides the stored values. A store with another identity is refused."""
-        model, settings = self.model, self.settings
-        fingerprints = fingerprints_as_recorded(model.checkpoint, existing)
-        identity: Identity = {
-            "weights": fingerprints["weights"],
-            "config": fingerprints["config"],
-            "adapter": fingerprints["adapter"],
-            "token_ids": self.rows.fingerprint(),
-            "format": self.format,
-            "tokens": settings.tokens or "last",
-            "pool": settings.pool,
-            "edits": short_digest(describe_edits(settings.edits)) if settings.edits else None,
-            "dtype": dtype_name(model.dtype),
-            "upcast": self._upcast(existing),
-            "backend": model.backend,
+    def _works(
+        self, store: Store, first: Piece | None, pieces: Iterator[Piece], pace: Pace
+    ) -> Iterator[SegmentWork]:
+        """The segments that were under way, the new ones, and last a look at all the others."""
+        n_known = len(store.segments)
+        if first is not None:
+            yield self._work(store.part(0), first.rows, first.rows_to_come)
+        unchecked = [] if first else [part.segments[0].number for part in store.unchecked_parts()]
+        yield from (self._stored_work(store, number) for number in unchecked)
+        for piece in pieces:
+            check_space(self.path, piece.rows.n_rows * self._row_bytes(store.sites))
+            earlier = None if piece.note["begins"] else store.segments[-1].layout.shard_rows
+            contents = self._contents(piece, pace, earlier)
+            contents["compression"] = store.compression
+            yield self._work(store.add_segment(**contents), piece.rows, piece.rows_to_come)
+        checked = range(0 if first else min(unchecked, default=n_known))
+        yield from (self._stored_work(store, number) for number in checked)
+
+    def _stored_work(self, store: Store, number: int) -> SegmentWork:
+        part = store.part(number)
+        to_come = store.n_rows - part.first_row - part.n_rows if store.ended else None
+        rows = self._held_first.rows if number == 0 and self._held_first else None
+        return self._work(part, rows, to_come)
+
+    def _work(self, part: Store, rows: RowMap | None, to_come: int | None) -> SegmentWork:
+        checkpoint, edits = self.model.checkpoint, self.settings.edits
+        return SegmentWork(part, checkpoint, edits, self.reducers, rows=rows, rows_to_come=to_come)
+
+    def _contents(
+        self, piece: Piece, pace: Pace | None = None, earlier: int | None = None
+    ) -> SegmentContents:
+        checkpoint, rows = self.model.checkpoint, piece.rows
+        read = {*self._shapes, *(reducer.site for reducer in self.reducers.all)}
+        # Any layer may be added later.
+        row_bytes = max(self._row_bytes(read), self._row_bytes(range(checkpoint.depth)))
+        return {
+            "items": piece.items.table,
+            "tokens": rows.table,
+            "rows": rows.record_batches(),
+            "n_rows": rows.n_rows,
+            "d_model": checkpoint.d_model,
+            "dtype": dtype_name(self._dtype),
+            "shard_rows": choose_shard_rows(rows, row_bytes, pace, earlier),
+            "head": head_of(checkpoint, rows),
+            "provenance": self._provenance,
+            "identity": self._identity_of(rows),
+            "compression": self.settings.compression,
+            "note": piece.note,
+            "ended": piece.ended,
+            "unhashed": piece.items.added,
         }
-        if self.rows.mean_from:
-            identity["mean_from"] = self.rows.mean_from
-        return identity
 
-    def _upcast(self, existing: Store | None) -> bool:
-        """Whether to compute in float32. A store goes on in the precision that it began with."""
-        model, settings = self.model, self.settings
-        if settings.upcast:
-            return model.needs_float32()
-        if existing is not None:
-            return bool(existing.identity["upcast"])
-        # Upcasting this capture alone would leave its baseline with other rounding.
-        prompts = [self.rows.prompts[item] for item in range(len(self.rows)) if settings.edits]
-        if model.blurs(settings.edits, prompts):
-            raise InputError(
-                f"an edit is under a quarter of the residual's norm, so {dtype_name(model.dtype)} "
-                "would blur its effect.\nPass upcast=True to this capture, and to the unedited "
-                "one that you compare it with."
-            )
-        return False
+    # The input
 
+    @cached_property
+    def _maker(self) -> PieceMaker:
+        store = self.intake.store
+        dated = self.intake.settings.dated(store.provenance.get("date") if store else None)
+        return PieceMaker(self.model.checkpoint, self.settings, dated)
 
-def prepare(settings: CaptureSettings, read: Items | None = None) -> Prepared:
-    """The part of `capture` that finds mistakes. `read` has the items, if they are read already."""
-    model, data, path = settings.model, settings.data, settings.path
-    data_settings = settings.part(DataSettings)
-    read = read or read_items(data, data_settings)
-    if settings.date and not (settings.chat or "messages" in read.table.column_names):
-        raise InputError("--date is for a chat template, so it needs --chat or messages.")
-    existing = Store(path) if Store.exists(path) else None
-    data_settings = data_settings.dated(existing.provenance.get("date") if existing else None)
-    with waiting("opening the model"):
-        ours = resolve_model(model, settings, existing)
-    if ours.vllm:
-        ours.vllm.check_runs(edited=bool(settings.edits))
-        if settings.upcast and ours.needs_float32():
-            raise InputError("--backend vllm cannot upcast. Pass --dtype float32.")
-    layers = parse_layers(settings.layers, ours.checkpoint.depth)
-    rows = map_rows(read, ours.checkpoint, settings, data_settings)
-    for edit in settings.edits:
-        ours.checkpoint.check_edit(edit, int(rows.prompts.sizes.min()))
-    return Prepared(
-        model=ours,
-        given=model,
-        path=path,
-        items=read.table,
-        format=read.format,
-        rows=rows,
-        layers=layers,
-        settings=settings,
-        provenance=_provenance(ours, data_settings, settings),
-    )
-
-
-def repair(context: Context, faults: list[Fault]) -> None:
-    """Compute again what `store.verify` found missing or damaged.
-
-    It reads the store's own token ids, so it follows the rules that made the store.
-    """
-    store, backend = context.store, context.store.identity["backend"]
-    if not isinstance(context.given_model, Model):
-        loading = replace(context.loading, backend=context.loading.backend or backend)
-        context = replace(context, loading=loading)
-    with context:
-        ours = context.model
-        if ours.backend != backend:
-            raise InputError(f"{store.path} was captured with --backend {backend}. Pass that.")
-        ours.placement.require_visible(store)
-        rows = RowMap.of(store)
-        _require_single_edits(store, rows)
-        store.discard(faults)
-        store.restore(head=_head(ours, rows))
-        fill(store, ours, rows, store.pending(), "repairing")
-
-
-def _has_earlier_rules(store: Store) -> bool:
-    """Whether version 0.2 made it. Every later one records the chat template's keywords."""
-    return "chat_template_kwargs" not in store.provenance
-
-
-def _require_same_rules(store: Store, identity: Identity, rows: RowMap) -> None:
-    """Refuse to add to a store whose ids or means an earlier version made in another way."""
-    differ = {key for key, value in identity.items() if value != store.identity.get(key)}
-    if not _has_earlier_rules(store) or differ - {"mean_from", "token_ids"}:
-        return  # `Store.create` names what differs
-    if differ:
-        cause = "its token ids differ from those that this input gets now"
-        if "token_ids" not in differ:
-            cause = "its means include the first token, which is now left out"
-        raise StoreError(
-            f"{store.path} was captured by Tailrace 0.2, and {cause}.\nCapture into a new path. "
-            f"Or finish it by its own rules: tailrace verify --repair {shlex.quote(store.path)}"
+    @cached_property
+    def _checked(self) -> list[Tokenised]:
+        """The batches that are tokenised before anything is written."""
+        intake = self.intake
+        return list(
+            map(self._maker.tokenised, islice(intake.batches, None if intake.is_small else 1))
         )
-    _require_single_edits(store, rows)
 
+    @cached_property
+    def _opening(self) -> Items:
+        intake = self.intake
+        if found := intake.whole or intake.first_items or intake.opening:
+            return found
+        assert intake.store is not None  # it has them all
+        first = intake.store.segments[0]
+        return Items(first.table("items").read(), first.layout.identity["format"], str)
 
-def _require_single_edits(store: Store, rows: RowMap) -> None:
-    """Version 0.2 added an edit twice to a token that it named twice, and no later one can."""
-    added = [edit for edit in edits_of(store) if edit.add is not None]
-    for length in np.unique(rows.prompts.sizes).tolist() if _has_earlier_rules(store) else ():
-        if any(len(set(named := edit.resolve(length))) < len(named) for edit in added):
-            raise StoreError(
-                f"{store.path} was captured by Tailrace 0.2, which added an edit twice to a token "
-                "that it named twice. It is now added once.\nCapture into a new path."
-            )
+    @cached_property
+    def _held_first(self) -> Piece | None:
+        """What the first segment must be, if it is to be checked against the input or mended."""
+        if (items := self.intake.first_items) is None:
+            return None
+        rows = self._maker.rows(self._maker.tokens(items), items.format)
+        return Piece(items, rows, {}, ended=True, rows_to_come=0)
 
+    # What is kept
 
-def _provenance(model: Model, data_settings: DataSettings, settings: CaptureSettings) -> Provenance:
-    checkpoint, data = model.checkpoint, settings.data
-    # Read from the modules, since each may run from a folder without being installed.
-    versions = {"tailrace": VERSION}
-    versions |= {name: str(import_module(name).__version__) for name in ("torch", "transformers")}
-    if model.vllm:  # which only its workers import
-        versions["vllm"] = version("vllm")
-    keywords = data_settings.chat_template_kwargs
-    return {
-        "model": checkpoint.name,
-        "revision": checkpoint.revision,
-        "adapter": checkpoint.adapter.name if checkpoint.adapter else None,
-        "family": checkpoint.config.model_type,
-        "depth": checkpoint.depth,
-        "data": os.fspath(data) if isinstance(data, str | os.PathLike) else None,
-        "seed": int(data_settings.seed),
-        "sample": data_settings.sample and int(data_settings.sample),
-        "shots": int(data_settings.shots),
-        "template": data_settings.template,
-        "chat": bool(data_settings.chat),
-        "date": str(data_settings.date),
-        "chat_template_kwargs": dict(keywords) if keywords else None,
-        "edits": describe_edits(settings.edits),
-        "versions": versions,
-    }
+    @cached_property
+    def _shapes(self) -> dict[Site, tuple[int, ...]]:
+        """The sites to store, each with the shape of its rows."""
+        settings, store, checkpoint = self.settings, self.intake.store, self.model.checkpoint
+        layers, names = settings.layers, settings.sites
+        has_others = names is not None or self.reducers.all
+        if layers is None and not has_others and not (store and settings.append):
+            layers = "all"
+        sites: list[Site] = [*([] if layers is None else parse_layers(layers, checkpoint.depth))]
+        if names is not None:
+            listed = names.replace(" ", "").split(",") if isinstance(names, str) else names
+            sites += checkpoint.sites.expand(listed)
+        return {x: checkpoint.sites.shape(x) for x in [*sites, *(store.sites if store else ())]}
 
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        return torch.float32 if self.settings.pool or self._identity["upcast"] else self.model.dtype
 
-def _head(model: Model, rows: RowMap) -> Head:
-    return model.checkpoint.head(np.unique(rows.first_tokens))
+    def _row_bytes(self, sites: Iterable[Site]) -> int:
+        return self._dtype.itemsize * sum(
+            math.prod(self.model.checkpoint.sites.shape(x)) for x in sites
+        )
+
+    @cached_property
+    def _identity(self) -> Identity:
+        store = self.intake.store
+        # A store goes on in the precision that it began with.
+        upcast = bool(store and store.identity["upcast"])
+        if self.settings.upcast:
+            upcast = self.model.needs_float32()
+        return identity_of(self.model, self.settings, self.format, store, upcast=upcast)
+
+    def _identity_of(self, rows: RowMap) -> Identity:
+        return self._identity | {"token_ids": rows.fingerprint()}
+
+    @cached_property
+    def _provenance(self) -> Provenance:
+        data = self.settings.data
+        name = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+        return provenance_of(self.model, name, self._maker.data, self.settings)

@@ -1,7 +1,7 @@
 """Which tokens of which sequences become a store's rows."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tailrace.engine.edits import Edit
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.prompts import MEAN_FROM, ONE_TOKEN_MEAN
 from tailrace.engine.request import Ints
@@ -17,12 +18,12 @@ from tailrace.jobs.capture.settings import KeepSettings
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import Items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.tokens import item_error, tokenize_items
+from tailrace.jobs.data.tokens import ItemTokenizer, item_error
 
 _ROWS_PER_BATCH = 1 << 16
 
 
-class _Lists:
+class Lists:
     """An Arrow list column as one flat NumPy array and its offsets."""
 
     def __init__(self, column: pa.ChunkedArray) -> None:
@@ -48,9 +49,9 @@ class Sequences:
 
     def __init__(self, tokens: pa.Table) -> None:
         self.table = tokens
-        self.prompts = _Lists(tokens["prompt"])
-        self.choices = _Lists(tokens["answers"])
-        self.answers = _Lists(self.choices.flat)
+        self.prompts = Lists(tokens["prompt"])
+        self.choices = Lists(tokens["answers"])
+        self.answers = Lists(self.choices.flat)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -73,7 +74,7 @@ class Sequences:
         for array in (*ids, self.prompts.sizes, self.choices.sizes, self.answers.sizes):
             digest.update(array.astype("<i4", copy=False).data)
         if "mask" in self.table.column_names:
-            digest.update(_Lists(self.table["mask"]).values.tobytes())
+            digest.update(Lists(self.table["mask"]).values.tobytes())
         return digest.hexdigest()[:16]
 
 
@@ -97,19 +98,24 @@ class RowMap(Sequences):
     ) -> None:
         super().__init__(table)
         self.cloze, self.last, self.pooled = format == "cloze", tokens == "last", pool is not None
-        self.mean_from = mean_from
-        self._mask = _Lists(table["mask"]) if tokens == "assistant" else None
-        if self.last or self.pooled:
-            counts = self._sequence_counts(range(len(self)))
-        else:
-            if self._mask is None:
-                counts = self.prompts.sizes
-            else:
-                counts = np.add.reduceat(self._mask.values, self._mask.offsets[:-1], dtype=int)
-            if self.cloze:
-                counts = counts + np.diff(self.answers.offsets[self.choices.offsets])
-        self.offsets = np.concatenate([[0], np.cumsum(counts)])  # each item's first row
+        self.mean_from, self.every_token = mean_from, tokens == "all"
+        self._mask = None if tokens in ("last", "all") else Lists(table["mask"])
+        # Where a prompt's rows are a few chosen tokens, an answer's row is its last token.
+        self._whole_answers = self.pooled or tokens in ("all", "assistant")
+        self.offsets = np.concatenate([[0], np.cumsum(self._row_counts())])  # of each item's rows
         self.n_rows = int(self.offsets[-1])
+
+    def _row_counts(self) -> Ints:
+        if self.last or self.pooled:
+            return self._sequence_counts(range(len(self)))
+        counts: Ints = self.prompts.sizes
+        if self._mask is not None:
+            counts = np.add.reduceat(self._mask.values, self._mask.offsets[:-1], dtype=int)
+        if self.cloze and self._whole_answers:
+            counts = counts + np.diff(self.answers.offsets[self.choices.offsets])
+        elif self.cloze:
+            counts = counts + self.choices.sizes
+        return counts
 
     @classmethod
     def of(cls, store: Store) -> Self:
@@ -141,19 +147,39 @@ class RowMap(Sequences):
         stop, answered = self.prompts.sizes[item], candidate >= 0
         start = np.where(answered, stop, self.mean_from)
         stop[answered] += self.answers.sizes[(self.choices.offsets[item] + candidate)[answered]]
-        if self.last or ends_only:
+        if ends_only or not self._whole_answers:
             start = stop - 1
-        sequence, step = _expand(stop - start)
-        columns = np.stack([item[sequence], candidate[sequence], start[sequence] + step, sequence])
-        if self._mask is not None and not ends_only:
-            in_prompt = columns[1] < 0
-            wanted = ~in_prompt
-            span = slice(self._mask.offsets[items.start], self._mask.offsets[items.stop])
-            wanted[in_prompt] = self._mask.values[span]
-            columns = columns[:, wanted]
-        item, candidate, position, sequence = columns
-        row = sequence if self.pooled else np.arange(len(item))
-        return Kept(item, candidate, position, self.offsets[items.start] + row)
+        if self._mask is None or ends_only:
+            sequence, step = _expand(stop - start)
+            position = start[sequence] + step
+        else:
+            offsets = self._mask.offsets[items.start : items.stop + 1]
+            marked = offsets[0] + np.flatnonzero(self._mask.values[offsets[0] : offsets[-1]])
+            counts = stop - start
+            counts[~answered] = np.diff(np.searchsorted(marked, offsets))
+            sequence, step = _expand(counts)
+            position, in_prompt = start[sequence] + step, ~answered[sequence]
+            position[in_prompt] = marked - self._mask.offsets[item[sequence[in_prompt]]]
+        row = self.offsets[items.start] + (sequence if self.pooled else np.arange(len(sequence)))
+        return Kept(item[sequence], candidate[sequence], position, row)
+
+    def edits_on(self, item: int, edits: Sequence[Edit], first_item: int = 0) -> tuple[Edit, ...]:
+        """The edits, each tied to an item's prompt. `first_item` is this table's in its store."""
+        found = self._edit_positions[item] if self._edit_positions else [None] * len(edits)
+        length = self.prompt_length(item)
+        return tuple(
+            (edit if own is None else edit.at(own)).on_prompt(length, first_item + item)
+            for edit, own in zip(edits, found, strict=True)
+        )
+
+    def prompt_length(self, item: int) -> int:
+        """Where an item's prompt ends, from which an edit's negative positions count."""
+        return int(self.prompts.sizes[item])
+
+    @cached_property
+    def _edit_positions(self) -> list[list[list[int] | None]]:
+        has_any = "edit_positions" in self.table.column_names
+        return self.table["edit_positions"].to_pylist() if has_any else []
 
     def answer_rows(self, item: int) -> Ints:
         """In `cloze`, the last row of each of the item's answers."""
@@ -163,7 +189,7 @@ class RowMap(Sequences):
 
     def record_batches(self) -> Iterator[pa.RecordBatch]:
         """The store's `rows` table."""
-        turns = _Lists(self.table["turn"]) if "turn" in self.table.column_names else None
+        turns = Lists(self.table["turn"]) if "turn" in self.table.column_names else None
         starts = np.searchsorted(self.offsets, range(0, self.n_rows, _ROWS_PER_BATCH))
         for start, stop in pairwise(np.unique([*starts, len(self)]).tolist()):
             item, candidate, position, _ = self.kept(range(start, stop), ends_only=self.pooled)
@@ -175,11 +201,16 @@ class RowMap(Sequences):
                 "token": pa.array(self._ids(item, candidate, position), pa.int32(), mask=pooled),
             }
             if turns is not None:
-                places = pa.array(self.prompts.offsets[item] + position, mask=pooled | answered)
-                roles = pc.list_flatten(self.table["role"]).take(places)
-                columns["role"] = roles.cast(pa.string()).combine_chunks()
+                # An answer's tokens have no turn, and nor has a document's end token.
+                lacking = pooled | (position >= turns.sizes[item])
+                places = pa.array(turns.offsets[item] + position, mask=lacking)
+                columns["role"] = self._roles.take(places).cast(pa.string())
                 columns["turn"] = turns.flat.take(places).combine_chunks()
             yield pa.record_batch(columns)
+
+    @cached_property
+    def _roles(self) -> pa.Array:
+        return pc.list_flatten(self.table["role"]).combine_chunks()
 
     def _ids(self, item: Ints, candidate: Ints, position: Ints) -> Ints:
         answered = candidate >= 0
@@ -198,16 +229,37 @@ def _expand(counts: Ints) -> tuple[Ints, Ints]:
     return indices, np.arange(len(indices)) - (np.cumsum(counts) - counts)[indices]
 
 
+def item_tokenizer(
+    checkpoint: Checkpoint, kept: KeepSettings, data: DataSettings, *, documents: bool = False
+) -> ItemTokenizer:
+    """The tokenizer that also finds the tokens to keep and to edit."""
+    columns = [edit.column for edit in kept.edits]
+    return ItemTokenizer(checkpoint, data, str(kept.tokens), bool(kept.pool), columns, documents)
+
+
+def first_of_mean(kept: KeepSettings) -> int:
+    """The first position of a prompt that goes into its mean."""
+    return MEAN_FROM if kept.pool and kept.tokens == "all" else 0
+
+
+def require_means(items: Items, tokens: pa.Table, kept: KeepSettings) -> None:
+    """Refuse an item that is too short to have a mean."""
+    if len(too_short := np.flatnonzero(Lists(tokens["prompt"]).sizes <= first_of_mean(kept))):
+        raise item_error(items, int(too_short[0]), ONE_TOKEN_MEAN)
+
+
+def rows_of_tokens(tokens: pa.Table, format: str, kept: KeepSettings) -> RowMap:
+    """The rows that these settings keep of some tokenised items."""
+    mean_from = first_of_mean(kept)
+    return RowMap(
+        tokens, format=format, tokens=str(kept.tokens), pool=kept.pool, mean_from=mean_from
+    )
+
+
 def map_rows(
     items: Items, checkpoint: Checkpoint, kept: KeepSettings, data: DataSettings
 ) -> RowMap:
     """Tokenise the items, and refuse any that the model cannot take."""
-    assistant, pooled = kept.tokens == "assistant", kept.pool is not None
-    tokens = tokenize_items(items, checkpoint, data, assistant=assistant, pooled=pooled)
-    mean_from = MEAN_FROM if kept.pool and kept.tokens == "all" else 0
-    rows = RowMap(
-        tokens, format=items.format, tokens=str(kept.tokens), pool=kept.pool, mean_from=mean_from
-    )
-    if len(too_short := np.flatnonzero(rows.prompts.sizes <= mean_from)):
-        raise item_error(items, int(too_short[0]), ONE_TOKEN_MEAN)
-    return rows
+    tokens = item_tokenizer(checkpoint, kept, data).with_progress(items)
+    require_means(items, tokens, kept)
+    return rows_of_tokens(tokens, items.format, kept)

@@ -10,23 +10,37 @@ from tqdm.auto import tqdm
 
 
 def progress_bar(
-    label: str, total: int, *, unit: str, done: int = 0, count: Callable[[], int] | None = None
+    label: str,
+    total: int | Callable[[], int | None],
+    *,
+    unit: str,
+    done: int = 0,
+    count: Callable[[], int] | None = None,
 ) -> "AbstractContextManager[tqdm[Never]]":
     """A bar with rate and time left. In a log file it prints a line every half minute.
 
-    The caller updates it, or else it follows `count`, which it calls from a thread of its own.
+    The caller updates it, or else it follows `count`, which it calls from a thread of its own. A
+    `total` that is a function is an estimate, and is asked for in the same way.
     """
-    return _ticking(label, 0.5, count, total=total, initial=done, unit=f" {unit}", smoothing=0)
+
+    def follow(bar: "tqdm[Never]") -> int:
+        step = max(0, count() - bar.n) if count else 0
+        if callable(total):
+            bar.total = (estimate := total()) and max(estimate, bar.n + step)
+        return int(step)
+
+    known = total() if callable(total) else total
+    return _ticking(label, 0.5, follow, total=known, initial=done, unit=f" {unit}", smoothing=0)
 
 
 def waiting(label: str) -> "AbstractContextManager[tqdm[Never]]":
     """For a step with nothing to count: the time that it has taken, once that is noticeable."""
-    return _ticking(label, 1.0, None, bar_format="{desc}: {elapsed}", leave=False)
+    return _ticking(label, 1.0, lambda _: 0, bar_format="{desc}: {elapsed}", leave=False)
 
 
 @contextmanager
 def _ticking(
-    label: str, delay_s: float, count: Callable[[], int] | None, **options: Any
+    label: str, delay_s: float, follow: "Callable[[tqdm[Never]], int]", **options: Any
 ) -> "Iterator[tqdm[Never]]":
     """tqdm draws only when it is updated, so one long unit would look like a hang."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
@@ -37,7 +51,7 @@ def _ticking(
         last = False
         while not last:
             last = ended.wait(0.25)
-            bar.update(max(0, count() - bar.n) if count else 0)
+            bar.update(follow(bar))
 
     with tqdm(desc=label, delay=delay_s, mininterval=interval_s, miniters=0, **options) as bar:
         ticker = threading.Thread(target=tick, daemon=True)

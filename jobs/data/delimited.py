@@ -8,7 +8,8 @@ import csv
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, dropwhile, islice
 from string import ascii_uppercase
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,6 +29,7 @@ from tailrace.store.names import column_key
 Row: TypeAlias = list[str]
 NumberedRows: TypeAlias = Iterator[tuple[int, Row]]  # none of them empty
 OpenLines: TypeAlias = Callable[[], Iterator[str]]  # starts at the top of the file each time
+Split: TypeAlias = Callable[[Iterator[str], int], NumberedRows]  # lines, and the first's number
 
 HEAD_ROWS = 30  # the header is looked for among these
 DELIMITERS = ",\t;|"
@@ -46,10 +48,8 @@ class _Start(NamedTuple):
     headed: bool = True
 
 
-def delimited_rows(
-    name: str, open_lines: OpenLines, delimiters: str, headings: set[str]
-) -> NumberedRows:
-    """Split lines by the one of `delimiters` that fits best, the first if several fit as well."""
+def find_split(name: str, open_lines: OpenLines, delimiters: str, headings: set[str]) -> Split:
+    """How to split lines: by the best fit of `delimiters`, the first if several fit as well."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     lines = open_lines()
     first_line = next(lines, "")
@@ -70,29 +70,46 @@ def delimited_rows(
     header = _trimmed(header)
     spaced = len(header) > 1 and all(re.match(r" +\S", cell) for cell in header[1:])
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-    lines = chain(head, lines)
     n_titles = starts[delimiter].row + (1 if declared else 0)
     if delimiter == "\t" and _quotes_are_text(name, open_lines, n_titles, header):
-        return _rows(name, lines, quoting=csv.QUOTE_NONE, **dialect)
+        return partial(_split, _rows, name, first_line, quoting=csv.QUOTE_NONE, **dialect)
     if not (header and first_line.startswith(delimiter.join(f'"{x}"' for x in header))):
-        return _rows(name, lines, **dialect)
-    # R quotes all text. A NUL, which no text holds, tells "NA" from its gap once the quotes go.
+        return partial(_split, _rows, name, first_line, **dialect)
     if all(len(row) == len(header) + 1 for row in body) and any(row[-1] for row in body):
-        lines = chain([delimiter + next(lines)], lines)  # its row names have no heading
-    marked = _rows(name, (line.replace('"NA"', '"NA\0"') for line in lines), **dialect)
+        first_line = delimiter + first_line  # R's row names have no heading
+    return partial(_split, _rows_from_r, name, first_line, **dialect)
+
+
+def _split(
+    rows: Callable[..., NumberedRows],
+    name: str,
+    first_line: str,
+    lines: Iterator[str],
+    first: int,
+    **dialect: Any,
+) -> NumberedRows:
+    """`first_line` stands for the file's own."""
+    if first == 1:
+        lines = chain([first_line], islice(lines, 1, None))
+    return rows(name, lines, first, **dialect)
+
+
+def _rows_from_r(name: str, lines: Iterable[str], first: int, **dialect: Any) -> NumberedRows:
+    """R quotes all text. A NUL, which no text holds, tells "NA" from its gap once the quotes go."""
+    marked = _rows(name, (line.replace('"NA"', '"NA\0"') for line in lines), first, **dialect)
     return (
         (line, [BareNA(cell) if cell == "NA" else cell.replace("\0", "") for cell in row])
         for line, row in marked
     )
 
 
-def _rows(name: str, lines: Iterable[str], **dialect: Any) -> NumberedRows:
-    reader, line = csv.reader(lines, strict=True, **dialect), 1
+def _rows(name: str, lines: Iterable[str], first: int = 1, **dialect: Any) -> NumberedRows:
+    reader, line = csv.reader(lines, strict=True, **dialect), first
     try:
         for row in reader:
             if any(map(str.strip, row)):
                 yield line, row
-            line = reader.line_num + 1
+            line = first + reader.line_num
     except csv.Error as error:
         cause = 'a quoted cell does not end at a closing quote. Write a quote inside one as "".'
         if "limit" in str(error):
@@ -121,16 +138,22 @@ def _quotes_are_text(name: str, open_lines: OpenLines, n_titles: int, header: Ro
 
 
 def sheets_of_rows(
-    name: str, unit: str, rows: NumberedRows, headings: set[str], batch_rows: int | None
+    name: str,
+    unit: str,
+    from_top: NumberedRows,
+    rows: NumberedRows,
+    headings: set[str],
+    batch_rows: int | None,
 ) -> Iterator[Sheet]:
-    """Name the columns by the header or, if there is none, as question, choices and answer."""
-    if not (head := list(islice(rows, HEAD_ROWS))):
+    """Name the columns by the header or, if there is none, as question, choices and answer.
+
+    The header is looked for in `from_top`. `rows` are of the same table, and may begin anywhere.
+    """
+    if not (head := list(islice(from_top, HEAD_ROWS))):
         return
-    if re.fullmatch(
-        rf"{_FENCE}\w*", "".join(head[0][1])
-    ):  # as a chatbot's answer has round a table
-        rows = (row for row in chain(head[1:], rows) if _trimmed(row[1]) != [_FENCE])
-        yield from sheets_of_rows(name, unit, rows, headings, batch_rows)
+    if re.fullmatch(rf"{_FENCE}\w*", "".join(head[0][1])):  # as a chatbot puts round a table
+        from_top, rows = _unfenced(chain(head[1:], from_top)), _unfenced(rows)
+        yield from sheets_of_rows(name, unit, from_top, rows, headings, batch_rows)
         return
     top, cells = Sheet(name, {}, [place for place, _ in head], unit), [row for _, row in head]
     start = _find_start(cells, headings)
@@ -142,8 +165,9 @@ def sheets_of_rows(
     names = [heading.strip() or f"column_{n}" for n, heading in enumerate(header, 1)]
     if len(set(names)) < width:
         raise top.error(start.row, f"two columns are named {max(names, key=names.count)!r}.")
-    first_item = start.row + 1 if start.headed else start.row
-    for batch in batched(chain(head[first_item:], rows), batch_rows):
+    first_place = top.places[start.row] + start.headed
+    body = dropwhile(lambda row: row[0] < first_place, rows)
+    for batch in batched(body, batch_rows, lambda row: sum(map(len, row[1]))):
         sheet = Sheet(name, {}, [place for place, _ in batch], unit)
         for index, (_, row) in enumerate(batch):
             if len(row) != width and (len(row) < width or _n_filled(row[width:])):
@@ -160,6 +184,10 @@ def sheets_of_rows(
             if heading.strip() or any(column):
                 sheet.columns[names[index]] = column
         yield sheet
+
+
+def _unfenced(rows: NumberedRows) -> NumberedRows:
+    return (row for row in rows if _trimmed(row[1]) != [_FENCE])
 
 
 def is_header(row: Row, headings: set[str]) -> bool:

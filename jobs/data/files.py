@@ -1,64 +1,109 @@
-"""From what a user passes as data to sheets of rows, with no meaning given to any column yet."""
+"""From what a user passes as data to the files of a source, with no meaning given to any column."""
 
+import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.builtin import NAMES, download
 from tailrace.jobs.data.delimited import HEADINGS
 from tailrace.jobs.data.facts import fact_questions
-from tailrace.jobs.data.readers import COMPRESSIONS, KINDS, kind_of, read_file
+from tailrace.jobs.data.hub_data import PREFIX, hub_files
+from tailrace.jobs.data.marks import Portion, mark_items
+from tailrace.jobs.data.objects import ObjectRows, object_source
+from tailrace.jobs.data.readers import KINDS, kind_of, read_file, unpacked_size
 from tailrace.jobs.data.settings import Data, FileSettings
-from tailrace.jobs.data.sheet import MAX_DEPTH, Sheet, log
+from tailrace.jobs.data.sheet import Sheet, log
+from tailrace.jobs.data.source import InputFile, Source
+from tailrace.jobs.data.text import COMPRESSIONS
 from tailrace.store.names import column_key
 
 _NOTES = re.compile(r"[._~].*|(readme|licen[cs]e|dataset_infos?)(\..*)?", re.IGNORECASE)
-_IN_PYTHON = "the data"
-_SCALARS = {str, int, float, bool, type(None)}
 
 
-def find_data(name: str | os.PathLike[str]) -> Path | None:
-    """Give the file or folder, or None for a built-in name. A path that exists comes first."""
+def find_data(name: str | os.PathLike[str]) -> list[Path]:
+    """Give the file or folder, or a pattern's files. A path that exists comes first.
+
+    A built-in name and a data set on the hub have none.
+    """
     if os.path.exists(path := os.path.expanduser(name)):  # noqa: PTH110, PTH111 (these never raise)
-        return Path(path)
-    if name not in NAMES:
+        return [Path(path)]
+    if name in NAMES or path.startswith(PREFIX):
+        return []
+    if glob.escape(path) == path:
         raise InputError(
-            f"there is no file or folder {str(name)!r}. The built-in names are {', '.join(NAMES)}."
+            f"there is no file or folder {str(name)!r}. The built-in names are {', '.join(NAMES)}; "
+            f"a data set on the hub is {PREFIX}owner/name."
         )
-    return None
+    if not (matches := sorted(glob.glob(path, recursive=True))):  # noqa: PTH207 (it may be absolute)
+        raise InputError(f"no file matches {str(name)!r}.")
+    return list(map(Path, matches))
+
+
+def open_source(data: Data, settings: FileSettings, names: Iterable[str] = ()) -> Source:
+    """The files of any data, in name order. `names` are columns by which a header is known."""
+    local = partial(_local_file, settings, HEADINGS | set(map(column_key, names)))
+    if not isinstance(data, str | os.PathLike):
+        if _lists_files(data):
+            return Source([local(Path(path).expanduser()) for path in data], has_several=True)
+        rows = ObjectRows(data)
+        _refuse_paths(rows.head)
+        if getattr(settings, "sample", None):  # which counts the rows before it takes some
+            rows.hold()
+        return object_source(rows)
+    name, found = os.fspath(data), find_data(data)
+    if found == [Path(name).expanduser()]:
+        return Source(list(map(local, _files(found[0]))), name, has_several=found[0].is_dir())
+    if found:
+        return Source(list(map(local, _matched_files(name, found))), name, has_several=True)
+    if name.startswith(PREFIX):
+        return Source(hub_files(name, settings), name, has_several=True)
+    file = local(Path(__file__).with_name("facts.tsv") if name == "facts" else download(name))
+    return Source([replace(file, key=name, read=partial(_read_built_in, name, file))], name)
 
 
 def read_sheets(
     data: Data, settings: FileSettings, names: Iterable[str] = (), batch_rows: int | None = None
 ) -> Iterator[Sheet]:
-    """Yield a sheet for each file, in name order, or for each batch of a file's rows.
+    """Yield a sheet for each file, or for each batch of a file's rows."""
+    return open_source(data, settings, names).sheets(batch_rows)
 
-    Nothing is read before it is asked for. `names` are columns by which a header is known.
-    """
-    headings = HEADINGS | set(map(column_key, names))
-    if not isinstance(data, str | os.PathLike):
-        yield _sheet_of_object(data)
-    elif found := find_data(data):
-        # A column is one column through a folder, spelled as the first file has it.
-        spellings: dict[str, str] = {}
-        for file in _files(found):
-            for sheet in read_file(file, settings, headings, batch_rows):
-                for name in list(sheet.columns):
-                    if (first := spellings.setdefault(column_key(name), name)) not in sheet.columns:
-                        sheet.columns[first] = sheet.columns.pop(name)
-                yield sheet
-    elif data == "facts":
-        yield fact_questions(*read_sheets(Path(__file__).with_name("facts.tsv"), FileSettings()))
-    else:
-        for sheet in read_file(download(str(data)), settings, headings, batch_rows):
-            yield replace(sheet, name=str(data))
+
+def _local_file(settings: FileSettings, headings: set[str], path: Path) -> InputFile:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    return InputFile(
+        key=os.path.abspath(path),  # noqa: PTH100 (a link keeps its own name)
+        read=partial(read_file, path, settings, headings),
+        size=partial(unpacked_size, path),
+        # A program can set the time of a change back, but not that of the inode's.
+        stamp=f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}",
+        stored_bytes=status.st_size,
+    )
+
+
+def _read_built_in(name: str, file: InputFile, portion: Portion) -> Iterator[Sheet]:
+    if name == "facts":
+        facts = _local_file(FileSettings(), HEADINGS, Path(file.key)).read(Portion())
+        return mark_items(name, [fact_questions(*facts)], portion)
+    return (replace(sheet, name=name) for sheet in file.read(portion))
+
+
+def _matched_files(pattern: str, matches: list[Path]) -> list[Path]:
+    """The data files among a pattern's matches. A folder that matches is not looked into."""
+    matches = [path for path in matches if not (path.is_dir() or _NOTES.fullmatch(path.name))]
+    if not (files := list(filter(kind_of, matches))):
+        raise InputError(f"{pattern!r} matches no {', '.join(KINDS)} file.")
+    if others := [repr(str(path)) for path in matches if not kind_of(path)]:
+        log.warning("%r: left out %s.", pattern, ", ".join(others[:8]))
+    return files
 
 
 def _files(path: Path) -> list[Path]:
@@ -86,35 +131,18 @@ def _sources(name: str) -> list[str]:
     return [f"{Path(name).stem}.xlsx", *(name + suffix for suffix in COMPRESSIONS)]
 
 
-def _sheet_of_object(data: Any) -> Sheet:
-    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"):
-        sheet = _sheet_of_frame(data)
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        records = list(_unformatted(data))
-        if records and (all(map(_names_data, records)) or _is_data_file(records[0])):
-            raise InputError(
-                f"the data is a list of paths, such as {str(records[0])!r}. Pass one file, or a "
-                'folder that holds them. If they are prompts, give each as {"text": ...}.'
-            )
-        sheet = Sheet.of_records(_IN_PYTHON, records, range(len(records)), "item")
-        sheet.null_filled = hasattr(data, "features")  # a data set keeps its rows in Arrow
-    else:
+def _lists_files(data: Any) -> bool:
+    return isinstance(data, list | tuple) and bool(data) and all(map(_is_data_file, data))
+
+
+def _refuse_paths(records: Sequence[Any]) -> None:
+    if records and (all(map(_names_data, records)) or _is_data_file(records[0])):
+        stray = next((x for x in records if not _is_data_file(x)), None)
+        cause = "is not a list" if stray is None else f"has {str(stray)!r}, which is no data file"
         raise InputError(
-            f"data is a {type(data).__name__}; pass a path, a built-in name, a list of strings or "
-            "dicts, or an Arrow table."
+            f"the data looks like a list of paths, but {cause}. Pass a list of files, a folder or "
+            'a pattern. If they are prompts, give each as {"text": ...}.'
         )
-    if not len(sheet):
-        raise InputError(f"{_IN_PYTHON} has no rows.")
-    sheet.columns = {k: _plain(x) if isinstance(x, list) else x for k, x in sheet.columns.items()}
-    return sheet
-
-
-def _unformatted(data: Any) -> Any:
-    """A `datasets` format would round numbers to float32, or give each row as a table."""
-    format = getattr(data, "format", None)
-    if isinstance(format, dict) and format.get("type") not in (None, "custom"):
-        return data.with_format(None, format["columns"], format["output_all_columns"])
-    return data
 
 
 def _is_data_file(item: Any) -> bool:
@@ -128,33 +156,3 @@ def _names_data(item: Any) -> bool:
     if os.path.exists(os.path.expanduser(item)) and re.search(r"\w[./]", item):  # noqa: PTH110, PTH111
         return True  # a bare word may name a folder by chance
     return len(item.split()) == 1 and (kind_of(Path(item)) is not None or item in NAMES[1:])
-
-
-def _sheet_of_frame(frame: Any) -> Sheet:
-    objects = {}
-    if hasattr(frame, "notna"):  # Arrow would give all the dicts in a pandas column one type
-        columns = ((name, column) for name, column in frame.items() if column.dtype == object)
-        objects = {name: x.where(x.notna(), None).tolist() for name, x in columns}
-        frame = frame.copy(deep=False)
-        frame[list(objects)] = None
-    try:
-        sheet = Sheet.of_table(_IN_PYTHON, pa.table(frame))
-    except (pa.ArrowException, TypeError, ValueError) as error:
-        raise InputError(f"the data is not a table of plain columns: {error}") from None
-    sheet.columns |= {str(name): values for name, values in objects.items()}
-    if objects:  # lists that came through Arrow, as from read_parquet, are arrays
-        sheet.null_filled = any(np.ndarray in map(type, values) for values in objects.values())
-    return sheet
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    """Turn tensors and arrays into Python's numbers and lists, however deep they lie."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"{_IN_PYTHON} nests more than {MAX_DEPTH} deep.")
-    if isinstance(value, list | tuple) and not _SCALARS.issuperset(map(type, value)):
-        return [_plain(item, depth + 1) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
-    if hasattr(value, "tolist") and not isinstance(value, np.datetime64 | np.timedelta64):
-        return _plain(value.tolist(), depth + 1)
-    return value

@@ -1,118 +1,132 @@
 """One file as sheets of rows, whole or in batches. Its suffix says how it is read."""
 
-import codecs
-import io
 import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.data.delimited import DELIMITERS, delimited_rows, is_header, sheets_of_rows
+from tailrace.jobs.data.delimited import DELIMITERS, find_split, is_header, sheets_of_rows
+from tailrace.jobs.data.inflation import MAX_FILE_BYTES, require_bounded
+from tailrace.jobs.data.marks import Portion, mark_items
+from tailrace.jobs.data.parquet import parquet_size, read_parquet
 from tailrace.jobs.data.settings import FileSettings
-from tailrace.jobs.data.sheet import MAX_DEPTH, Sheet, batched, check_width, decode_json
+from tailrace.jobs.data.sheet import MAX_DEPTH, Sheet, batched, decode_json, weight
+from tailrace.jobs.data.text import (
+    COMPRESSIONS,
+    Lines,
+    LongLineError,
+    TextFile,
+    compression_of,
+    inflated_size,
+)
 from tailrace.jobs.data.workbook import workbook_rows
 
-MAX_FILE_BYTES = 2**31
 _TEXT_KINDS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
 KINDS = (*_TEXT_KINDS, ".parquet", ".xlsx")
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
-
-# Text has no NUL. With one in place of each bad byte, the line that holds it can be named.
-codecs.register_error("tailrace.nul", lambda error: ("\0", error.end))
 
 
 def kind_of(path: Path) -> str | None:
     """Give the suffix that says how a file is read, looking past that of its compression."""
-    compressed = path.suffix.lower() in COMPRESSIONS
+    compressed = compression_of(path)
     suffix = Path(path.stem if compressed else path).suffix.lower()
     return suffix if suffix in (_TEXT_KINDS if compressed else KINDS) else None
 
 
 def read_file(
-    path: Path, settings: FileSettings, headings: set[str], batch_rows: int | None = None
+    path: Path, settings: FileSettings, headings: set[str], portion: Portion
 ) -> Iterator[Sheet]:
-    """Yield one sheet, or with `batch_rows` several. A header is known by its `headings`."""
+    """Yield one sheet, or several if the portion is in batches. A header has some `headings`."""
     name, kind = str(path), kind_of(path)
-    if kind is None:
+    with _readable(path):
+        if kind == ".parquet":
+            sheets = read_parquet(name, partial(pa.OSFile, name), portion)
+        elif kind == ".xlsx":
+            sheets = _read_workbook(path, settings.worksheet, headings, portion)
+        else:
+            sheets = _read_text(path, settings, headings, portion)
+        has_rows = bool(portion.start.rows)
+        for sheet in sheets:
+            has_rows = True
+            yield replace(sheet, path=path)
+    if not has_rows:
+        raise InputError(f"{name} has no rows.")
+
+
+def unpacked_size(path: Path, limit: int) -> int:
+    """About how many bytes a file holds, without holding them. Counting stops past `limit`."""
+    with _readable(path):
+        if kind_of(path) == ".parquet":
+            return parquet_size(partial(pa.OSFile, str(path)), limit)
+        if kind_of(path) == ".xlsx":
+            with zipfile.ZipFile(path) as archive:
+                return sum(member.file_size for member in archive.infolist())
+        return inflated_size(path, limit)
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    if kind_of(path) is None:
         raise InputError(
-            f"{name} is not a kind of file that is read. Save it as one of {', '.join(KINDS)}. "
+            f"{path} is not a kind of file that is read. Save it as one of {', '.join(KINDS)}. "
             f"Text may be compressed as {', '.join(COMPRESSIONS)}."
         )
     try:
-        if _unpacked_size(path) > MAX_FILE_BYTES:
-            raise InputError(f"{name} holds over {MAX_FILE_BYTES >> 30} GiB. Split it up.")
-        if kind == ".parquet":
-            sheets, used = _read_parquet(path, batch_rows), set()
-        elif kind == ".xlsx":
-            rows = workbook_rows(path, settings.worksheet, headings)
-            sheets, used = sheets_of_rows(name, "row", rows, headings, batch_rows), {"worksheet"}
-        elif delimiters := _delimiters(path, settings, headings):
-            lines = partial(_lines, path, settings.encoding, newline="")
-            rows = delimited_rows(name, lines, delimiters, headings)
-            sheets = sheets_of_rows(name, "line", rows, headings, batch_rows)
-            used = {"encoding", "delimiter"}
-        else:
-            sheets, used = _read_records(path, settings.encoding, batch_rows), {"encoding"}
-        if not (first := next(sheets, None)):
-            raise InputError(f"{name} has no rows.")
-        yield from (replace(x, path=path, options_used={*used}) for x in chain([first], sheets))
+        yield
     except (OSError, pa.ArrowException, zipfile.BadZipFile) as error:
-        raise InputError(f"{name} cannot be read as {path.suffix}: {error}") from None
+        raise InputError(f"{path} cannot be read as {path.suffix}: {error}") from None
 
 
-def _open(path: Path) -> Any:
-    return pa.input_stream(path, compression=COMPRESSIONS.get(path.suffix.lower()))
+def _require_bounded(path: Path, *, whole: bool) -> None:
+    check = partial(require_bounded, str(path), path.stat().st_size, partial(unpacked_size, path))
+    if whole:
+        check(whole=True)
+    else:  # lines are held a batch at a time, so only its being endless is to be feared
+        check(whole=False, allowed=MAX_FILE_BYTES)
 
 
-def _unpacked_size(path: Path) -> int:
-    """Count a file's bytes without holding them, and stop once they pass the limit."""
-    if kind_of(path) == ".xlsx":
-        with zipfile.ZipFile(path) as archive:
-            return sum(member.file_size for member in archive.infolist())
-    if path.suffix.lower() not in COMPRESSIONS:
-        return path.stat().st_size
-    with _open(path) as stream:
-        size, block = 0, bytearray(1 << 20)
-        while size <= MAX_FILE_BYTES and (n_bytes := stream.readinto(block)):
-            size += n_bytes
-    return size
+def _read_workbook(
+    path: Path, worksheet: str | None, headings: set[str], portion: Portion
+) -> Iterator[Sheet]:
+    _require_bounded(path, whole=True)
+    name, rows = str(path), workbook_rows(path, worksheet, headings)
+    sheets = sheets_of_rows(name, "row", iter(rows), iter(rows), headings, portion.batch_rows)
+    return mark_items(name, (replace(x, options_used={"worksheet"}) for x in sheets), portion)
 
 
-def _lines(path: Path, encoding: str, newline: str) -> Iterator[str]:
-    """Yield the lines with their ends. `newline` means what it means to `open`."""
-    number = 1
-    try:
-        # A file that was converted to CRLF has it inside its cells too. In others, CR is content.
-        with io.TextIOWrapper(_open(path), encoding, "tailrace.nul", "") as file:
-            converted = all(line[-1] != "\n" or line.endswith("\r\n") for line in file)
-        ends = None if converted else newline
-        with io.TextIOWrapper(_open(path), encoding, "tailrace.nul", ends) as file:
-            for line in chain([file.readline().removeprefix("\ufeff")], file):
-                if "\0" in line:
-                    raise UnicodeError
-                yield line
-                number += 1
-    except UnicodeError:
-        raise InputError(
-            f"{path}, line {number}: this is not {encoding.upper()} text, or has a NUL. Name its "
-            "encoding with --encoding, such as cp1252 or utf-16, or correct the file's suffix."
-        ) from None
+def _read_text(
+    path: Path, settings: FileSettings, headings: set[str], portion: Portion
+) -> Iterator[Sheet]:
+    name, whole = str(path), portion.batch_rows is None
+    _require_bounded(path, whole=whole)
+    file, used = TextFile(path, settings.encoding, limited=not whole), {"encoding"}
+    if delimiters := _delimiters(file, settings, headings):
+        split = find_split(name, partial(file.top, ""), delimiters, headings)
+        lines, used = Lines(file, "", portion), {"encoding", "delimiter"}
+        from_top, rows = split(file.top(""), 1), split(iter(lines), portion.start.rows + 1)
+        sheets = sheets_of_rows(name, "line", from_top, rows, headings, portion.batch_rows)
+    elif kind_of(path) == ".txt" or _has_json_lines(file):
+        lines = Lines(file, "\n", portion)
+        sheets = _sheets_of_lines(path, lines, portion.batch_rows)
+    else:
+        sheets = mark_items(name, _sheets_of_document(path, settings.encoding, portion), portion)
+        return (replace(sheet, options_used={*used}) for sheet in sheets)
+    return (replace(x, options_used={*used}, end=lines.mark, share=lines.share) for x in sheets)
 
 
-def _delimiters(path: Path, settings: FileSettings, headings: set[str]) -> str:
+def _delimiters(file: TextFile, settings: FileSettings, headings: set[str]) -> str:
     """Give those that a text file may have, the usual one first, or none if it is no table."""
-    kind = kind_of(path)
+    kind = kind_of(file.path)
     if kind == ".txt" and not settings.delimiter:
-        first, *below = islice(_lines(path, settings.encoding, "\n"), 4)
+        first, *below = list(islice(file.top("\n"), 4)) or [""]
         # Prose may have "question, answer" in it, so below a title only tabs make a header.
         splits = [*((first, each) for each in DELIMITERS), *((line, "\t") for line in below)]
         if not any(is_header(x[:1000].replace('"', "").split(by), headings) for x, by in splits):
@@ -122,30 +136,38 @@ def _delimiters(path: Path, settings: FileSettings, headings: set[str]) -> str:
     return settings.delimiter or (DELIMITERS if kind == ".csv" else "\t,;|")
 
 
-def _read_parquet(path: Path, batch_rows: int | None) -> Iterator[Sheet]:
-    with pq.ParquetFile(path) as file:
-        check_width(str(path), len(file.schema_arrow))
-        first_item = 0
-        for batch in file.iter_batches(batch_rows) if batch_rows else [file.read()]:
-            yield Sheet.of_table(str(path), pa.table(batch), first_item)
-            first_item += len(batch)
+def _has_json_lines(file: TextFile) -> bool:
+    """Tell whether each line is JSON by itself, as against a part of one document."""
+    with suppress(LongLineError):
+        filled = filter(str.strip, file.top("\n"))
+        if re.fullmatch(r'\s*(\{.*\}|\[.*\]|".*")[,\s]*', next(filled, "")):
+            return next(filled, None) is not None
+    return False
 
 
-def _read_records(path: Path, encoding: str, batch_rows: int | None) -> Iterator[Sheet]:
-    """Read plain text or JSON, in which a row is a line that is not blank or an item of a list."""
-    lines = enumerate(_lines(path, encoding, "\n"), 1)
-    filled = ((number, line) for number, line in lines if line and not line.isspace())
-    unit = "line"
-    records: Iterator[tuple[int, Any]] = filled
-    if kind_of(path) == ".txt":
-        records = ((n, x[:-2] if x.endswith("\r\n") else x.removesuffix("\n")) for n, x in filled)
-    elif head := list(islice(filled, 2)):
-        if len(head) > 1 and re.fullmatch(r'\s*(\{.*\}|\[.*\]|".*")[,\s]*', head[0][1]):
-            records = ((n, x) for n, line in chain(head, filled) for x in _json(path, line, n))
+def _sheets_of_lines(path: Path, lines: Lines, batch_rows: int | None) -> Iterator[Sheet]:
+    """Read plain text or JSON, in which a row is a line that is not blank."""
+    numbered = enumerate(lines, lines.mark.rows + 1)
+    filled = ((number, line) for number, line in numbered if line and not line.isspace())
+    for batch in batched(filled, batch_rows, lambda row: len(row[1])):
+        if kind_of(path) == ".txt":
+            rows = [(n, x[:-2] if x.endswith("\r\n") else x.removesuffix("\n")) for n, x in batch]
         else:
-            unit, records = _json_document(path, "".join(_lines(path, encoding, "\n")))
-    for batch in batched(records, batch_rows):
-        yield Sheet.of_records(str(path), [x for _, x in batch], [n for n, _ in batch], unit)
+            rows = [(n, record) for n, line in batch for record in _json(path, line, n)]
+        yield _sheet_of_rows(path, rows, "line")
+
+
+def _sheets_of_document(path: Path, encoding: str, portion: Portion) -> Iterator[Sheet]:
+    """A JSON document is held whole, also if its items are then given in batches."""
+    if portion.batch_rows is not None:
+        _require_bounded(path, whole=True)
+    unit, rows = _json_document(path, "".join(TextFile(path, encoding, limited=False).top("\n")))
+    for batch in batched(rows, portion.batch_rows, lambda row: weight(row[1])):
+        yield _sheet_of_rows(path, batch, unit)
+
+
+def _sheet_of_rows(path: Path, rows: list[tuple[int, Any]], unit: str) -> Sheet:
+    return Sheet.of_records(str(path), [x for _, x in rows], [n for n, _ in rows], unit)
 
 
 def _json_document(path: Path, text: str) -> tuple[str, Iterator[tuple[int, Any]]]:

@@ -31,6 +31,10 @@ class FileSettings(Settings):
     """The encoding of text files, such as cp1252 or utf-16."""
     worksheet: str | None = None
     """The worksheet to read, if a workbook has several."""
+    split: str | None = None
+    """The split of a data set on the hub. By default its only one, or train."""
+    subset: str | None = None
+    """Which of its subsets (configurations), if it has several."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,11 +8,10 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
 from numbers import Number
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 
@@ -22,6 +21,7 @@ from tailrace.store.names import column_key, find_column
 MAX_CHARACTERS = 4_000_000  # of one cell or prompt: about a million tokens
 MAX_COLUMNS = 10_000
 MAX_DEPTH = 32
+BATCH_BYTES = 1 << 20  # a batch of long rows ends once it has about this much
 
 log = logging.getLogger("tailrace")
 T = TypeVar("T")
@@ -65,6 +65,14 @@ class RowError(Exception):
     """What is wrong with a row. `Sheet.each` adds where the row is."""
 
 
+class Mark(NamedTuple):
+    """How much of a file has been read."""
+
+    rows: int = 0  # the lines of a text, or else items
+    n_bytes: int = 0  # of those lines, as UTF-8
+    crc: int = 0  # the CRC-32 of those bytes, or of the items' values
+
+
 @dataclass
 class Sheet:
     """A file's rows, or a batch of them. A column is a list, or an Arrow array if it has a type."""
@@ -79,6 +87,8 @@ class Sheet:
     # For each row whose last choice may be an empty cell, the mark that stands there, such as NA.
     gap_marks: dict[int, str] = field(default_factory=dict)
     options_used: set[str] = field(default_factory=set)
+    end: Mark = field(default_factory=Mark)  # where its last row ends, if that was asked for
+    share: float = 1.0  # about how much of its file has been read by then
 
     @classmethod
     def of_records(cls, name: str, records: list[Any], places: Sequence[int], unit: str) -> "Sheet":
@@ -109,6 +119,14 @@ class Sheet:
 
     def __len__(self) -> int:
         return len(self.places)
+
+    def without_first(self, count: int) -> "Sheet":
+        """The same sheet from row `count` on."""
+        columns = {
+            name: Cells(values[count:]) if isinstance(values, Cells) else values[count:]
+            for name, values in self.columns.items()
+        }
+        return replace(self, columns=columns, places=self.places[count:])
 
     def error(self, row: int, cause: str) -> InputError:
         return InputError(f"{self.name}, {self.unit} {self.places[row]}: {cause}")
@@ -225,11 +243,33 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def batched(values: Iterable[T], size: int | None) -> Iterator[list[T]]:
-    """Yield lists of `size` values, or one list of them all."""
-    rest = iter(values)
-    while batch := list(islice(rest, size)):
+def batched(values: Iterable[T], size: int | None, weigh: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yield one list of all the values, or lists of at most `size` that `weigh` about a batch.
+
+    No value is taken before the list that it goes into is asked for.
+    """
+    batch: list[T] = list(values) if size is None else []
+    n_bytes = 0
+    for value in () if size is None else values:
+        batch.append(value)
+        n_bytes += weigh(value)
+        if len(batch) == size or n_bytes >= BATCH_BYTES:
+            yield batch
+            batch, n_bytes = [], 0
+    if batch:
         yield batch
+
+
+def weight(value: Any, depth: int = 0) -> int:
+    """About how many bytes a row or a cell holds."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    parts = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(parts, list | tuple) or depth > MAX_DEPTH:
+        return 8
+    if parts and parts is value and type(parts[0]) is int:  # token ids, which are many
+        return 4 * len(parts)
+    return sum(weight(part, depth + 1) for part in parts)
 
 
 def check_width(source: str, n_columns: int) -> None:

@@ -1,6 +1,8 @@
 """A table of the items' token ids: each prompt, what its choices add, and a transcript's turns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,10 +16,11 @@ from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.core.progress import progress_bar
 from tailrace.jobs.data.columns import MASK_NAMES
 from tailrace.jobs.data.items import Items
+from tailrace.jobs.data.positions import column_positions
 from tailrace.jobs.data.prompts import answer_texts
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.sheet import parsed
-from tailrace.store.names import column_key
+from tailrace.jobs.data.sheet import RowError, parsed
+from tailrace.store.names import column_key, find_column
 
 _TYPES = {
     "prompt": pa.list_(pa.int32()),
@@ -25,59 +28,161 @@ _TYPES = {
     "role": pa.list_(pa.dictionary(pa.int32(), pa.string())),
     "turn": pa.list_(pa.int32()),
     "mask": pa.list_(pa.bool_()),
+    "edit_positions": pa.list_(pa.list_(pa.int32())),
+    "started": pa.bool_(),
 }
 _BESIDE_MESSAGES = ("system", "tools", "chat_template_kwargs")
 
 
-def encoder_of(options: Mapping[str, Any], checkpoint: Checkpoint) -> PromptEncoder:
+def encoder_of(options: Mapping[str, Any], checkpoint: Checkpoint, **more: bool) -> PromptEncoder:
     """The encoder for a store's provenance, or for the fields of some data settings."""
     return PromptEncoder(
         checkpoint,
         chat=bool(options.get("chat")),
         date=options.get("date"),
         chat_template_kwargs=options.get("chat_template_kwargs"),
+        **more,
     )
 
 
-def tokenize_items(
-    items: Items,
-    checkpoint: Checkpoint,
-    settings: DataSettings,
-    *,
-    assistant: bool = False,
-    pooled: bool = False,
-) -> pa.Table:
-    """One row for each item: `prompt`, and in `answers` the tokens that each choice adds to it.
+@dataclass(frozen=True)
+class ItemTokenizer:
+    """Gives a table with a row for each item, and refuses an item that the model cannot take.
 
-    Conversations also get a `role` and a `turn` for each token. With `assistant`, `mask` marks the
-    tokens to keep: the assistant's, or those that an item's own mask marks. `pooled` says that
-    their mean is to be kept.
+    `prompt` has its ids, and `answers` those that each choice adds. Conversations also get a `role`
+    and a `turn` for each token. Unless `tokens` is last or all, `mask` marks the tokens to keep.
     """
-    _refuse_ignored_masks(items, assistant=assistant, pooled=pooled)
-    encoder = encoder_of(vars(settings), checkpoint)
-    has_turns = settings.chat or "messages" in items.table.column_names
-    sources = items.table.select(_source_columns(items.table, settings, has_turns))
-    tables = []
-    with progress_bar("tokenising", len(sources), unit="items") as bar:
+
+    checkpoint: Checkpoint
+    settings: DataSettings
+    tokens: str = "last"  # as a store's identity spells it
+    pooled: bool = False  # their mean is to be kept
+    # For each edit, ("last" or "span", a column) or None. They give the column `edit_positions`.
+    edit_columns: Sequence[tuple[str, str] | None] = ()
+    # The items are to be packed. `started` then marks those that begin with the start token, and
+    # the other texts are given the end token.
+    documents: bool = False
+
+    def __call__(self, items: Items, count: Callable[[int], object] = int) -> pa.Table:
+        """`count` is told of each batch's items, once they are done."""
+        _refuse_ignored_masks(items, assistant=self.tokens == "assistant", pooled=self.pooled)
+        if self.documents and items.format != "text":
+            raise InputError(
+                "--pack joins texts, and these items have choices. Pass --format text."
+            )
+        table = items.table
+        has_turns = self.settings.chat or "messages" in table.column_names
+        names = {name: _require_column(table, name) for _, name in self._named_columns}
+        sources = table.select(
+            [*{*_source_columns(table, self.settings, has_turns), *names.values()}]
+        )
+        tables = []
         for part in _batch_ranges(pc.binary_length(sources["prompt"]).to_numpy()):
             rows = sources[part].to_pylist()
             try:
-                encoded = _encode(encoder, rows, items.format)
-                columns: dict[str, list[Any]] = {
-                    "prompt": [each.ids for each in encoded],
-                    "answers": [each.answers or None for each in encoded],
-                }
-                if has_turns:
-                    # A plain text among conversations has nulls, so that all line up with the ids.
-                    columns["role"] = [x.roles or [None] * len(x.ids) for x in encoded]
-                    columns["turn"] = [x.turns or [None] * len(x.ids) for x in encoded]
-                if assistant:
-                    columns["mask"] = list(map(_mask, range(len(rows)), rows, encoded))
+                columns = self._columns(rows, items.format, names, has_turns)
             except PromptError as error:
                 raise item_error(items, part.start + error.index, error.cause) from None
             tables.append(pa.table({k: pa.array(v, _TYPES[k]) for k, v in columns.items()}))
-            bar.update(len(rows))
-    return pa.concat_tables(tables)
+            count(len(rows))
+        return pa.concat_tables(tables)
+
+    @cached_property
+    def _named_columns(self) -> list[tuple[str, str]]:
+        kind, _, name = self.tokens.partition(":")
+        return [*filter(None, self.edit_columns), *([(kind, name)] if name else [])]
+
+    @cached_property
+    def _encoder(self) -> PromptEncoder:
+        return encoder_of(
+            vars(self.settings),
+            self.checkpoint,
+            with_offsets=bool(self._named_columns),
+            any_length=self.documents,
+        )
+
+    def _columns(
+        self, rows: list[dict[str, Any]], format: str, names: dict[str, str], has_turns: bool
+    ) -> dict[str, list[Any]]:
+        encoded = _encode(self._encoder, rows, format)
+        columns: dict[str, list[Any]] = {
+            "prompt": [each.ids for each in encoded],
+            "answers": [each.answers or None for each in encoded],
+        }
+        if has_turns:
+            # A plain text among conversations has nulls, so that all line up with the ids.
+            columns["role"] = [x.roles or [None] * len(x.ids) for x in encoded]
+            columns["turn"] = [x.turns or [None] * len(x.ids) for x in encoded]
+        readers: dict[str, Callable[[dict[str, Any], Encoded], Any]] = {}
+        if self.tokens not in ("last", "all"):
+            readers["mask"] = partial(self._mask, names)
+        if any(self.edit_columns):
+            readers["edit_positions"] = partial(self._edit_positions, names)
+        if self.documents:
+            readers["started"] = self._end_document
+        for name, read in readers.items():
+            columns[name] = []
+            try:
+                columns[name].extend(map(read, rows, encoded))  # it keeps what precedes an error
+            except RowError as error:
+                raise PromptError(len(columns[name]), str(error)) from None
+        return columns
+
+    def _mask(self, names: dict[str, str], row: dict[str, Any], encoded: Encoded) -> list[bool]:
+        if self.tokens == "assistant":
+            return _assistant_mask(row, encoded)
+        kind, _, name = self.tokens.partition(":")
+        mask = [False] * len(encoded.ids)
+        if name:
+            positions = column_positions(encoded, kind, name, row[names[name]])
+        else:
+            positions = list(map(int, kind.split(",")))
+        for position in positions:
+            if not -len(mask) <= position < len(mask):
+                raise RowError(f"it has {len(mask)} tokens, so none at position {position}.")
+            mask[position] = True
+        return mask
+
+    def _edit_positions(
+        self, names: dict[str, str], row: dict[str, Any], encoded: Encoded
+    ) -> list[list[int] | None]:
+        return [
+            column and column_positions(encoded, *column, row[names[column[1]]])
+            for column in self.edit_columns
+        ]
+
+    def _end_document(self, row: dict[str, Any], encoded: Encoded) -> bool:
+        """Part it from the next: by a start token if it has one, and else by the end token."""
+        if row.get("input_ids"):  # which are used as they are
+            return False
+        ids, (start, end) = encoded.ids, self._separators
+        if ids[0] != start and end not in (None, ids[-1]):
+            ids.append(end)
+        return bool(ids[0] == start)
+
+    @cached_property
+    def _separators(self) -> tuple[Any, Any]:
+        """The start token, if the tokenizer puts one before a text, and the end token."""
+        return next(iter(self._encoder.start_ids), None), self.checkpoint.tokenizer.eos_token_id
+
+    def with_progress(self, items: Items) -> pa.Table:
+        """The same table, with a progress bar."""
+        with progress_bar("tokenising", len(items.table), unit="items") as bar:
+            return self(items, bar.update)
+
+
+def tokenize_items(items: Items, checkpoint: Checkpoint, settings: DataSettings) -> pa.Table:
+    """The ids of the items' prompts and answers, as `ItemTokenizer` gives them."""
+    return ItemTokenizer(checkpoint, settings).with_progress(items)
+
+
+def _require_column(table: pa.Table, name: str) -> str:
+    if found := find_column(table.column_names, name):
+        return found
+    raise InputError(
+        f"the items have no column {name!r} to find in their prompts. They have "
+        f"{', '.join(table.column_names[:12])}."
+    )
 
 
 def item_error(items: Items, item: int, cause: str) -> InputError:
@@ -119,13 +224,12 @@ def _prompt(row: dict[str, Any], chat: bool) -> Prompt:
     return prompt
 
 
-def _mask(index: int, row: dict[str, Any], encoded: Encoded) -> list[bool]:
+def _assistant_mask(row: dict[str, Any], encoded: Encoded) -> list[bool]:
     mask = row.get("mask") or [role == "assistant" for role in encoded.roles or ()]
     if not any(mask):
-        raise PromptError(
-            index,
+        raise RowError(
             "--tokens assistant finds nothing to keep. Give messages with an assistant's turn, "
-            "or input_ids with a mask.",
+            "or input_ids with a mask."
         )
     return mask
 

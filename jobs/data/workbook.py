@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.data.delimited import NumberedRows, Row
+from tailrace.jobs.data.delimited import Row
+from tailrace.jobs.data.inflation import inflation_limit
 from tailrace.jobs.data.sheet import NotAsShown
 from tailrace.store.names import column_key
 
+MAX_CELLS = 50_000_000  # with the empty ones: a few far to the right take no room in the file
 _PLAIN_FORMAT = re.compile(r"(0+)(\.0+)?(%?)")  # such as 000, 0.00 and 0%
 
 
-def workbook_rows(path: Path, worksheet: str | None, headings: set[str]) -> NumberedRows:
+def workbook_rows(path: Path, worksheet: str | None, headings: set[str]) -> list[tuple[int, Row]]:
     """Read the worksheet of this name, or else the only visible one that holds a table."""
     import openpyxl  # here, since it is slow to import
 
+    limit = inflation_limit(path.stat().st_size)
     try:
         with (
             warnings.catch_warnings(action="ignore"),  # about the styles and rules that it skips
@@ -26,7 +29,7 @@ def workbook_rows(path: Path, worksheet: str | None, headings: set[str]) -> Numb
         ):
             titles = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
             wanted = titles if worksheet is None else {worksheet} & set(book.sheetnames)
-            tables = [rows for title in wanted if (rows := _rows(book[title]))]
+            tables = [rows for title in wanted if (rows := _rows(book[title], limit))]
     except Exception as error:  # openpyxl lets the errors of zipfile and its XML parser through
         raise InputError(f"{path} cannot be read as a workbook: {error}") from None
     tables = [rows for rows in tables if not _is_notes(rows, headings)] or tables
@@ -35,7 +38,9 @@ def workbook_rows(path: Path, worksheet: str | None, headings: set[str]) -> Numb
         raise InputError(f"{path} has the worksheets {listed}. Name one of them with --worksheet.")
     rows = tables[0] if tables else {}
     width = max(map(len, rows.values()), default=0)
-    return ((number, row + [""] * (width - len(row))) for number, row in rows.items())
+    if width * len(rows) > MAX_CELLS:
+        raise InputError(f"{path} spans over {MAX_CELLS:,} cells. Save its table as CSV.")
+    return [(number, row + [""] * (width - len(row))) for number, row in rows.items()]
 
 
 def _is_notes(rows: dict[int, Row], headings: set[str]) -> bool:
@@ -44,10 +49,18 @@ def _is_notes(rows: dict[int, Row], headings: set[str]) -> bool:
     return all(len(cells) == 1 and column_key(cells[0]) not in headings for cells in filled)
 
 
-def _rows(sheet: Any) -> dict[int, Row]:
+def _rows(sheet: Any, limit: int) -> dict[int, Row]:
     sheet.reset_dimensions()  # some programs record a wrong size, and the rest would be cut off
-    rows = (list(map(_text, cells)) for cells in sheet.iter_rows())
-    return {number: row for number, row in enumerate(rows, 1) if any(map(str.strip, row))}
+    rows, n_cells, n_characters = {}, 0, 0
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        row = list(map(_text, cells))
+        # Cells that hold one text share it, so the file's size does not show how often it comes.
+        n_cells, n_characters = n_cells + len(row) + 1, n_characters + sum(map(len, row))
+        if n_cells > MAX_CELLS or n_characters > limit:
+            raise ValueError(f"it would inflate to over {limit:,} bytes or {MAX_CELLS:,} cells.")
+        if any(map(str.strip, row)):
+            rows[number] = row
+    return rows
 
 
 def _text(cell: Any) -> str:

@@ -14,7 +14,7 @@ import torch
 import tailrace
 from tailrace import InputError, StoreError
 from tailrace.cli.main import main
-from tailrace.jobs.core import runner
+from tailrace.jobs.capture import shards as shard_loop
 from tailrace.jobs.core.models import model_of
 from tests.capture.questions import questions
 from tests.models import relative_error
@@ -121,7 +121,7 @@ def test_layers_can_be_added_and_the_last_brings_the_scores(
     with pytest.raises(StoreError, match="last layer"):
         store.scores()
     assert_equal(tailrace.capture(checkpoint(), data, tmp_path, layers="2-4"), whole)
-    assert set(requests[-1].layers) == {3, 4}
+    assert set(requests[-1].sites) == {3, 4}
 
 
 def test_a_finished_capture_loads_no_weights(checkpoint, data, whole, monkeypatch):
@@ -160,7 +160,7 @@ def test_json_is_all_that_is_printed(checkpoint, data, tmp_path, capsys):
 
 
 def test_the_bar_moves_inside_a_shard(checkpoint, tmp_path, monkeypatch):
-    counts, bar = [], runner.progress_bar
+    counts, bar = [], shard_loop.progress_bar
 
     def watched(*arguments, count, **keywords):
         for block in model.schedule.stage.weights.blocks.values():
@@ -169,6 +169,6 @@ def test_the_bar_moves_inside_a_shard(checkpoint, tmp_path, monkeypatch):
 
     model = tailrace.load(checkpoint())
     model.schedule.planner.batch_rows = 200
-    monkeypatch.setattr(runner, "progress_bar", watched)
+    monkeypatch.setattr(shard_loop, "progress_bar", watched)
     assert tailrace.capture(model, questions(40), tmp_path).n_shards == 1
     assert counts == sorted(counts) and len(set(counts)) > 5 and 30 < counts[-1] < 40

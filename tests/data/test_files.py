@@ -330,7 +330,7 @@ def test_labels_are_found_under_details_as_wide_as_they_are(tmp_path):
 def test_an_item_knows_its_file_and_line_through_a_sample(tmp_path):
     (tmp_path / "a.csv").write_text('text\n\n"a3\nmore"\na5\n')
     (tmp_path / "b.jsonl").write_text('\n{"text": "b2"}\n{"text": "b3"}')
-    items, _, locate = read_items(tmp_path, DataSettings(sample=4))
+    items, _, locate, _ = read_items(tmp_path, DataSettings(sample=4))
     for item, text in enumerate(items["prompt"].to_pylist()):
         name = {"a": "a.csv", "b": "b.jsonl"}[text[0]]
         assert locate(item) == f"{tmp_path / name}, line {text[1]}"

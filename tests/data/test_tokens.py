@@ -12,7 +12,7 @@ from tokenizers import processors
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
-from tailrace.jobs.data.tokens import tokenize_items
+from tailrace.jobs.data.tokens import ItemTokenizer
 from tests.engine import templates
 from tests.engine.templates import CALLS, with_calls
 from tests.models import CHATML, make_tokenizer
@@ -57,7 +57,7 @@ def run(data, tokenizer, *, context=4096, assistant=False, **options):
     """The items and their tokens, as rows."""
     items = read_items(data, settings := DataSettings(**options))
     model = SimpleNamespace(tokenizer=tokenizer, context=context, vocab_size=len(tokenizer))
-    tokens = tokenize_items(items, model, settings, assistant=assistant)
+    tokens = ItemTokenizer(model, settings, "assistant" if assistant else "last")(items)
     return items.table.to_pylist(), tokens.to_pylist()
 
 
