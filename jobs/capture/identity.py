@@ -11,8 +11,8 @@ from tailrace.jobs.capture.rows import RowMap, first_of_mean
 from tailrace.jobs.capture.settings import CaptureSettings
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import fingerprints_as_recorded
-from tailrace.jobs.core.models import describe_edits, edits_of
 from tailrace.jobs.core.store import Store
+from tailrace.jobs.core.stored_edits import describe_edits, edits_of
 from tailrace.jobs.core.version import VERSION
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.kernels.hashing import short_digest

@@ -128,6 +128,11 @@ class Prepared:
             raise InputError(
                 f"{self.path} keeps no activations. Pass its --saes or --probes again."
             )
+        if self.format == "text" and any(x.positions == "generated" for x in settings.edits):
+            raise InputError(
+                'positions="generated" would change nothing, since no token follows these prompts.'
+                "\nUse it with tailrace.generate, or edit other positions."
+            )
         for edit in (edit for edit in settings.edits if edit.differs_by_item):
             if store and settings.append and self._checked and not self.intake.n_held:
                 raise InputError("an edit with a list of positions for each item cannot append.")

@@ -16,8 +16,8 @@ from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.capture.shards import fill
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.models import edits_of
 from tailrace.jobs.core.store import Store
+from tailrace.jobs.core.stored_edits import edits_of
 from tailrace.kernels.head import Head
 from tailrace.store.faults import Fault
 

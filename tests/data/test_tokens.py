@@ -408,15 +408,19 @@ def test_a_conversation_is_known_wherever_it_stands():
     ("item", "options", "message"),
     [
         ({"input_ids": [5, 6], "mask": [1, 1]}, {"pooled": True}, "only --tokens assistant"),
-        ({"input_ids": [5], "mask": [1], "assistant_mask": [1]}, {"assistant": True}, "another"),
-        ({"messages": TALK, "mask": [1, 1]}, {"assistant": True}, "goes with input_ids"),
+        (
+            {"input_ids": [5], "mask": [1], "assistant_mask": [1]},
+            {"tokens": "assistant"},
+            "another",
+        ),
+        ({"messages": TALK, "mask": [1, 1]}, {"tokens": "assistant"}, "goes with input_ids"),
         ({"text": "Hi", "mask": "[0, 1]"}, {}, "goes with input_ids"),
     ],
 )
 def test_masks_of_other_shapes_are_not_ignored_either(item, options, message):
     items = read_items([item], settings := DataSettings())
     with pytest.raises(InputError, match=message):
-        tokenize_items(items, None, settings, **options)
+        ItemTokenizer(None, settings, **options)(items)
 
 
 def test_a_template_may_cut_a_switch_for_thinking_out_of_a_message():
