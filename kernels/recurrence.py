@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_NORM_EPS = 1e-6
+NORM_EPS = 1e-6
 # A smaller decay changes no float32 sum, and would give denormal numbers, which a CPU is slow at.
 _LEAST_LOG_DECAY = -40.0
 
@@ -65,13 +65,13 @@ class Rule(NamedTuple):
         key, value = key.unflatten(-1, (self.key_heads, -1)), value.unflatten(-1, (self.heads, -1))
         return Update(key, value, rate, rounded + rest)
 
-    def normalised(self, x: Tensor) -> Tensor:
-        """Queries or keys [..., d_key] as the recurrence takes them, in float32."""
+    def normalised(self, x: Tensor, scale: float = 1.0) -> Tensor:
+        """Queries or keys [..., d_key] as the recurrence takes them, in float32, times `scale`."""
         x = x.float()
         if not self.normalises:
-            return x
+            return x if scale == 1 else x * scale
         norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        return x * torch.rsqrt(norms.square() + _NORM_EPS)
+        return x * (scale * torch.rsqrt(norms.square() + NORM_EPS))
 
 
 def step(state: Tensor, query: Tensor, update: Update, rule: Rule) -> Tensor:
@@ -111,11 +111,11 @@ class Tile:
 
     def outputs(self, query: Tensor) -> Tensor:
         """Each row's output [tiles, heads, size, d_value], for [tiles, size, key_heads, d_key]."""
-        q = self.rule.normalised(self._by_head(query).contiguous())
+        q = self.rule.normalised(self._by_head(query).contiguous(), self.rule.scale)
         out = ((q @ self.key.mT) * self.decay) @ self.written
         if self.before is not None:
             out.addcmul_(q @ self.before, self.decay_of_state)
-        return out.flatten(1, 2).mul_(self.rule.scale)
+        return out.flatten(1, 2)
 
     def states(self, tiles: Tensor, rows: Tensor) -> Tensor:
         """The states [len(rows), *rule.state_shape] after these `rows` of these `tiles`."""

@@ -1,221 +1,139 @@
 """A recurrence over a token tree, where each row goes on from its parent's state.
 
-The rows, which are in depth-first order, are cut into tiles. A tile is the top of a large subtree,
-or several small subtrees with one parent, so it follows one state. A state is made only where a
-tile hangs, and the tiles that are as many tiles deep run together.
-
 Every row's update comes packed in one `table` [rows, width], as keys and values do for attention.
+On a GPU a kernel walks the tree's chains. On a CPU, and for gradients, PyTorch multiplies tiles.
 """
 
-from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.kernels.recurrence import Rule, Tile
-from tailrace.kernels.tree_attention import all_to_device, to_device
-
-# A tile's work grows with its square, but a GPU would sooner have few and large ones.
-TILE_ROWS = {"cpu": 64, "cuda": 128}
-_TILE_SIZES = 4  # tiles are padded to one of this many sizes
-_START = -1  # the parent of a sequence's first row
+from tailrace.kernels import checks
+from tailrace.kernels.recurrence import Rule, Tile, Update, step
+from tailrace.kernels.recurrence_layout import Chains, RecurrenceLayout, TileGroup
 
 
-class _Cut(NamedTuple):
-    """One tile's rows, and the row whose state they follow."""
-
-    parent: int
-    rows: np.ndarray
-
-
-class _Group(NamedTuple):
-    """Tiles of one depth and size. Each is padded with copies of its last row."""
-
-    rows: Tensor  # [tiles * size] rows of the table
-    queries: Tensor  # [tiles * size]: each one's number among the queries; empty if none is one
-    before: Tensor  # [tiles] among the states of the depth before; empty at a sequence's start
-    exit_tiles: Tensor  # the rows after which a state is made, by their tile
-    exit_rows: Tensor  # and their place in it
-    visible: Tensor  # [tiles, size, size]
-
-
-class _Tiling(NamedTuple):
-    depths: list[list[_Group]]
-    outputs: np.ndarray  # [queries, 3]: the rows before its tile, its tile's size, its place there
-    states: np.ndarray  # each wanted state's number: the given ones, and then in the order made
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class RecurrenceLayout:
-    """Which outputs and states are computed, and from what. Many blocks use one."""
-
-    ends: np.ndarray  # [rows]: row i's subtree is the rows from i to ends[i]
-    parents: np.ndarray  # [rows], -1 at position 0
-    queries: np.ndarray  # ascending rows whose outputs are computed
-    wanted: np.ndarray  # rows whose states are returned
-    given: np.ndarray  # ascending rows whose states are given, so the table may lack their paths
-    device: torch.device
-    _output_places: dict[int, Tensor] = field(default_factory=dict, init=False)
-
-    def output_places(self, heads: int) -> Tensor:
-        """Where each head of each query is among the tiles' outputs, [tiles, heads, size] each."""
-        if heads not in self._output_places:
-            before, sizes, inside = self.tiling.outputs.T[:, :, None]
-            places = before * heads + sizes * np.arange(heads) + inside
-            self._output_places[heads] = to_device(places.ravel(), self.device)
-        return self._output_places[heads]
-
-    def cuts(self) -> Iterator[_Cut]:
-        """Tiles of all the rows that are needed. Each comes after the one that holds its parent."""
-        targets = np.union1d(self.queries, self.wanted)
-        starts = np.full(len(targets), _START)  # the last given state on each one's path
-        for row in self.given.tolist():
-            starts[(row <= targets) & (targets < self.ends[row])] = row
-        for start in np.unique(starts).tolist():
-            count = np.zeros(len(self.ends) + 1, np.int64)  # of the targets before each row
-            count[targets[starts == start] + 1] = 1
-            count = count.cumsum()
-            rows = np.flatnonzero(count[self.ends] > count[:-1])
-            yield from self._cut(rows[rows > start])
-
-    def _cut(self, rows: np.ndarray) -> Iterator[_Cut]:
-        size, parents = TILE_ROWS[self.device.type], self.parents[rows].tolist()
-        stops = rows.searchsorted(self.ends[rows]).tolist()
-        branches = [0, *(np.flatnonzero(self.parents[rows[1:]] != rows[:-1]) + 1).tolist()]
-        start = 0
-        while start < len(rows):
-            stop, limit = stops[start], start + size
-            if stop > limit:  # a cut where a branch begins often needs no state of its own
-                branch = branches[bisect_right(branches, limit) - 1]
-                stop = branch if branch > start + size // 2 else limit
-            else:
-                while stop < len(rows) and parents[stop] == parents[start] and stops[stop] <= limit:
-                    stop = stops[stop]
-            yield _Cut(parents[start], rows[start:stop])
-            start = stop
-
-    @cached_property
-    def tiling(self) -> _Tiling:
-        step = max(1, TILE_ROWS[self.device.type] // _TILE_SIZES)
-        depth_after = np.zeros(len(self.ends) + 1, np.int64)  # of a tile that hangs from each row
-        has_state = np.zeros(len(self.ends) + 1, bool)
-        has_state[self.wanted] = True
-        alike = defaultdict(list)
-        for cut in self.cuts():
-            depth = depth_after.item(cut.parent)
-            depth_after[cut.rows], has_state[cut.parent] = depth + 1, True
-            alike[depth, cut.parent == _START, -(-len(cut.rows) // step) * step].append(cut)
-        tiler = _Tiler(self, has_state)
-        for (depth, _, size), cuts in sorted(alike.items()):
-            tiler.add(cuts, depth, size)
-        return tiler.tiling()
-
-
-class _Tiler:
-    """Gathers the groups' indices on the host, a depth at a time, to send them in one copy."""
-
-    def __init__(self, layout: RecurrenceLayout, has_state: np.ndarray) -> None:
-        self.layout, self.has_state = layout, has_state
-        self.query_of = np.full(len(layout.ends), -1)
-        self.query_of[layout.queries] = np.arange(len(layout.queries))
-        self.state_of = np.full(len(layout.ends), -1)
-        self.state_of[layout.given] = np.arange(len(layout.given))
-        self.outputs = np.zeros((len(layout.queries), 3), np.int64)
-        self.n_states, self.n_outputs = len(layout.given), 0
-        self.first_states = [0]  # the number of the first state that each depth may follow
-        self.groups: list[tuple[int, list[np.ndarray], np.ndarray]] = []
-
-    def add(self, cuts: list[_Cut], depth: int, size: int) -> None:
-        if depth + 1 == len(self.first_states):
-            self.first_states.append(self.n_states)
-        counts, places = np.array([len(cut.rows) for cut in cuts])[:, None], np.arange(size)
-        real, firsts = places < counts, counts.cumsum()[:, None] - counts
-        rows = np.concatenate([cut.rows for cut in cuts])[firsts + np.minimum(places, counts - 1)]
-        visible = (places <= places[:, None]) & (rows[:, :, None] < self.layout.ends[rows][:, None])
-
-        parents = np.array([cut.parent for cut in cuts if cut.parent != _START], np.int64)
-        before = self.state_of[parents] - self.first_states[depth]
-        exits = (real & self.has_state[rows]).nonzero()
-        self.state_of[rows[exits]] = self.n_states + np.arange(len(exits[0]))
-        self.n_states += len(exits[0])
-
-        queries = self.query_of[rows]
-        tiles, inside = (real & (queries >= 0)).nonzero()
-        where = self.n_outputs + tiles * size, np.full(len(tiles), size), inside
-        self.outputs[queries[tiles, inside]] = np.stack(where, 1)
-        queries = queries.clip(0) if len(tiles) else queries[:0]
-        self.n_outputs += queries.size
-        self.groups.append((depth, [rows, queries, before, *exits], visible))
-
-    def tiling(self) -> _Tiling:
-        device = self.layout.device
-        arrays = [array for _, indices, _ in self.groups for array in indices]
-        tensors = iter(all_to_device(arrays, np.int64, device))
-        depths: list[list[_Group]] = [[] for _ in self.first_states[1:]]
-        for depth, indices, visible in self.groups:
-            own = [next(tensors) for _ in indices]
-            depths[depth].append(_Group._make([*own, to_device(visible, device).float()]))
-        return _Tiling(depths, self.outputs, self.state_of[self.layout.wanted])
+class Recurred(NamedTuple):
+    outputs: Tensor  # [queries, heads, d_value], in the table's precision
+    states: Tensor  # [wanted, *rule.state_shape], in float32
 
 
 def tree_recurrence(
     query: Tensor, table: Tensor, layout: RecurrenceLayout, rule: Rule, given: Tensor | None = None
+) -> Recurred:
+    """For `query` [queries, key_heads, d_key]. `given` holds the states of `layout.given`."""
+    needs_gradient = query.requires_grad or table.requires_grad
+    if table.is_cuda and not needs_gradient and _kernel_passes(table, rule):
+        return by_triton(query, table, layout, rule, given)
+    return _in_tiles(query, table, layout, rule, given)
+
+
+def step_rows(
+    states: Tensor, rows: slice | Tensor, query: Tensor, update: Update, rule: Rule
 ) -> Tensor:
-    """The output [queries, heads, d_value], for `query` [queries, key_heads, d_key].
-
-    `given` holds the states of `layout.given`.
-    """
-    outputs = []
-    for group, tile, _ in _tiles(table, layout, rule, given):
-        if len(group.queries):
-            q = query.index_select(0, group.queries).unflatten(0, group.visible.shape[:2])
-            outputs.append(tile.outputs(q).flatten(0, 2))
-    out = torch.cat(outputs).index_select(0, layout.output_places(rule.heads))
-    return out.view(len(query), rule.heads, -1).to(table.dtype)
+    """As `step`, for the sequences whose states are these `rows` of `states`."""
+    if states.is_cuda and _kernel_passes(update.value, rule):
+        return step_by_triton(states, rows, query, update, rule)
+    own = states[rows]
+    out = step(own, query, update, rule)
+    if isinstance(rows, Tensor):  # a slice was changed in place, but a selection is a copy
+        states.index_copy_(0, rows, own)
+    return out
 
 
-def tree_states(
-    table: Tensor, layout: RecurrenceLayout, rule: Rule, given: Tensor | None = None
+def by_triton(
+    query: Tensor, table: Tensor, layout: RecurrenceLayout, rule: Rule, given: Tensor | None
+) -> Recurred:
+    from tailrace.kernels.tree_recurrence_triton import launch
+
+    chaining = layout.chaining
+    states = table.new_empty(chaining.n_states, *rule.state_shape, dtype=torch.float32)
+    if given is not None:
+        states[: len(given)] = given
+    outputs = launch(query, table, states, chaining.chains, chaining.depths, rule)
+    return Recurred(outputs, states.index_select(0, chaining.wanted))
+
+
+def step_by_triton(
+    states: Tensor, rows: slice | Tensor, query: Tensor, update: Update, rule: Rule
 ) -> Tensor:
-    """The states [wanted, *rule.state_shape] after the rows `layout.wanted`."""
-    numbers = layout.tiling.states
+    """Each sequence is a chain of one row, which leaves its state where it found it."""
+    from tailrace.kernels.tree_recurrence_triton import launch
+
+    if isinstance(rows, slice):
+        rows = torch.arange(*rows.indices(len(states)), device=states.device)
+    numbers = torch.arange(len(rows) + 1, device=states.device)
+    chains = Chains(offsets=numbers, befores=rows, rows=numbers, queries=numbers, afters=rows)
+    return launch(query, rule.pack(update), states, chains, [range(len(rows))], rule)
+
+
+def _kernel_passes(like: Tensor, rule: Rule) -> bool:
+    """Whether the Triton kernel for this rule and this precision equals PyTorch on the device."""
+
+    def trial() -> checks.Comparison:
+        # A stem of 5 rows, after the second of which a state is given, with branches of 7 and 3.
+        rows, parents = np.arange(15), np.array([*range(-1, 11), 4, 12, 13])
+        layout = RecurrenceLayout(
+            ends=np.repeat([15, 12, 15], [5, 7, 3]),
+            parents=parents,
+            queries=rows[3:],
+            wanted=rows[-1:],
+            given=rows[1:2],
+            device=like.device,
+        )
+        q, k = checks.noise(2, 15, rule.key_heads, rule.d_key, like=like)
+        v = checks.noise(15, rule.heads, rule.d_value, like=like, seed=1)
+        rate, decay = checks.noise(2, 15, rule.heads, like=like.new_empty(0).float(), seed=2)
+        table = rule.pack(Update(k, v, rate.sigmoid(), -decay.abs()))
+        given = checks.noise(1, *rule.state_shape, like=decay, seed=3)
+        actual = by_triton(q[3:], table, layout, rule, given)
+        expected = _in_tiles(q[3:], table.float(), layout, rule, given)
+        # By token, since one head's output may be a small difference of large terms.
+        found, right = ([x.flatten(1) for x in each] for each in (actual, expected))
+        return checks.Comparison(found, right, checks.TOLERANCES[like.dtype])
+
+    return checks.passes("tree recurrence", like.device, trial, variant=(like.dtype, rule))
+
+
+def _in_tiles(
+    query: Tensor, table: Tensor, layout: RecurrenceLayout, rule: Rule, given: Tensor | None
+) -> Recurred:
+    numbers, outputs = layout.tiling.states, []
     wanted = table.new_empty(len(numbers), *rule.state_shape, dtype=torch.float32)
-    first = 0
-    # A long prompt makes many states on its way, so each is let go unless it is wanted.
-    for made in chain([given], (after for _, _, after in _tiles(table, layout, rule, given))):
-        if made is not None:
-            for place in np.flatnonzero(
-                (first <= numbers) & (numbers < first + len(made))
-            ).tolist():
-                wanted[place] = made[numbers.item(place) - first]
-            first += len(made)
-    return wanted
+    n_made = 0
 
+    def keep(made: Tensor) -> None:
+        """A long prompt makes many states on its way, so each is let go unless it is wanted."""
+        nonlocal n_made
+        for place in np.flatnonzero((n_made <= numbers) & (numbers < n_made + len(made))).tolist():
+            wanted[place] = made[numbers.item(place) - n_made]
+        n_made += len(made)
 
-def _tiles(
-    table: Tensor, layout: RecurrenceLayout, rule: Rule, given: Tensor | None
-) -> Iterator[tuple[_Group, Tile, Tensor | None]]:
-    """Each group with its tiles, and the states that it makes. Only two depths' are held."""
-    states = given
+    states = [] if given is None else [given]  # those of the depth before
+    if given is not None:
+        keep(given)
     for groups in layout.tiling.depths:
-        made = []
+        before, states = torch.cat(states) if len(states) > 1 else next(iter(states), None), []
         for group in groups:
-            rows = table.index_select(0, group.rows).unflatten(0, group.visible.shape[:2])
-            before = None
-            if states is not None and len(group.before):
-                before = states.index_select(0, group.before)
-            tile = Tile(rows, group.visible, before, rule)
-            after = tile.states(group.exit_tiles, group.exit_rows) if len(group.exit_rows) else None
-            made += [] if after is None else [after]
-            yield group, tile, after
-        states = torch.cat(made) if len(made) > 1 else next(iter(made), None)
+            tile = _tile_of(group, table, before, rule)
+            if len(group.queries):
+                q = query.index_select(0, group.queries).unflatten(0, group.visible.shape[:2])
+                outputs.append(tile.outputs(q).flatten(0, 2))
+            if len(group.exit_rows):
+                states.append(tile.states(group.exit_tiles, group.exit_rows))
+                keep(states[-1])
+    joined = torch.cat(outputs) if outputs else table.new_empty(0, rule.d_value)
+    out = joined.index_select(0, layout.output_places(rule.heads)).to(table.dtype)
+    return Recurred(out.view(-1, rule.heads, rule.d_value), wanted)
+
+
+def _tile_of(group: TileGroup, table: Tensor, states: Tensor | None, rule: Rule) -> Tile:
+    rows = table.index_select(0, group.rows).unflatten(0, group.visible.shape[:2])
+    if states is None or not len(group.before):
+        return Tile(rows, group.visible, None, rule)
+    return Tile(rows, group.visible, states.index_select(0, group.before), rule)
 
 
 def dense_recurrence(

@@ -11,7 +11,7 @@ from torch import nn
 
 from tailrace.engine.mixing import Mixing
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.kernels.tree_recurrence import TILE_ROWS
+from tailrace.kernels.recurrence_layout import TILE_ROWS
 
 # Past these, a batch is no faster: a CPU's falls out of cache, and a GPU is already full.
 _MAX_BATCH_ROWS = {"cpu": 2048, "cuda": 16384}

@@ -16,14 +16,18 @@ from tailrace.engine.mixing import Mixer
 from tailrace.engine.request import Ints
 from tailrace.kernels.attention_call import AttentionCall, Reach
 from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence_layout import RecurrenceLayout
 from tailrace.kernels.tree_attention import TreeLayout, dense_attention, tree_attention, tree_bias
-from tailrace.kernels.tree_convolution import Lag, convolve, dense_lags, parents_of, tree_lags
-from tailrace.kernels.tree_recurrence import (
-    RecurrenceLayout,
-    dense_recurrence,
-    tree_recurrence,
-    tree_states,
+from tailrace.kernels.tree_convolution import (
+    ConvolutionLayout,
+    Lag,
+    convolve,
+    dense_lags,
+    parents_of,
+    taps_of,
+    tree_convolution,
 )
+from tailrace.kernels.tree_recurrence import dense_recurrence, tree_recurrence
 
 # With no more queries × keys than this, a CPU multiplies them all sooner than it gathers tiles.
 _MOST_DENSE_PAIRS = 512
@@ -50,7 +54,7 @@ class Queries:
         self.ends, self.positions, self.live, self.rows = ends, positions, live, rows
         self.device = device
         self._masks: dict[Reach, TreeLayout | Tensor] = {}
-        self._lags: dict[int, list[Lag]] = {}
+        self._windows: dict[int, ConvolutionLayout] = {}
         self._layouts: dict[tuple[tuple[int, ...], bool], RecurrenceLayout] = {}
 
     def attention(self, query: Tensor, kv: Tensor, call: AttentionCall) -> Tensor:
@@ -61,18 +65,25 @@ class Queries:
             return dense_attention(query, kv, mask, call)
         return tree_attention(query, kv, mask, call)
 
-    def lags(self, count: int) -> list[Lag]:
-        if count not in self._lags:
-            self._lags[count] = tree_lags(self._parents, self.rows, count, self.device)
-        return self._lags[count]
+    def convolution(self, table: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return tree_convolution(table, self.windows(weight.shape[1]), weight, bias)
+
+    def windows(self, width: int) -> ConvolutionLayout:
+        if width not in self._windows:
+            self._windows[width] = ConvolutionLayout(
+                parents=self._parents, queries=self.rows, width=width, device=self.device
+            )
+        return self._windows[width]
 
     def recurrence(self, query: Tensor, table: Table, rule: Rule) -> Tensor:
         layout = self._layout(table.given, states=False)
-        return tree_recurrence(query, table.rows, layout, rule, table.states)
+        return tree_recurrence(query, table.rows, layout, rule, table.states).outputs
 
     def states(self, table: Table, rule: Rule) -> Tensor:
         """The recurrence's state after each of the rows, [rows, *rule.state_shape]."""
-        return tree_states(table.rows, self._layout(table.given, states=True), rule, table.states)
+        layout = self._layout(table.given, states=True)
+        no_query = table.rows.new_empty(0, rule.key_heads, rule.d_key)
+        return tree_recurrence(no_query, table.rows, layout, rule, table.states).states
 
     def _mask(self, reach: Reach, dtype: torch.dtype) -> TreeLayout | Tensor:
         layout = TreeLayout(
@@ -135,10 +146,10 @@ class DenseQueries:
             self._biases[call.reach] = self.tree.bias(call.reach).index_select(0, self.seen_as)
         return dense_attention(query, kv, self._biases[call.reach], call)
 
-    def lags(self, count: int) -> list[Lag]:
-        if count not in self._lags:
-            self._lags[count] = dense_lags(self.tree.visible, self.tree.positions, self.rows, count)
-        return self._lags[count]
+    def convolution(self, table: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if (width := weight.shape[1]) not in self._lags:
+            self._lags[width] = dense_lags(self.tree.visible, self.tree.positions, self.rows, width)
+        return convolve([lag.gather(table) for lag in self._lags[width]], taps_of(weight), bias)
 
     def recurrence(self, query: Tensor, table: Table, rule: Rule) -> Tensor:
         return dense_recurrence(query, table.rows, self.rows, self.tree.visible, rule)
@@ -157,8 +168,7 @@ class TreeMixer(Mixer):
         return self.queries.attention(query.to(kv.dtype), kv, call).to(value.dtype)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        table, lags = self.leave(x).rows, self.queries.lags(weight.shape[1])
-        return convolve([x, *(lag.gather(table) for lag in lags[1:])], weight, bias)
+        return self.queries.convolution(self.leave(x).rows, weight, bias).to(x.dtype)
 
     def recur(self, query: Tensor, update: Update, rule: Rule) -> Tensor:
         table = self.leave(rule.pack(update))

@@ -10,10 +10,11 @@ from tailrace.engine.request import Ints
 from tailrace.engine.tree.kv_cache import PrefixPool
 from tailrace.engine.tree.mixer import Queries, Table
 from tailrace.engine.tree.token_tree import Tree
-from tailrace.kernels import recurrence, tree_convolution
+from tailrace.kernels import tree_convolution
 from tailrace.kernels.precision import full_float32
 from tailrace.kernels.recurrence import Rule, Update
 from tailrace.kernels.tree_attention import to_device
+from tailrace.kernels.tree_recurrence import step_rows
 
 
 class RowStates:
@@ -54,7 +55,7 @@ class RowStates:
             if rule := self.pool.mixings[layer][call].rule:
                 states.index_copy_(0, targets, queries.states(Table(table), rule))
                 continue
-            for lag, earlier in enumerate(queries.lags(states.shape[1]), 1):
+            for lag, earlier in enumerate(queries.windows(states.shape[1]).lags, 1):
                 states[:, -lag].index_copy_(0, targets, earlier.gather(table))
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
@@ -74,19 +75,12 @@ class RowStates:
         """As `Mixer.convolve`, for the next token of each of `rows`."""
         history = self.states[layer, call][rows]
         out = tree_convolution.step(history, x, weight, bias)
-        self._put_back(layer, call, rows, history)
+        if isinstance(rows, Tensor):  # a slice was changed in place, but a selection is a copy
+            self.states[layer, call].index_copy_(0, rows, history)
         return out
 
     def recur(
         self, layer: int, call: int, rows: slice | Tensor, query: Tensor, update: Update, rule: Rule
     ) -> Tensor:
         """As `Mixer.recur`, for the next token of each of `rows`."""
-        state = self.states[layer, call][rows]
-        out = recurrence.step(state, query, update, rule)
-        self._put_back(layer, call, rows, state)
-        return out
-
-    def _put_back(self, layer: int, call: int, rows: slice | Tensor, states: Tensor) -> None:
-        """A slice of the states was changed in place, but a selection is a copy."""
-        if isinstance(rows, Tensor):
-            self.states[layer, call].index_copy_(0, rows, states)
+        return step_rows(self.states[layer, call], rows, query, update, rule)

@@ -10,10 +10,14 @@ from tailrace.engine.tree.kv_cache import PrefixPool
 from tailrace.engine.tree.mixer import DenseQueries, DenseTree, Queries, TreeMixer
 from tailrace.engine.tree.row_states import RowStates
 from tailrace.engine.tree.token_tree import Tree
-from tailrace.kernels import tree_recurrence
+from tailrace.kernels import recurrence_layout, tree_convolution, tree_recurrence
 from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence_layout import RecurrenceLayout
 from tests.engine.reference import branching
 from tests.models import relative_error
+
+pytest.importorskip("triton")
+from tests.kernels.compiling import ARCHS, compiling, interpreting
 
 RULES = {
     "delta net": Rule(4, 2, 8, 12, delta=True, normalises=True, scale=0.3),
@@ -38,12 +42,14 @@ def random_inputs(rows, rule):
     return query, Update(key, value, rate, log_decay)
 
 
-def recur_by_token(parents, query, update, rule):
+def recur_by_token(parents, query, update, rule, states=None):
+    """Every row's output. Its state is left in `states`."""
     q, k, v, rate, log_decay = (x.double() for x in (query, *update))
     if rule.normalises:
         q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     q, k = (x.repeat_interleave(rule.heads // rule.key_heads, 1) for x in (q, k))
-    states, outputs = {-1: torch.zeros(rule.state_shape, dtype=torch.float64)}, []
+    states, outputs = {} if states is None else states, []
+    states[-1] = torch.zeros(rule.state_shape, dtype=torch.float64)
     for row, parent in enumerate(parents):
         state = states[parent] * log_decay[row].exp()[:, None, None]
         written = v[row] - rule.delta * torch.einsum("hk,hkv->hv", k[row], state)
@@ -63,7 +69,7 @@ def convolve_by_path(tree, x, weight, bias):
 
 def mixer_of(tree, route, monkeypatch):
     if route == "small tiles":
-        monkeypatch.setitem(tree_recurrence.TILE_ROWS, "cpu", 4)
+        monkeypatch.setitem(recurrence_layout.TILE_ROWS, "cpu", 4)
     rows = np.arange(len(tree.keys))
     if route == "dense":
         ends, positions, places = map(torch.from_numpy, (tree.ends, tree.positions, rows))
@@ -102,6 +108,95 @@ def test_a_convolution_and_its_gradient_equal_float64(monkeypatch, route, width)
     actual = mixer_of(tree, route, monkeypatch).convolve(*(x.to(device) for x in inputs))
     expected = convolve_by_path(tree, *(x.double() for x in inputs))
     assert_same_with_gradients(actual, expected, inputs)
+    with torch.no_grad():  # which takes another route
+        actual = mixer_of(tree, route, monkeypatch).convolve(*(x.to(device) for x in inputs))
+        assert relative_error(actual, expected) < 2e-6
+
+
+def small_case(rule, dtype, device="cpu"):
+    """A state is given after row 2, and the table lacks the rows up to it."""
+    tree = Tree.of(list(map(np.array, [range(7), [0, 1, 2, 3, 9, 9], [0, 1, 2, 8], [5, 5]])))
+    query, update = random_inputs(len(tree.keys), rule)
+    query, update = query.to(dtype), Update(*(x.to(dtype) for x in update[:3]), update.log_decay)
+    states, table = {}, rule.pack(update)
+    outputs = recur_by_token(tree.parents, query, update, rule, states)
+    table[:3] = torch.nan
+    queries, wanted = np.array([4, 6, 7, 8, 9, 11]), np.array([8, 2, 5])
+    layout = RecurrenceLayout(
+        ends=tree.ends,
+        parents=tree.parents,
+        queries=queries,
+        wanted=wanted,
+        given=np.array([2]),
+        device=torch.device(device),
+    )
+    given = states[2][None].float().to(device)
+    arguments = query[queries].to(device), table.to(device), layout, rule, given
+    return arguments, (outputs[queries], torch.stack([states[row] for row in wanted]))
+
+
+@pytest.mark.parametrize("route", ["tiles", "interpreter", ROUTES[-1]])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("delta net", torch.float32), ("state space", torch.bfloat16)]
+)
+def test_a_given_state_stands_in_for_its_rows(route, kind, dtype):
+    arguments, expected = small_case(RULES[kind], dtype, "cuda" if route == "cuda" else "cpu")
+    if route == "interpreter":
+        with interpreting():
+            outputs, states = tree_recurrence.by_triton(*arguments)
+    else:
+        outputs, states = tree_recurrence.tree_recurrence(*arguments)
+    assert relative_error(outputs.flatten(1), expected[0].flatten(1)) < 8 * torch.finfo(dtype).eps
+    assert relative_error(states.flatten(1), expected[1].flatten(1)) < 1e-5
+
+
+def test_the_kernel_takes_one_step_in_place():
+    rule, rows = RULES["delta net"], torch.tensor([2, 0])
+    (query, update), states = random_inputs(2, rule), torch.randn(3, *rule.state_shape)
+    by_kernel = states.clone()
+    expected = tree_recurrence.step_rows(states, rows, query, update, rule)
+    with interpreting():
+        actual = tree_recurrence.step_by_triton(by_kernel, rows, query, update, rule)
+    torch.testing.assert_close((actual, by_kernel), (expected, states))
+
+
+def windows_of(tree, width):
+    rows, cpu = np.arange(len(tree.keys)), torch.device("cpu")
+    return tree_convolution.ConvolutionLayout(
+        parents=tree.parents, queries=rows, width=width, device=cpu
+    )
+
+
+def test_the_convolutions_kernel_equals_float64():
+    tree = bushy_tree()
+    inputs = torch.randn(len(tree.keys), 300), torch.randn(300, 3), torch.randn(300)
+    with interpreting():
+        actual = tree_convolution.by_triton(inputs[0], windows_of(tree, 3), *inputs[1:])
+    assert relative_error(actual, convolve_by_path(tree, *(x.double() for x in inputs))) < 2e-6
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "rule",
+    [Rule(32, 16, 128, 128, True, True, 0.1), Rule(32, 1, 256, 128, False, False, 1.0)],
+    ids=["Qwen3.5", "Falcon-H1"],
+)
+def test_the_kernels_compile_without_spills(arch, rule):
+    tree, rows = Tree.of([np.arange(5)]), np.arange(5)
+    layout = RecurrenceLayout(
+        ends=tree.ends,
+        parents=tree.parents,
+        queries=rows,
+        wanted=rows[:0],
+        given=rows[:0],
+        device=torch.device("cpu"),
+    )
+    shapes = (5, rule.key_heads, rule.d_key), (5, sum(rule.widths)), (5, 8192), (8192, 4)
+    query, table, x, weight = (torch.zeros(shape, dtype=torch.bfloat16) for shape in shapes)
+    with compiling(arch) as kernels:
+        tree_recurrence.by_triton(query, table, layout, rule, None)
+        tree_convolution.by_triton(x, windows_of(tree, 4), weight, None)
+    assert len(kernels) == 2
 
 
 def test_a_slow_decay_does_not_drift_in_half_precision(monkeypatch):
@@ -121,7 +216,7 @@ def test_the_work_grows_with_the_rows_and_few_states_are_made():
     choices = [[*shots, *question, choice, 1, 2] for question in questions for choice in range(4)]
     tree = Tree.of(list(np.array(choices)))
     rows = np.arange(len(tree.keys))
-    layout = tree_recurrence.RecurrenceLayout(
+    layout = RecurrenceLayout(
         ends=tree.ends,
         parents=tree.parents,
         queries=rows,
