@@ -63,7 +63,7 @@ MODELS = {
         **MAMBA,
         "layer_types": ["mamba", "attention", "mamba", "mamba"],
         "mamba_n_groups": 2,
-        "num_local_experts": 4,
+        "num_local_experts": 0,
         "shared_intermediate_size": 16,
     },
     # One block has no mixer at all
