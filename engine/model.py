@@ -24,9 +24,7 @@ from tailrace.engine.arguments import (
     prompt_list,
     require,
 )
-from tailrace.engine.decode.by_requests import RequestDecoder
 from tailrace.engine.decode.generation import Completion, Continuation, Decoding, samples_of
-from tailrace.engine.decode.loop import decode
 from tailrace.engine.edits import Edit
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel.placement import Placement
@@ -45,6 +43,7 @@ from tailrace.engine.prompts import (
 from tailrace.engine.reading import Activations, Reading, reading_of
 from tailrace.engine.request import Ints, Output, Request
 from tailrace.engine.scoring import score_choices
+from tailrace.engine.selfcheck.verdict import Verdict
 from tailrace.engine.settings import ModelSettings
 from tailrace.engine.sites import Site
 from tailrace.engine.vllm.settings import VllmSettings
@@ -100,6 +99,20 @@ class Model:
         )
 
     @property
+    def executor(self) -> Literal["tree", "plain", "vllm"]:
+        """What runs the model: the token tree, its own forward pass, or vLLM."""
+        return "vllm" if self.vllm else self._verdict.executor
+
+    @property
+    def executor_reason(self) -> str:
+        """Why the model has its executor, as a clause that can follow "because"."""
+        return "it was asked for" if self.vllm else self._verdict.reason
+
+    @cached_property
+    def _verdict(self) -> Verdict:
+        return self.placement.verdict(self.checkpoint)
+
+    @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer. For a prompt's ids, use `encode`."""
         return self.checkpoint.tokenizer
@@ -129,8 +142,7 @@ class Model:
         self, continuations: Iterable[Continuation], decoding: Decoding
     ) -> Generator[Completion, None, None]:
         """Each sequence's new tokens, in order. The input is read only as it is needed."""
-        decoder = RequestDecoder(self.run_one, decoding)
-        yield from decode(decoder, self.checkpoint, self.dtype, continuations, decoding)
+        yield from self.schedule.complete(continuations, decoding)
 
     def encode(
         self,

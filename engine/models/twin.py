@@ -5,8 +5,8 @@ Windows and chunks are shrunk too, so that a prompt of twenty tokens passes them
 
 import copy
 import re
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
@@ -14,8 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.errors import ModelError
+from tailrace.engine.models.quiet import quiet
+from tailrace.engine.models.skeleton import auto_class, skeleton
 from tailrace.engine.models.twin_sizes import Settings, is_known, shrink
 
+_MOST_WEIGHTS = 30_000_000
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "decoder_layers")
 _STACKS = (*_DEPTHS, "depth", "encoder_layers", "num_layers_per_stack")
 _BLOCK_NUMBERS = ".*layer_(ids|indices)|.*_idxs|(moe|mlp_only|cross_attention)_layers"
@@ -68,11 +71,11 @@ def twin_model(config: Any, *, seed: int = 0) -> Any:
     Its weights, norms and saved buffers are random, so that nothing hides behind a one or a zero.
     The caller's random state is left as it was.
     """
-    from transformers import AutoModelForCausalLM
-
-    auto: Any = AutoModelForCausalLM
+    auto = auto_class(config)
     options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": False}
     with quiet(), torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
+        if sum(x.numel() for x in skeleton(config).parameters()) > _MOST_WEIGHTS:
+            raise ModelError(f"A {config.model_type} config has a size that cannot be shrunk.")
         torch.default_generator.manual_seed(seed)
         model = auto.from_config(copy.deepcopy(config), **options).eval().requires_grad_(False)
         saved = {id(x): x for x in model.state_dict(keep_vars=True).values()}
@@ -105,19 +108,6 @@ def unshrunk(config: Any, *, above: int) -> dict[str, int]:
         for name, value in declared.items()
         if type(value) is int and value > above and not is_known(name, settings)
     }
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Keep transformers from warning users about a twin, which they never asked for."""
-    from transformers.utils import logging
-
-    level = logging.get_verbosity()
-    logging.set_verbosity(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
 
 
 def _randomise(tensor: Tensor) -> None:
@@ -202,13 +192,9 @@ def _first_blocks(settings: Settings, depth: int) -> Settings:
 
 def _block_kinds(config_class: Any, settings: Settings) -> list[Hashable] | None:
     """Something for each block that is equal for blocks of one kind, if a model can be built."""
-    from transformers import AutoModelForCausalLM
-
-    auto: Any = AutoModelForCausalLM
     try:
-        with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            config = config_class(**copy.deepcopy(settings))
-            model = auto.from_config(config, attn_implementation="eager", trust_remote_code=False)
+        with torch.random.fork_rng(devices=[]):
+            model = skeleton(config_class(**copy.deepcopy(settings)))
     except Exception:  # the settings do not allow this depth
         return None
     depth = _depth(settings)

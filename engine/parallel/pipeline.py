@@ -3,14 +3,15 @@
 The driver sends plans and gets back what the sinks leave. Batches go from actor to actor.
 """
 
-import contextlib
 import logging
 import time
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,15 +19,20 @@ import ray
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from tailrace.engine.decode.generation import Completion, Continuation, Decoding
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel import cluster
+from tailrace.engine.parallel.chunks import Chunk, cut_chunks, merge_completions
 from tailrace.engine.parallel.cluster import ClusterError
 from tailrace.engine.parallel.link import LinkLost, forget
 from tailrace.engine.parallel.memory import Arrangement
 from tailrace.engine.parallel.schedule import planned, planner_for
 from tailrace.engine.parallel.streaming import SweepGrouper
 from tailrace.engine.parallel.worker import Worker
+from tailrace.engine.plain.lengths import LengthGroups
+from tailrace.engine.plain.plan import plan_lines
 from tailrace.engine.request import Output, Request
+from tailrace.engine.selfcheck.verdict import Executor, habits_of
 
 SILENCE_S = 60.0  # an actor that answers no ping for this long is replaced
 _PING_S = 1.0
@@ -39,23 +45,23 @@ class _Lost(Exception):
 
 
 @dataclass(eq=False)
-class _RequestGroup:
-    """A job: requests that go to one replica together, and to another if that one is lost."""
+class _Job:
+    """Work that goes to one replica whole, and to another if that one is lost."""
 
-    requests: list[Request]
-    outputs: list[Output] | None = None
+    work: list[Request] | Chunk
+    results: list[Any] | None = None  # outputs or completions
     error: BaseException | None = None
     wanted: bool = True
 
     @property
     def is_done(self) -> bool:
-        return self.outputs is not None or self.error is not None
+        return self.results is not None or self.error is not None
 
 
 class _Sent(NamedTuple):
     """A job that a replica has been given, and its task on each stage."""
 
-    job: _RequestGroup
+    job: _Job
     tasks: list[Any]
 
 
@@ -71,13 +77,18 @@ class RaySchedule:
     """The schedule. All its work is done inside `run`, on the caller's thread."""
 
     def __init__(
-        self, checkpoint: Checkpoint, arrangement: Arrangement, address: str | None
+        self,
+        checkpoint: Checkpoint,
+        arrangement: Arrangement,
+        executor: Executor,
+        address: str | None,
     ) -> None:
+        self.executor: Executor = executor
         self.checkpoint, self.arrangement, self.address = checkpoint, arrangement, address
         self.device, self.n_replicas = torch.device("cpu"), arrangement.replicas
         self.request_size = arrangement.budget.request_size
         self.replicas: list[RayReplica] = []
-        self._queue: deque[_RequestGroup] = deque()
+        self._queue: deque[_Job] = deque()
         self._losses = 0  # since a job last finished
         # One job in each stage, and one whose sinks are being called or whose plan is on its way.
         self._jobs_per_replica = len(arrangement.stages) + 1
@@ -89,8 +100,15 @@ class RaySchedule:
             raise
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
-        groups = self._groups(requests)
-        jobs: deque[_RequestGroup] = deque()
+        return self._results(self._groups(requests))
+
+    def complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding
+    ) -> Generator[Completion, None, None]:
+        return self._results(cut_chunks(continuations, decoding, self.n_replicas))
+
+    def _results(self, groups: Iterator[list[Request] | Chunk]) -> Generator[Any, None, None]:
+        jobs: deque[_Job] = deque()
         room = self._jobs_per_replica * self.arrangement.replicas
         try:
             while True:
@@ -98,7 +116,7 @@ class RaySchedule:
                 while len(jobs) < 4 * room and sum(not job.is_done for job in jobs) < room:
                     if (group := next(groups, None)) is None:
                         break
-                    jobs.append(_RequestGroup(group))
+                    jobs.append(_Job(group))
                     self._queue.append(jobs[-1])
                     self._dispatch()
                 if not jobs:
@@ -106,7 +124,7 @@ class RaySchedule:
                 if error := next((job.error for job in jobs if job.error), None):
                     raise error
                 if jobs[0].is_done:
-                    yield from jobs.popleft().outputs or ()
+                    yield from jobs.popleft().results or ()
                 else:
                     self._advance()
         finally:
@@ -151,7 +169,7 @@ class RaySchedule:
             self.close()
         while len(self.replicas) < self.arrangement.replicas:
             cluster.connect(self.address)
-            self.replicas.append(RayReplica(self.checkpoint, self.arrangement))
+            self.replicas.append(RayReplica(self.checkpoint, self.arrangement, self.executor))
         self._dispatch()
         if awaited := [task for replica in self.replicas for task in replica.unfinished]:
             ray.wait(awaited, timeout=_PING_S)
@@ -186,9 +204,11 @@ class RaySchedule:
 class RayReplica:
     """One actor for each stage, in one placement group. Making it does not block."""
 
-    def __init__(self, checkpoint: Checkpoint, arrangement: Arrangement) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, arrangement: Arrangement, executor: Executor
+    ) -> None:
         self.session = cluster.session()
-        self.planner = planner_for(checkpoint, arrangement.dtype, arrangement.budget)
+        self._planned = _planning(checkpoint, arrangement, executor)
         self.in_flight: deque[_Sent] = deque()
         self._tickets = 0
         link = f"tailrace/{uuid.uuid4().hex}"
@@ -204,7 +224,7 @@ class RayReplica:
             )
             self.actors.append(options.remote(threads))
         self.loading = [
-            actor.load.remote(checkpoint, arrangement, rank, link)
+            actor.load.remote(checkpoint, arrangement, executor, rank, link)
             for rank, actor in enumerate(self.actors)
         ]
         self._pings = [actor.ping.remote() for actor in self.actors]
@@ -215,9 +235,13 @@ class RayReplica:
     def is_ready(self) -> bool:
         return not self.loading and self.session == cluster.session()
 
-    def send(self, job: _RequestGroup) -> None:
-        with planned(self.planner, job.requests) as plans:
-            packed = ray.put(cluster.pack(plans))
+    def send(self, job: _Job) -> None:
+        with (
+            nullcontext(job.work)
+            if isinstance(job.work, Chunk)
+            else self._planned(job.work) as work
+        ):
+            packed = ray.put(cluster.pack(work))
         tasks = [actor.run.remote(self._tickets, packed) for actor in self.actors]
         self._tickets += 1
         self.unfinished += tasks
@@ -239,7 +263,8 @@ class RayReplica:
             task in self.unfinished for task in self.in_flight[0].tasks
         ):
             job, tasks = self.in_flight[0]
-            job.outputs = [Output.merge(parts) for parts in zip(*ray.get(tasks), strict=True)]
+            merge = merge_completions if isinstance(job.work, Chunk) else Output.merge
+            job.results = [merge(parts) for parts in zip(*ray.get(tasks), strict=True)]
             self.in_flight.popleft()
             count += 1
         return count
@@ -261,6 +286,17 @@ class RayReplica:
                 f"Ray found no room for {len(self.actors)} stages in {cluster.PLACEMENT_S:.0f} s. "
                 "Close other models, or use fewer stages or replicas; the same command resumes."
             )
+
+
+def _planning(
+    checkpoint: Checkpoint, arrangement: Arrangement, executor: Executor
+) -> Callable[[list[Request]], AbstractContextManager[object]]:
+    """What makes one replica's plans. That is done here, so that a bad request stops no actor."""
+    if executor == "tree":
+        return partial(planned, planner_for(checkpoint, arrangement.dtype, arrangement.budget))
+    groups = LengthGroups.of(checkpoint.config, pads=habits_of(checkpoint).pads)
+    plan = partial(plan_lines, checkpoint, arrangement.dtype, groups)
+    return lambda requests: nullcontext([plan(request) for request in requests])
 
 
 def _reserve(arrangement: Arrangement) -> _Reservation:
@@ -303,7 +339,7 @@ def _failure_of(task: Any) -> BaseException | None:
 def _stop(session: str | None, actors: list[Any], group: Any, link: str) -> None:
     if session != cluster.session():  # that Ray has gone, and any call would start another
         return
-    with contextlib.suppress(ray.exceptions.RayError):
+    with suppress(ray.exceptions.RayError):
         for actor in actors:
             ray.kill(actor)
         ray.util.remove_placement_group(group)

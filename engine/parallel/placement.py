@@ -10,10 +10,11 @@ import torch
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel.devices import check_device_name, count_gpus, free_bytes, pick_device
-from tailrace.engine.parallel.local_replicas import LocalReplicas
+from tailrace.engine.parallel.local_replicas import LocalReplicas, PlainReplicas
 from tailrace.engine.parallel.memory import Arrangement, Budget, Sizes
-from tailrace.engine.parallel.schedule import OneDevice, Schedule
+from tailrace.engine.parallel.schedule import OneDevice, PlainDevice, Schedule
 from tailrace.engine.parallel.streaming import Streaming
+from tailrace.engine.selfcheck.verdict import Verdict, verdict_for
 from tailrace.engine.settings import PlacementSettings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -76,6 +77,10 @@ class Placement(PlacementSettings):
             raise ModelError(f"The precision is one of {', '.join(DTYPES)}, not {name}.")
         return DTYPES[name]
 
+    def verdict(self, checkpoint: Checkpoint) -> Verdict:
+        """The model's executor, and the reason for it. One that is not causal is refused."""
+        return verdict_for(checkpoint, self.executor)
+
     def devices(self) -> Devices:
         kind = self.device_type()
         if self.address:
@@ -97,12 +102,17 @@ class Placement(PlacementSettings):
         sizes, dtype = Sizes.of(checkpoint), self.precision(checkpoint, devices.kind)
         if (self.stages or 1) > sizes.depth:
             raise ModelError(f"{checkpoint.name} has {sizes.depth} blocks: use fewer stages.")
-        share = _FORCED_WEIGHTS_SHARE if self.stages else _WEIGHTS_SHARE
+        is_plain = self.verdict(checkpoint).executor == "plain"
+        share = _FORCED_WEIGHTS_SHARE if self.stages or is_plain else _WEIGHTS_SHARE
 
         def fits(n_stages: int) -> bool:
             weights = max(map(sizes.weights, split_layers(sizes.depth, n_stages))) * dtype.itemsize
             return weights <= share * self._memory(devices, n_stages * (self.replicas or 1))
 
+        if is_plain and ((self.stages or 1) > 1 or not fits(1)):
+            raise self._cannot_split(
+                checkpoint, sizes.weights(range(sizes.depth + 1)) * dtype.itemsize
+            )
         most = min(devices.count // (self.replicas or 1), sizes.depth)
         n_stages = self.stages or next(filter(fits, range(1, most + 1)), 1)
         replicas = self.replicas or max(1, devices.count // n_stages)
@@ -142,15 +152,19 @@ class Placement(PlacementSettings):
             free = min(devices.memory, free_bytes(pick_device()))
             arrangement = self.arrange(checkpoint, replace(devices, memory=free))
         dtype, budget = arrangement.dtype, arrangement.budget
+        executor = self.verdict(checkpoint).executor
         if self._shares_local_gpus(arrangement):
             first = pick_device()
             others = [torch.device("cuda", i) for i in range(devices.count) if i != first.index]
-            return LocalReplicas(checkpoint, [first, *others], dtype, budget)
+            replicas = PlainReplicas if executor == "plain" else LocalReplicas
+            return replicas(checkpoint, [first, *others], dtype, budget)
         if self.address or arrangement.n_devices > 1:
             from tailrace.engine.parallel.pipeline import RaySchedule
 
-            return RaySchedule(checkpoint, arrangement, self.address)
-        kind = Streaming if arrangement.streams else OneDevice
+            return RaySchedule(checkpoint, arrangement, executor, self.address)
+        kind = (
+            PlainDevice if executor == "plain" else Streaming if arrangement.streams else OneDevice
+        )
         return kind(checkpoint, pick_device(self.device or arrangement.device_type), dtype, budget)
 
     def require_visible(self, store: object) -> None:
@@ -160,6 +174,19 @@ class Placement(PlacementSettings):
 
             cluster.connect(self.address)
             cluster.require_reachable(cluster.pack(store))
+
+    def _cannot_split(self, checkpoint: Checkpoint, weight_bytes: int) -> ModelError:
+        reason = self.verdict(checkpoint).reason
+        advice = "Leave out --stages; --replicas works."
+        if (self.stages or 1) == 1:
+            advice = (
+                f"Its weights need {weight_bytes / 2**30:.3g} GiB on each. Raise --memory, or use "
+                "fewer --replicas, a narrower --dtype or --backend vllm."
+            )
+        return ModelError(
+            f"{checkpoint.name} runs on the plain executor, because {reason}.\n"
+            f"That keeps the whole model on one device. {advice}"
+        )
 
     def _shares_local_gpus(self, arrangement: Arrangement) -> bool:
         """Whether several GPUs of this machine each hold the whole model, without being told to."""

@@ -1,18 +1,27 @@
-"""A schedule runs requests through stages. This is the plainest: one stage, in this process."""
+"""A schedule decides where requests run. The simplest have the whole model in this process."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Protocol
 
 import torch
 
+from tailrace.engine.decode.generation import Completion, Continuation, Decoding
+from tailrace.engine.decode.loop import decode
+from tailrace.engine.decode.on_tree import complete_on
+from tailrace.engine.models.build import whole_model
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel.devices import current_device
 from tailrace.engine.parallel.memory import Budget, RequestSize
 from tailrace.engine.parallel.writers import Delivery, Writers, make_room
+from tailrace.engine.plain.decoder import PlainDecoder
+from tailrace.engine.plain.executor import PlainExecutor
+from tailrace.engine.plain.forward import OwnForward
 from tailrace.engine.request import Output, Request
+from tailrace.engine.selfcheck.verdict import caching_of, habits_of, require_causal
 from tailrace.engine.tree.plan import Plan, Planner
 from tailrace.engine.tree.stage import Stage
 
@@ -24,6 +33,11 @@ class Schedule(Protocol):
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         """Each request's output, in order and on the CPU, once its sink has returned."""
+
+    def complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding
+    ) -> Generator[Completion, None, None]:
+        """Each sequence's completion, in order. `run` may be called between two."""
 
     def close(self) -> None:
         """Let go of the weights, and of any processes that hold them."""
@@ -50,18 +64,31 @@ def planned(planner: Planner, requests: Iterable[Request]) -> Iterator[list[Plan
         raise
 
 
-class OneDevice:
-    """The whole model on one device."""
+def each_inside(
+    context: Callable[[], AbstractContextManager[object]],
+    completions: Generator[Completion, None, None],
+) -> Generator[Completion, None, None]:
+    """Make each completion inside `context`, and leave the caller's own code outside it."""
+    with closing(completions):
+        while True:
+            with context():
+                completion = next(completions, None)
+            if completion is None:
+                return
+            yield completion
+
+
+class InProcess(ABC):
+    """The whole model on one device of this process, on either executor."""
 
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, budget: Budget
     ) -> None:
-        self.device, self.budget = device, budget
+        self.checkpoint, self.device, self.dtype, self.budget = checkpoint, device, dtype, budget
         self.n_replicas, self.request_size = 1, budget.request_size
-        with current_device(device):
-            self.stage = Stage(checkpoint, range(checkpoint.depth + 1), device, dtype)
-        self.planner = planner_for(checkpoint, dtype, budget)
         self._computing = threading.RLock()
+        with current_device(device):
+            self._load()
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         deliveries: deque[Delivery] = deque()
@@ -77,18 +104,95 @@ class OneDevice:
             while deliveries:
                 yield deliveries.popleft().result()
 
+    def complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding
+    ) -> Generator[Completion, None, None]:
+        return self.complete_here(continuations, decoding)
+
     def compute(self, request: Request, writers: Writers) -> Output:
         """Queue the request's work. Its output is on the device, where it may not be ready yet."""
-        with (
-            self._computing,
-            current_device(self.device),
-            planned(self.planner, [request]) as plans,
-        ):
-            (plan,) = plans
+        with self._turn():
+            return self._compute(request, writers)
+
+    def complete_here(
+        self, continuations: Iterable[Continuation], decoding: Decoding, first_index: int = 0
+    ) -> Generator[Completion, None, None]:
+        """The completions, from this device alone. Between two, it is free for other work."""
+        return each_inside(self._turn, self._complete(continuations, decoding, first_index))
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._computing, current_device(self.device):
+            yield
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _load(self) -> None: ...
+
+    @abstractmethod
+    def _compute(self, request: Request, writers: Writers) -> Output: ...
+
+    @abstractmethod
+    def _complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding, first_index: int
+    ) -> Generator[Completion, None, None]: ...
+
+
+class OneDevice(InProcess):
+    """The tree, as one stage."""
+
+    def close(self) -> None:
+        del self.stage
+
+    def _load(self) -> None:
+        self.stage = Stage(
+            self.checkpoint, range(self.checkpoint.depth + 1), self.device, self.dtype
+        )
+        self.planner = planner_for(self.checkpoint, self.dtype, self.budget)
+
+    def _compute(self, request: Request, writers: Writers) -> Output:
+        with planned(self.planner, [request]) as (plan,):
             state = self.stage.run(plan, progress=request.progress, empty=writers.buffers_for(plan))
             if plan.gradients:
                 self.stage.backward(state)
         return state.output
 
+    def _complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding, first_index: int
+    ) -> Generator[Completion, None, None]:
+        return complete_on(
+            self.stage, self.budget, continuations, decoding, first_index=first_index
+        )
+
+
+class PlainDevice(InProcess):
+    """The plain executor."""
+
     def close(self) -> None:
-        del self.stage
+        del self.executor
+
+    def _load(self) -> None:
+        habits = habits_of(self.checkpoint)
+        model = whole_model(self.checkpoint, self.device, self.dtype, habits.attention)
+        self.executor = PlainExecutor(
+            OwnForward(self.checkpoint, model, self.dtype),
+            habits,
+            batch_tokens=self.budget.batch_rows,
+            output_bytes=self.budget.output_bytes,
+        )
+        if not habits.known_causal:
+            require_causal(self.executor)
+
+    def _compute(self, request: Request, writers: Writers) -> Output:
+        return self.executor.run(self.executor.plan(request), request.progress)
+
+    def _complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding, first_index: int
+    ) -> Generator[Completion, None, None]:
+        caching = caching_of(self.checkpoint)
+        decoder = PlainDecoder(self.executor, decoding, caching, self.budget.cache_rows)
+        return decode(
+            decoder, self.checkpoint, self.dtype, continuations, decoding, first_index=first_index
+        )

@@ -5,18 +5,22 @@ every turn, so each weight is read once per sweep.
 """
 
 import ctypes
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from tailrace.engine.decode.generation import Completion, Continuation, Decoding
+from tailrace.engine.decode.on_tree import complete_on
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.streamed_weights import StreamedWeights
 from tailrace.engine.parallel.devices import current_device
 from tailrace.engine.parallel.memory import Budget, Sizes
-from tailrace.engine.parallel.schedule import planned, planner_for
+from tailrace.engine.parallel.schedule import each_inside, planned, planner_for
 from tailrace.engine.parallel.writers import Delivery, Writers, make_room
 from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.plan import Plan, Planner
@@ -54,13 +58,23 @@ class Streaming:
             while outputs:
                 yield outputs.pop(0)
 
+    def complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding, first_index: int = 0
+    ) -> Generator[Completion, None, None]:
+        """Each step reads every weight once, for all the rows that are running."""
+        turns = partial(self._staged, self.turns)
+        completions = complete_on(
+            self.stage, self.budget, continuations, decoding, turns=turns, first_index=first_index
+        )
+        return each_inside(partial(current_device, self.device), completions)
+
     def sweep(
         self, plans: Sequence[Plan], watchers: Sequence[Callable[[float], object]] = ()
     ) -> list[Output]:
         """Every plan through each turn, and then back through the turns if it wants gradients."""
         passages = [_Passage(plan) for plan in plans]
         forward = [turn for turn in self.turns if any(plan.reaches(turn) for plan in plans)]
-        lowest = min((min(plan.taps) for plan in plans if plan.gradients), default=None)
+        lowest = min((plan.lowest_layer for plan in plans if plan.gradients), default=None)
         backward = [] if lowest is None else [turn for turn in forward[::-1] if turn[-1] >= lowest]
         waiting: deque[Delivery] = deque()
         with Writers(self.device) as writers, current_device(self.device):
@@ -120,8 +134,10 @@ class SweepGrouper:
         sizes = self.sizes
         per_row = sizes.d_model
         if plan.gradients:  # each block's input, keys and values are kept for the way back
-            per_row += sizes.depth * (sizes.keys_and_values + sizes.d_model)
-        taps = 0 if plan.sink else sum(map(len, plan.taps.values())) * sizes.d_model
+            per_row += sizes.cached(range(sizes.depth + 1)) + sizes.depth * sizes.d_model
+        shape = self.planner.checkpoint.sites.shape
+        read = () if plan.sink else plan.taps.items()
+        taps = sum(len(nodes) * math.prod(shape(site)) for site, nodes in read)
         logits = len(plan.logit_nodes) * self.planner.checkpoint.vocab_size
         return (sum(plan.batch_rows) * per_row + taps) * plan.dtype.itemsize + 4 * logits
 
@@ -144,7 +160,7 @@ class _Passage:
         arrived, self.hidden = self.hidden, []
         inputs = (arrived.pop(0) for _ in plan.batch_rows) if stage.layers.start else None
         state = stage.run(plan, inputs, self.hidden.append)
-        if plan.gradients and stage.layers[-1] >= min(plan.taps):
+        if plan.gradients and stage.layers[-1] >= plan.lowest_layer:
             self.states[stage.layers] = state
             return None
         return state.output

@@ -5,20 +5,25 @@ import itertools
 import os
 import pickle
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from tailrace.engine.decode.generation import Completion
+from tailrace.engine.decode.rows import Row
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.parallel.chunks import Chunk
 from tailrace.engine.request import Output, Request
+from tailrace.engine.sites import Site
 from tailrace.engine.tree.plan import Plan, Planner
-from tailrace.engine.vllm.errors import NO_EDITS
+from tailrace.engine.vllm.errors import NO_EDITS, require_layers
 from tailrace.engine.vllm.plan import Branches
 from tailrace.engine.vllm.worker import Extension, parse_name, prompt_name
+from tailrace.engine.vllm.writing import Writing
 from tailrace.kernels.log_probs import vocabulary_logits
 
 # A replica lies on one machine, and under these it neither calls nor listens beyond it.
@@ -57,10 +62,20 @@ class Launch:
 
     def plan(self, request: Request) -> Plan:
         """The native engine's plan. Batching and caching are left to vLLM."""
-        upcast = request.float32 and self.dtype != torch.float32
-        if any(request.edits.values()) or request.gradients or upcast:
-            raise ModelError(NO_EDITS)
+        changed = any(request.edits.values()) or request.gradients
+        self._require_plain(request.sites, changed=changed, float32=request.float32)
         return Planner(self.checkpoint, self.dtype, batch_rows=2**31, cache_rows=0).plan(request)
+
+    def checked(self, chunk: Chunk) -> Chunk:
+        """The same chunk of a generation, unless vLLM cannot write it."""
+        decoding, changed = chunk.decoding, any(each.edits for each in chunk.continuations)
+        self._require_plain(decoding.sites, changed=changed, float32=decoding.float32)
+        return chunk
+
+    def _require_plain(self, sites: Sequence[Site], *, changed: bool, float32: bool) -> None:
+        if changed or (float32 and self.dtype != torch.float32):
+            raise ModelError(NO_EDITS)
+        require_layers(sites)
 
 
 class VllmReplica:
@@ -70,6 +85,7 @@ class VllmReplica:
         self.launch = launch
         self._keys = itertools.count()
         self._unfinished: Counter[int] = Counter()
+        self._writing: dict[str, tuple[int, Writing, Row]] = {}  # by the name that vLLM has
         os.environ.update(_environment(launch))
         torch.set_num_threads(launch.threads)
         self.llm = _start(launch)
@@ -80,11 +96,7 @@ class VllmReplica:
     async def run(self, plan: Plan) -> Output:
         """The plan's output, once every worker's sink has returned."""
         key = self._submit(plan)
-        while self._unfinished[key]:
-            await asyncio.sleep(0)  # so that a plan that has arrived can join the queue
-            if self._unfinished[key]:
-                self._step()
-        del self._unfinished[key]
+        await self._step_until_finished(key)
         self._call("close", key)
         # A call empties a pipeline, so it asks seldom, and leaves the other plans to go on.
         while self._unfinished:
@@ -97,8 +109,50 @@ class VllmReplica:
                 raise part
         return Output.merge(parts)
 
+    async def complete(self, chunk: Chunk) -> list[Completion]:
+        """The chunk's completions. Their layers are read in a second pass, once they are whole."""
+        writing, key = Writing(self.launch.checkpoint, chunk), next(self._keys)
+        for row in writing.rows:
+            self._require_room(len(row.prompt) + row.limit - 1)
+        for row in writing.rows:
+            name = f"writing-{key}-{row.index}"
+            prompt = {"type": "token", "prompt_token_ids": row.prompt.tolist()}
+            self.engine.add_request(name, prompt, writing.sampling(row))
+            self._writing[name] = key, writing, row
+            self._unfinished[key] += 1
+        await self._step_until_finished(key)
+        completions = []
+        size = max(1, _PLAN_ROWS // writing.decoding.max_new_tokens)
+        for start in range(0, len(writing.rows), size):
+            rows, read = writing.rows[start : start + size], Output()
+            if writing.decoding.sites:
+                read = await self.run(self.launch.plan(writing.reading(rows)))
+            completions += writing.completions(rows, read)
+        return completions
+
     async def check_head(self) -> None:
-        """Refuse a model whose stored norm and rows do not turn our residuals into its logits."""
+        """Refuse a model whose stored norm and rows do not turn our residuals into its logits.
+
+        A block that returns two tensors gives the residual as their sum, or as the first. The
+        logits tell which.
+        """
+        errors = {}
+        for summed in (False, True):
+            self._call("sum_terms", summed)
+            errors[summed] = await self._head_error()
+        best = min(errors, key=errors.__getitem__)
+        self._call("sum_terms", best)
+        if not errors[best] < (1e-3 if self.launch.dtype == torch.float32 else 5e-2):
+            raise ModelError(
+                f"The final norm and unembedding of {self.launch.checkpoint.name} do not give "
+                f"vLLM's logits (relative error {errors[best]:.2g}), so its lens would be wrong. "
+                "Use --backend native."
+            )
+
+    def close(self) -> None:
+        self.engine.engine_core.shutdown()
+
+    async def _head_error(self) -> float:
         model = self.launch.checkpoint
         tokens = np.unique(np.linspace(0, model.vocab_size - 1, 64).astype(int))
         prompt = tokens[1:5]
@@ -107,26 +161,27 @@ class VllmReplica:
         output, head = await self.run(self.launch.plan(request)), model.head(tokens)
         assert output.logits is not None
         ours = vocabulary_logits(head.normalize(output.activations[model.depth]), head)
-        error = float((ours - output.logits[:, tokens]).norm() / ours.norm())
-        if not error < (1e-3 if self.launch.dtype == torch.float32 else 5e-2):
-            raise ModelError(
-                f"The final norm and unembedding of {model.name} do not give vLLM's logits "
-                f"(relative error {error:.2g}), so its lens would be wrong. It is not supported."
-            )
+        return float(((ours - output.logits[:, tokens]).norm() / ours.norm()).nan_to_num(torch.inf))
 
-    def close(self) -> None:
-        self.engine.engine_core.shutdown()
+    async def _step_until_finished(self, key: int) -> None:
+        while self._unfinished[key]:
+            await asyncio.sleep(0)  # so that work that has arrived can join the queue
+            if self._unfinished[key]:
+                self._step()
+        del self._unfinished[key]
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens >= (most := self.engine.model_config.max_model_len):
+            raise ModelError(
+                f"A prompt has {tokens} tokens, and vLLM takes {most - 1} here. Shorten it or, "
+                "if the model's context is longer, give vLLM more memory or devices."
+            )
 
     def _submit(self, plan: Plan) -> int:
         from ray import cloudpickle
         from vllm import SamplingParams
 
-        longest, most = plan.positions.max(initial=0) + 1, self.engine.model_config.max_model_len
-        if longest >= most:
-            raise ModelError(
-                f"A prompt has {longest} tokens, and vLLM takes {most - 1} here. Shorten it or, "
-                "if the model's context is longer, give vLLM more memory or devices."
-            )
+        self._require_room(plan.positions.max(initial=0) + 1)
         key = next(self._keys)
         self._call("open", key, cloudpickle.dumps(plan))
         for leaf, (tokens, cached) in enumerate(Branches(plan).prompts()):
@@ -141,6 +196,13 @@ class VllmReplica:
         for output in self.engine.step():
             if output.finished and (place := parse_name(output.request_id)):
                 self._unfinished[place.key] -= 1
+            elif output.request_id in self._writing:
+                key, writing, row = self._writing[output.request_id]
+                writing.follow(row, output.outputs[0])
+                if row.stop_reason is not None:
+                    self.engine.abort_request([output.request_id])
+                    del self._writing[output.request_id]
+                    self._unfinished[key] -= 1
 
     def _call(self, *arguments: Any) -> list[Any]:
         return list(self.engine.collective_rpc("tailrace_call", args=arguments))
@@ -195,6 +257,7 @@ def _start(launch: Launch) -> Any:
         generation_config="vllm",
         trust_remote_code=False,
         skip_tokenizer_init=True,
+        language_model_only=True,
         enforce_eager=True,  # a compiled graph skips the hooks
         tensor_parallel_size=launch.tensor_parallel,
         pipeline_parallel_size=launch.stages,

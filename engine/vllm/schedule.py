@@ -14,13 +14,16 @@ from typing import Any
 import ray
 import torch
 
+from tailrace.engine.decode.generation import Completion, Continuation, Decoding
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel import cluster
+from tailrace.engine.parallel.chunks import Chunk, cut_chunks
 from tailrace.engine.parallel.cluster import ClusterError
 from tailrace.engine.parallel.memory import RequestSize
 from tailrace.engine.parallel.placement import Placement, parse_bytes
 from tailrace.engine.request import Output, Request
+from tailrace.engine.tree.plan import Plan
 from tailrace.engine.vllm.replica import PLANS_AT_ONCE, Launch, VllmReplica
 from tailrace.engine.vllm.worker import is_from_sink
 
@@ -44,17 +47,14 @@ class VllmSchedule:
         self._start()
 
     def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
-        if self._session != cluster.session():
-            self._start()
-        tasks: deque[Any] = deque()
-        for index, request in enumerate(requests):
-            packed = cluster.pack(self.launch.plan(request))
-            if len(tasks) == PLANS_AT_ONCE * self.n_replicas:
-                yield self._result(tasks.popleft())
-            self._require_session()
-            tasks.append(self.actors[index % self.n_replicas].run.remote(packed))
-        while tasks:
-            yield self._result(tasks.popleft())
+        return self._results(map(self.launch.plan, requests))
+
+    def complete(
+        self, continuations: Iterable[Continuation], decoding: Decoding
+    ) -> Generator[Completion, None, None]:
+        chunks = cut_chunks(continuations, decoding, self.n_replicas)
+        for completions in self._results(map(self.launch.checked, chunks)):
+            yield from completions
 
     def close(self) -> None:
         actors, self.actors = self.actors, []
@@ -63,6 +63,19 @@ class VllmSchedule:
             ray.wait(stopping, num_returns=len(stopping), timeout=_STOP_S)
             for actor in actors:
                 ray.kill(actor)  # vLLM's workers end when their parent does
+
+    def _results(self, works: Iterable[Plan | Chunk]) -> Generator[Any, None, None]:
+        if self._session != cluster.session():
+            self._start()
+        tasks: deque[Any] = deque()
+        for index, work in enumerate(works):
+            packed = cluster.pack(work)
+            if len(tasks) == PLANS_AT_ONCE * self.n_replicas:
+                yield self._result(tasks.popleft())
+            self._require_session()
+            tasks.append(self.actors[index % self.n_replicas].run.remote(packed))
+        while tasks:
+            yield self._result(tasks.popleft())
 
     def _start(self) -> None:
         logging.getLogger("tailrace").warning("Starting vLLM, which can take a minute or more.")
@@ -122,16 +135,18 @@ class _Host:
         for stream in (1, 2):
             os.dup2(self.log.fileno(), stream)
 
-    async def run(self, packed: bytes) -> Output | Exception:
-        """The first call starts vLLM."""
+    async def run(self, packed: bytes) -> Output | list[Completion] | Exception:
+        """The answer to a plan, or to a chunk of a generation. The first call starts vLLM."""
         try:
-            plan = cluster.unpack(packed)
+            work = cluster.unpack(packed)
             if self.replica is None:
                 with self._explained("could not start"):
                     self.replica = VllmReplica(self.launch)
                     await self.replica.check_head()
             with self._explained("failed"):
-                return await self.replica.run(plan)
+                if isinstance(work, Chunk):
+                    return await self.replica.complete(work)
+                return await self.replica.run(work)
         except Exception as error:  # Ray prints what is raised, if the caller has stopped asking
             return error
 

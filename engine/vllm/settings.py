@@ -1,12 +1,13 @@
 """The settings of the vLLM back end. This module works without vLLM."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any, Self
 
 from tailrace.engine.errors import ModelError
-from tailrace.engine.vllm.errors import NO_EDITS
+from tailrace.engine.sites import Site
+from tailrace.engine.vllm.errors import NO_EDITS, require_layers
 
 if TYPE_CHECKING:
     from tailrace.engine.models.checkpoint import Checkpoint
@@ -61,8 +62,9 @@ class VllmSettings:
             raise ModelError("--tensor-parallel and --vllm-options need --backend vllm.")
         return None
 
-    def check_runs(self, *, edited: bool = False) -> None:
-        """Refuse edits, and an environment that lacks the tested version of vLLM."""
+    def check_runs(self, *, edited: bool = False, sites: Iterable[Site] = ()) -> None:
+        """Refuse edits, sites that are no layers, and an environment without the tested vLLM."""
+        require_layers(sites)
         if edited:
             raise ModelError(NO_EDITS)
         try:
@@ -81,16 +83,23 @@ class VllmSettings:
         return VllmSchedule(checkpoint, placement, self.tensor_parallel, self.vllm_options)
 
     def _check_model(self, checkpoint: "Checkpoint", stages: int) -> None:
-        name, heads = checkpoint.name, checkpoint.config.num_attention_heads
+        from tailrace.engine.plain.lengths import LengthGroups
+        from tailrace.engine.selfcheck.verdict import habits_of
+
+        name, heads = checkpoint.name, getattr(checkpoint.config, "num_attention_heads", 0)
+        if checkpoint.in_memory:
+            raise ModelError("vLLM reads a model's files. Save this one, or use --backend native.")
+        if LengthGroups.of(checkpoint.config).group(checkpoint.context):
+            raise ModelError(
+                f"vLLM would give every prompt of {name} the rotary angles of the longest that it "
+                "can take, which transformers does not. Use --backend native."
+            )
         if checkpoint.adapter:
             raise ModelError(
                 "--backend vllm takes no adapter. Merge it with PEFT's merge_and_unload and load "
                 "the saved model, or use --backend native."
             )
-        stated = checkpoint.files.json("config.json")
-        if "vision_config" in stated:
-            raise ModelError(f"{name} also reads images, so it needs --backend native.")
-        if not stated.get("scale_attn_weights", True):
+        if not getattr(checkpoint.config, "scale_attn_weights", True):
             raise ModelError(
                 f"vLLM would ignore scale_attn_weights of {name}. Use --backend native."
             )
@@ -98,4 +107,5 @@ class VllmSettings:
             raise ModelError(f"{name} has {checkpoint.depth} blocks: use fewer stages.")
         if heads % self.tensor_parallel:
             raise ModelError(f"--tensor-parallel must divide the {heads} heads of {name}.")
-        checkpoint.head([])  # refuses a quantised one
+        habits_of(checkpoint)  # refuses a model that is not causal
+        checkpoint.head([])  # refuses a quantised unembedding

@@ -53,8 +53,8 @@ class RowRecorder:
         self.writer = ThreadPoolExecutor(1)
         self.writing: dict[int, Future[Output]] = {}
 
-        lists = (m for m in self.model.modules() if isinstance(m, nn.ModuleList))
-        (blocks,) = (found for found in lists if len(found) == depth)
+        self._sums_terms = True
+        blocks = _find_blocks(self.model, depth)
         held = [i + 1 for i, block in enumerate(blocks) if not isinstance(block, PPMissingLayer)]
         if held[0] == 1:
             held.append(0)
@@ -71,6 +71,10 @@ class RowRecorder:
         if get_pp_group().is_last_rank:
             self.model.register_forward_hook(self._after_model)
         runner.prepare_inputs = partial(self._prepare_inputs, runner.prepare_inputs)
+
+    def sum_terms(self, summed: bool) -> None:
+        """Say whether a block that returns several tensors means their sum, or only the first."""
+        self._sums_terms = summed
 
     def open(self, key: int, packed: bytes) -> None:
         self.open_plans[key] = PlanRecording(pickle.loads(packed), self.device)
@@ -115,9 +119,11 @@ class RowRecorder:
         self._after_block(0, None, None, next(x for x in inputs if x.is_floating_point()))
 
     def _after_block(self, layer: int, _: Any, __: Any, output: Any) -> None:
-        # vLLM's own blocks leave the last addition to the next norm, and return both terms.
+        # Most of vLLM's blocks leave the last addition to the next norm, and return both terms.
+        first, *others = output if isinstance(output, tuple) else (output,)
+        added = [x for x in others if self._sums_terms and getattr(x, "shape", 0) == first.shape]
         for recording in self.in_batch:
-            recording.keep(layer, output if isinstance(output, tuple) else (output,))
+            recording.keep(layer, (first, *added))
 
     def _after_model(self, _: nn.Module, __: Any, normed: Tensor) -> None:
         for recording in self.in_batch:
@@ -207,6 +213,14 @@ class PlanRecording:
             return output
         plan.sink(output)
         return replace(output, activations={})
+
+
+def _find_blocks(model: nn.Module, depth: int) -> nn.ModuleList:
+    """Of the lists with an entry for each block, the one that holds the most weights."""
+    lists = [x for x in model.modules() if isinstance(x, nn.ModuleList) and len(x) == depth]
+    if not lists:
+        raise ModelError(f"vLLM's model has no list of {depth} blocks. Use --backend native.")
+    return max(lists, key=lambda blocks: sum(x.numel() for x in blocks.parameters()))
 
 
 def is_from_sink(error: BaseException) -> bool:

@@ -104,7 +104,8 @@ class Examination:
         yield DoctorRow("disk read", found.read / 1e9, "GB/s")
 
     def block_kernels(self) -> Iterator[DoctorRow]:
-        config, (kv_heads, d_head) = self.checkpoint.config, self.checkpoint.key_shape
+        config = self.checkpoint.config
+        kv_heads, d_head = config.num_key_value_heads, config.head_dim
         x = self._random(self.rows, self.d_model)
         ours, plain = (
             partial(f, eps=1e-5, plus_one=False) for f in (rms_norm.rms_norm, rms_norm.reference)

@@ -58,11 +58,12 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
     if settings.download:
         checkpoint.download()
     rate, saes = _rate(settings, model, arrangement), settings.saes
-    work = _work(rows, scored=checkpoint.depth in layers)
-    block_flop = 2 * sizes.block * work.tokens + 4 * sizes.d_model * work.keys
-    # The stage with the most blocks to run sets the pace. Stages on one CPU share its rate.
-    busiest = max(
-        len(range(max(s.start, 1), min(s.stop, layers[-1] + 1))) for s in arrangement.stages
+    work = _work(rows, scored=checkpoint.depth in layers, shares=model.executor == "tree")
+    # The stage with the most to compute sets the pace. Stages on one CPU share its rate.
+    run = (range(max(s.start, 1), min(s.stop, layers[-1] + 1)) for s in arrangement.stages)
+    flop = max(
+        2 * sizes.multiplied(blocks) * work.tokens + 4 * sizes.d_model * len(blocks) * work.keys
+        for blocks in run
     )
     share = min(1, devices.count / arrangement.n_devices)
     flop_rate = _ACHIEVED * rate.tflops * 1e12 * share * arrangement.replicas
@@ -70,6 +71,8 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
     output_bytes = rows.n_rows * len(layers) * sizes.d_model * stored.itemsize
     return {
         "model": checkpoint.name,
+        "executor": model.executor,
+        "executor_reason": model.executor_reason,
         "device": devices.kind,
         "dtype": dtype_name(arrangement.dtype),
         "stages": [{"first_layer": s[0], "last_layer": s[-1]} for s in arrangement.stages],
@@ -82,7 +85,7 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
         "layers": layers,
         "rows": rows.n_rows,
         "store_bytes": output_bytes,
-        "seconds": busiest * block_flop / flop_rate,
+        "seconds": flop / flop_rate,
         "assumes": f"{_ACHIEVED:.0%} of {rate.tflops:.3g} TFLOP/s per device ({rate.source}), "
         "without loading",
         "autoencoders": None if saes is None else _count_autoencoders(saes, checkpoint),
@@ -104,8 +107,8 @@ def _count_autoencoders(saes: SAESource, checkpoint: Checkpoint) -> dict[str, in
     return {"count": len(opened), "bytes": opened.nbytes, "resident_bytes": opened.resident_bytes}
 
 
-def _work(rows: RowMap, *, scored: bool) -> _TokenCounts:
-    """A prefix that sequences share is computed once."""
+def _work(rows: RowMap, *, scored: bool, shares: bool) -> _TokenCounts:
+    """The tree `shares` every prefix. The plain executor skips only what begins another sequence."""
     answered = rows.cloze or (scored and bool((rows.answers.sizes > 1).any()))
     sequences = [rows.prompts[item] for item in range(len(rows))]
     if answered:
@@ -113,4 +116,7 @@ def _work(rows: RowMap, *, scored: bool) -> _TokenCounts:
     order, shared = sort_by_prefix(sequences)
     stops = np.array([len(sequences[index]) for index in order], np.int64)
     starts = np.array(shared, np.int64)
+    if not shares:
+        stops = stops[stops > np.append(starts[1:], 0)]
+        starts = np.zeros_like(stops)
     return _TokenCounts(int((stops - starts).sum()), int((stops**2 - starts**2).sum()) // 2)

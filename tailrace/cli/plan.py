@@ -25,6 +25,7 @@ def _for_people(facts: Report) -> Report:
     saes = facts["autoencoders"]
     return {
         "model": f"{facts['model']}, {human_bytes(facts['weight_bytes'])} in {facts['dtype']}",
+        "executor": f"{facts['executor']}, because {facts['executor_reason']}",
         "placement": f"{_count(len(stages), 'stage')} ({how}) × {replicas} on {facts['device']}",
         "memory per device": human_bytes(facts["device_bytes"]),
         "autoencoders": saes

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 import tailrace
+from tailrace.engine.decode.generation import Continuation, Decoding
 from tailrace.engine.edits import Edit
 from tailrace.engine.request import Request
 from tests.capture.questions import questions
@@ -60,6 +61,24 @@ def assert_same_outputs(model, reference, tolerance=TOLERANCE):
                 assert_close(ours[layer], theirs[layer], tolerance)
         assert_close(actual.logits, expected.logits, tolerance)
         assert_close(actual.scores, expected.scores, tolerance)
+
+
+def assert_same_completions(model, reference):
+    """Samples under two conditions, which end at different steps, with layers of every stage."""
+    rng, steer = np.random.default_rng(0), Edit(layer=2, positions="generated", scale=1.5)
+    continuations = [
+        Continuation(prompt=prompt, edits=edits, seed=seed)
+        for seed, prompt in enumerate(rng.integers(4, 250, n) for n in (3, 12, 7))
+        for edits in ([], [steer])
+    ]
+    decoding = Decoding(max_new_tokens=6, temperature=1, sites=[1, DEPTH], end_tokens=range(40))
+    found, wanted = (list(x.complete(continuations, decoding)) for x in (model, reference))
+    for actual, expected in zip(found, wanted, strict=True):
+        assert (actual.index, actual.text) == (expected.index, expected.text)
+        assert actual.ids.tolist() == expected.ids.tolist()
+        assert_close(actual.log_probs, expected.log_probs)
+        for layer in decoding.sites:
+            assert_close(actual.activations[layer], expected.activations[layer])
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE):

@@ -30,6 +30,7 @@ from tests.cluster.checks import (
     CAPTURE,
     DATA,
     assert_gone,
+    assert_same_completions,
     assert_same_outputs,
     assert_same_store,
     capture_with_mishap,
@@ -102,9 +103,22 @@ def test_two_stages_on_two_nodes_write_to_s3_and_outlive_a_node(
         assert not any(secret.encode() in text for text in [*written, *logs, caplog.text.encode()])
 
 
+def test_replicas_of_the_plain_executor(load, one_device, expected, tmp_path):
+    model = load(replicas=2, executor="plain")
+    assert_same_outputs(model, one_device)
+    assert_same_completions(model, one_device)
+    first, actors = pids(model)[0], pids(model)
+    with pytest.raises(ModelError, match="no layer 9"):
+        model.run_one(Request(sequences=[[5]], sites=[9], taps=[(0, 0)]))
+    assert pids(model) == actors
+    store = capture_with_mishap(model, tmp_path / "run", lambda: os.kill(first, signal.SIGKILL))
+    assert_same_store(store, expected)
+
+
 def test_three_stages_and_a_stage_that_fails_half_way(load, one_device, expected, tmp_path):
     model = load(stages=3)
     assert_same_outputs(model, one_device)
+    assert_same_completions(model, one_device)
 
     # A run that is left early, and one inside another, keep the stages in step.
     request = Request(sequences=[[5, 6, 7]], sites=[DEPTH], taps=[(0, 2)], keep=[2])

@@ -9,6 +9,7 @@ from tailrace.engine.request import Request
 from tests.cluster.checks import (
     CAPTURE,
     DATA,
+    assert_same_completions,
     assert_same_outputs,
     assert_same_store,
     capture_with_mishap,
@@ -26,6 +27,10 @@ def test_every_family_streams(checkpoint, family):
     model.schedule.sweeps.limit = 10**9  # every request in one sweep
     model.schedule.planner.cache.capacity, model.schedule.planner.batch_rows = 100, 30
     assert_same_outputs(model, tailrace.load(checkpoint(family), device="cpu"))
+
+
+def test_a_streamed_model_generates(checkpoint, one_device):
+    assert_same_completions(tailrace.load(checkpoint(), device="cpu", memory="300KiB"), one_device)
 
 
 def test_one_block_at_a_time_and_several_a_turn(checkpoint, one_device):

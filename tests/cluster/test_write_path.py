@@ -13,7 +13,14 @@ from tailrace.engine.request import Request
 from tailrace.kernels.buffers import aligned
 from tailrace.store.zarr.finite import all_finite
 from tests.capture.questions import questions
-from tests.cluster.checks import CAPTURE, DATA, assert_close, assert_same_outputs, assert_same_store
+from tests.cluster.checks import (
+    CAPTURE,
+    DATA,
+    assert_close,
+    assert_same_completions,
+    assert_same_outputs,
+    assert_same_store,
+)
 from tests.gpus import GPUS
 from tests.models import D_MODEL, DEPTH
 from tests.pretend_gpu.counts import counting
@@ -143,6 +150,20 @@ def test_bulk_work_spreads_over_the_gpus(checkpoint, one_device, small_shards, t
     expected = tailrace.capture(one_device, DATA, tmp_path / "one", **CAPTURE)
     assert_same_store(tailrace.capture(model, DATA, tmp_path / "two", **CAPTURE), expected)
     assert computed and second.device == torch.device("cuda:1")
+
+
+@pytest.mark.gpu(count=2)
+@pytest.mark.parametrize("executor", ["tree", "plain"])
+def test_a_long_generation_spreads_over_the_gpus(checkpoint, one_device, monkeypatch, executor):
+    for module in ("chunks", "local_replicas"):
+        monkeypatch.setattr(f"tailrace.engine.parallel.{module}.CHUNK_SEQUENCES", 2)
+    with tailrace.load(checkpoint(), dtype="float32", executor=executor) as model:
+        assert_same_completions(model, one_device)
+        second, chunks = model.schedule.loading[0].result(), []
+        write = second.complete_here
+        second.complete_here = lambda *chunk: chunks.append(chunk) or write(*chunk)
+        assert_same_completions(model, one_device)
+        assert chunks and second.device == torch.device("cuda:1")
 
 
 @pytest.mark.parametrize("offset", [0, 64], ids=["aligned", "not aligned"])

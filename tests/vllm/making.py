@@ -20,11 +20,13 @@ needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM: run `
 _WIDE = {"hidden_size": 128, "intermediate_size": 128}
 _BASE = {**models.FAMILIES["qwen3"], **_WIDE, "head_dim": 32, "num_experts_per_tok": 2}
 _QWEN = {**_BASE, "num_experts": 4, "moe_intermediate_size": 64}
-MIXTURES = {
+OTHERS = {
     "mixtral": {**_BASE, "num_local_experts": 4},
     "qwen2_moe": {**_QWEN, "shared_expert_intermediate_size": 64},
     "qwen3_moe": {**_QWEN, "norm_topk_prob": True},
     "olmoe": {**_BASE, "num_experts": 4},
+    "cohere": _BASE,  # its blocks return the whole residual, and a second tensor too
+    "granite": {**_BASE, "logits_scaling": 4.0, "residual_multiplier": 0.5},
     "gpt_oss": {**_BASE, "num_local_experts": 4, "sliding_window": models.WINDOW},
 }
 # Batches shorter than the prompts, so that every prompt is computed in chunks.
@@ -42,7 +44,7 @@ def save_small(folder, family):
         sizes = {"n_embd": 128, "scale_attn_by_inverse_layer_idx": False}  # vLLM refuses that
     kinds = [("full_attention", "sliding_attention")[block % 2] for block in range(DEPTH)]
     ministral = {**models.FAMILIES["mistral"], "layer_types": kinds}
-    with mock.patch.dict(models.FAMILIES, MIXTURES, ministral=ministral):
+    with mock.patch.dict(models.FAMILIES, OTHERS, ministral=ministral):
         return models.save_model(folder, family, **sizes)
 
 

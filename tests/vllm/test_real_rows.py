@@ -11,14 +11,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tailrace.engine.decode.generation import Continuation, Decoding
+from tailrace.engine.parallel.chunks import Chunk
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.families import BACKENDS
 from tailrace.engine.request import Request
 from tailrace.engine.vllm.replica import ISOLATION, Launch, VllmReplica
-from tests.models import CONTEXT, eager_pass, load_eager, relative_error
+from tests.models import CONTEXT, FAMILIES, eager_pass, load_eager, relative_error
 from tests.vllm.making import (
     CRAMPED,
+    OTHERS,
     assert_equal_to_eager,
     needs_vllm,
     requests,
@@ -32,7 +34,7 @@ pytestmark = needs_vllm
 @contextlib.contextmanager
 def started(folder, dtype=torch.float32):
     launch = Launch(
-        checkpoint=Checkpoint(folder, backend="vllm"),
+        checkpoint=Checkpoint(folder),
         dtype=dtype,
         device_type="cuda" if torch.cuda.is_available() else "cpu",
         vllm_options=CRAMPED,
@@ -80,13 +82,40 @@ def same_as(folder, reference):
         check(replica, reference)
 
 
-@pytest.mark.parametrize("family", BACKENDS["vllm"])
+@pytest.mark.parametrize("family", [*FAMILIES, "ministral", *OTHERS])
 def test_every_family(apart, small, family):
     apart(same_as, small(family), small(family))
 
 
 def test_a_quantised_checkpoint(apart, small, tmp_path):
     apart(same_as, *save_fp8(small("qwen3"), tmp_path))
+
+
+def writes_as_transformers_does(folder):
+    eager, prompts = load_eager(folder), [sequences()[2], sequences()[6]]
+    decoding = Decoding(max_new_tokens=3, sites=[2], end_tokens=())
+    with started(folder) as replica:
+
+        def complete(continuations, **changes):
+            chunk = Chunk(continuations, replace(decoding, **changes), 7)
+            return asyncio.run(replica.complete(chunk))
+
+        greedy = complete([Continuation(prompt=ids) for ids in prompts])
+        for index, (prompt, written) in enumerate(zip(prompts, greedy, strict=True), 7):
+            layers, logits = eager_pass(eager, [*prompt, *written.ids])
+            best = logits[len(prompt) - 1 : -1].log_softmax(-1).max(-1)
+            assert (written.index, written.ids.tolist()) == (index, best.indices.tolist())
+            torch.testing.assert_close(written.log_probs, best.values, rtol=1e-4, atol=1e-4)
+            assert relative_error(written.activations[2], layers[2, len(prompt) :]) < 1e-4
+        (short,) = complete([Continuation(prompt=prompts[1])], end_tokens=greedy[1].ids[:1])
+        assert (len(short.ids), short.stop_reason) == (1, "end_token")
+        seeded = [Continuation(prompt=prompts[1], seed=seed) for seed in (1, 2, 1)]
+        one, other, again = (x.ids.tolist() for x in complete(seeded, temperature=1, sites=()))
+        assert one == again != other
+
+
+def test_generation(apart, small):
+    apart(writes_as_transformers_does, small("llama"))
 
 
 def under_preemption(folder):
@@ -182,7 +211,7 @@ def at_the_edges(folder):
         weights["model.norm.weight"] = weights["model.norm.weight"] + 1
         (folder / "model.safetensors").unlink()
         save_file(weights, folder / "model.safetensors")
-        replica.launch = replace(replica.launch, checkpoint=Checkpoint(folder, backend="vllm"))
+        replica.launch = replace(replica.launch, checkpoint=Checkpoint(folder))
         with pytest.raises(ModelError, match="do not give vLLM's logits"):
             asyncio.run(replica.check_head())
 

@@ -21,7 +21,9 @@ from tailrace.engine.request import Request
 from tailrace.engine.tree.plan import Planner
 from tailrace.engine.vllm import settings as vllm_settings
 from tailrace.engine.vllm.plan import Branches
+from tailrace.engine.vllm.replica import Launch
 from tests.models import D_MODEL, load_eager, relative_error
+from tests.plain.making import DYNAMIC
 from tests.vllm.making import save_fp8
 
 
@@ -75,27 +77,32 @@ def test_edits_are_refused_before_a_store_is_made(checkpoint, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
+def test_sites_inside_blocks_are_refused(checkpoint):
+    launch = Launch(
+        checkpoint=Checkpoint(checkpoint()), dtype=torch.float32, device_type="cpu", vllm_options={}
+    )
+    with pytest.raises(ModelError, match=r"For blocks\.0\.attn\.hook_z, use --backend native"):
+        launch.plan(Request(sequences=[[5]], sites=[1, "blocks.0.attn.hook_z"], taps=[(0, 0)]))
+
+
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("family", "change", "message"),
     [
-        ({"model_type": "deepseek_v3"}, "is a deepseek_v3 model, which is not supported"),
-        ({"vision_config": {}}, "also reads images"),
-        ({"scale_attn_weights": False}, "would ignore scale_attn_weights"),
+        ("llama", {"rope_parameters": DYNAMIC}, "rotary angles of the longest"),
+        ("gpt2", {"scale_attn_weights": False}, "would ignore scale_attn_weights"),
     ],
 )
-def test_models_that_have_not_been_shown_to_match(checkpoint, tmp_path, change, message):
-    config = shutil.copytree(checkpoint("gpt2"), tmp_path / "model") / "config.json"
+def test_models_that_vllm_computes_differently(checkpoint, tmp_path, family, change, message):
+    config = shutil.copytree(checkpoint(family), tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ModelError, match=message):
         tailrace.load(config.parent, backend="vllm")
 
 
-def test_the_native_engine_points_to_vllm_and_the_head_is_read_without_it(small, tmp_path):
+def test_the_head_is_read_without_vllm(small, tmp_path):
     quantised, plain = save_fp8(small("qwen3"), tmp_path)
     for folder, reference in ((quantised, plain), (small("qwen3_moe"),) * 2):
-        with pytest.raises(ModelError, match="captured with --backend vllm, but not patched"):
-            tailrace.load(folder)
-        head, eager = Checkpoint(folder, backend="vllm").head(), load_eager(reference)
+        head, eager = Checkpoint(folder).head(), load_eager(reference)
         x = torch.randn(3, 128, generator=torch.Generator().manual_seed(0))
         expected = eager.lm_head(eager.model.norm(x))
         assert relative_error(head.normalize(x) @ head.unembed.T, expected) < 1e-5
