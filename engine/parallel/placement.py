@@ -1,5 +1,6 @@
 """Where a model runs and in what precision, and the schedule that follows from that."""
 
+import pickle
 import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -9,6 +10,7 @@ import torch
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.in_memory import InMemory
 from tailrace.engine.parallel.devices import check_device_name, count_gpus, free_bytes, pick_device
 from tailrace.engine.parallel.local_replicas import LocalReplicas, PlainReplicas
 from tailrace.engine.parallel.memory import Arrangement, Budget, Sizes
@@ -100,19 +102,21 @@ class Placement(PlacementSettings):
     def arrange(self, checkpoint: Checkpoint, devices: Devices) -> Arrangement:
         """The fewest stages that fit, repeated over every device; streaming if none do."""
         sizes, dtype = Sizes.of(checkpoint), self.precision(checkpoint, devices.kind)
+        weight_bytes = sizes.weights(range(sizes.depth + 1)) * dtype.itemsize
+        if _is_already_on(checkpoint, devices, dtype):
+            devices = replace(devices, memory=devices.memory + weight_bytes)
         if (self.stages or 1) > sizes.depth:
             raise ModelError(f"{checkpoint.name} has {sizes.depth} blocks: use fewer stages.")
         is_plain = self.verdict(checkpoint).executor == "plain"
-        share = _FORCED_WEIGHTS_SHARE if self.stages or is_plain else _WEIGHTS_SHARE
+        is_forced = self.stages or is_plain or checkpoint.in_memory
+        share = _FORCED_WEIGHTS_SHARE if is_forced else _WEIGHTS_SHARE
 
         def fits(n_stages: int) -> bool:
             weights = max(map(sizes.weights, split_layers(sizes.depth, n_stages))) * dtype.itemsize
             return weights <= share * self._memory(devices, n_stages * (self.replicas or 1))
 
         if is_plain and ((self.stages or 1) > 1 or not fits(1)):
-            raise self._cannot_split(
-                checkpoint, sizes.weights(range(sizes.depth + 1)) * dtype.itemsize
-            )
+            raise self._cannot_split(checkpoint, weight_bytes)
         most = min(devices.count // (self.replicas or 1), sizes.depth)
         n_stages = self.stages or next(filter(fits, range(1, most + 1)), 1)
         replicas = self.replicas or max(1, devices.count // n_stages)
@@ -145,6 +149,8 @@ class Placement(PlacementSettings):
 
     def schedule(self, checkpoint: Checkpoint) -> Schedule:
         """Load the model. Ray is started only for what one process cannot do, or if asked."""
+        if checkpoint.in_memory and (self.address or (self.stages or 1) * (self.replicas or 1) > 1):
+            pickle.dumps(checkpoint)  # refuses it, before Ray is started
         devices = self.devices()
         arrangement = self.arrange(checkpoint, devices)
         if self._shares_local_gpus(arrangement):
@@ -209,6 +215,13 @@ class Placement(PlacementSettings):
         sharing = -(-n_processes // devices.count) if devices.kind == "cpu" else 1
         found = devices.memory // sharing
         return found if self.memory is None else min(found, _usable(parse_bytes(self.memory)))
+
+
+def _is_already_on(checkpoint: Checkpoint, devices: Devices, dtype: torch.dtype) -> bool:
+    """Whether it is a model in memory whose weights the one device holds, and so counts as used."""
+    if not (isinstance(checkpoint, InMemory) and devices.count == 1):
+        return False
+    return (checkpoint.device.type, checkpoint.dtype) == (devices.kind, dtype)
 
 
 def split_layers(depth: int, n_stages: int) -> list[range]:
