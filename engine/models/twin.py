@@ -33,6 +33,7 @@ _INDEXER = {
 # What the published models of a type set, and transformers' default config leaves out.
 _COMPLETIONS: dict[str, Settings] = {
     "bamba": {"attn_layer_indices": [1]},
+    "bloom": {"n_layer": 24},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},

@@ -76,6 +76,8 @@ class Twin:
             if request.gradients:
                 stage.backward(state)
             _compare_outputs(state.output, self._expected(request))
+        room = _Room(batch_rows=_BATCH_ROWS)
+        self.try_decoder(lambda decoding: TreeDecoder(stage, room, decoding, None, _NextTurn()))
 
     def try_habits(self, habits: Habits) -> None:
         """Prompts of one length in a batch, of several lengths, and one within the window."""

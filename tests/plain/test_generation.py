@@ -23,7 +23,7 @@ def assert_greedy(folder, model, prompts, decoding):
         for count, token in enumerate(written.ids):
             layers, logits = eager_values(eager, blocks, np.append(prompt, written.ids[:count]))
             assert token == logits[-1].argmax()
-            assert written.log_probs[count] == pytest.approx(logits[-1].log_softmax(0).max(), 1e-4)
+            assert abs(written.log_probs[count] - logits[-1].log_softmax(0).max()) < 1e-4
             if count:
                 assert (
                     relative_error(written.activations[depth][count - 1], layers[depth][-1]) < 1e-4

@@ -30,7 +30,7 @@ A_DOZEN = {
     "bloom": "plain",
     "mamba": "plain",
     "deepseek_v32": "plain",
-    "bert": "plain",
+    "gptj": "plain",
 }
 
 
