@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -191,6 +192,7 @@ class PlainDevice(InProcess):
     def _complete(
         self, continuations: Iterable[Continuation], decoding: Decoding, first_index: int
     ) -> Generator[Completion, None, None]:
+        decoding = replace(decoding, sites=self.checkpoint.sites.expand(decoding.sites))
         caching = caching_of(self.checkpoint)
         decoder = PlainDecoder(self.executor, decoding, caching, self.budget.cache_rows)
         return decode(

@@ -112,7 +112,10 @@ class PlainDecoder:
         return StepOutput(
             torch.cat([part.tokens for part in parts])[order],
             torch.cat([part.log_probs for part in parts])[order],
-            {s: torch.cat([part.activations[s] for part in parts])[order] for s in parts[0][2]},
+            {
+                s: torch.cat([part.activations[s] for part in parts])[order]
+                for s in parts[0].activations
+            },
         )
 
 

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace.engine.decode.generation import Decoding
+from tailrace.engine.decode.on_tree import TreeDecoder
 from tailrace.engine.decode.rows import Decoder, Row
 from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
@@ -39,6 +41,15 @@ class Mismatch(Exception):
     """A trial's values are not the reference's. The message says which."""
 
 
+class _Room(NamedTuple):
+    """A budget in which a twin's prompts are cut across batches, and all else fits."""
+
+    batch_rows: int = _BATCH_ROWS
+    cache_rows: int = 4 * LONGEST
+    output_bytes: int = 1 << 24
+    backward_bytes: int = 1 << 24
+
+
 class Twin:
     """A model's twin, opened as the model itself is: from files, or from memory."""
 
@@ -52,11 +63,11 @@ class Twin:
         try_causality(self._reference)
 
     def try_tree(self) -> None:
-        """A branching tree that is cut across batches and has a fork, then its prefix cache, and
-        then gradients."""
+        """A branching tree that is cut across batches and has a fork; then its prefix cache,
+        gradients, and a few steps of generation."""
         checkpoint, one, other = self.checkpoint, self._one, self._other
         stage = Stage(checkpoint, range(checkpoint.depth + 1), _CPU, torch.float32)
-        planner = Planner(checkpoint, torch.float32, batch_rows=_BATCH_ROWS, cache_rows=2 * LONGEST)
+        planner = Planner(checkpoint, torch.float32, **_Room()._asdict())
         vector = torch.linspace(-1, 1, checkpoint.d_model, device=_CPU, dtype=torch.float32)
         fork = Edit(layer=1, positions=_TRUNK + 2, add=vector)
         branches = [one, np.append(one[:_TRUNK], other[:7]), np.append(one[:3], other[7:15]), one]
@@ -76,8 +87,8 @@ class Twin:
             if request.gradients:
                 stage.backward(state)
             _compare_outputs(state.output, self._expected(request))
-        room = _Room(batch_rows=_BATCH_ROWS)
-        self.try_decoder(lambda decoding: TreeDecoder(stage, room, decoding, None, _NextTurn()))
+        no_link: Any = None  # one stage sends nothing
+        self.try_decoder(lambda decoding: TreeDecoder(stage, _Room(), decoding, None, no_link))
 
     def try_habits(self, habits: Habits) -> None:
         """Prompts of one length in a batch, of several lengths, and one within the window."""
@@ -108,7 +119,11 @@ class Twin:
             for row in rows:
                 row.ids.append(int(wholes[row.index][row.position + 1]))
             wanted = [expected[row.index].activations[depth][row.position] for row in rows]
-            _compare("a new token's last layer", decoder.step(rows)[2][depth], torch.stack(wanted))
+            _compare(
+                "a new token's last layer",
+                decoder.step(rows).activations[depth],
+                torch.stack(wanted),
+            )
 
     def _reading(self, sequences: list[np.ndarray]) -> Request:
         taps = [(index, at) for index, ids in enumerate(sequences) for at in range(len(ids))]

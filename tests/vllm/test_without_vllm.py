@@ -110,7 +110,7 @@ def test_the_head_is_read_without_vllm(small, tmp_path):
 
 def test_a_quantised_unembedding_is_refused_by_name(small, tmp_path):
     folder, _ = save_fp8(small("qwen3"), tmp_path, head=True)
-    with pytest.raises(ModelError, match=r"has lm_head\.weight_scale"):
+    with pytest.raises(ModelError, match=r"lm_head\.weight of .* is quantised"):
         tailrace.load(folder, backend="vllm")
 
 
