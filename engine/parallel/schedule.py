@@ -112,17 +112,18 @@ class InProcess(ABC):
 
     def compute(self, request: Request, writers: Writers) -> Output:
         """Queue the request's work. Its output is on the device, where it may not be ready yet."""
-        with self._turn():
+        with self.turn():
             return self._compute(request, writers)
 
     def complete_here(
         self, continuations: Iterable[Continuation], decoding: Decoding, first_index: int = 0
     ) -> Generator[Completion, None, None]:
         """The completions, from this device alone. Between two, it is free for other work."""
-        return each_inside(self._turn, self._complete(continuations, decoding, first_index))
+        return each_inside(self.turn, self._complete(continuations, decoding, first_index))
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def turn(self) -> Iterator[None]:
+        """Inside, this thread has the model to itself, and its device is the current one."""
         with self._computing, current_device(self.device):
             yield
 

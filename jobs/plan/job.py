@@ -108,7 +108,7 @@ def _count_autoencoders(saes: SAESource, checkpoint: Checkpoint) -> dict[str, in
 
 
 def _work(rows: RowMap, *, scored: bool, shares: bool) -> _TokenCounts:
-    """The tree `shares` every prefix. The plain executor skips only what begins another sequence."""
+    """The tree `shares` every prefix. The plain executor skips only a sequence that is one."""
     answered = rows.cloze or (scored and bool((rows.answers.sizes > 1).any()))
     sequences = [rows.prompts[item] for item in range(len(rows))]
     if answered:
