@@ -35,28 +35,32 @@ TOLERANCE = 1e-4
 
 
 def prompts() -> list[np.ndarray]:
-    one, other = np.random.default_rng(1).integers(8, 250, (2, 31))
+    one, other = np.random.default_rng(1).permutation(np.arange(8, 250))[:62].reshape(2, 31)
     return [one, np.append(one[:11], other[:9]), other[-5:]]
 
 
 @torch.no_grad()
 def eager_values(eager: Any, blocks: str, ids: np.ndarray) -> tuple[list[Tensor], Tensor]:
     """Each layer [tokens, width] and the logits, by plain hooks."""
-    layers: list[Tensor] = []
+    stack, seen = eager.get_submodule(blocks), {}
 
-    def keep(value: Any) -> None:
+    def keep(layer: int, value: Any) -> None:
         x = value[0] if isinstance(value, tuple | list) else value
-        layers.append(x.reshape(len(ids), -1).clone())
+        seen[layer] = x.movedim(x.shape.index(len(ids)), 0).flatten(1).clone()
 
-    stack = eager.get_submodule(blocks)
-    hooks = [block.register_forward_hook(lambda _, __, out: keep(out)) for block in stack]
+    hooks = [
+        block.register_forward_hook(lambda _, __, output, layer=layer: keep(layer, output))
+        for layer, block in enumerate(stack, 1)
+    ]
     first = stack[0].register_forward_pre_hook(
-        lambda _, given, named: keep(given or named["hidden_states"]), with_kwargs=True
+        lambda _, given, named: keep(0, given or named["hidden_states"]), with_kwargs=True
     )
     logits = eager(input_ids=torch.tensor(ids)[None], use_cache=False).logits
     for hook in (*hooks, first):
         hook.remove()
-    return layers, logits.reshape(len(ids), -1)
+    for layer in range(1, len(stack) + 1):  # a block that text skips changes nothing
+        seen.setdefault(layer, seen[layer - 1])
+    return [seen[layer] for layer in sorted(seen)], logits.reshape(len(ids), -1)
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -75,8 +79,8 @@ def error_of(model: Model, eager: Any, *, generate: bool) -> float:
     errors.append(relative_error(output.logits, torch.cat([logits for _, logits in passes])))
     for layer, found in output.activations.items():
         errors.append(relative_error(found, torch.cat([own[int(layer)] for own, _ in passes])))
-    decoding = Decoding(max_new_tokens=8, sites=[depth], end_tokens=())
-    written = model.complete([Continuation(prompt=x) for x in sequences], decoding)
+    decoding = Decoding(max_new_tokens=8, temperature=1, sites=[depth], end_tokens=())
+    written = model.complete([Continuation(prompt=x, seed=len(x)) for x in sequences], decoding)
     for ids, completion in zip(sequences, written, strict=True) if generate else ():
         layers, _ = eager_values(
             eager, model.checkpoint.paths.blocks, np.append(ids, completion.ids)

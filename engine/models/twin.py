@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.quiet import quiet
-from tailrace.engine.models.skeleton import auto_class, skeleton
+from tailrace.engine.models.skeleton import skeleton
 from tailrace.engine.models.twin_sizes import Settings, is_known, shrink
 
 _MOST_WEIGHTS = 30_000_000
@@ -48,6 +48,7 @@ _COMPLETIONS: dict[str, Settings] = {
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 3},
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -72,13 +73,13 @@ def twin_model(config: Any, *, seed: int = 0) -> Any:
     Its weights, norms and saved buffers are random, so that nothing hides behind a one or a zero.
     The caller's random state is left as it was.
     """
-    auto = auto_class(config)
-    options = {"attn_implementation": "eager", "dtype": torch.float32, "trust_remote_code": False}
     with quiet(), torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        if sum(x.numel() for x in skeleton(config).parameters()) > _MOST_WEIGHTS:
+        empty = skeleton(config)
+        if sum(x.numel() for x in empty.parameters()) > _MOST_WEIGHTS:
             raise ModelError(f"A {config.model_type} config has a size that cannot be shrunk.")
         torch.default_generator.manual_seed(seed)
-        model = auto.from_config(copy.deepcopy(config), **options).eval().requires_grad_(False)
+        model = type(empty)._from_config(empty.config, attn_implementation="eager")
+        model.eval().requires_grad_(False)
         saved = {id(x): x for x in model.state_dict(keep_vars=True).values()}
         for tensor in saved.values():
             if tensor.is_floating_point():
@@ -112,9 +113,12 @@ def unshrunk(config: Any, *, above: int) -> dict[str, int]:
 
 
 def _randomise(tensor: Tensor) -> None:
-    if tensor.ndim > 1:
+    is_constant = bool((tensor == tensor.flatten()[:1]).all())
+    if not (is_constant or isinstance(tensor, nn.Parameter)):  # its zeros may be a causal mask
+        tensor *= torch.empty_like(tensor).uniform_(0.8, 1)
+    elif tensor.ndim > 1:
         tensor.normal_(std=tensor.shape[-1] ** -0.5)
-    elif (tensor == tensor.flatten()[:1]).all():  # a norm, a bias or a gain
+    elif is_constant:  # a norm, a bias or a gain
         tensor += torch.empty_like(tensor).uniform_(-0.5, 0.5)
     else:  # a rate of decay: transformers' own would forget a state, and its leak, in one step
         tensor.uniform_(-1.5, 0)
@@ -209,7 +213,7 @@ def _block_kinds(config_class: Any, settings: Settings) -> list[Hashable] | None
         if isinstance(value, list) and len(value) == depth and not re.match(_BLOCK_NUMBERS, name)
     ]
     return [
-        (repr([values[number] for values in listed]), *map(_description, block.modules()))
+        (repr([values[number] for values in listed]), frozenset(map(_description, block.modules())))
         for number, block in enumerate(blocks)
     ]
 

@@ -18,11 +18,11 @@ _HEADS = r"(.*_)?attention_heads|num_heads|n_heads?"
 _VOCABULARY = "(unpadded_|decoder_)?vocab_size(_per_layer_input)?"
 _CONTEXT = (
     "max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length|model_max_length"
-    "|max_target_positions"
+    "|max_target_positions|max_inference_chunksize"
 )
 _TOKEN = ".*token_(id|index)s?|(bos|eos|pad|unk|mask)_index"
 _LENGTH = (
-    "(.*_)?(window|chunk|block)(_size|_len|_length)?|.*chunksize|local_attention|floor_scale"
+    "(.*_)?(window|chunk|block)(_size|_len|_length)?|local_attention|floor_scale"
     "|log_scaling_n_floor|rel_extent|mem_len|index_topk|indexer_budget|prompt_length"
 )
 _CAP = ".*softcap.*|.*soft_cap|clip_qkv|swiglu_limit"
@@ -30,7 +30,8 @@ _CAP = ".*softcap.*|.*soft_cap|clip_qkv|swiglu_limit"
 _SIZES = {
     "query_pre_attn_scalar": 9,
     "n_group|topk_group|num_expert_group|n_groups|mamba_n_?groups|o_groups": 2,
-    "linear_num_key_heads|index_n_heads|indexer_n_heads|index_topk_blocks|heads_per_ngram": 2,
+    "index(er)?_n_heads": 24,  # with few, many keys tie at zero, and which are chosen is chance
+    "linear_num_key_heads|index_topk_blocks|heads_per_ngram": 2,
     "num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|zero_expert_num": 2,
     "(moe_)?num_(local_)?experts|n_routed_experts": 8,
     f"{_HEADS}|.*_(num|n)_(value_)?heads|n_mamba_heads": HEADS,
@@ -50,7 +51,7 @@ _SIZES = {
 }
 _LIKE_D_MODEL = (
     f"{_D_MODEL}|.*embed(ding)?_(proj_)?(dim|size)|(cross_)?attention_hidden_size|lru_width"
-    "|adapter_(in|out)_dim"
+    "|adapter_(in|out)(_dim|put_size)"
 )
 _KV_HEADS = "(.*_)?num_(key_value|kv)_heads|kv_n_heads"
 # These are only factors, seeds or names, so the code does the same whatever their size.

@@ -45,6 +45,7 @@ class OwnForward:
         for module in model.modules():
             if _is_stock_linear(module):  # on some CPUs this has a route that is twice as fast
                 module.forward = partial(linear, weight=module.weight, bias=module.bias)
+        self._image_blocks = getattr(checkpoint.config, "cross_attention_layers", None) or ()
         self._ready = {dtype: _Ready(model)}
 
     def read(self, ids: Tensor, sites: Collection[Site], visit: Visit, dtype: torch.dtype) -> None:
@@ -123,23 +124,33 @@ class OwnForward:
         self, ids: Tensor, sites: Collection[Site], visit: Visit, dtype: torch.dtype
     ) -> Iterator[Callable[..., Any]]:
         """A function that runs the model on `ids`, with any further inputs."""
-        ready, unvisited = self._in(dtype), set(sites)
+        ready = self._in(dtype)
         ready.reset(ids.shape[1])
+        unvisited: dict[Site, list[Site]] = {}  # by the site at which they are hooked
+        for site in self.checkpoint.sites.in_order(sites):
+            unvisited.setdefault(self._hooked_at(site), []).append(site)
 
-        def visit_once(site: Site, rows: Tensor) -> Tensor:
-            if len(rows) != ids.numel() or site not in unvisited:
-                raise self._unreadable(site)
-            unvisited.remove(site)
-            return visit(site, rows)
+        def visit_once(hooked: Site, rows: Tensor) -> Tensor:
+            if len(rows) != ids.numel() or hooked not in unvisited:
+                raise self._unreadable(hooked)
+            for site in unvisited.pop(hooked):
+                rows = visit(site, rows)
+            return rows
 
         inputs: dict[str, Any] = {"input_ids": ids, "return_dict": True}
         if self.has_rotary and any(isinstance(site, str) for site in sites):
             # By default a whole batch has one row of angles, and they may be a site.
             inputs["position_ids"] = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-        with self.checkpoint.sites.visiting(ready.model, list(sites), visit_once):
+        with self.checkpoint.sites.visiting(ready.model, list(unvisited), visit_once):
             yield partial(ready.model, **inputs)
         if unvisited:
-            raise self._unreadable(unvisited.pop())
+            raise self._unreadable(next(iter(unvisited)))
+
+    def _hooked_at(self, site: Site) -> Site:
+        """A block that attends to images is skipped for text, so its layer is the one before."""
+        while isinstance(site, int) and site > 1 and site - 1 in self._image_blocks:
+            site -= 1
+        return site
 
     def _unreadable(self, site: Site) -> ModelError:
         return ModelError(

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace.engine.decode.generation import Continuation, Decoding
-from tailrace.engine.parallel.chunks import Chunk
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.parallel.chunks import Chunk
 from tailrace.engine.request import Request
 from tailrace.engine.vllm.replica import ISOLATION, Launch, VllmReplica
 from tests.models import CONTEXT, FAMILIES, eager_pass, load_eager, relative_error
