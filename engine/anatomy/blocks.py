@@ -140,6 +140,9 @@ class _Finder:
         self.trace, self.block = trace, trace.calls[-1]
         self.calls = _called_once(trace)
         self.inner = [call for call in self.calls if call is not self.block and call.output]
+        # An adapter's wrapper is the linear map, and not the maps that it holds.
+        linears = [call for call in self.inner if is_linear(call.module)]
+        self.linears = [x for x in linears if sum(_within(x, other) for other in linears) == 1]
         self.hooks: dict[str, _Found] = {}
         self.attention: Call | None = None
         self.mlp: Call | None = None
@@ -228,7 +231,7 @@ class _Finder:
         if is_only_way(entrance := self.mlp or first):
             self.hooks["mlp.hook_in"] = _Found(entrance, {"side": "input"})
         # With experts beside it, a shared expert's neurons are not all of the MLP's.
-        down = next((call for call in reversed(branch) if is_linear(call.module)), None)
+        down = next((call for call in reversed(branch) if call in self.linears), None)
         if down and is_only_way(down):
             self.hooks["mlp.hook_post"] = _Found(down, {"side": "input"})
 
@@ -246,9 +249,8 @@ class _Finder:
 
     def _find_heads(self, softmax: Softmax) -> None:
         """Queries and keys are the columns that the pattern depends on, and values the others."""
-        linears = [call for call in self.inner if is_linear(call.module)]
         for attention in self.inner:
-            inside = [call for call in linears if _within(call, attention)]
+            inside = [call for call in self.linears if _within(call, attention)]
             if attention.start <= softmax.time < attention.end and inside:
                 break
         else:

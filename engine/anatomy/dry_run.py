@@ -6,6 +6,7 @@ little time or memory at any size, and yet its values and gradients show what fe
 
 import inspect
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -102,6 +103,8 @@ class _Recorder(TorchFunctionMode):
         self.open: list[Call] = []
         if hasattr(model, "set_experts_implementation"):
             model.set_experts_implementation("eager")  # the others would copy whole weights
+        for module in model.modules():  # the hooks of a user's model must not be shown noise
+            module._forward_hooks, module._forward_pre_hooks = OrderedDict(), OrderedDict()
         for path in blocks:
             model.get_submodule(path).register_forward_pre_hook(self._enter_block, with_kwargs=True)
         inside_experts: tuple[str, ...] = ()

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 
 from tailrace.engine.edits import Edit
 from tailrace.engine.request import Request
+from tailrace.engine.tree.graphs import Graphs, Recording
+from tailrace.engine.tree.state import OutputBuffers
 from tests.models import D_MODEL, DEPTH, WINDOW, blocks_of, relative_error
 
 
@@ -126,3 +128,15 @@ def assert_gradients(model, request, output, tolerance=1e-4):
 def blocks_in(model):
     """The blocks that one of our models runs, by layer."""
     return model.schedule.stage.weights.blocks
+
+
+def rerun(compute):
+    """Like a graph, it keeps the first batch's arrays, and sees only what is in the buffers."""
+    return Recording(compute(), compute)
+
+
+def with_graphs(stage, recorder=rerun):
+    if stage.graphs is None:
+        buffers = OutputBuffers(stage.checkpoint, stage.layers, stage.device)
+        stage.graphs = Graphs(buffers, lambda: recorder)
+    return stage

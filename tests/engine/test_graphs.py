@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 import tailrace
 from tailrace.engine.edits import Edit
 from tailrace.engine.request import Output, Request
-from tailrace.engine.tree.graphs import WARM_PASSES, Graphs, Recording
+from tailrace.engine.tree.graphs import WARM_PASSES, Recording
 from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
-from tailrace.engine.tree.state import OutputBuffers
 from tailrace.kernels import checks
 from tests.engine.reference import (
     EDITS,
@@ -24,22 +23,11 @@ from tests.engine.reference import (
     blocks_in,
     requests,
     vector,
+    with_graphs,
 )
 from tests.gpus import GPUS
 from tests.models import DEPTH, load_eager
 from tests.pretend_gpu.counts import counting
-
-
-def rerun(compute):
-    """Like a graph, it keeps the first batch's arrays, and sees only what is in the buffers."""
-    return Recording(compute(), compute)
-
-
-def with_graphs(stage, recorder=rerun):
-    if stage.graphs is None:
-        buffers = OutputBuffers(stage.checkpoint, stage.layers, stage.device)
-        stage.graphs = Graphs(buffers, lambda: recorder)
-    return stage
 
 
 def sweep(seed):
