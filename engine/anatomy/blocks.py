@@ -228,8 +228,8 @@ class _Finder:
             is_rows = call.input is not None and call.input.data.ndim in (2, 3)
             return is_rows and not _gradients(output.output, [stream], cut=call.input)[0].any()
 
-        if is_only_way(entrance := self.mlp or first):
-            self.hooks["mlp.hook_in"] = _Found(entrance, {"side": "input"})
+        if self.mlp.input if self.mlp else is_only_way(first):
+            self.hooks["mlp.hook_in"] = _Found(self.mlp or first, {"side": "input"})
         # With experts beside it, a shared expert's neurons are not all of the MLP's.
         down = next((call for call in reversed(branch) if call in self.linears), None)
         if down and is_only_way(down):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,7 +9,6 @@ from torch import Tensor
 from tailrace.engine.anatomy.places import Visit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.head_form import HeadForm
 from tailrace.engine.models.shell import BlockInputs
 from tailrace.engine.models.weights import Weights
 from tailrace.engine.sites import Site
@@ -61,6 +59,6 @@ def visited_head(
     if (site := checkpoint.paths.final_norm) is None or site not in outer:
         return hidden, head
     # The head's norm holds the model's scaling of its logits, and the model's own does not.
-    scale = cast(HeadForm, checkpoint.structure.head).scale
+    scale = checkpoint.structure.head.scale * checkpoint.structure.head.input_scale
     normed = visit(site, (head.normalize(hidden) / scale).to(hidden))
     return normed, replace(head, norm="none", norm_weight=torch.full_like(head.norm_weight, scale))

@@ -21,8 +21,8 @@ def pair(checkpoint, tmp_path_factory):
         return made
 
     @functools.cache
-    def make(family="llama", executor=None):
-        model = tailrace.load(folder(family), executor=executor, device="cpu")
+    def make(family="llama", executor=None, device="cpu"):
+        model = tailrace.load(folder(family), executor=executor, device=device)
         return model, load_eager(folder(family))
 
     return make

@@ -32,20 +32,11 @@ LAYERS = list(range(DEPTH + 1))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@pytest.fixture(scope="module")
-def pair(checkpoint):
-    @functools.cache
-    def load(family, device="cpu"):
-        return tailrace.load(checkpoint(family), device=device), load_eager(checkpoint(family))
-
-    return load
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("batch_rows", [17, 1024])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_equals_transformers(pair, family, batch_rows, device):
-    model, eager = pair(family, device)
+    model, eager = pair(family, device=device)
     model.schedule.planner.batch_rows = batch_rows
     sequences = branching()
     everything = Request(sequences=sequences, sites=LAYERS, taps=every_token(sequences))
@@ -63,7 +54,7 @@ def test_every_family_equals_transformers(pair, family, batch_rows, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_sweep_of_forks_equals_a_hook_a_layer(pair, family, device):
-    model, eager = pair(family, device)
+    model, eager = pair(family, device=device)
     model.schedule.planner.batch_rows = 30
     ids, last = branching()[0], 3 * WINDOW - 1
     edits = [[Edit(layer=layer, positions=last, donor=len(ids) - 1)] for layer in LAYERS]
@@ -132,7 +123,7 @@ def test_a_failed_request_leaves_no_prefix_that_was_never_saved(pair):
 @pytest.mark.parametrize("batch_rows", [20, 1024])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_equal_autograd_for_each_sequence(pair, family, batch_rows, device):
-    model, eager = pair(family, device)
+    model, eager = pair(family, device=device)
     model.schedule.planner.batch_rows = batch_rows
     sequences, start = branching()[:4] + branching()[:1], 3 * WINDOW
     request = Request(

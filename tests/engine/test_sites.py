@@ -13,7 +13,7 @@ from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
 from tests.engine.plain_hooks import as_plain, hooked_sites
 from tests.engine.reference import branching, every_token, score, with_graphs
-from tests.gpus import DEVICES
+from tests.gpus import GPUS
 from tests.models import D_MODEL, DEPTH, load_eager
 
 CPU = torch.device("cpu")
@@ -145,7 +145,7 @@ def stages(pair):
     return [with_graphs(Stage(model.checkpoint, span, CPU, model.dtype)) for span in spans]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
 def test_a_graph_edits_reads_and_differentiates_other_trees(checkpoint, device):
     model, eager = tailrace.load(checkpoint(), device=device), load_eager(checkpoint())
     graphs, z = with_graphs(model.schedule.stage).graphs, "blocks.1.attn.hook_z"
