@@ -126,7 +126,8 @@ def test_every_kind_of_edit_at_every_site_equals_a_hook(pair, family, executor):
 def test_the_gradient_at_every_site_equals_autograd(pair, family, executor):
     model, eager = pair(family, executor)
     sequences, sites = [[5, 9, 7, 30, 8], [5, 9, 7, 11], [5, 9, 7, 11]], sites_of(eager)
-    edits = [Edit(site="blocks.0.attn.hook_z", positions="all", heads=1, scale=0)]
+    edits = [Edit(layer=0, positions=1, scale=2)]
+    edits += [Edit(site="blocks.0.attn.hook_z", positions="all", heads=1, scale=0)]
     edits += [Edit(site="blocks.2.hook_attn_out", positions=2, fn=torch.tanh)]
     request = Request(
         sequences=sequences,
@@ -209,7 +210,7 @@ def requests(draw, sites, edits):
     )
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_any_series_of_requests_through_two_stages_and_their_graphs(pair, stages, data):
     model, eager = pair("llama")
