@@ -1,10 +1,11 @@
 """Passes over a store much larger than the process may be, against reading its files raw.
 
-    python -m benchmarks.store_passes [--gb 10.7] [--d-model 4096]
+    python -m benchmarks.store_passes [--gb 10.7] [--d-model 4096] [--segments 1] [--shuffled-only]
 
 The process is held to 2 GB by RLIMIT_DATA. So that the page cache cannot stand in for memory, the
 files are dropped from it before each pass and after every gigabyte read, on every side.
-TensorStore reads copies of its own, so the run needs three times the store's size on disk.
+TensorStore reads copies of its own, so the run needs three times the store's size on disk, or twice
+with --shuffled-only. --rounds 0 only makes the files.
 """
 
 import argparse
@@ -40,14 +41,19 @@ TENSORSTORE = {
 }
 
 
-def build(folder, gb, d_model):
-    """One bfloat16 layer whose rows begin with their own number."""
+def build(folder, gb, d_model, n_segments):
+    """One bfloat16 layer whose rows begin with their own number. Segments end at ragged places."""
     shard_rows = SHARD_BYTES // (2 * d_model) // 64 * 64
-    n_rows = int(gb * 1e9 / (2 * d_model))
+    ends = np.linspace(0, gb * 1e9 / (2 * d_model), n_segments + 1).astype(int)
     keywords = arguments(1, d_model, "bfloat16", shard_rows=shard_rows)
-    rows = keywords["rows"].take(np.zeros(n_rows, int))
-    store = Store.create(folder, **keywords | {"n_rows": n_rows, "rows": rows})
+    first, *later = (
+        keywords | {"n_rows": n_rows, "rows": keywords["rows"].take(np.zeros(n_rows, int))}
+        for n_rows in np.diff(ends)
+    )
+    store = Store.create(folder, **first)
     store.add_layers([0])
+    for contents in later[len(store.segments) - 1 :]:
+        store.add_segment(**contents)
     x = torch.randn(shard_rows, d_model).bfloat16()
     for shard in store.pending():
         rows = store.shard_range(shard)
@@ -92,11 +98,12 @@ def raw_pass(paths, flags):
 
 def tensorstore_copy(store, folder, chunk_rows):
     """The same rows as TensorStore writes them: sharded, with a checksum for each chunk."""
-    metadata = replace(store.array(0), chunk_rows=chunk_rows).metadata()
+    ours = store.array(0)
+    metadata = replace(ours.first, shape=ours.shape, chunk_rows=chunk_rows).metadata()
     spec = {"driver": "zarr3", "kvstore": f"file://{folder}/", "metadata": metadata}
     array = tensorstore.open(spec, create=True, open=True).result()
-    for shard in range(store.n_shards):
-        rows = store.shard_range(shard)
+    for shard, start in enumerate(range(0, store.n_rows, store.shard_rows)):
+        rows = range(store.n_rows)[start : start + store.shard_rows]
         if not Path(folder, f"c.{shard}.0").exists():
             x = store.read(0, rows).view(torch.int16).numpy().view(ml_dtypes.bfloat16)
             array[rows.start : rows.stop] = x
@@ -174,13 +181,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gb", type=float, default=10.7)
     parser.add_argument("--d-model", type=int, default=4096)
+    parser.add_argument("--segments", type=int, default=1)
+    parser.add_argument("--shuffled-only", action="store_true", help="of TensorStore's passes")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="keep the files here between runs")
     options = parser.parse_args()
     torch.set_num_threads(1)  # for the check of each batch, which should not take a core
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.folder or temporary
-        store = build(f"{folder}/store", options.gb, options.d_model)
+        store = build(f"{folder}/store", options.gb, options.d_model, options.segments)
         paths = [Path(store.path, store.array(0).key(shard)) for shard in range(store.n_shards)]
         n_bytes = sum(path.stat().st_size for path in paths)
         in_order, shuffled = [], []
@@ -191,8 +200,12 @@ def main():
             "shuffled": partial(our_pass, store, 0, shuffled),
         }
         for name, (chunk_rows, mode, seed) in TENSORSTORE.items():
+            if seed is None and options.shuffled_only:
+                continue
             tensorstore_copy(store, f"{folder}/{chunk_rows}", chunk_rows)
             passes[name] = partial(tensorstore_pass, store, f"{folder}/{chunk_rows}", mode, seed)
+        if not options.rounds:
+            return
         memory = psutil.Process().memory_info()
         limit = LIMIT + memory.data - memory.rss  # Arrow's allocator reserves addresses in advance
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
@@ -204,7 +217,8 @@ def main():
                 if name == "shuffled" and len(times[name]) == 1:  # before TensorStore has read
                     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     rates = {name: n_bytes / 1e6 / statistics.median(values) for name, values in times.items()}
-    print(f"{n_bytes / 1e9:.1f} GB, {store.n_rows:,} rows, peak resident memory {peak:.2f} GB")
+    size = f"{n_bytes / 1e9:.1f} GB, {store.n_rows:,} rows in {len(store.segments):,} segments"
+    print(f"{size}, peak resident memory {peak:.2f} GB")
     print(f"  {'':<24}{'MB/s':>8}{'of raw':>8}{'of direct':>11}  seconds in each round")
     for name, rate in rates.items():
         shares = f"{rate / rates['raw']:>8.0%}{rate / rates['raw, O_DIRECT']:>11.0%}"

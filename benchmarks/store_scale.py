@@ -1,6 +1,6 @@
-"""What must stay quick as a store grows: 1,000 shards against 100,000.
+"""What must stay quick as a store grows: 1,000 shards, 100,000 shards, and 1,000 segments.
 
-python -m benchmarks.store_scale [--folder KEPT_BETWEEN_RUNS]
+python -m benchmarks.store_scale [--folder KEPT_BETWEEN_RUNS] [--layers 80] [--segments 1000]
 """
 
 import argparse
@@ -19,35 +19,45 @@ from benchmarks.timing import race
 from tailrace.jobs.core.store import Store
 from tests.store.making import arguments
 
-LAYERS = 80
 
-
-def build(path, n_shards):
+def build(path, layers, n_segments, n_shards):
+    """`n_shards` of 64 rows in each segment."""
     n_rows = 64 * n_shards
-    keywords = arguments(1, 2) | {"n_rows": n_rows, "rows": pa.table({"item": np.arange(n_rows)})}
-    store = Store.create(path, **keywords)
-    store.add_layers(range(LAYERS))
+    keywords = arguments(1, 2) | {
+        "n_rows": n_rows,
+        "rows": pa.table({"item": np.zeros(n_rows, int)}),
+    }
     with mock.patch.object(os, "fsync"):  # writing is not what is timed
-        for shard, layers in store.pending().items():
-            store.write(shard, dict.fromkeys(layers, torch.ones(64, 2)))
+        store = Store.create(path, **keywords)
+        store.add_layers(range(layers))
+        for _ in range(len(store.segments), n_segments):
+            store.add_segment(**keywords, ended=False)
+        for part in store.unchecked_parts():
+            for shard, lacking in part.pending().items():
+                part.write(shard, dict.fromkeys(lacking, torch.ones(64, 2)))
+        store.finish()
     return store
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder")
+    parser.add_argument("--layers", type=int, default=80)
+    parser.add_argument("--segments", type=int, default=1000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        for n_shards in 13, 1250:
-            store = build(f"{options.folder or temporary}/{n_shards}", n_shards)
-            info = [sys.executable, "-m", "tailrace", "info", store.path]
+        for n_segments, n_shards in (1, 13), (1, 1250), (options.segments, 1):
+            path = f"{options.folder or temporary}/{options.layers}-{n_segments}-{n_shards}"
+            store = build(path, options.layers, n_segments, n_shards)
+            info = [sys.executable, "-m", "tailrace", "info", path]
             steps = {
                 "tailrace info": partial(subprocess.run, info, check=True, capture_output=True),
                 "pending": store.pending,
-                "open, read a row": lambda store=store: Store(store.path).read(7, [500]),
+                "open, read a row": lambda path=path: Store(path).read(0, [500]),
             }
             times = ", ".join(f"{name} {1e3 * t:.1f} ms" for name, t in race(steps).items())
-            print(f"{n_shards * LAYERS:>7,} shards: {times}")
+            size = f"{store.n_shards * options.layers:>7,} shards in {n_segments:>5,} segments"
+            print(f"{size}: {times}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Work done a little ahead of its consumer, on threads."""
 
+import contextlib
 import itertools
 import operator
 from collections import deque
@@ -28,15 +29,22 @@ def prefetch(
     fn: Callable[[A], R], arguments: Iterable[A], *, threads: int, depth: int
 ) -> Iterator[R]:
     """`map(fn, arguments)`, with `depth` calls begun beyond the one whose result is in use."""
-    pool = ThreadPoolExecutor(threads)  # not shared: a forked process inherits no threads
-    interrupted = False
-    try:
+    with thread_pool(threads) as pool:
         calls = (pool.submit(fn, argument) for argument in arguments)
         begun = deque(itertools.islice(calls, depth))
         while begun:
             begun[0].result()
             begun.extend(itertools.islice(calls, 1))
             yield begun.popleft().result()
+
+
+@contextlib.contextmanager
+def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Threads whose waiting calls are dropped when the block ends."""
+    pool = ThreadPoolExecutor(threads)  # not shared: a forked process inherits no threads
+    interrupted = False
+    try:
+        yield pool
     except KeyboardInterrupt:  # a call that has begun cannot be stopped, and may take minutes
         interrupted = True
         raise

@@ -5,7 +5,7 @@ import itertools
 import math
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -44,8 +44,10 @@ class Array:
     compression: str | None
     checksum: str  # its segment's
     cache: bool = True  # whether reads go through the page cache
+    # Within one pass, the shards whose index and length have been checked, which is then enough.
+    checked: set[int] | None = field(default=None, compare=False)
 
-    @property
+    @cached_property
     def folder(self) -> str:
         return f"{self.prefix}{GROUP}/{self.name}"
 
@@ -112,7 +114,8 @@ class Array:
             doubtful = [i for i in shards if sizes.get(self.shard_name(i)) != expected[i]]
 
         def is_whole(shard: int) -> bool:  # only its index says how long it should be
-            with contextlib.suppress(ShardError), self._open(shard):
+            with contextlib.suppress(ShardError), self._open(shard) as file:
+                self._read_index(file, shard)
                 return True
             return False
 
@@ -125,7 +128,8 @@ class Array:
         chunks, step = self._chunks(shard), self._piece_chunks
         scratch = aligned(min(step, len(chunks)) * self.codec.chunk_bytes).data
         try:
-            with self._open(shard) as (file, index):
+            with self._open(shard) as file:
+                index = self._read_index(file, shard)
                 for first in chunks[::step]:
                     n_bytes = min(step, chunks.stop - first) * self.codec.chunk_bytes
                     self.codec.read_run(file, index, first, scratch[:n_bytes], self.cache)
@@ -154,7 +158,7 @@ class Array:
             return []
         if isinstance(rows, range):
             pieces = self._ranges(rows, out[places[0] :])
-            return [partial(self._read_range, *piece) for piece in pieces]
+            return [partial(self.read_range, *piece) for piece in pieces]
         targets = as_array(places)
         return [partial(self._read_rows, own, targets[at], out) for own, at in self._groups(rows)]
 
@@ -167,18 +171,18 @@ class Array:
             for start, stop in itertools.pairwise(cuts)
         ]
 
-    def _read_range(self, rows: range, out: Bytes) -> None:
+    def read_range(self, rows: range, out: Bytes) -> None:
         """Whole chunks go straight to `out`; only the ragged ends are copied."""
         size = self.chunk_rows
         start = min(-(-rows.start // size) * size, rows.stop)
         stop = max(rows.stop // size * size, start)
         if start < stop:
             inner = out[start - rows.start : stop - rows.start]
-            self._read_chunks(range(start // size, stop // size), inner)
+            self._read_run(start // size, inner.data.cast("B"))
         for low, high in ((rows.start, start), (stop, rows.stop)):
             if low < high:
                 chunk = aligned(size, self.row_bytes)
-                self._read_chunks([low // size], chunk)
+                self._read_run(low // size, chunk.data.cast("B"))
                 out[low - rows.start : high - rows.start] = chunk[low % size :][: high - low]
 
     def _groups(self, rows: NDArray[np.int64]) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
@@ -200,24 +204,47 @@ class Array:
             self._read_chunks(chunks.tolist(), scratch)
             out[places] = scratch[sources]
 
+    def _read_run(self, first: int, out: memoryview) -> None:
+        """Fill `out` with consecutive chunks, numbered from `first`."""
+        codec = self.codec
+        while out:
+            shard, place = divmod(first, codec.shard_chunks)
+            count = min(codec.shard_chunks - place, len(out) // codec.chunk_bytes)
+            out = self._read_shard(shard, [(first, count)], out)
+            first += count
+
     def _read_chunks(self, chunks: Sequence[int], out: Bytes) -> None:
         """Fill `out` with the ascending `chunks`, with one read for each consecutive run."""
-        codec, rest = self.codec, out.data.cast("B")
-        for shard, group in itertools.groupby(chunks, lambda chunk: chunk // codec.shard_chunks):
-            try:
-                with self._open(shard) as (file, index):
-                    for first, count in _runs(list(group)):
-                        n_bytes = count * codec.chunk_bytes
-                        codec.read_run(file, index, first, rest[:n_bytes], self.cache)
-                        rest = rest[n_bytes:]
-            except ShardError as error:
-                raise self._fault(shard, str(error)) from None
+        size, rest = self.codec.shard_chunks, out.data.cast("B")
+        for shard, group in itertools.groupby(chunks, lambda chunk: chunk // size):
+            rest = self._read_shard(shard, _runs(list(group)), rest)
+
+    def _read_shard(self, shard: int, runs: list[tuple[int, int]], out: memoryview) -> memoryview:
+        """Read runs of one shard's chunks to the start of `out`, and return the rest of it."""
+        try:
+            with self._open(shard) as file:
+                index = None
+                if self.checked is None or self.compression or shard not in self.checked:
+                    index = self._read_index(file, shard)
+                for first, count in runs:
+                    n_bytes = count * self.codec.chunk_bytes
+                    self.codec.read_run(file, index, first, out[:n_bytes], self.cache)
+                    out = out[n_bytes:]
+        except ShardError as error:
+            raise self._fault(shard, str(error)) from None
+        return out
+
+    def _read_index(self, file: Reader, shard: int) -> memoryview:
+        index = self.codec.read_index(file, len(self._chunks(shard)))
+        if self.checked is not None:
+            self.checked.add(shard)
+        return index
 
     @contextlib.contextmanager
-    def _open(self, shard: int) -> Iterator[tuple[Reader, memoryview]]:
+    def _open(self, shard: int) -> Iterator[Reader]:
         try:
             with contextlib.closing(self.files.reader(self.key(shard))) as file:
-                yield file, self.codec.read_index(file, len(self._chunks(shard)))
+                yield file
         except FileNotFoundError:
             raise ShardError("missing") from None
         except OSError as error:

@@ -1,8 +1,8 @@
 """The arrays that a site has in several segments, read as one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tailrace.kernels.buffers import Bytes, aligned
 from tailrace.store.rows import Selection, split, starts_of
 from tailrace.store.threads import run_all
-from tailrace.store.zarr.array import Array
+from tailrace.store.zarr.array import PIECE_BYTES, Array
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,11 +50,9 @@ class JoinedArray:
         (share,) = split(range(shard, shard + 1), starts_of(a.n_shards for a in self.arrays))
         return self.arrays[share.piece].key(int(share.rows[0]))
 
-    def with_cache(self, cache: bool) -> Self:
-        """The same rows, read through the page cache or past it."""
-        if cache == self.first.cache:
-            return self
-        return type(self)([replace(array, cache=cache) for array in self.arrays])
+    def for_pass(self, cache: bool) -> Self:
+        """The same rows, for one pass over them through the page cache or past it."""
+        return type(self)([replace(a, cache=cache, checked=set()) for a in self.arrays])
 
     def read(self, rows: Selection) -> "Tensor":
         """The values of `rows`, [len(rows), ...], as they are stored."""
@@ -63,8 +61,27 @@ class JoinedArray:
         return self.first.as_tensor(out)
 
     def read_into(self, rows: Selection, out: Bytes, threads: int) -> None:
-        """Put `rows`, in any order and with repeats, in `out`. Each chunk is read once."""
+        """Put `rows`, in any order and with repeats, in `out`."""
+        run_all(self.reads(rows, out), threads)
+
+    def reads(self, rows: Selection, out: Bytes) -> list[Callable[[], None]]:
+        """Calls, for any threads, that put `rows` in `out`. Each chunk is read once."""
         shares = split(rows, self.starts)
-        run_all(
-            [r for s in shares for r in self.arrays[s.piece].reads(s.rows, s.places, out)], threads
-        )
+        return [read for s in shares for read in self.arrays[s.piece].reads(s.rows, s.places, out)]
+
+    def reads_of_runs(self, rows: NDArray[np.int64], out: Bytes) -> list[Callable[[], None]]:
+        """As `reads`, and with less work, for rows that come in runs of whole chunks."""
+        owners = np.searchsorted(self.starts, rows, side="right") - 1
+        cuts = np.flatnonzero((np.diff(rows) != 1) | (np.diff(owners) != 0)) + 1
+        step = max(1, PIECE_BYTES // self.first.codec.chunk_bytes) * self.first.chunk_rows
+        places = np.union1d(cuts, np.arange(0, len(rows), step))
+        owners, lengths = owners[places], np.diff(places, append=len(rows))
+        runs = np.stack([owners, rows[places] - self.starts[owners], lengths, places], 1)
+        pieces = np.split(runs, np.flatnonzero(np.diff(places // step)) + 1)
+        return [partial(self._read_runs, piece.tolist(), out) for piece in pieces]
+
+    def _read_runs(self, runs: list[list[int]], out: Bytes) -> None:
+        for segment, first, length, place in runs:
+            self.arrays[segment].read_range(
+                range(first, first + length), out[place : place + length]
+            )

@@ -10,7 +10,9 @@ Chunks are read here, with one system call for a run of them, because Zarr libra
 chunk on its way and neither see the tags nor publish a shard only if it is absent.
 """
 
+import itertools
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,7 +32,9 @@ COMPRESSIONS: dict[str, dict[str, Any]] = {
 _ENTRY = struct.Struct("<QQ")  # a chunk's offset and length, its checksum included
 _CRC = struct.Struct("<I")
 _TAIL = struct.Struct("<IQ")  # a chunk's checksum and tag
+_TAIL_ROOM = 2 * SECTOR  # the most that follows a chunk
 _ABSENT = _ENTRY.pack(2**64 - 1, 2**64 - 1)
+_thread = threading.local()
 
 
 class ShardError(Exception):
@@ -64,7 +68,7 @@ class ShardCodec:
 
     def plain_size(self, n_chunks: int) -> int:
         """The bytes of a shard of `n_chunks` that is not compressed."""
-        return self._index_bytes + n_chunks * _padded(self.chunk_bytes + _TAIL.size)
+        return self._index_bytes + n_chunks * self._plain_stride
 
     def encode(self, first: int, data: memoryview) -> list[bytes | memoryview]:
         """The pieces of the shard whose chunks, numbered from `first`, are the bytes `data`.
@@ -77,7 +81,8 @@ class ShardCodec:
             chunks = [memoryview(self._compressor.encode(chunk)) for chunk in chunks]
         pieces: list[bytes | memoryview] = []
         entries, offset = [], self._index_bytes
-        for number, (chunk, tail) in enumerate(zip(chunks, _tails(chunks), strict=True), first):
+        tails = _tails(chunks, aligned(len(chunks) * _TAIL_ROOM).data)
+        for number, (chunk, tail) in enumerate(zip(chunks, tails, strict=True), first):
             tail[:] = self._tail(chunk, number)
             pieces += (chunk, tail)
             entries.append(_ENTRY.pack(offset, len(chunk) + _CRC.size))
@@ -102,29 +107,40 @@ class ShardCodec:
         return index
 
     def read_run(
-        self, file: Reader, index: memoryview, first: int, out: memoryview, cache: bool
+        self, file: Reader, index: memoryview | None, first: int, out: memoryview, cache: bool
     ) -> None:
-        """Fill `out` with consecutive chunks, numbered from `first`, and check each."""
-        chunks = targets = self._split(out)
-        from_first = index[first % self.shard_chunks * _ENTRY.size :]
-        entries = list(_ENTRY.iter_unpack(from_first[: len(chunks) * _ENTRY.size]))
+        """Fill `out` with consecutive chunks, numbered from `first`, and check each.
+
+        Only compressed chunks need the `index`. The places of others follow from their size.
+        """
+        targets, place = self._split(out), first % self.shard_chunks
+        if index is None or self.compression is None:
+            self._read_checked(file, self.plain_size(place), first, targets, cache)
+            return
+        entries = list(
+            _ENTRY.iter_unpack(index[place * _ENTRY.size :][: len(targets) * _ENTRY.size])
+        )
         if any(offset + length > file.size or length < _CRC.size for offset, length in entries):
             raise ShardError("damaged")
-        if self.compression is not None:
-            chunks = [memoryview(bytearray(length - _CRC.size)) for _, length in entries]
-        pairs = list(zip(chunks, _tails(chunks), strict=True))
-        buffers = [buffer for pair in pairs for buffer in pair]
+        chunks = [memoryview(bytearray(length - _CRC.size)) for _, length in entries]
         start, _ = entries[0]
-        if file.read_into(start, buffers, cache=cache) < sum(map(len, buffers)):
+        self._read_checked(file, start, first, chunks, cache)
+        for chunk, target in zip(chunks, targets, strict=True):
+            self._compressor.decode(chunk, out=target)
+
+    def _read_checked(
+        self, file: Reader, offset: int, first: int, chunks: list[memoryview], cache: bool
+    ) -> None:
+        tails = _tails(chunks, _scratch(len(chunks) * _TAIL_ROOM))
+        buffers = chunks + tails
+        buffers[::2], buffers[1::2] = chunks, tails
+        if file.read_into(offset, buffers, cache=cache) < sum(map(len, buffers)):
             raise ShardError("truncated")
-        for number, (chunk, tail) in enumerate(pairs, first):
+        for number, (chunk, tail) in enumerate(zip(chunks, tails, strict=True), first):
             found, expected = tail.tobytes(), self._tail(chunk, number)
             if found != expected:
                 valid = found[: _CRC.size] == expected[: _CRC.size] and not any(found[_TAIL.size :])
                 raise ShardError("from another place or store" if valid else "damaged")
-        if self.compression is not None:
-            for chunk, target in zip(chunks, targets, strict=True):
-                self._compressor.decode(chunk, out=target)
 
     def _split(self, data: memoryview) -> list[memoryview]:
         step = self.chunk_bytes
@@ -137,7 +153,11 @@ class ShardCodec:
     def _index_tail(self, index: bytes | memoryview) -> bytes:
         return _CRC.pack(self._crc32c(index)) + bytes(-(len(index) + _CRC.size) % SECTOR)
 
-    @property
+    @cached_property
+    def _plain_stride(self) -> int:
+        return _padded(self.chunk_bytes + _TAIL.size)
+
+    @cached_property
     def _index_bytes(self) -> int:
         return _padded(self.shard_chunks * _ENTRY.size + _CRC.size)
 
@@ -156,13 +176,20 @@ class ShardCodec:
         return Blosc("lz4", clevel=5, shuffle=Blosc.BITSHUFFLE, typesize=self.item_bytes)
 
 
-def _tails(chunks: Sequence[memoryview]) -> list[memoryview]:
-    """Room for what follows each of `chunks`, up to the next sector."""
-    room = aligned(len(chunks) * 2 * SECTOR).data
+def _tails(chunks: Sequence[memoryview], room: memoryview) -> list[memoryview]:
+    """A piece of `room` for what follows each of `chunks`, up to the next sector."""
     return [
-        room[number * 2 * SECTOR :][: _padded(len(chunk) + _TAIL.size) - len(chunk)]
-        for number, chunk in enumerate(chunks)
+        room[start : start + _TAIL.size + -(len(chunk) + _TAIL.size) % SECTOR]
+        for start, chunk in zip(itertools.count(0, _TAIL_ROOM), chunks)
     ]
+
+
+def _scratch(n_bytes: int) -> memoryview:
+    """The calling thread's own bytes, which begin on a sector and last until its next call."""
+    if len(getattr(_thread, "scratch", b"")) < n_bytes:
+        _thread.scratch = aligned(n_bytes).data
+    scratch: memoryview = _thread.scratch
+    return scratch
 
 
 def _padded(n_bytes: int) -> int:

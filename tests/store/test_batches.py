@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from tailrace.store.errors import StoreError
-from tailrace.store.zarr.batches import permute, read_ahead
+from tailrace.store.zarr.batches import read_ahead
+from tailrace.store.zarr.shuffle import permute
 from tests.store.making import expected, make_store
 
 N_ROWS, ROW_BYTES = 3001, 512
