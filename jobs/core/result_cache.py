@@ -10,8 +10,11 @@ import pyarrow.compute as pc
 
 from tailrace.engine.model import Model
 from tailrace.engine.request import Ints
+from tailrace.jobs.core.fingerprints import fingerprints_of
 from tailrace.jobs.core.runner import run_units
 from tailrace.kernels.allowance import free_memory
+from tailrace.kernels.hashing import digest
+from tailrace.store.io.location import Location
 from tailrace.store.results import Results
 
 ITEMS_PER_UNIT = 16
@@ -89,6 +92,19 @@ class ResultCache:
         if self.results is None:
             return pa.concat_tables([self._unsaved[unit] for unit in units])
         return self.results.read(units)
+
+
+def model_results(
+    model: Model, out: Location | None, name: str, settings: Mapping[str, Any], *, version: int
+) -> Results | None:
+    """Open the results of a job that has no store, if there is a folder to save them in.
+
+    As in `Context.results`, `settings` must hold everything that decides the values.
+    """
+    if out is None:
+        return None
+    key, origin = {**settings, "algorithm": version}, fingerprints_of(model.checkpoint)
+    return Results.create(f"{out}/{name}-{digest([key, origin])[:12]}", key, origin)
 
 
 def units_per_round(model: Model, item_bytes: int) -> int:

@@ -1,9 +1,10 @@
-"""`patch`: how much the answer's score moves when a residual is replaced by a donor's."""
+"""`patch`: how much the answer's score moves when an activation is replaced by a donor's."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -13,48 +14,59 @@ from tailrace.engine.model import Model
 from tailrace.engine.request import Ints
 from tailrace.engine.scoring import SequenceRequest, run_groups
 from tailrace.engine.settings import ModelSettings
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.fingerprints import fingerprints_of
 from tailrace.jobs.core.items import answers
 from tailrace.jobs.core.layers import parse_layers
 from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.result import Result
-from tailrace.jobs.core.result_cache import ResultCache, stack_columns
+from tailrace.jobs.core.result_cache import ResultCache, model_results, stack_columns
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.splits import related_groups
 from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.core.summary import left_out
 from tailrace.jobs.patching.answer_sweep import sweep
-from tailrace.jobs.patching.pair_inputs import PairSet, listed_pairs, stored_pairs
-from tailrace.jobs.patching.pairs import PromptPair, attribution_patching, sweep_pairs
+from tailrace.jobs.patching.grid import Grid
+from tailrace.jobs.patching.heat_map import HeatMap
+from tailrace.jobs.patching.metrics import PatchMetric
+from tailrace.jobs.patching.pair_inputs import listed_pairs, stored_pairs
+from tailrace.jobs.patching.pairs import PairSet, PromptPair
+from tailrace.jobs.patching.patched_pairs import PairPatcher
 from tailrace.jobs.patching.queries import Query, StoredQueries
-from tailrace.jobs.patching.settings import PatchSettings
-from tailrace.jobs.patching.summaries import by_layer, by_position
-from tailrace.kernels.hashing import array_digest, digest
+from tailrace.jobs.patching.settings import ABLATIONS, PatchSettings
+from tailrace.jobs.patching.summaries import by_cell, by_layer, tokens_by_position
+from tailrace.jobs.patching.sweep import Patches, Sweep
+from tailrace.kernels.hashing import array_digest
+from tailrace.store.names import find_column
 from tailrace.store.results import Results
 from tailrace.store.schema import dtype_name
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 VERSION = 1  # of the cached effects
 _ESTIMATES = (
     "These effects are first-order estimates (attribution patching). "
     "Check the large ones with method exact."
 )
+_TITLES = {
+    "clean": "Patching from a donor prompt",
+    "corrupted": "Patching from the corrupted prompt",
+    "mean": "Ablating to the mean",
+    "zero": "Ablating to zero",
+}
 
 OpenResults: TypeAlias = Callable[[Mapping[str, Any]], Results | None]
 
 
 @public(PatchSettings)
 def patch(settings: PatchSettings) -> Result:
-    """Sweep activation patching over layers, or over layers and positions.
+    """Sweep activation patching over layers, heads, MLPs, neurons or any site, and positions.
 
+    patch(model, pairs=data): each layer and position of `corrupted` takes the residual of `clean`,
+        and `answer` is scored, less any `wrong`.
+    patch(model, pairs=data, site="head"): likewise each head, at all positions at once.
+    patch(store, donor="column"): the store's prompts are patched from that column's.
     patch(store): at each layer, the prompt's last token takes the residual of the last token of
         prompt + right answer (MechELK's Eq. 5).
-    patch(store, donor="column"): each position takes the residual of that column's prompt.
-    patch(model, pairs=data): likewise `corrupted` from `clean`, scoring `answer` less any `wrong`.
     """
     result = _patch_store(settings) if settings.pairs is None else _patch_listed(settings)
     estimated = [_ESTIMATES] if settings.method == "gradient" else []
@@ -65,16 +77,18 @@ def _patch_listed(settings: PatchSettings) -> Result:
     source: Any = settings.source
     if isinstance(source, Store):
         raise InputError("pairs go with a model, and a donor column with a store. Give one.")
-    model = resolve_model(source, settings.part(ModelSettings))
-
-    def open_results(inputs: Mapping[str, Any]) -> Results | None:
-        if settings.out is None:
-            return None
-        key, origin = {**inputs, "algorithm": VERSION}, fingerprints_of(model.checkpoint)
-        return Results.create(f"{settings.out}/patch-{digest([key, origin])[:12]}", key, origin)
-
+    model, donor = resolve_model(source, settings.part(ModelSettings)), settings.donor or "clean"
     with closing_own(model, source):
-        return _PatchSweep(model, settings, open_results).of_pairs(listed_pairs(model, settings))
+        pairs, metric = listed_pairs(
+            model,
+            settings.pairs,
+            settings,
+            settings.metric,
+            donor=donor,
+            positions=settings.positions,
+        )
+        open_results = partial(model_results, model, settings.out, "patch", version=VERSION)
+        return _PatchSweep(model, settings, open_results).of_pairs(pairs, metric, donor)
 
 
 def _patch_store(settings: PatchSettings) -> Result:
@@ -85,14 +99,22 @@ def _patch_store(settings: PatchSettings) -> Result:
     with Context(store, settings.out, given_model=settings.model, loading=loading) as context:
         model = context.model
         job = _PatchSweep(model, settings, partial(context.results, "patch", version=VERSION))
-        queries = StoredQueries(store, model, job.layers)
+        queries = StoredQueries(store, model, [] if settings.has_donor else job.layers)
         items = np.flatnonzero(answers(store.items) >= 0)
         if not len(items):
             raise InputError(f"no item of {store.path} has a right answer to score.")
         if settings.donor is None:
             result = job.of_answers(queries, items)
         else:
-            result = job.of_pairs(stored_pairs(model, queries, items, settings))
+            # A column that happens to be called `mean` or `zero` comes first.
+            ablates = settings.donor in ABLATIONS
+            ablates &= find_column(store.items.column_names, settings.donor) is None
+            column, donor = (None, settings.donor) if ablates else (settings.donor, "clean")
+            metric = PatchMetric.chosen(settings.metric, has_wrong=False)
+            pairs = stored_pairs(
+                model, queries, items, metric, column=column, positions=settings.positions
+            )
+            result = job.of_pairs(pairs, metric, donor)
     unanswered = left_out(store.n_items - len(items), store.n_items, "they have no right answer")
     return replace(result, notes=[*unanswered, *result.notes])
 
@@ -107,10 +129,9 @@ class _PatchSweep:
 
     @cached_property
     def layers(self) -> list[int]:
-        depth = self.model.checkpoint.depth
-        if self.settings.layers is not None:
-            return parse_layers(self.settings.layers, depth)
-        return list(range(0 if self.settings.has_donor_prompts else 1, depth + 1))
+        """Those of MechELK's sweep."""
+        layers = "all" if self.settings.layers is None else self.settings.layers
+        return parse_layers(layers, self.model.checkpoint.depth)
 
     def of_answers(self, queries: StoredQueries, items: Ints) -> Result:
         """Patch each prompt's last token from the last token of its right answer."""
@@ -124,7 +145,8 @@ class _PatchSweep:
                 [{"item": item, "layer": layers, "effect": own.float()} for item, own in rows]
             )
 
-        inputs = self._inputs | {"format": format, "answers": array_digest(truth)}
+        inputs = {"layers": self.layers, **self._inputs}
+        inputs |= {"format": format, "answers": array_digest(truth)}
         item_bytes = queries.item_bytes(2 * len(layers))  # the donors, and their edits' copies
         cache = ResultCache(self.open_results(inputs), items, item_bytes=item_bytes)
         details = cache.fill(compute, self.model, "patching")
@@ -139,38 +161,50 @@ class _PatchSweep:
         title = f"Patching from the answer's last token ({format} format)"
         return Result(summary, details, inputs, title=title, notes=notes, path=cache.path)
 
-    def of_pairs(self, patched: PairSet) -> Result:
-        """Patch each position of each prompt from its donor prompt."""
-        model, pairs, layers = self.model, patched.pairs, np.array(self.layers, np.int32)
-        float32 = self.settings.upcast and model.needs_float32()
+    def of_pairs(self, patched: PairSet, metric: PatchMetric, donor: str) -> Result:
+        """Patch each cell of each prompt from its donor prompt, or ablate it."""
+        model, settings, grid = (
+            self.model,
+            self.settings,
+            Grid.of(self.model.checkpoint, self.settings),
+        )
+        float32, ablates = settings.upcast and model.needs_float32(), donor in ABLATIONS
+        cells = Sweep(model=model, grid=grid, metric=metric, float32=float32, ablates=ablates)
+        patcher = PairPatcher(cells, patched, donor, settings.method)
 
         def compute(some: list[int]) -> pa.Table:
-            own = [pairs[index] for index in np.searchsorted(patched.items, some)]
-            found = sweep_pairs(model, own, self.layers, self.settings.method, float32=float32)
+            pairs = patched.of_items(some)
             parts = [
-                {
-                    "item": item,
-                    "layer": layers[:, None],
-                    "position": pair.positions.astype(np.int32),
-                }
-                | {"effect": effects.float(), "gap": np.float32(gap)}
-                for item, pair, (effects, gap) in zip(some, own, found, strict=True)
+                {"item": item, **grid.columns(pair.positions), "effect": effects.float()}
+                | ({} if ablates else {"gap": np.float32(gap)})
+                for item, pair, (effects, gap) in zip(
+                    some, pairs, patcher.patch(pairs), strict=True
+                )
             ]
             return stack_columns(parts)
 
-        inputs = self._inputs | {"pairs": _digest_of(patched), "upcast": float32}
-        donor_vectors = len(layers) * max(len(pair.positions) for pair in pairs)
-        item_bytes = donor_vectors * model.checkpoint.d_model * 4
+        inputs = grid.describe() | self._inputs | {"pairs": patched.digest(), "upcast": float32}
+        # The digest has the answers, which settle the other metrics. Older results have no key.
+        if metric.is_probability or metric.name == "kl":
+            inputs["metric"] = metric.name
+        if donor != "clean":
+            inputs["donor"] = donor
+        row_numbers = sum(math.prod(model.checkpoint.sites.shape(site)) for site in cells.sites)
+        item_bytes = 2 * 4 * row_numbers * max(len(pair.positions) for pair in patched.pairs)
         cache = ResultCache(self.open_results(inputs), patched.items, item_bytes=item_bytes)
         details = cache.fill(compute, model, "patching")
-        summary = by_position(details, patched, model.tokenizer)
-        title, draw = "Patching from a donor prompt", partial(_heat_map, summary)
-        return Result(summary, details, inputs, title=title, path=cache.path, draw=draw)
+        summary = by_cell(details, patched, model.tokenizer)
+        title = _TITLES[donor] + (f": {settings.site}" if settings.site else "")
+        tokens = tokens_by_position(patched, model.tokenizer)
+        draw = HeatMap(summary, title, f"Effect on {metric.unit}", tokens)
+        notes = [] if settings.site is None else [f"Effects are changes in the {metric.unit}."]
+        return Result(
+            summary, details, inputs, title=title, notes=notes, path=cache.path, draw=draw
+        )
 
     @property
     def _inputs(self) -> dict[str, Any]:
-        dtype = dtype_name(self.model.dtype)
-        return {"layers": self.layers, "method": self.settings.method, "dtype": dtype}
+        return {"method": self.settings.method, "dtype": dtype_name(self.model.dtype)}
 
     def _answer_effects(self, queries: Sequence[Query], truth: Sequence[int]) -> list[Tensor]:
         """Return each query's effects, [layers]."""
@@ -179,7 +213,7 @@ class _PatchSweep:
             tasks = [(query, [choice]) for query, choice in answered]
             return [effects[0] for _, effects, _ in sweep(model, tasks, layers)]
         pairs = [_answer_pair(query, choice) for query, choice in answered]
-        donors = [
+        donors: list[dict[Site, Tensor]] = [
             {layer: x[choice, None] for layer, x in query.ends.items()}
             for query, choice in answered
         ]
@@ -189,7 +223,8 @@ class _PatchSweep:
                 donors, run_groups(model, groups, layers=missing), strict=True
             ):
                 donor.update(output.activations)
-        return [found.effects[:, 0] for found in attribution_patching(model, pairs, donors, layers)]
+        cells = Sweep(model=model, grid=Grid.of_layers(layers), metric=PatchMetric("logprob"))
+        return [effects[:, 0] for effects in cells.attribute(list(map(Patches, pairs, donors)))]
 
 
 def _answer_pair(query: Query, choice: int) -> PromptPair:
@@ -202,15 +237,3 @@ def _answer_pair(query: Query, choice: int) -> PromptPair:
         positions=np.array([query.last]),
         sources=np.array([len(ids) - 1]),
     )
-
-
-def _digest_of(patched: PairSet) -> str:
-    parts = [(p.prompt, p.donor, p.positions, p.sources, *p.answers) for p in patched.pairs]
-    arrays = [array for own in parts for array in own]
-    return array_digest(patched.items, np.array(list(map(len, arrays))), *arrays)
-
-
-def _heat_map(summary: pa.Table) -> "Figure":
-    from tailrace.jobs.patching.plots import plot_heat_map  # matplotlib is slow to import
-
-    return plot_heat_map(summary)

@@ -1,20 +1,23 @@
 """`patch`, `audit` and `elicit`."""
 
 import argparse
+import heapq
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tailrace.cli.command import Command, Flag, Report, Typed
+from tailrace.cli.command import Command, Flag, Report, Shortened, Typed
 from tailrace.cli.sae import open_typed_saes
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.papers.mechelk.settings import AuditSettings, ElicitSettings
 from tailrace.jobs.patching.settings import PatchSettings
 from tailrace.jobs.sae.settings import FitSettings
 
+_MOST_ROWS, _SHOWN_ROWS = 40, 20
+
 
 @dataclass(kw_only=True)
-class _SavedPlot:
+class SavedPlot:
     """What else is written."""
 
     plot: str | None = None
@@ -28,20 +31,31 @@ def _new_figure(text: str) -> Path:
     return path
 
 
-def _report(result: Any, plot: Path | None) -> Report:
+def report_with_plot(result: Any, plot: Path | None, *plot_arguments: Any) -> Report:
     if plot is not None:
         from tailrace.jobs.core.figures import render
         from tailrace.store.io.files import write_whole
 
-        write_whole(plot, render(result.plot(), plot.suffix[1:]))
+        write_whole(plot, render(result.plot(*plot_arguments), plot.suffix[1:]))
     return {**result.report(), "plot": plot}
+
+
+def strongest_for_people(report: Report) -> Report:
+    """JSON has the whole summary, and a table only its largest effects."""
+    rows = report["summary"]
+    if len(rows) <= _MOST_ROWS:
+        return report
+    shown = heapq.nlargest(_SHOWN_ROWS, rows, key=lambda row: abs(row["effect"]))
+    note = f"These are the strongest {len(shown)} of {len(rows):,}. --json prints them all."
+    return Shortened(report, {**report, "summary": shown, "notes": [note, *report["notes"]]})
 
 
 def patch(typed: Typed) -> Report:
     from tailrace.jobs.patching import job
 
     plot = typed.pop("plot", None)
-    return _report(job.patch(**typed), plot)
+    report = report_with_plot(job.patch(**typed), plot)
+    return strongest_for_people(report) if "site" in typed else report
 
 
 def audit(typed: Typed) -> Report:
@@ -51,7 +65,7 @@ def audit(typed: Typed) -> Report:
 
     plot = typed.pop("plot", None)
     open_typed_saes(typed)
-    return _report(job.audit(**typed), plot)
+    return report_with_plot(job.audit(**typed), plot)
 
 
 def _text_or_index(name: str, text: str, choices: list[str]) -> str | int:
@@ -73,41 +87,41 @@ def elicit(typed: Typed) -> Report:
 
     plot = typed.pop("plot", None)
     open_typed_saes(typed)
-    return _report(job.elicit(**typed), plot)
+    return report_with_plot(job.elicit(**typed), plot)
 
 
-_PLOT = {"plot": Flag(metavar="FILE", parse=_new_figure)}
+PLOT_FLAG = {"plot": Flag(metavar="FILE", parse=_new_figure)}
 _SAES = {"saes": Flag(metavar="DIR")}
 _OUT = {"out": Flag(metavar="FOLDER")}
 
 COMMANDS = [
     Command(
         name="patch",
-        summary="sweep activation patching over layers",
+        summary="patch or ablate layers, heads, MLPs or neurons",
         run=patch,
-        settings=[PatchSettings, _SavedPlot],
+        settings=[PatchSettings, SavedPlot],
         flags={
-            "source": Flag(metavar="STORE"),
-            "donor": Flag(metavar="COLUMN"),
+            "source": Flag(metavar="STORE|MODEL"),
+            "neurons": Flag(metavar="N"),
             "pairs": Flag(metavar="DATA"),
             **_OUT,
-            **_PLOT,
+            **PLOT_FLAG,
         },
     ),
     Command(
         name="audit",
         summary="run MechELK on one question and a decoy",
         run=audit,
-        settings=[AuditSettings, FitSettings, _SavedPlot],
+        settings=[AuditSettings, FitSettings, SavedPlot],
         positional=["model", "prompt", "choices"],
-        flags={"choices": Flag(metavar="CHOICE", type=list[str]), **_SAES, **_PLOT},
+        flags={"choices": Flag(metavar="CHOICE", type=list[str]), **_SAES, **PLOT_FLAG},
     ),
     Command(
         name="elicit",
         summary="run MechELK on a store's questions",
         run=elicit,
-        settings=[ElicitSettings, FitSettings, _SavedPlot],
+        settings=[ElicitSettings, FitSettings, SavedPlot],
         positional=["store"],
-        flags={"calibration": Flag(metavar="SHARE"), **_SAES, **_OUT, **_PLOT},
+        flags={"calibration": Flag(metavar="SHARE"), **_SAES, **_OUT, **PLOT_FLAG},
     ),
 ]

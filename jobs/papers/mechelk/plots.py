@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from tailrace.jobs.core import figures
 from tailrace.jobs.core.figures import COLORS, INK
 from tailrace.jobs.core.stats import Interval
-from tailrace.jobs.patching.plots import EFFECT_LABEL
 
 
 def plot_audit(effects: Sequence[float], decoy: Sequence[float], chosen: Sequence[int]) -> Figure:
@@ -20,7 +19,7 @@ def plot_audit(effects: Sequence[float], decoy: Sequence[float], chosen: Sequenc
     ax.plot(layers, effects, color=COLORS[0], label="Answer")
     ax.plot(layers, decoy, color=COLORS[1], label="Decoy", linestyle="--")
     ax.plot(chosen, [effects[layer - 1] for layer in chosen], "o", color=INK, label="Steered")
-    figures.finish_curves(ax, y=EFFECT_LABEL, share=False)
+    figures.finish_curves(ax, y="Effect on log-probability", share=False)
     return figure
 
 
