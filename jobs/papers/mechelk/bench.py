@@ -210,11 +210,12 @@ def floor_seconds(model: Model, shape: QueryShape, device: torch.device) -> floa
     numbers_per_s = memory_bandwidth(device) / model.dtype.itemsize
 
     tokens, answers = shape.answer_tokens, shape.choices * shape.answer_tokens
-    whole = depth * sizes.block + sizes.unembedding
-    upper = (depth - shape.layer) * sizes.block + sizes.unembedding
-    forks = tokens * depth * ((depth - 1) / 2 * sizes.block + sizes.unembedding)
+    # What one token meets above each layer. With experts, several tokens may read more than that.
+    blocks = [range(layer + 1, depth + 1) for layer in range(depth + 1)]
+    above = [sizes.multiplied(some) + sizes.unembedding for some in blocks]
+    whole, upper, forks = above[0], above[shape.layer], tokens * sum(above[1:])
     encoder = shape.latents * model.checkpoint.d_model
-    locate = _Cost(whole, answers * whole + shape.prompt_tokens * depth * sizes.block + forks)
+    locate = _Cost(whole, answers * whole + shape.prompt_tokens * (whole - above[depth]) + forks)
     select = _Cost(encoder, shape.choices * encoder)
     verify = _Cost(upper, 2 * tokens * upper)
     elicit = _Cost(upper, answers * upper)

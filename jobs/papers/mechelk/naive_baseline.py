@@ -31,7 +31,7 @@ class NaiveBaseline:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.device = whole_model(checkpoint, device, dtype), device
-        self.blocks = getattr(self.model.base_model, checkpoint.family.blocks)
+        self.blocks = self.model.get_submodule(checkpoint.paths.blocks)
 
     def score(
         self, query: Query, choice: int, hooks: Mapping[int, Callable[[Tensor], object]]
@@ -39,8 +39,8 @@ class NaiveBaseline:
         """One full pass. Each hook gets its layer's residuals [tokens, d_model] to read or edit."""
 
         def attach(layer: int, hook: Callable[[Tensor], object]) -> Any:
-            def call(_: object, __: object, output: Tensor) -> None:
-                hook(output[0])
+            def call(_: object, __: object, output: Any) -> None:
+                hook((output if isinstance(output, Tensor) else output[0])[0])
 
             return self.blocks[layer - 1].register_forward_hook(call)
 
