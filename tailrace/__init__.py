@@ -34,6 +34,10 @@ _MODULES = {
     "encode_sae": "jobs.sae.encode",
     "train_sae": "jobs.sae.train",
     "patch": "jobs.patching.job",
+    "path_patch": "jobs.circuit.paths",
+    "logit_attribution": "jobs.circuit.logits",
+    "circuit": "jobs.circuit.job",
+    "ioi": "jobs.papers.ioi",
     "cks": "jobs.papers.mechelk.cks",
     "audit": "jobs.papers.mechelk.audit",
     "elicit": "jobs.papers.mechelk.elicit",
@@ -48,6 +52,9 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.engine.errors import ModelError as ModelError
     from tailrace.engine.model import Model as Model
     from tailrace.jobs.capture.job import capture as capture
+    from tailrace.jobs.circuit.job import circuit as circuit
+    from tailrace.jobs.circuit.logits import logit_attribution as logit_attribution
+    from tailrace.jobs.circuit.paths import path_patch as path_patch
     from tailrace.jobs.core.errors import InputError as InputError
     from tailrace.jobs.core.models import load as load
     from tailrace.jobs.core.result import Result as Result
@@ -56,6 +63,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.jobs.doctor.job import doctor as doctor
     from tailrace.jobs.lens.logit_lens import lens as lens
     from tailrace.jobs.lens.tuned_lens import train_lens as train_lens
+    from tailrace.jobs.papers.ioi import ioi as ioi
     from tailrace.jobs.papers.mechelk.audit import audit as audit
     from tailrace.jobs.papers.mechelk.cks import cks as cks
     from tailrace.jobs.papers.mechelk.elicit import elicit as elicit

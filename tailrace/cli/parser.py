@@ -20,6 +20,7 @@ from tailrace.jobs.core.settings import nearest
 HEADINGS = {
     "stores": ("capture", "plan", "stores"),
     "readouts": ("readouts",),
+    "circuits": ("circuit",),
     "base against tuned": ("study",),
     "autoencoders and elicitation": ("sae", "causal", "evaluate", "quirky"),
     "this machine": ("doctor", "bench"),

@@ -83,3 +83,31 @@ def test_a_round_is_sized_by_the_models_devices_and_by_memory(checkpoint):
         )
     with tailrace.load(checkpoint(), device="cpu") as model:
         assert units_per_round(model, item_bytes=1) == 1
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize(
+    ("job", "options"),
+    [
+        ("patch", {"site": "head", "positions": "each", "metric": "kl"}),
+        ("patch", {"site": "neuron", "method": "gradient"}),
+        ("circuit", {"method": "exact"}),
+        ("circuit", {"method": "eap-ig", "metric": "prob"}),
+        ("circuit", {"method": "eap", "executor": "plain"}),
+        ("path_patch", {"receivers": ["a2.h1", "m3"]}),
+        ("logit_attribution", {}),
+    ],
+    ids=str,
+)
+def test_heads_and_edges(checkpoint, job, options, device):
+    pairs = [PAIRS[0] | {"answer": "A", "wrong": "B"}]
+    found, expected = (
+        getattr(tailrace, job)(checkpoint(), pairs=pairs, device=each, **options)
+        for each in (device, "cpu")
+    )
+    # Edges come by their size, in which near ties may swap.
+    effects = [values(result, "effect").sort().values for result in (found, expected)]
+    assert relative_error(*effects) < 1e-3
+    if job == "circuit":
+        kept = [result.faithfulness["metric"][-1].as_py() for result in (found, expected)]
+        assert kept[0] == pytest.approx(kept[1], rel=1e-3)
