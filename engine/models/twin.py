@@ -22,6 +22,7 @@ _MOST_WEIGHTS = 30_000_000
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "decoder_layers")
 _STACKS = (*_DEPTHS, "depth", "encoder_layers", "num_layers_per_stack")
 _BLOCK_NUMBERS = ".*layer_(ids|indices)|.*_idxs|(moe|mlp_only|cross_attention)_layers"
+_OF_DEPTH = "(idx|id|index|number|layers|blocks)$"  # a module's attributes that change with depth
 _ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 _INDEXER = {
     "indexer_n_heads": 4,
@@ -163,7 +164,9 @@ def _fewest_blocks(config_class: Any, settings: Settings, least: int) -> Setting
     kinds = _block_kinds(config_class, settings) if whole > least else None
     if not kinds:
         return settings
-    for depth in range(max(least, *(kinds.index(kind) + 1 for kind in kinds)), whole):
+    fewest = max(least, *(kinds.index(kind) + 1 for kind in kinds))
+    # Some models must end with a certain kind of block, which comes within a few more.
+    for depth in range(fewest, min(fewest + 6, whole)):
         fewer = _first_blocks(settings, depth)
         found = _block_kinds(config_class, fewer)
         if found and found == kinds[: len(found)] and set(found) == set(kinds):
@@ -223,6 +226,6 @@ def _description(module: nn.Module) -> Hashable:
     switches = [
         (name, value)
         for name, value in vars(module).items()
-        if isinstance(value, int | str | None) and not re.search("(idx|id|index|number)$", name)
+        if isinstance(value, int | str | None) and not re.search(_OF_DEPTH, name)
     ]
     return type(module), *switches, *(x.shape for x in module.parameters(recurse=False))

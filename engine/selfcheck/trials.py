@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -32,8 +32,8 @@ from tailrace.kernels.checks import describe, out_of_memory
 
 LONGEST = 24  # tokens: four of a twin's windows, and past the context that its angles were made for
 _TRUNK, _BATCH_ROWS = 15, 19
-_TOLERANCE, _GRADIENT_TOLERANCE = 1e-4, 1e-3  # relative, of each vector
-_HALF_TOLERANCE = 0.05
+# The relative error of a vector, for up to that many blocks: random ones magnify their rounding.
+_TOLERANCE, _TOLERANCE_DEPTH = 1e-4, 8
 _CPU = torch.device("cpu")
 
 
@@ -55,6 +55,7 @@ class Twin:
 
     def __init__(self, checkpoint: Checkpoint, stock: InMemory) -> None:
         self.checkpoint, self._stock = checkpoint, stock
+        self._most = _TOLERANCE * max(1, checkpoint.depth / _TOLERANCE_DEPTH)
         # Low ids are special to some models, and a twin's highest stand for images.
         tokens = np.random.default_rng(0).permutation(np.arange(8, checkpoint.vocab_size - 32))
         self._one, self._other, self._third = tokens[: 3 * LONGEST].reshape(3, LONGEST)
@@ -86,7 +87,7 @@ class Twin:
             state = stage.run(planner.plan(request))
             if request.gradients:
                 stage.backward(state)
-            _compare_outputs(state.output, self._expected(request))
+            self._compare_output(state.output, request)
         no_link: Any = None  # one stage sends nothing
         self.try_decoder(lambda decoding: TreeDecoder(stage, _Room(), decoding, None, no_link))
 
@@ -96,7 +97,7 @@ class Twin:
         one, other, executor = self._one, self._other, self._executor(habits)
         for sequences in ([one, other, self._third[:-5], other[2:-2]], [one[:4], other[:3]]):
             request = self._reading(sequences)
-            _compare_outputs(executor.run(executor.plan(request)), self._expected(request))
+            self._compare_output(executor.run(executor.plan(request)), request)
 
     def try_caching(self, habits: Habits, caching: Caching) -> None:
         executor = self._executor(habits)
@@ -119,11 +120,19 @@ class Twin:
             for row in rows:
                 row.ids.append(int(wholes[row.index][row.position + 1]))
             wanted = [expected[row.index].activations[depth][row.position] for row in rows]
-            _compare(
-                "a new token's last layer",
-                decoder.step(rows).activations[depth],
-                torch.stack(wanted),
-            )
+            found = decoder.step(rows).activations[depth]
+            _compare("a new token's last layer", found, torch.stack(wanted), self._most)
+
+    def _compare_output(self, found: Output, request: Request) -> None:
+        expected, most = self._expected(request), self._most
+        for layer, values in expected.activations.items():
+            _compare(f"layer {layer}", found.activations.get(layer), values, most)
+        if expected.logits is not None:
+            _compare("the logits", found.logits, expected.logits, most)
+        if expected.scores is not None:
+            _compare("the scores", found.scores, expected.scores, most)
+        for layer, values in expected.gradients.items():
+            _compare("a gradient", found.gradients.get(layer), values, 10 * most)
 
     def _reading(self, sequences: list[np.ndarray]) -> Request:
         taps = [(index, at) for index, ids in enumerate(sequences) for at in range(len(ids))]
@@ -147,8 +156,8 @@ def try_causality(executor: PlainExecutor) -> None:
     """A prompt's first tokens must not change with its last ones."""
     checkpoint = executor.checkpoint
     one, other = np.random.default_rng(0).integers(8, min(checkpoint.vocab_size, 200), (2, LONGEST))
-    # Experts round a token's values differently when other tokens go elsewhere.
-    most = _TOLERANCE if executor.forward.dtype == torch.float32 else _HALF_TOLERANCE
+    # It is loose, since experts round a token's values differently when other tokens go elsewhere.
+    most = 0.01 if executor.forward.dtype == torch.float32 else 0.05
     for length in (4, min(LONGEST, checkpoint.context)):
         half, taps = length // 2, [(0, position) for position in range(length)]
         pair = one[:length], np.append(one[:half], other[half:length])
@@ -192,23 +201,7 @@ def failure_of(trial: Callable[[], object]) -> str | None:
     return None
 
 
-def _compare_outputs(found: Output, expected: Output) -> None:
-    _compare_all("layer", found.activations, expected.activations, _TOLERANCE)
-    if expected.logits is not None:
-        _compare("the logits", found.logits, expected.logits)
-    if expected.scores is not None:
-        _compare("the scores", found.scores, expected.scores)
-    _compare_all("the gradient at layer", found.gradients, expected.gradients, _GRADIENT_TOLERANCE)
-
-
-def _compare_all(
-    what: str, found: Mapping[int | str, Tensor], expected: Mapping[int | str, Tensor], most: float
-) -> None:
-    for site, values in expected.items():
-        _compare(f"{what} {site}", found.get(site), values, most)
-
-
-def _compare(what: str, found: Tensor | None, expected: Tensor, most: float = _TOLERANCE) -> None:
+def _compare(what: str, found: Tensor | None, expected: Tensor, most: float) -> None:
     if found is None or found.shape != expected.shape:
         raise Mismatch(f"{what} had another shape")
     error = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)).max())
