@@ -167,11 +167,17 @@ def _agree(theirs: Callable[..., Any], swap: _Swap) -> bool:
     with mixing(attend_over(ends, positions, torch.device("cpu"))):
         expected = swap.trial(swap.ours)
     try:
-        # Unwrapped, it is transformers' own PyTorch, and not a GPU library that is installed.
-        actual = swap.trial(inspect.unwrap(theirs))
+        actual = swap.trial(_as_written(theirs))
     except (RuntimeError, TypeError, ValueError):  # it takes other input, so it is something else
         return False
     return isinstance(actual, Tensor) and checks.relative_error(actual, expected) < 1e-5
+
+
+def _as_written(function: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers' own PyTorch, whose wrappers would call a GPU library if one is installed."""
+    if isinstance(function, nn.Module):  # as the `kernels` package wraps it
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)  # type: ignore[no-any-return]
 
 
 def _noise(*shape: int, seed: int = 0) -> Tensor:

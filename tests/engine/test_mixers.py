@@ -186,6 +186,30 @@ def test_gradients_equal_autograd(pair, kind, batch_rows, device):
     assert_gradients(eager, request, model.run_one(request))
 
 
+@pytest.mark.parametrize("batch_rows", [7, 1024])
+@pytest.mark.parametrize("block", [1, DEPTH - 1])
+def test_a_fork_may_start_at_any_module_of_a_recurrent_block(pair, block, batch_rows):
+    """Some of these come before the convolution, and so reach later tokens in the same block."""
+    model, eager = pair("qwen3_5_text")
+    model.schedule.planner.batch_rows, ids = batch_rows, branching()[0]
+    inside = "input_layernorm", "linear_attn", "mlp", "mlp.up_proj"
+    inside += tuple(
+        f"linear_attn.{x}" for x in ("in_proj_qkv", "in_proj_a", "in_proj_z", "out_proj")
+    )
+    paths = [f"model.layers.{block}.{name}" for name in inside]
+    request = Request(
+        sequences=[ids] * len(paths),
+        edits={i: [Edit(site=x, positions=[11, -1], scale=-2.0)] for i, x in enumerate(paths)},
+        taps=[(index, position) for index in range(len(paths)) for position in (12, -1)],
+        logits=True,
+    )
+    factors = torch.ones(len(ids), 1).index_fill(0, torch.tensor([11, len(ids) - 1]), -2.0)
+    for path, logits in zip(paths, model.run_one(request).logits.split(2), strict=True):
+        with eager.get_submodule(path).register_forward_hook(lambda _, __, y: y * factors):
+            expected = eager(torch.tensor([ids]), use_cache=False).logits[0, [12, -1]]
+        assert relative_error(logits, expected) < 1e-4, path
+
+
 @functools.cache
 def stages_of(model, split):
     spans = range(split), range(split, DEPTH + 1)
