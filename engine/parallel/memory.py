@@ -109,10 +109,6 @@ class Sizes:
         """The most that one row holds while it is inside a block."""
         return max(block.activations for block in self.blocks)
 
-    @property
-    def keys_and_values(self) -> int:
-        return -(-self.cached(range(self.depth + 1)) // self.depth)
-
     def weights(self, layers: range) -> int:
         """How many weights the stage that makes `layers` holds. Layer 0 is the embedding."""
         count = sum(block.weights for block in self._blocks(layers))
