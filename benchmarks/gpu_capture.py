@@ -10,7 +10,6 @@ import tailrace
 from benchmarks import capture_peers
 from benchmarks.timing import seconds
 from tailrace.engine.models.build import whole_model
-from tailrace.engine.parallel.memory import Sizes
 from tailrace.engine.request import Request
 from tailrace.kernels.checks import relative_error
 
@@ -40,15 +39,15 @@ def needed_flop(checkpoint, sequences, layer=None, *, every_token=False):
 
     In the last block, a token that is not read is needed only for its keys and values.
     """
-    (kv_heads, d_head), layer = checkpoint.key_shape, layer or checkpoint.depth
-    width = checkpoint.config.num_attention_heads * d_head
+    (attention,), layer = checkpoint.mixings[1], layer or checkpoint.depth
+    width = attention.heads * attention.d_value
     starts = np.array([ids[: min(map(len, sequences))] for ids in sequences])
     shared = int((starts == starts[0]).all(0).cumprod().sum())
     lengths = np.array([len(ids) for ids in sequences], float)
     tokens = (lengths - shared).sum() + shared
-    block = Sizes.of(checkpoint).block
+    block = checkpoint.block_sizes[0].weights
     whole = tokens * block + width * (lengths**2).sum()  # the second term is attention
-    last = tokens * checkpoint.d_model * 2 * kv_heads * d_head + len(lengths) * block
+    last = tokens * checkpoint.d_model * attention.size + len(lengths) * block
     return 2 * ((layer - 1) * whole + (whole if every_token else last))
 
 

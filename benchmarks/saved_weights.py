@@ -5,13 +5,10 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from tailrace.engine.models.build import empty_model
-
 
 def save_random(checkpoint, folder):
     """Write a `RandomCheckpoint` in bfloat16, one file for each weight."""
-    shapes = {name: weight.shape for name, weight in empty_model(checkpoint).named_parameters()}
-    shapes["lm_head.weight"] = shapes["embed_tokens.weight"]
+    shapes = {name: weight.shape for name, weight in checkpoint.skeleton.named_parameters()}
     like = torch.empty(0, dtype=torch.bfloat16)
     checkpoint.config.save_pretrained(folder)
     for name, shape in shapes.items():

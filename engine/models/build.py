@@ -14,13 +14,9 @@ from tailrace.engine.models.config import quantization_of
 from tailrace.engine.models.in_memory import InMemory
 from tailrace.engine.models.lora import LowRank
 from tailrace.engine.models.random_weights import RandomCheckpoint, Untrained
-from tailrace.engine.models.skeleton import auto_class, is_within, skeleton, tensors_of
+from tailrace.engine.models.skeleton import auto_class, is_within, tensors_of
 from tailrace.engine.models.stored_weights import dequantising
 from tailrace.kernels.linear import linear
-
-
-def empty_model(checkpoint: Checkpoint) -> Any:
-    return skeleton(checkpoint.config, causal_lm=False)
 
 
 def fill(
@@ -54,21 +50,22 @@ def whole_model(
     `attention` is an `attn_implementation`. The caller may hook it and change its modules, but not
     write to its weights, which a model in memory shares with its owner.
     """
-    if isinstance(checkpoint, InMemory):
-        return checkpoint.copy_of_modules(device, dtype, attention)
     like = torch.empty(0, device=device, dtype=dtype)
     if isinstance(checkpoint, RandomCheckpoint | Untrained):
         model = checkpoint.empty_model(attention)
         fill(model, "", checkpoint, like, skip=checkpoint.structure.towers)
         model.config.dtype = dtype
         return model
-    model = _load(checkpoint, like, attention)
+    if isinstance(checkpoint, InMemory):
+        model = checkpoint.copy_of_modules(device, dtype, attention)
+    else:
+        model = _load(checkpoint, like, attention)
     # transformers has itself applied an adapter that lies beside the weights.
     if checkpoint.adapter and checkpoint.adapter.name != checkpoint.name:
         blocks = checkpoint.paths.blocks
         for path, module in model.get_submodule(blocks).named_modules(prefix=blocks):
             if update := checkpoint.adapter.factors(path):
-                factors = LowRank(*(factor.to(like) for factor in update))
+                factors = LowRank(*(factor.to(module.weight.device, dtype) for factor in update))
                 module.register_forward_hook(partial(_add_update, factors))
     return model
 

@@ -90,6 +90,10 @@ class Checkpoint:
             )
         return adapter or Adapter(self.name)
 
+    def with_adapter(self, adapter: str | Path) -> "Checkpoint":
+        """The same weights with this adapter, in place of any that was given before."""
+        return Checkpoint(self.name, self.revision, adapter)
+
     def __getstate__(self) -> dict[str, Any]:
         _ = self.fingerprints  # now, so that the copy is held to the files that are here
         return {key: value for key, value in vars(self).items() if key not in _NOT_PICKLED}

@@ -28,6 +28,16 @@ def foreign_hooks(model: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield path, hook
 
 
+def use_trained_copies(model: nn.Module) -> None:
+    """Put in each place of PEFT's `modules_to_save` the module that it runs there."""
+    for path, wrapper in list[tuple[str, Any]](model.named_modules()):
+        if type(wrapper).__name__ == "ModulesToSaveWrapper":
+            active = [name for name in wrapper.active_adapters if name in wrapper.modules_to_save]
+            is_on = active and not wrapper.disable_adapters
+            used = wrapper.modules_to_save[active[0]] if is_on else wrapper.original_module
+            model.set_submodule(path, used)
+
+
 class LiveLora:
     """The updates of a PEFT model's active adapters."""
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,8 +19,15 @@ from torch import Tensor, nn
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import IN_MEMORY, NO_EFFECT_ON_VALUES, Checkpoint
 from tailrace.engine.models.config import text_config
-from tailrace.engine.models.departures import LiveLora, departure, foreign_hooks, plain_name
+from tailrace.engine.models.departures import (
+    LiveLora,
+    departure,
+    foreign_hooks,
+    plain_name,
+    use_trained_copies,
+)
 from tailrace.engine.models.hub import ModelFiles
+from tailrace.engine.models.lora import Adapter, LowRankUpdates
 from tailrace.engine.models.skeleton import configs_of, skeleton, tensors_of
 from tailrace.engine.models.tokenizer import read_tokenizer
 from tailrace.kernels.hashing import sha256, short_digest
@@ -32,14 +40,17 @@ class InMemory(Checkpoint):
 
     in_memory = True
 
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any = None, adapter: str | Path | None = None
+    ) -> None:
         given = _unwrapped(model)
         # Its modules as they are now: a later hook, or a switch of adapter, is the caller's alone.
         self.model = _copy_of(given, Tensor.detach, "eager")
+        use_trained_copies(self.model)
         self._given_modules = list(given.modules())
         self._given_wrappers = list(LiveLora(given).wrappers.values())
         self.name = f"{type(self.model).__name__}{IN_MEMORY}"
-        self.revision, self.adapter, self._given_tokenizer = None, None, tokenizer
+        self.revision, self._given, self._given_tokenizer = None, given, tokenizer
         self.whole_config = copy.deepcopy(self.model.config)
         self.config = text_config(self.whole_config, self.name)
         self.dtype: torch.dtype = self.model.get_input_embeddings().weight.dtype
@@ -52,6 +63,15 @@ class InMemory(Checkpoint):
             )
         self._lora = LiveLora(self.model)
         self._stamp = self._stamp_now()
+        self.adapter = Adapter(adapter) if adapter else None
+        if self.adapter and self._lora.wrappers:
+            raise ModelError(f"{self.name} has an adapter, and {adapter} would be a second.")
+        if self.adapter:
+            self.adapter.attach(self.name, self.whole_config, self.structure)
+
+    def with_adapter(self, adapter: str | Path) -> Checkpoint:
+        self.require_unchanged()
+        return InMemory(self._given, self.tokenizer, adapter)
 
     def __getstate__(self) -> NoReturn:
         raise ModelError(
@@ -88,8 +108,8 @@ class InMemory(Checkpoint):
         return self._departure or self._survey.fault
 
     @property
-    def updates(self) -> LiveLora:
-        return self._lora
+    def updates(self) -> LowRankUpdates:
+        return self.adapter or self._lora
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -147,6 +167,10 @@ class InMemory(Checkpoint):
         yield self._tensors[plain_name(name)].detach()
 
     @cached_property
+    def _empty_tensors(self) -> dict[str, Tensor]:
+        return {plain_name(name): x for name, x in tensors_of(self.skeleton)}
+
+    @cached_property
     def _holders(self) -> dict[int, str]:
         return {id(x): name for name, x in reversed(self._tensors.items())}
 
@@ -181,10 +205,12 @@ class InMemory(Checkpoint):
         settings = self.whole_config.to_dict()
         settings = {key: str(settings[key]) for key in settings.keys() - NO_EFFECT_ON_VALUES}
         hooks = [(path, _name_of(hook)) for path, hook in foreign_hooks(self.model)]
+        scales = self._lora.settings()
+        live = short_digest(scales) if scales else None  # its factors are among the weights
         fingerprints: dict[str, str | None] = {
             "weights": short_digest(dict(zip(tensors, hashes, strict=True))),
             "config": short_digest([settings, self._departure, hooks]),
-            "adapter": short_digest(scales) if (scales := self._lora.settings()) else None,
+            "adapter": self.adapter.fingerprint if self.adapter else live,
         }
         return fingerprints, self._sums()
 

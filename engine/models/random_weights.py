@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.skeleton import skeleton
 from tailrace.engine.models.weight_files import bare_name
 from tailrace.kernels.hashing import short_digest
 
@@ -111,21 +112,24 @@ class Untrained(Checkpoint):
         return self._survey.fault  # its weights are never quantised
 
     def empty_model(self, attention: str | None = None) -> Any:
-        return self.trained.empty_model(attention)
+        return skeleton(self.whole_config, attention, model_class=type(self.trained.skeleton))
 
     def holder(self, name: str) -> str:
-        return self.trained.holder(name)
+        return self.trained.holder(name) if self._is_table(name) else name
 
     def read_into(self, name: str, out: Tensor) -> Tensor:
         if not out.is_floating_point():  # a table of indices, which nothing trains
             return self.trained.read_into(name, out)
-        if name in (f"{self.paths.embedding}.weight", f"{self.paths.unembedding}.weight"):
+        if self._is_table(name):
             name = self.trained.stored_key(name)  # so that tied tables are equal
         fan_in = out.shape[-1] if out.ndim > 1 else None
         return out.copy_(_draw(bare_name(name), out.shape, fan_in=fan_in))
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
         return self.tensor(name, self.shape_of(name), torch.empty(0))[ids]
+
+    def _is_table(self, name: str) -> bool:
+        return name in (f"{self.paths.embedding}.weight", f"{self.paths.unembedding}.weight")
 
 
 def _draw(name: str, shape: tuple[int, ...], fan_in: int | None) -> Tensor:

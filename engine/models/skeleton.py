@@ -67,6 +67,13 @@ def skeleton(
         raise ModelError(
             f"transformers cannot build a {config.model_type} model from this config.json: {reason}"
         ) from error
+    for (
+        module
+    ) in model.modules():  # some ways to make a tensor, such as `normal`, ignore the device
+        for name, made in list(tensors_of(module, own=True)):
+            if not made.is_meta:
+                empty = made.detach().to("meta")
+                setattr(module, name, nn.Parameter(empty) if name in module._parameters else empty)
     model.always_float32 = {name for name, x in tensors_of(model) if x.dtype == torch.float32}
     for each in configs_of(model):
         each.dtype = torch.float32

@@ -1,7 +1,7 @@
 """One stage's weights: transformers' own blocks, fused, and filled straight from the checkpoint."""
 
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +18,6 @@ from tailrace.engine.models.shell import BlockInputs, Shell
 from tailrace.engine.models.tables import EmbeddingWeight, Table
 from tailrace.kernels.head import Head
 from tailrace.kernels.precision import full_float32
-
-Rotary: TypeAlias = dict[int, tuple[Tensor, Tensor]]
 
 
 class _Entrance(NamedTuple):
@@ -78,14 +76,6 @@ class Weights:
         reads = embed or self.checkpoint.structure.arguments_read_tokens
         return self._inputs(tokens, positions, dtype, blank=not reads)
 
-    def embed(self, tokens: Tensor, positions: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.inputs(tokens, positions, dtype).hidden
-
-    def rotary(self, positions: Tensor, dtype: torch.dtype) -> Rotary:
-        inputs = self.inputs(positions * 0, positions, dtype, embed=False)
-        found = {n + 1: inputs.of(n + 1)[1] for n in range(self.checkpoint.depth)}
-        return {n: k["position_embeddings"] for n, k in found.items() if "position_embeddings" in k}
-
     def outer_modules(self, dtype: torch.dtype) -> nn.Module:
         """The model that `inputs` runs in this precision, to hook by path. It has no blocks."""
         model: nn.Module = self._entrance(dtype).shell.model
@@ -95,11 +85,7 @@ class Weights:
     def run_block(self, layer: int, x: Tensor, inputs: BlockInputs, mixer: Mixer) -> Tensor:
         """Layer `layer` from the one before, for rows `x` [rows, d_model], in their precision."""
         block = self.blocks[layer]
-        if isinstance(inputs, dict):
-            arguments, keywords = (), {"attention_mask": None}
-            keywords |= {"position_embeddings": inputs[layer]} if inputs else {}
-        else:
-            arguments, keywords = inputs.of(layer)
+        arguments, keywords = inputs.of(layer)
         arguments = x.unsqueeze(0), *arguments
         with mixing(mixer):
             if x.dtype == self.dtype:

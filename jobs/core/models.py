@@ -1,5 +1,6 @@
 """Getting a model: by name, or the one behind a store."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 from pathlib import Path
@@ -28,10 +29,10 @@ def load(settings: LoadSettings) -> Model:
     """Load a model, to run it in several jobs or to ask it directly."""
     name = settings.name
     if isinstance(name, torch.nn.Module):
-        name = InMemory(name, settings.tokenizer)
+        name = InMemory(name, settings.tokenizer, os.fspath(settings.adapter or ""))
         # Where it is and as it is, unless the caller asks: anything else would be a copy.
         device, dtype = settings.device or str(name.device), settings.dtype or name.dtype
-        settings = replace(settings, device=device, dtype=dtype)
+        settings = replace(settings, device=device, dtype=dtype, adapter=None)
     elif settings.tokenizer is not None:
         raise InputError("tokenizer is for a model in memory. A name or a folder has its own.")
     model = resolve_model(name, settings)

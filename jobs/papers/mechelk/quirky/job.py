@@ -14,7 +14,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tailrace.engine.model import Model
-from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel.devices import pick_device
 from tailrace.engine.parallel.placement import Placement
 from tailrace.engine.prompts import PromptEncoder
@@ -103,7 +102,7 @@ def _require_plain_prompts(items: Items, *, chat: bool) -> None:
 
 
 def _on_one_device(model: Model) -> Model:
-    if model.checkpoint.adapter:
+    if model.checkpoint.fingerprints["adapter"]:
         raise InputError("this model has an adapter already. Give the model without it.")
     device = str(pick_device(model.placement.device))
     return Model(model.checkpoint, Placement(device=device, dtype=model.placement.dtype))
@@ -175,7 +174,7 @@ class _AdapterMaking:
     def measure(self, rows: list[Row]) -> pa.Table:
         """Publish the items and the saved adapter's answers, from the engine. Return both."""
         base, examples = self.base, encode(rows, self.encoder)
-        checkpoint = Checkpoint(base.checkpoint.name, base.checkpoint.revision, self.files.path)
+        checkpoint = base.checkpoint.with_adapter(self.files.path)
         with Model(checkpoint, base.placement) as adapted:
             scores = ask(adapted, examples, "measuring")
         answered = [

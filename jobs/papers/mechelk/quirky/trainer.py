@@ -1,4 +1,4 @@
-"""A LoRA adapter in training: PEFT on transformers' model, run over token trees."""
+"""A LoRA adapter in training: PEFT on transformers' model."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,22 +8,21 @@ from pathlib import Path
 import numpy as np
 import peft
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tailrace.engine.attention import attend_over, attention_name
-from tailrace.engine.models.build import whole_model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.tree.token_tree import Tree
+from tailrace.engine.models.lora import is_linear_map
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.papers.mechelk.quirky.passes import scoring_pass
 from tailrace.kernels.precision import full_float32
 from tailrace.store.tensors import load_tensors, save_tensors
 
 # The weight of saying the wanted choices at all. Ranking alone could bury every choice.
 FLUENCY = 0.2
 _PASS_TOKENS = 1024  # more than this goes through in several passes, to bound the memory
+_MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 @dataclass(frozen=True)
@@ -61,19 +60,20 @@ class AdapterTrainer:
         self.checkpoint, self.device, self.step, self.tokens = checkpoint, device, 0, 0
         # float16 would need its gradients scaled. The adapter itself is always float32.
         self.dtype = torch.bfloat16 if dtype == torch.float16 else dtype
-        model = whole_model(checkpoint, device, self.dtype, attention_name())
-        self.decoder, self.unembed = model.get_decoder(), model.get_output_embeddings()
+        self._forward = scoring_pass(checkpoint, device, self.dtype)
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
-            self.model = peft.get_peft_model(model, self._config(model, rank)).eval()
+            self.model = peft.get_peft_model(self._forward.model, self._config(rank)).eval()
         self.weights = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.Adam(self.weights.values(), betas=(0.9, 0.99), fused=True)
 
-    def _config(self, model: nn.Module, rank: int) -> peft.LoraConfig:
-        """Adapt every linear map of every block of the language model."""
-        blocks = getattr(self.decoder, self.checkpoint.family.blocks)
-        prefix = next(name for name, module in model.named_modules() if module is blocks)
-        linears = {n: m for n, m in blocks[0].named_modules() if isinstance(m, nn.Linear | Conv1D)}
+    def _config(self, rank: int) -> peft.LoraConfig:
+        """Adapt every linear map of every block of the language model. Experts have none."""
+        prefix = self.checkpoint.paths.blocks
+        blocks = self.checkpoint.skeleton.get_submodule(prefix)
+        linears = {n: m for block in blocks for n, m in block.named_modules() if is_linear_map(m)}
+        if self.checkpoint.config.model_type in _MAMBA_TYPES:  # PEFT refuses this map of theirs
+            linears = {n: m for n, m in linears.items() if not n.endswith("out_proj")}
         return peft.LoraConfig(
             r=rank,
             lora_alpha=2 * rank,
@@ -105,23 +105,11 @@ class AdapterTrainer:
         return [scores for some in _passes(examples) for scores in self._scores(some)]
 
     def _scores(self, examples: Sequence[Example]) -> Sequence[Tensor]:
-        """Prefixes are computed once, and logits only where an answer's token is predicted."""
+        """Logits are computed only where an answer's token is predicted."""
         choices = [(example.prompt, answer) for example in examples for answer in example.answers]
-        tree = Tree.of([np.array(prompt + answer[:-1]) for prompt, answer in choices])
+        picked, n_tokens = self._forward(choices)
         if torch.is_grad_enabled():
-            self.tokens += len(tree.keys)
-        before = [path[-len(a) :] for path, (_, a) in zip(tree.paths, choices, strict=True)]
-        nodes, rows = np.unique(np.concatenate(before), return_inverse=True)
-        hidden = self.decoder(
-            input_ids=torch.from_numpy(tree.keys).to(self.device)[None],
-            position_ids=torch.from_numpy(tree.positions).to(self.device)[None],
-            use_cache=False,
-            attend=attend_over(tree.ends, tree.positions, self.device),
-        ).last_hidden_state[0]
-        logits = self.unembed(hidden[nodes]).float()
-        if cap := getattr(self.checkpoint.config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        picked = F.log_softmax(logits, -1)[rows, np.concatenate([a for _, a in choices])]
+            self.tokens += n_tokens
         sums = nn.utils.rnn.pad_sequence(list(picked.split([len(a) for _, a in choices]))).sum(0)
         return sums.split([len(example.answers) for example in examples])  # type: ignore[no-any-return]
 
