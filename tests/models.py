@@ -1,8 +1,10 @@
-"""Small random checkpoints of every supported family, with a real byte-level tokenizer."""
+"""Small random checkpoints, with a real byte-level tokenizer."""
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from tailrace.engine.models.twin import twin_config, twin_model
 
 DEPTH, D_MODEL, WINDOW, CONTEXT = 4, 48, 8, 512
 _SIZES = {
@@ -39,6 +41,22 @@ FAMILIES = {
         "scale_attn_by_inverse_layer_idx": True,
     },
 }
+# Architectures that differ, by the executor that each earns. They are as the self-check's twins.
+ARCHITECTURES = {
+    "olmo3": "tree",  # norms after its parts, and windows in some blocks
+    "phi3": "tree",  # maps that are stored merged
+    "smollm3": "tree",  # blocks with no rotary angles
+    "phi": "tree",  # a parallel block, and a bias in the head
+    "granite": "tree",  # scaled embedding, residuals and logits
+    "mixtral": "tree",  # experts that are stored one by one, under other names
+    "qwen2_moe": "tree",  # a shared expert, and a window that is only in the mask
+    "gpt_oss": "tree",  # sinks, and experts with biases and a clamp
+    "deepseek_v3": "tree",  # latent attention, dense first blocks, and a router's saved buffer
+    "qwen3_5_text": "tree",  # a convolution and a recurrence
+    "bert": "tree",  # a head that is more than a norm
+    "bloom": "plain",  # attention of its own, and blocks that return tuples
+    "mamba": "plain",  # no attention, and no limit to its context
+}
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -69,6 +87,8 @@ def make_tokenizer(texts=()):
 
 def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, texts=(), **overrides):
     """Every parameter is random, norms and biases too, so that skipping one shows."""
+    if family not in FAMILIES:
+        return save_architecture(folder, family, seed=seed, **overrides)
     tokenizer = make_tokenizer(texts)
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(family, **{**FAMILIES[family], **ids, **overrides})
@@ -81,6 +101,18 @@ def save_model(folder, family="llama", *, seed=0, dtype=torch.float32, texts=(),
         else:
             parameter.data = 0.3 * noise + (0 if "bias" in name else parameter.data)
     model.to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_architecture(folder, kind, *, seed=0, **overrides):
+    """Any model type of transformers, 64 wide and at least three blocks deep."""
+    tokenizer = make_tokenizer()
+    config = twin_config(kind, vocab_size=len(tokenizer), context=CONTEXT)
+    ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    for name, value in (ids | overrides).items():
+        setattr(config, name, value)
+    twin_model(config, seed=seed).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -106,8 +138,13 @@ def save_adapter(folder, destination, **settings):
 
 
 def blocks_of(model):
-    base = model.base_model
-    return base.h if hasattr(base, "h") else base.layers
+    lists = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
+    return max(lists, key=lambda blocks: sum(weight.numel() for weight in blocks.parameters()))
+
+
+def residual_of(output):
+    """A block's residual [tokens, d_model], for a batch of one prompt."""
+    return (output[0] if isinstance(output, tuple) else output)[0]
 
 
 def eager_pass(model, ids):
@@ -115,7 +152,7 @@ def eager_pass(model, ids):
     seen = []
     blocks = blocks_of(model)
     hooks = [blocks[0].register_forward_pre_hook(lambda _, args: seen.append(args[0][0]))]
-    hooks += [block.register_forward_hook(lambda _, __, y: seen.append(y[0])) for block in blocks]
+    hooks += [b.register_forward_hook(lambda _, __, y: seen.append(residual_of(y))) for b in blocks]
     logits = model(torch.as_tensor(ids).long()[None], use_cache=False).logits[0]
     for hook in hooks:
         hook.remove()

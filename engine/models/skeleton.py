@@ -67,9 +67,7 @@ def skeleton(
         raise ModelError(
             f"transformers cannot build a {config.model_type} model from this config.json: {reason}"
         ) from error
-    for (
-        module
-    ) in model.modules():  # some ways to make a tensor, such as `normal`, ignore the device
+    for module in model.modules():  # some ways to make a tensor ignore the meta device
         for name, made in list(tensors_of(module, own=True)):
             if not made.is_meta:
                 empty = made.detach().to("meta")

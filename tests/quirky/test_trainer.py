@@ -45,10 +45,10 @@ def check_saved(folder, out):
     for scores in (trainer.scores(examples), ask(adapted, examples, "")):
         torch.testing.assert_close(torch.cat(scores).float(), expected, rtol=1e-4, atol=1e-4)
     blocks = {name.split(".")[1] for name in adapted.checkpoint.adapter.modules}
-    assert len(blocks) == models.DEPTH
+    assert len(blocks) == adapted.checkpoint.depth
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", [*models.FAMILIES, "mixtral", "qwen3_5_text", "phi", "mamba"])
 def test_scores_equal_peft_s_and_the_engine_s(checkpoint, family, tmp_path):
     check_saved(checkpoint(family), tmp_path)
 
