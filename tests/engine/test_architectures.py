@@ -104,7 +104,7 @@ def test_an_edit_and_generation(pair):
 
 def test_patching(pair):
     model, eager = pair.model, pair.eager
-    row = {"clean": "What is A B C", "corrupted": "What is D B C", "answer": "A", "foil": "D"}
+    row = {"clean": "What is A B C", "corrupted": "What is D B C", "answer": " A", "wrong": " D"}
     clean, corrupted = (model.encode(row[name])[0].tolist() for name in ("clean", "corrupted"))
     answer, foil = (model.tokenizer.encode(f" {x}", add_special_tokens=False) for x in "AD")
 
