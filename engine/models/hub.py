@@ -16,7 +16,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntr
 from tailrace.engine.errors import ModelError
 from tailrace.kernels.hashing import file_sha256
 
-_HASH = re.compile(r"[0-9a-f]{64}")
+_HASH, _COMMIT = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{40}")
 _RETRY_WAITS_S = (1, 2, 4, 8, 8)  # as the hub's client waits, in the calls that it retries itself
 
 
@@ -95,8 +95,11 @@ class ModelFiles:
             return None
         if not self.is_online:
             return self._downloaded(filename)
-        if self._cached(filename) is hub._CACHED_NO_EXIST:
+        if (cached := self._cached(filename)) is hub._CACHED_NO_EXIST:
             return None
+        # A commit's file never changes, and this is asked again for each weight that is read.
+        if isinstance(cached, str) and _COMMIT.fullmatch(self.revision or ""):
+            return Path(cached)
         try:
             return Path(hub.hf_hub_download(self.name, filename, **self._where))
         except Exception as error:  # the kinds of network error depend on the client's version
