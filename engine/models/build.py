@@ -1,7 +1,5 @@
 """Transformers' own whole model for a checkpoint, and the filling of empty modules."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +11,7 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.config import quantization_of
 from tailrace.engine.models.in_memory import InMemory
 from tailrace.engine.models.lora import LowRank
+from tailrace.engine.models.quiet import quiet
 from tailrace.engine.models.random_weights import RandomCheckpoint, Untrained
 from tailrace.engine.models.skeleton import auto_class, is_within, tensors_of
 from tailrace.engine.models.stored_weights import dequantising
@@ -82,7 +81,7 @@ def _load(checkpoint: Checkpoint, like: Tensor, attention: str) -> Any:
         options["device_map"] = like.device
     folder = checkpoint.download()
     try:
-        with _quietly():
+        with quiet():
             model, report = auto_class(checkpoint.whole_config).from_pretrained(
                 folder,
                 use_safetensors=True,
@@ -113,21 +112,6 @@ def _require_whole(checkpoint: Checkpoint, report: dict[str, Any]) -> None:
             raise ModelError(
                 f"{checkpoint.name} has no weight {name}. Is it a whole language model?"
             )
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The loader's progress bar and report would fill a log file."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    hook = logging.set_tqdm_hook(lambda bar, args, given: bar(*args, **given | {"disable": True}))
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
 
 
 def _add_update(update: LowRank, module: nn.Module, inputs: tuple[Tensor], y: Tensor) -> Tensor:

@@ -101,7 +101,13 @@ class InMemory(Checkpoint):
             x = x.detach().to(dtype) if converts else x.detach()
             return x if device == self.device else x.to(device)
 
-        return _copy_of(self.model, placed, attention)
+        model = _copy_of(self.model, placed, attention)
+        # RWKV's first pass divides these weights in place, so they alone must be our own.
+        if not getattr(model.base_model, "layers_are_rescaled", True):
+            for block in model.get_submodule(self.paths.blocks):
+                for each in (block.attention.output, block.feed_forward.value):
+                    each.weight.data = each.weight.data.clone()
+        return model
 
     @cached_property
     def whole_only(self) -> str | None:

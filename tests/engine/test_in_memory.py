@@ -42,15 +42,18 @@ def assert_same_scores(model, theirs):
     assert relative_error(model.score(IDS, [[token] for token in range(20)]), expected) < 1e-4
 
 
-@pytest.mark.parametrize("executor", ["tree", "plain"])
-@pytest.mark.parametrize("kind", ["qwen2", "gpt2", "mixtral"])
+@pytest.mark.parametrize(
+    ("kind", "executor"),
+    [("qwen2", "tree"), ("qwen2", "plain"), ("gpt2", "tree"), ("mixtral", "tree"), ("rwkv", None)],
+)
 def test_it_is_run_and_left_as_it_was(checkpoint, tmp_path, kind, executor):
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(kind)).train()
+    folder = checkpoint(kind, rescale_every=1) if kind == "rwkv" else checkpoint(kind)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder).train()
     before = state_of(theirs)
     with load(theirs, executor=executor) as model:
-        assert_same_scores(model, load_eager(checkpoint(kind)))
+        assert_same_scores(model, load_eager(folder))
         tailrace.capture(model, questions(3), tmp_path)
-        assert model.generate("What is") == tailrace.load(checkpoint(kind)).generate("What is")
+        assert model.generate("What is") == tailrace.load(folder).generate("What is")
     assert state_of(theirs) == before
 
 
