@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 DType: TypeAlias = Union[Literal["float32", "bfloat16", "float16"], "torch.dtype"]
 Device: TypeAlias = Union[str, "torch.device"]
+IN_MEMORY = " (in memory)"  # how the name of a model that has no files ends
 
 
 @dataclass(frozen=True, kw_only=True)

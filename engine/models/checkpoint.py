@@ -29,10 +29,10 @@ from tailrace.engine.models.stored_weights import StoredWeights, dequantising
 from tailrace.engine.models.structure import BlockSizes, Structure, measure
 from tailrace.engine.models.tokenizer import read_tokenizer
 from tailrace.engine.models.weight_files import WeightFiles
+from tailrace.engine.settings import IN_MEMORY
 from tailrace.kernels.hashing import short_digest
 from tailrace.kernels.head import Head
 
-IN_MEMORY = " (in memory)"  # how the name of a model that has no files ends
 NO_EFFECT_ON_VALUES = {"_name_or_path", "transformers_version", "use_cache"}
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 # Tailrace 0.2 capped the logits of these types, though transformers does not.

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.errors import ModelError
-from tailrace.engine.models.checkpoint import IN_MEMORY, NO_EFFECT_ON_VALUES, Checkpoint
+from tailrace.engine.models.checkpoint import NO_EFFECT_ON_VALUES, Checkpoint
 from tailrace.engine.models.config import text_config
 from tailrace.engine.models.departures import (
     LiveLora,
@@ -30,6 +30,7 @@ from tailrace.engine.models.hub import ModelFiles
 from tailrace.engine.models.lora import Adapter, LowRankUpdates
 from tailrace.engine.models.skeleton import configs_of, skeleton, tensors_of
 from tailrace.engine.models.tokenizer import read_tokenizer
+from tailrace.engine.settings import IN_MEMORY
 from tailrace.kernels.hashing import sha256, short_digest
 
 _HASHED_BYTES = 1 << 26  # at a time, which is all that a GPU's weights take on the host
@@ -106,7 +107,7 @@ class InMemory(Checkpoint):
         if not getattr(model.base_model, "layers_are_rescaled", True):
             for block in model.get_submodule(self.paths.blocks):
                 for each in (block.attention.output, block.feed_forward.value):
-                    each.weight.data = each.weight.data.clone()
+                    each.weight = nn.Parameter(each.weight.clone(), requires_grad=False)
         return model
 
     @cached_property

@@ -78,7 +78,11 @@ class Adapter:
         with open_tensors(self.files, _WEIGHTS) as file:
             shapes = {key: tuple(entry.shape) for key, entry in file.entries.items()}
         # An adapter that was trained with no head has shorter names, which its patterns match.
-        headless = all(key == f"base_model.model.{bare_name(key)}" for key in shapes)
+        in_whole = f"base_model.model.{structure.paths.blocks}"
+        headless = all(
+            key == f"base_model.model.{bare_name(key)}" and not is_within(key, in_whole)
+            for key in shapes
+        )
         model = skeleton(config, causal_lm=not headless)
         maps = {bare_name(path) for path, m in model.named_modules() if is_linear_map(m)}
         try:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, Union, cast
 
 from tailrace.engine.errors import ModelError
+from tailrace.engine.settings import IN_MEMORY
 from tailrace.store.errors import StoreError
 from tailrace.store.identity import Fingerprints
 from tailrace.store.segment_list import SegmentList
@@ -99,7 +100,9 @@ def _is_from_hub(source: NamesModel, part: str) -> bool:
 
 
 def _name_in(store: SegmentList, part: str) -> str | None:
-    return store.provenance.get("model") if part == "weights" else store.provenance.get("adapter")
+    """Where that part's files were. A model in memory had none."""
+    name = store.provenance.get("model") if part == "weights" else store.provenance.get("adapter")
+    return None if name and name.endswith(IN_MEMORY) else name
 
 
 def _files_of(source: NamesModel, part: str) -> _Hashed | None:
@@ -111,7 +114,9 @@ def _files_of(source: NamesModel, part: str) -> _Hashed | None:
     if isinstance(source, Mapping):
         return None
     if not isinstance(source, SegmentList):
-        return source.weights if part == "weights" else source.adapter
+        if part == "adapter":
+            return source.adapter
+        return None if source.in_memory else source.weights
     if (name := _name_in(source, part)) is None:
         return None
     if part == "adapter":

@@ -98,8 +98,8 @@ def test_an_edit_and_generation(pair):
         while len(ids) < len(PROMPT) + 4 and ids[-1] != model.tokenizer.eos_token_id:
             ids.append(int(eager_pass(eager, ids)[1][-1].argmax()))
     assert relative_error(model.score(PROMPT, ANSWERS, edits=edits), expected) < 1e-4
-    whole = model.tokenizer.decode(PROMPT) + model.generate(PROMPT, max_new_tokens=4, edits=edits)
-    assert whole == model.tokenizer.decode(ids).removesuffix(model.tokenizer.eos_token)
+    (text,) = model.generate([PROMPT], max_new_tokens=4, edits=edits)
+    assert model.tokenizer.decode(PROMPT) + text == model.tokenizer.decode(ids).removesuffix(model.tokenizer.eos_token)
 
 
 def test_patching(pair):
@@ -160,8 +160,8 @@ def test_half_precision_weights_also_run_in_float32(checkpoint, tmp_path, kind):
         ("cohere", {"logit_scale": 0.3}, "layer"),  # its norm has an RMS norm's attributes
         ("minicpm3", {}, "rms"),  # it scales the unembedding's input
         ("olmo", {}, "layer"),  # its norm has no weight
-        ("bert-generation", {}, "none"),
-        ("modernbert-decoder", {}, "own"),  # a norm, and then more
+        ("openai-gpt", {}, "none"),
+        ("modernbert-decoder", {"pad_token_id": 2}, "own"),  # a norm, and then more
         ("opt", {"word_embed_proj_dim": 32, "do_layer_norm_before": False}, "own"),
         ("gemma3n_text", {}, "own"),  # its residual is several streams
     ],
@@ -173,7 +173,7 @@ def test_the_head_is_the_models_own(checkpoint, kind, settings, norm):
     last = model.residuals([PROMPT], model.checkpoint.depth)[0]
     assert head.norm == norm
     assert relative_error(project_options(last, head), expected) < 1e-4
-    assert model.score(PROMPT, [[9]]) == pytest.approx(expected.log_softmax(1)[0, 9], abs=1e-4)
+    assert relative_error(model.score(PROMPT, [[9]]), expected.log_softmax(1)[:, 9]) < 1e-4
 
 
 def test_logits_that_no_one_residual_decides_have_no_lens(checkpoint, tmp_path):

@@ -142,7 +142,7 @@ class AdapterTrainer:
         weights = peft.get_peft_model_state_dict(self.model, save_embedding_layers=False)
         return {
             peft.utils.SAFETENSORS_WEIGHTS_NAME: save(weights, {"format": "pt"}),
-            peft.utils.CONFIG_NAME: json.dumps(config, indent=2).encode(),
+            peft.utils.CONFIG_NAME: json.dumps(config, indent=2, default=sorted).encode(),
         }
 
 
