@@ -14,12 +14,10 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.anatomy.model_sites import ModelSites
-from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.mixing import Mixing
 from tailrace.engine.models.blocks import BlockSurvey, EmptyBlocks, survey_blocks
 from tailrace.engine.models.config import context_of, quantization_of, read_config, text_config
-from tailrace.engine.models.families import BACKENDS, Family
 from tailrace.engine.models.hub import ModelFiles
 from tailrace.engine.models.lora import ADAPTER_CONFIG, Adapter, LowRankUpdates
 from tailrace.engine.models.own_head import OwnHead
@@ -55,7 +53,6 @@ class Checkpoint:
         name: str | Path,
         revision: str | None = None,
         adapter: str | Path | None = None,
-        backend: str = "native",
     ) -> None:
         if str(name).endswith(IN_MEMORY):
             raise ModelError(
@@ -137,16 +134,6 @@ class Checkpoint:
     def sites(self) -> ModelSites:
         """The places at which this model can be read and edited."""
         return ModelSites(self)
-
-    @cached_property
-    def family(self) -> Family:
-        return BACKENDS["vllm"][self.config.model_type]
-
-    @cached_property
-    def key_shape(self) -> tuple[int, int]:
-        """The shape of a token's keys in one block's KV cache, [kv_heads, d_head]."""
-        first = next(each for calls in self.mixings.values() for each in calls if each.heads)
-        return first.shape[0], first.shape[-1] - first.d_value
 
     @cached_property
     def depth(self) -> int:
@@ -254,15 +241,6 @@ class Checkpoint:
     def check_layer(self, layer: int) -> None:
         if not (isinstance(layer, Integral) and 0 <= layer <= self.depth):
             raise ModelError(f"There is no layer {layer!r}: {self.name} has 0 to {self.depth}.")
-
-    def check_edit(self, edit: Edit, tokens: int) -> None:
-        """Refuse an edit that does not fit this model, or a sequence of this many tokens."""
-        self.check_layer(edit.layer)
-        edit.resolve(tokens)
-        if edit.vector is not None and edit.vector.shape[-1] != self.d_model:
-            raise ModelError(f"An edit to {self.name} needs a vector of {self.d_model} numbers.")
-        if not 0 <= (edit.donor or 0) < tokens:
-            raise ModelError(f"The donor position {edit.donor} is not among {tokens} tokens.")
 
     def shape_of(self, name: str) -> torch.Size:
         return self._empty_tensors[name].shape

@@ -99,7 +99,9 @@ def test_an_edit_and_generation(pair):
             ids.append(int(eager_pass(eager, ids)[1][-1].argmax()))
     assert relative_error(model.score(PROMPT, ANSWERS, edits=edits), expected) < 1e-4
     (text,) = model.generate([PROMPT], max_new_tokens=4, edits=edits)
-    assert model.tokenizer.decode(PROMPT) + text == model.tokenizer.decode(ids).removesuffix(model.tokenizer.eos_token)
+    assert model.tokenizer.decode(PROMPT) + text == model.tokenizer.decode(ids).removesuffix(
+        model.tokenizer.eos_token
+    )
 
 
 def test_patching(pair):

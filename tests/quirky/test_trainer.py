@@ -1,3 +1,5 @@
+import re
+
 import peft
 import pytest
 import torch
@@ -44,7 +46,7 @@ def check_saved(folder, out):
     adapted = tailrace.load(folder, adapter=out)
     for scores in (trainer.scores(examples), ask(adapted, examples, "")):
         torch.testing.assert_close(torch.cat(scores).float(), expected, rtol=1e-4, atol=1e-4)
-    blocks = {name.split(".")[1] for name in adapted.checkpoint.adapter.modules}
+    blocks = {re.search(r"\d+", name)[0] for name in adapted.checkpoint.adapter.modules}
     assert len(blocks) == adapted.checkpoint.depth
 
 
