@@ -276,7 +276,9 @@ def test_ligers_kernels_compile_without_spills_for_llama_3(arch):
 def test_random_weights_are_the_same_on_every_device_and_by_every_road(device):
     random = RandomCheckpoint("Llama-3-8B", **TINY)
     like, head = torch.empty(0, device=device, dtype=BF16), random.head()
-    assert torch.equal(random.tensor("model.norm.weight", [64], like).cpu().float(), head.norm_weight)
+    assert torch.equal(
+        random.tensor("model.norm.weight", [64], like).cpu().float(), head.norm_weight
+    )
     assert torch.equal(random.tensor("lm_head.weight", [50, 64], like).cpu().float(), head.unembed)
     assert torch.linalg.matrix_rank(head.unembed) == 50
 
@@ -291,5 +293,7 @@ def test_the_whole_model_has_the_engines_weights(checkpoint, family):
     weights, ids = Weights(source, range(2), cpu, F32), torch.arange(ROWS)
     model = whole_model(source, cpu, F32)
     residuals, _ = models.eager_pass(model, ids)
-    assert_close(block_function(weights, F32)(weights.inputs(ids, ids, F32).hidden), residuals[1], F32)
+    assert_close(
+        block_function(weights, F32)(weights.inputs(ids, ids, F32).hidden), residuals[1], F32
+    )
     assert torch.equal(model.get_output_embeddings().weight, weights.head.unembed)
