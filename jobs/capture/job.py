@@ -128,6 +128,8 @@ class Prepared:
             raise InputError(
                 f"{self.path} keeps no activations. Pass its --saes or --probes again."
             )
+        if (settings.pack or 0) > (context := self.model.checkpoint.context):
+            raise InputError(f"pack is {settings.pack:,}, and the model's context is {context:,}.")
         if self.format == "text" and any(x.positions == "generated" for x in settings.edits):
             raise InputError(
                 'positions="generated" would change nothing, since no token follows these prompts.'

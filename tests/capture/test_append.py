@@ -1,0 +1,119 @@
+"""`append=True` adds what a store lacks, once."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import tailrace
+from tailrace import Edit, InputError, StoreError
+from tailrace.cli.main import main
+from tests.capture.corpora import Stop, assert_same, documents, files_of, stop_after, write
+from tests.capture.questions import questions
+from tests.models import make_tokenizer
+
+FIRST, SECOND, THIRD = (documents(40, seed) for seed in range(3))
+
+
+@pytest.fixture(scope="module")
+def whole(model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("whole")
+    return tailrace.capture(model, FIRST + SECOND + THIRD, path, layers=[2])
+
+
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("kind", ["list", "iterator", "a.jsonl", "a.parquet"])
+def test_the_same_call_again_adds_nothing(
+    model, whole, tmp_path, monkeypatch, request, kind, large
+):
+    if large:
+        request.getfixturevalue("everything_is_large")
+    files = [write(tmp_path / f"{n}/{kind}", x) for n, x in enumerate([FIRST, SECOND, THIRD])]
+
+    def append(number, **keywords):
+        records = [FIRST, SECOND, THIRD][number]
+        data = {"list": records, "iterator": iter(records)}.get(kind, files[number])
+        return tailrace.capture(model, data, tmp_path / "s", append=True, **keywords)
+
+    append(0, layers=[2])
+    with monkeypatch.context() as patch, pytest.raises(Stop):
+        stop_after(patch, 0)
+        append(1)
+    append(1)
+    assert_same(append(2), whole)
+    before = files_of(tmp_path / "s")
+    for number in (1, 0, 2):
+        assert append(number).n_items == 120
+    assert files_of(tmp_path / "s") == before
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_only_new_files_and_new_rows_are_added(model, whole, tmp_path, request, large):
+    if large:
+        request.getfixturevalue("everything_is_large")
+    file, path = write(tmp_path / "c/b.jsonl", FIRST), tmp_path / "s"
+    file.write_text(file.read_text().rstrip())
+    tailrace.capture(model, file.parent, path, layers=[2])
+    write(file, FIRST + SECOND)
+    with pytest.raises(StoreError, match="append=True"):
+        tailrace.capture(model, file.parent, path, layers=[2])
+    tailrace.capture(model, file.parent, path, append=True)
+    moved = shutil.move(file.parent, tmp_path / "moved")
+    write(moved / "a.csv", THIRD)
+    store = tailrace.capture(model, moved, path, append=True)
+    assert_same(store, whole)
+    assert store.items["source_file"][-1].as_py() == str(moved / "a.csv")
+
+
+def test_another_model_or_other_settings_are_refused(checkpoint, model, tmp_path):
+    tailrace.capture(model, FIRST, tmp_path / "s", layers=[2])
+    retokenised = shutil.copytree(checkpoint(), tmp_path / "model")
+    make_tokenizer(["0.0 0.1 0.2"] * 9).save_pretrained(retokenised)
+    before = files_of(tmp_path / "s")
+    for other, data, options, cause in [
+        (checkpoint(seed=1), SECOND, {}, "weights"),
+        (checkpoint(), SECOND, {"dtype": "bfloat16"}, "dtype"),
+        (retokenised, SECOND, {}, "token id"),
+        (model, SECOND, {"tokens": "all"}, "tokens"),
+        (model, SECOND, {"chat": True}, "chat"),
+        (model, SECOND, {"edits": [Edit(layer=1, scale=2)]}, "edits"),
+        (model, questions(3), {}, "format"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            tailrace.capture(other, data, tmp_path / "s", append=True, **options)
+    with pytest.raises(InputError, match="item 1"):
+        tailrace.capture(model, ["fine", ""], tmp_path / "s", append=True)
+    assert files_of(tmp_path / "s") == before
+
+
+def test_scores_and_layers_extend_over_every_segment(model, tmp_path):
+    items = questions(9)
+    expected = tailrace.capture(model, items, tmp_path / "whole", layers=[1, 4])
+    tailrace.capture(model, items[:4], tmp_path / "s", layers=[1])
+    store = tailrace.capture(model, items[4:], tmp_path / "s", layers=[4], append=True)
+    assert_same(store, expected, ["prompt", "answer"])
+    for ours, theirs in zip(*(x.scores().to_pylist() for x in (store, expected)), strict=True):
+        assert ours == theirs | {"scores": pytest.approx(theirs["scores"], abs=1e-4)}
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_writers_that_race_add_each_input_once(checkpoint, model, tmp_path, request, large):
+    tailrace.capture(model, FIRST, tmp_path / "s", layers=[2])
+    inputs = [SECOND, THIRD, SECOND]
+    if large:
+        request.getfixturevalue("everything_is_large")
+        inputs = [write(tmp_path / "a.jsonl", SECOND + THIRD)] * 3
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda x: tailrace.capture(model, x, tmp_path / "s", append=True), inputs))
+    store = tailrace.open(tmp_path / "s")
+    expected = sorted(each["text"] for each in FIRST + SECOND + THIRD)
+    assert sorted(store.items["prompt"].to_pylist()) == expected and store.info()["complete"]
+
+
+def test_the_command_appends(checkpoint, tmp_path):
+    for name, records in {"a.jsonl": FIRST, "b.jsonl": SECOND}.items():
+        arguments = checkpoint(), write(tmp_path / name, records), tmp_path / "s"
+        assert main(["capture", *map(str, arguments), "--append", "--tokens", "-2,-1"]) == 0
+    store = tailrace.open(tmp_path / "s")
+    assert store.n_rows == 160
+    assert set(store.items["source_file"].to_pylist()) == set(map(str, tmp_path.glob("*.jsonl")))
