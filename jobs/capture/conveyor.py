@@ -2,8 +2,8 @@
 
 import queue
 import threading
-from collections.abc import Iterator
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
@@ -19,14 +19,20 @@ class Conveyor:
     def __init__(self) -> None:
         self._stopped = threading.Event()
         self._threads: list[threading.Thread] = []
+        self._pool = ThreadPoolExecutor(1, "tailrace-segment")
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stopped.set()
+        self._pool.shutdown(wait=kind is not KeyboardInterrupt)
         for thread in self._threads:
             thread.join(_LAST_STEP_S)
+
+    def begin(self, call: Callable[[], T]) -> Future[T]:
+        """Start a call that may write. It has returned when the block ends, unless by Ctrl-C."""
+        return self._pool.submit(call)
 
     def ahead(self, values: Iterator[T], depth: int) -> Iterator[T]:
         """The same values, of which `depth` may wait. Work starts when the first is asked for."""

@@ -68,6 +68,8 @@ def provenance_of(
         "adapter": checkpoint.adapter.name if checkpoint.adapter else None,
         "family": checkpoint.config.model_type,
         "depth": checkpoint.depth,
+        "executor": model.executor,
+        "executor_reason": model.executor_reason,
         "data": data,
         "seed": int(reading.seed),
         "sample": reading.sample and int(reading.sample),

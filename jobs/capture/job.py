@@ -13,7 +13,7 @@ import torch
 
 from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.sites import Site
+from tailrace.engine.sites import Site, in_order
 from tailrace.jobs.capture.conveyor import Conveyor
 from tailrace.jobs.capture.identity import (
     identity_of,
@@ -26,13 +26,12 @@ from tailrace.jobs.capture.intake import Intake
 from tailrace.jobs.capture.pieces import Piece, PieceMaker, Tokenised
 from tailrace.jobs.capture.reducers import Reducer, Reducers
 from tailrace.jobs.capture.requests import SegmentWork
-from tailrace.jobs.capture.rows import RowMap
+from tailrace.jobs.capture.rows import RowMap, chosen_sites
 from tailrace.jobs.capture.settings import CaptureSettings
 from tailrace.jobs.capture.shards import Pace, choose_shard_rows, fill
 from tailrace.jobs.capture.stored import head_of
 from tailrace.jobs.capture.stored import repair as repair  # until the command has moved
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.layers import parse_layers
 from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.settings import public
@@ -74,10 +73,6 @@ def prepare(
     with waiting("opening the model"):
         model = resolve_model(settings.model, settings, existing)
         reducers = reducers_for(model.checkpoint) if reducers_for else ()
-    if model.vllm:
-        model.vllm.check_runs(edited=bool(settings.edits))
-        if settings.upcast and model.needs_float32():
-            raise InputError("--backend vllm cannot upcast. Pass --dtype float32.")
     # Only Ray has the native engine's requests pickled.
     shared = Reducers(reducers, through_ray=not model.vllm)
     return Prepared(model=model, settings=settings, intake=intake, reducers=shared).checked()
@@ -122,14 +117,16 @@ class Prepared:
     def checked(self) -> "Prepared":
         """Refuse what can be refused without the weights."""
         settings, store, whole = self.settings, self.intake.store, self.intake.whole
+        if vllm := self.model.vllm:
+            vllm.check_runs(edited=bool(settings.edits), sites=self._sites_read)
+            if settings.upcast and self.model.needs_float32():
+                raise InputError("--backend vllm cannot upcast. Pass --dtype float32.")
         if settings.date and not (settings.chat or "messages" in self.items.column_names):
             raise InputError("--date is for a chat template, so it needs --chat or messages.")
         if not (self._shapes or self.reducers.all):
             raise InputError(
-                f"{self.path} keeps no activations. Pass its --saes or --probes again."
+                "there is nothing to keep. Pass --layers, --sites, --saes or --probes."
             )
-        if (settings.pack or 0) > (context := self.model.checkpoint.context):
-            raise InputError(f"pack is {settings.pack:,}, and the model's context is {context:,}.")
         if self.format == "text" and any(x.positions == "generated" for x in settings.edits):
             raise InputError(
                 'positions="generated" would change nothing, since no token follows these prompts.'
@@ -168,7 +165,7 @@ class Prepared:
                 first = None if self.intake.store else next(pieces)
                 store = self._open(first)
             pace = Pace()
-            fill(self.model, self._works(store, first, pieces, pace), label, pace)
+            fill(self.model, self._works(store, first, pieces, pace), label, conveyor, pace)
         if self.intake.may_finish:
             store.finish()
         return store
@@ -228,9 +225,8 @@ class Prepared:
         self, piece: Piece, pace: Pace | None = None, earlier: int | None = None
     ) -> SegmentContents:
         checkpoint, rows = self.model.checkpoint, piece.rows
-        read = {*self._shapes, *(reducer.site for reducer in self.reducers.all)}
         # Any layer may be added later.
-        row_bytes = max(self._row_bytes(read), self._row_bytes(range(checkpoint.depth)))
+        row_bytes = max(map(self._row_bytes, [self._sites_read, range(checkpoint.depth)]))
         return {
             "items": piece.items.table,
             "tokens": rows.table,
@@ -287,15 +283,13 @@ class Prepared:
     def _shapes(self) -> dict[Site, tuple[int, ...]]:
         """The sites to store, each with the shape of its rows."""
         settings, store, checkpoint = self.settings, self.intake.store, self.model.checkpoint
-        layers, names = settings.layers, settings.sites
-        has_others = names is not None or self.reducers.all
-        if layers is None and not has_others and not (store and settings.append):
-            layers = "all"
-        sites: list[Site] = [*([] if layers is None else parse_layers(layers, checkpoint.depth))]
-        if names is not None:
-            listed = names.replace(" ", "").split(",") if isinstance(names, str) else names
-            sites += checkpoint.sites.expand(listed)
+        has_others = self.reducers.all or (store and settings.append)
+        sites = chosen_sites(settings, checkpoint, all_by_default=not has_others)
         return {x: checkpoint.sites.shape(x) for x in [*sites, *(store.sites if store else ())]}
+
+    @property
+    def _sites_read(self) -> list[Site]:
+        return in_order([*self._shapes, *(reducer.site for reducer in self.reducers.all)])
 
     @cached_property
     def _dtype(self) -> torch.dtype:

@@ -13,7 +13,8 @@ from tailrace.engine.request import Ints
 from tailrace.jobs.capture.intake import Intake, ItemBatch
 from tailrace.jobs.capture.kinds import PackedRows, stored_rows
 from tailrace.jobs.capture.rows import Lists, RowMap, item_tokenizer, require_means, rows_of_tokens
-from tailrace.jobs.capture.settings import CaptureSettings
+from tailrace.jobs.capture.settings import ContentSettings
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import Items, join_items
 from tailrace.jobs.data.settings import DataSettings
@@ -50,8 +51,12 @@ class PieceMaker:
     """Tokenises a capture's batches, and gathers them into segments."""
 
     checkpoint: Checkpoint
-    settings: CaptureSettings
+    settings: ContentSettings
     data: DataSettings  # with its date settled
+
+    def __post_init__(self) -> None:
+        if (size := self.settings.pack or 0) > (context := self.checkpoint.context):
+            raise InputError(f"pack is {size:,}, and the model's context is {context:,}.")
 
     @cached_property
     def _tokenizer(self) -> ItemTokenizer:

@@ -14,7 +14,9 @@ from tailrace.engine.edits import Edit
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.prompts import MEAN_FROM, ONE_TOKEN_MEAN
 from tailrace.engine.request import Ints
-from tailrace.jobs.capture.settings import KeepSettings
+from tailrace.engine.sites import Site
+from tailrace.jobs.capture.settings import ContentSettings, KeepSettings
+from tailrace.jobs.core.layers import parse_layers
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import Items
 from tailrace.jobs.data.settings import DataSettings
@@ -227,6 +229,20 @@ def _expand(counts: Ints) -> tuple[Ints, Ints]:
     """Each index as often as `counts` says, and which of its repeats each is."""
     indices = np.repeat(np.arange(len(counts)), counts)
     return indices, np.arange(len(indices)) - (np.cumsum(counts) - counts)[indices]
+
+
+def chosen_sites(
+    settings: ContentSettings, checkpoint: Checkpoint, *, all_by_default: bool = True
+) -> list[Site]:
+    """The layers and other sites that the settings name. With neither, every layer or none."""
+    layers, names = settings.layers, settings.sites
+    if layers is None and names is None and all_by_default:
+        layers = "all"
+    sites: list[Site] = [*([] if layers is None else parse_layers(layers, checkpoint.depth))]
+    if names is not None:
+        listed = names.replace(" ", "").split(",") if isinstance(names, str) else names
+        sites += checkpoint.sites.expand(listed)
+    return list(dict.fromkeys(sites))
 
 
 def item_tokenizer(

@@ -50,8 +50,31 @@ class KeepSettings(Settings):
             )
 
 
+@dataclass(frozen=True, kw_only=True)
+class ContentSettings(KeepSettings):
+    """Which sites a capture keeps, and in what contexts."""
+
+    layers: Layers | None = None  # type: ignore[assignment]
+    """The layers to store: all (1 to the depth), even:10, 3,7,11 or 4-8. By default all; but none
+    beside sites, autoencoders or probes, and the store's own when appending."""
+    sites: str | int | Sequence[str | int] | None = None
+    """Other sites to store, such as blocks.9.attn.hook_z,blocks.*.hook_mlp_out or a module's
+    path."""
+    pack: Annotated[int, Within(least=2)] | None = None
+    """Join the documents, and cut them into contexts of this many tokens."""
+
+    def __post_init__(self) -> None:
+        if self.pack is not None and self.tokens is None:
+            self.settle("tokens", "all")
+        super().__post_init__()
+        if self.pack and (self.tokens != "all" or self.pool):
+            raise InputError("--pack stores every token. Leave out --tokens and --pool.")
+        if self.pack and any(edit.positions != "all" for edit in self.edits):
+            raise InputError('a packed context is no one prompt, so edits need positions="all".')
+
+
 @dataclass(frozen=True)
-class CaptureSettings(KeepSettings, DataSettings, ModelSettings):
+class CaptureSettings(ContentSettings, DataSettings, ModelSettings):
     """What to capture, and where."""
 
     model: ModelOrName
@@ -62,29 +85,12 @@ class CaptureSettings(KeepSettings, DataSettings, ModelSettings):
     path: Location
     """The store to make or resume: a folder or s3://…"""
     _: KW_ONLY
-    layers: Layers | None = None  # type: ignore[assignment]
-    """The layers to store: all (1 to the depth), even:10, 3,7,11 or 4-8. By default all; but none
-    beside sites, autoencoders or probes, and the store's own when appending."""
-    sites: str | int | Sequence[str | int] | None = None
-    """Other sites to store, such as blocks.9.attn.hook_z,blocks.*.hook_mlp_out or a module's
-    path."""
+    append: bool = False
+    """Add these items to those that the store has. The same call again adds nothing."""
     saes: Location | Any = None
     """Autoencoders to apply as the model runs. Their codes are kept, and not what they read."""
     probes: Location | Any = None
     """Saved probes to apply as the model runs. Their scores are kept, and not what they read."""
-    pack: Annotated[int, Within(least=2)] | None = None
-    """Join the documents, and cut them into contexts of this many tokens."""
-    append: bool = False
-    """Add these items to those that the store has. The same call again adds nothing."""
-
-    def __post_init__(self) -> None:
-        if self.pack is not None and self.tokens is None:
-            self.settle("tokens", "all")
-        super().__post_init__()
-        if self.pack and (self.tokens != "all" or self.pool):
-            raise InputError("--pack stores every token. Leave out --tokens and --pool.")
-        if self.pack and any(edit.positions != "all" for edit in self.edits):
-            raise InputError('a packed context is no one prompt, so edits need positions="all".')
 
 
 def _spelled(tokens: Any) -> str:

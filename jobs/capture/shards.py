@@ -7,13 +7,13 @@ after another go to the model as one stream, so it never waits for a segment's l
 import time
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from tailrace.engine.model import Model
 from tailrace.engine.parallel.memory import RequestSize
 from tailrace.engine.request import Request
+from tailrace.jobs.capture.conveyor import Conveyor
 from tailrace.jobs.capture.requests import SegmentWork
 from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.core.progress import progress_bar
@@ -67,7 +67,9 @@ def choose_shard_rows(
     return max(1, min(size, max_bytes // bytes_per_row) // ROW_MULTIPLE) * ROW_MULTIPLE
 
 
-def fill(model: Model, works: Iterator[SegmentWork], label: str, pace: Pace | None = None) -> None:
+def fill(
+    model: Model, works: Iterator[SegmentWork], label: str, conveyor: Conveyor, pace: Pace
+) -> None:
     """Compute and commit what each of some segments lacks. If none lacks anything, nothing loads.
 
     An error in finding the next segment is raised once all before it is committed.
@@ -75,7 +77,7 @@ def fill(model: Model, works: Iterator[SegmentWork], label: str, pace: Pace | No
     works = (work for work in works if work.shards)
     if (first := next(works, None)) is None:
         return
-    stream = _RequestStream(works, pace or Pace())
+    stream = _RequestStream(works, conveyor, pace)
     stream.count_in(first)
     with progress_bar(label, stream.total, unit="rows", done=stream.done, count=stream.count):
         for _ in model.run(stream.requests(first, model.schedule.request_size)):
@@ -96,10 +98,11 @@ class _Handed:
 class _RequestStream:
     """The requests of some segments. Each segment is made ready while the one before it runs."""
 
-    def __init__(self, works: Iterator[SegmentWork], pace: Pace) -> None:
-        self._works, self._pace = works, pace
+    def __init__(self, works: Iterator[SegmentWork], conveyor: Conveyor, pace: Pace) -> None:
+        self._works, self._conveyor, self._pace = works, conveyor, pace
         self._handed: deque[_Handed] = deque()
-        self._known, self._to_come, self.done = 0, None, 0
+        self._known, self.done = 0, 0
+        self._to_come: int | None = None
         self.error: Exception | None = None
 
     def total(self) -> int | None:
@@ -111,7 +114,7 @@ class _RequestStream:
 
     def count_in(self, work: SegmentWork) -> None:
         self._known += work.part.n_rows
-        self._to_come: int | None = work.rows_to_come
+        self._to_come = work.rows_to_come
         self.done += work.part.n_rows - sum(len(work.part.shard_range(i)) for i in work.shards)
 
     def commit_oldest(self) -> None:
@@ -122,20 +125,16 @@ class _RequestStream:
 
     def requests(self, first: SegmentWork, size: RequestSize) -> Iterator[Request]:
         self._pace.started, self._pace.output_bytes = time.monotonic(), size.output_bytes
-        pool = ThreadPoolExecutor(1, "tailrace-segment")
         work: SegmentWork | None = first.grouped(size)
-        try:
-            while work is not None:
-                for index, group in enumerate(work.groups):
-                    # No sooner, so that its shards are sized by as much as has been measured.
-                    if index == len(work.groups) // 2:
-                        following = pool.submit(self._next, size)
-                    self._handed.append(handed := _Handed(*work.measure(group)))
-                    yield work.request(group, partial(setattr, handed, "share"))
-                if work := following.result():
-                    self.count_in(work)
-        finally:
-            pool.shutdown(wait=False)
+        while work is not None:
+            for index, group in enumerate(work.groups):
+                # No sooner, so that its shards are sized by as much as has been measured.
+                if index == len(work.groups) // 2:
+                    following = self._conveyor.begin(partial(self._next, size))
+                self._handed.append(handed := _Handed(*work.measure(group)))
+                yield work.request(group, partial(setattr, handed, "share"))
+            if work := following.result():
+                self.count_in(work)
 
     def _next(self, size: RequestSize) -> SegmentWork | None:
         try:

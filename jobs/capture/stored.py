@@ -8,12 +8,13 @@ import numpy as np
 from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.jobs.capture.conveyor import Conveyor
 from tailrace.jobs.capture.identity import require_single_edits
 from tailrace.jobs.capture.kinds import stored_rows
 from tailrace.jobs.capture.reducers import Reducers
 from tailrace.jobs.capture.requests import SegmentWork
 from tailrace.jobs.capture.rows import RowMap
-from tailrace.jobs.capture.shards import fill
+from tailrace.jobs.capture.shards import Pace, fill
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.store import Store
@@ -47,7 +48,8 @@ def extend(
         )
         for part in store.parts()
     )
-    fill(model, works, label)
+    with Conveyor() as conveyor:
+        fill(model, works, label, conveyor, Pace())
 
 
 def repair(context: Context, faults: list[Fault]) -> None:

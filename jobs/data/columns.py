@@ -68,6 +68,12 @@ def standardise(sheet: Sheet, settings: DataSettings) -> None:
         sheet.put("subject", [named[1]] * len(sheet))
 
 
+def has_choices(sheet: Sheet, settings: DataSettings) -> bool:
+    """Tell whether any row has choices, without reading the answers. It uses the sheet up."""
+    _prompt_sources(sheet, settings)
+    return any(take_choices(sheet, settings))
+
+
 def _prompt_sources(sheet: Sheet, settings: DataSettings) -> None:
     """Check the columns that a prompt comes from: question, prompt, messages or token ids."""
     found = {name: sheet.take(column) for name, column in _source_columns(sheet, settings).items()}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.data.choices import refuse_gap_marks
-from tailrace.jobs.data.columns import CHAT_COLUMNS, TYPES, standardise
+from tailrace.jobs.data.columns import CHAT_COLUMNS, TYPES, has_choices, standardise
 from tailrace.jobs.data.files import open_source, read_sheets
 from tailrace.jobs.data.prompts import with_examples, write_prompts
 from tailrace.jobs.data.published import adapt_published
@@ -81,8 +81,7 @@ def comes_in_batches(source: Source, settings: DataSettings) -> bool:
     if source.in_memory or settings.shots or source.is_small:
         return False
     first = source.files[0].first_sheet()
-    standardise(first, adapt_published(first, settings))
-    return not any(first.columns["choices"])
+    return not has_choices(first, adapt_published(first, settings))
 
 
 def whole_items(sheets: Iterable[Sheet], settings: DataSettings, *, sourced: bool = False) -> Items:

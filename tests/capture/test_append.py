@@ -1,5 +1,6 @@
 """`append=True` adds what a store lacks, once."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,6 @@ from tailrace import Edit, InputError, StoreError
 from tailrace.cli.main import main
 from tests.capture.corpora import Stop, assert_same, documents, files_of, stop_after, write
 from tests.capture.questions import questions
-from tests.models import make_tokenizer
 
 FIRST, SECOND, THIRD = (documents(40, seed) for seed in range(3))
 
@@ -68,7 +68,8 @@ def test_only_new_files_and_new_rows_are_added(model, whole, tmp_path, request, 
 def test_another_model_or_other_settings_are_refused(checkpoint, model, tmp_path):
     tailrace.capture(model, FIRST, tmp_path / "s", layers=[2])
     retokenised = shutil.copytree(checkpoint(), tmp_path / "model")
-    make_tokenizer(["0.0 0.1 0.2"] * 9).save_pretrained(retokenised)
+    saved = json.loads((retokenised / "tokenizer.json").read_text())
+    (retokenised / "tokenizer.json").write_text(json.dumps(saved | {"post_processor": None}))
     before = files_of(tmp_path / "s")
     for other, data, options, cause in [
         (checkpoint(seed=1), SECOND, {}, "weights"),

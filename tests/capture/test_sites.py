@@ -153,7 +153,7 @@ def test_edits_at_each_items_own_positions(checkpoint, model, tmp_path):
         assert main(["verify", str(path), "--repair"]) == 0
         assert relative_error(tailrace.open(path).read(3), torch.stack(expected)) < 1e-4
     with pytest.raises(StoreError, match="edits"):
-        edits = [Edit(layer=1, positions=own[::-1], add=VECTOR)]
+        edits = [Edit(layer=1, positions=[[1], [1], [2]], add=VECTOR)]
         tailrace.capture(model, CITIES, tmp_path / "lists", layers=3, edits=edits)
     with pytest.raises(ModelError, match="3 items, but there are 2"):
         tailrace.capture(model, CITIES[:2], tmp_path / "few", edits=edits)
