@@ -8,6 +8,7 @@ pattern, and keys that many rows share are multiplied with all those rows at onc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -37,6 +38,14 @@ class DecodeLayout:
     shared: Sequence[SharedKeys] = ()  # a hint, with each row's runs in order
     patterns: dict[tuple[int | bool, ...], "_Pattern"] = field(default_factory=dict, init=False)
 
+    @cached_property
+    def only_run(self) -> slice | None:
+        """On a CPU, the slots that a lone row sees, if they are consecutive."""
+        if len(self.lasts) > 1 or self.lasts.is_cuda:
+            return None
+        slots = self.tables[0, int(self.firsts) : int(self.lasts) + 1]
+        return slice(int(slots[0]), int(slots[-1]) + 1) if (slots.diff() == 1).all() else None
+
 
 _Route: TypeAlias = Callable[[Tensor, Tensor, Tensor, DecodeLayout, AttentionCall], Tensor]
 
@@ -65,10 +74,19 @@ def decode_attention(
     `keys` and `values` are [slots, kv_heads, their width], and may be views of one tensor.
     The layout already holds the call's reach.
     """
+    if layout.only_run is not None and call.softcap is None and call.sinks is None:
+        return _over_one_run(query, keys[layout.only_run], values[layout.only_run], call)
     kernel: _Route = by_triton if query.is_cuda else in_place
     suits = query.is_cuda or _suits_sparse(keys, values)
     chosen = kernel if suits and _passes(kernel, query, values, call) else reference
     return chosen(query, keys, values, layout, call)
+
+
+def _over_one_run(query: Tensor, keys: Tensor, values: Tensor, call: AttentionCall) -> Tensor:
+    """PyTorch's own attention, in which a key head's group of heads stand as its queries."""
+    q = query.reshape(1, keys.shape[1], -1, keys.shape[2])
+    k, v = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    return F.scaled_dot_product_attention(q, k, v, scale=call.scale).reshape(1, query.shape[1], -1)
 
 
 def by_triton(

@@ -6,7 +6,6 @@ tokens come back up it, so no step waits for a driver.
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -16,9 +15,9 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.decode.capacity import Capacity, DeviceBudget
+from tailrace.engine.decode.cpu_weights import cpu_weights
 from tailrace.engine.decode.generation import Completion, Continuation, Decoding
 from tailrace.engine.decode.loop import decode
-from tailrace.engine.decode.packing import packed_weights
 from tailrace.engine.decode.rows import Row, StepOutput
 from tailrace.engine.decode.slots import HeldSlots
 from tailrace.engine.decode.stage import HIDDEN, DecodeStage, draws_of, result_name
@@ -104,13 +103,13 @@ class TreeDecoder:
         self.turns = turns or (lambda: [resident])
         self.layers = resident.layers if turns is None else range(checkpoint.depth + 1)
         self.dtype = torch.float32 if decoding.float32 else resident.dtype
-        self.stage = DecodeStage(resident, self.layers, decoding)
+        on_cpu = cpu_weights(resident, self.dtype, budget)
+        self.stage = DecodeStage(resident, self.layers, decoding, on_cpu)
         self.max_rows, pool_slots = Capacity.of(resident, budget, decoding)
         self.slots = HeldSlots(pool_slots)
         self._new_planner = partial(Planner, checkpoint, self.dtype, batch_rows=budget.batch_rows)
         self._planner = self._new_planner(cache_rows=0)
         self._planner.cache = self.slots
-        self._packed = packed_weights(resident, self.dtype, budget)
         self._held: dict[Row, _Held] = {}
         self._seated: list[Row] = []
 
@@ -129,7 +128,7 @@ class TreeDecoder:
             self.slots.hold(slots)
         ends = np.cumsum([row.limit for row in rows])
         new_slots = np.split(self.slots.take(int(ends[-1])), ends[:-1])
-        with self._computing():
+        with self.stage.computing():
             stage.grow(self.slots.n_touched, self.slots.capacity)
             draws = None
             if (logits := self._run(plan).logits) is not None:
@@ -154,7 +153,7 @@ class TreeDecoder:
             for row in self._seated
         ]
         integers, activations = np.array(by_seat, np.int64).T.copy(), {}
-        with self._computing():
+        with self.stage.computing():
             for stage in self._each_turn():
                 hidden = self._receive(len(rows)) if stage.layers.start else None
                 results = stage.step(integers, hidden)
@@ -177,7 +176,7 @@ class TreeDecoder:
         for hole, mover in zip(holes, movers, strict=True):
             seated[hole] = seated[mover]
         del seated[count:]
-        with self._computing():
+        with self.stage.computing():
             self.stage.move(movers, holes, count)
 
     def _count_fitting(self, waiting: Sequence[Row]) -> int:
@@ -245,11 +244,6 @@ class TreeDecoder:
         assert output.scores is not None
         tokens, log_probs = output.scores.T
         return StepOutput(tokens.long(), log_probs, output.activations)
-
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        with self.stage.computing(), self._packed():
-            yield
 
 
 def _prompts_request(rows: Sequence[Row]) -> Request:

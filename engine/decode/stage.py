@@ -5,8 +5,8 @@ recurrent states. Seats are kept consecutive, so a step reads and writes all of 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.anatomy.places import Visit
+from tailrace.engine.decode.cpu_weights import CpuWeights
 from tailrace.engine.decode.generation import Decoding
 from tailrace.engine.decode.slots import Placed, shared_runs
 from tailrace.engine.decode.steering import Steering
@@ -60,10 +60,13 @@ def result_name(site: Site) -> str:
 class DecodeStage(Stage):
     """It shares the weights of `resident`, and nothing else: that one can still run requests."""
 
-    def __init__(self, resident: Stage, layers: range, decoding: Decoding) -> None:
+    def __init__(
+        self, resident: Stage, layers: range, decoding: Decoding, on_cpu: CpuWeights | None
+    ) -> None:
         checkpoint, device = resident.checkpoint, resident.device
         super().__init__(checkpoint, layers, device, resident.dtype, streamed=resident.weights)
         self.own_layers, self.decoding = layers, decoding  # `layers` is a turn's, if it streams
+        self.on_cpu = on_cpu
         like = torch.empty(
             0, device=device, dtype=torch.float32 if decoding.float32 else self.dtype
         )
@@ -78,6 +81,11 @@ class DecodeStage(Stage):
         self._prompt_slots: list[Ints] = []  # by seat
         self._shared: list[SharedKeys] | None = None
         self._n_slots = 0
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with super().computing(), self.on_cpu.packed.in_use() if self.on_cpu else nullcontext():
+            yield
 
     def grow(self, slots: int, capacity: int) -> None:
         """Give the pool this many slots. It doubles, since a move costs a copy and the graphs."""
@@ -184,28 +192,24 @@ class DecodeStage(Stage):
             weights, *step[:2], dtype, embed=hidden is None, outer=outer, visit=visit
         )
         hidden = visit(0, inputs.hidden) if hidden is None else hidden.clone()
-        for layer, hooks in self._hooks(visited, visit):
-            with hooks:
-                hidden = weights.run_block(layer, hidden, inputs, _StepMixer(self, rows, layer))
+        model, inside = self.checkpoint.sites, defaultdict(list)
+        for site in filter(model.is_in_block, visited):
+            inside[model.layer(site)].append(site)
+        for layer in range(max(1, self.layers.start), self.layers.stop):
+            arguments = layer, hidden, inputs, _StepMixer(self, rows, layer)
+            if layer in inside:
+                with model.visiting(weights.blocks[layer], inside[layer], visit, block=layer - 1):
+                    hidden = weights.run_block(*arguments)
+            elif self.on_cpu:
+                hidden = self.on_cpu.replays.run_block(weights, *arguments)
+            else:
+                hidden = weights.run_block(*arguments)
             hidden = visit(layer, hidden)
         if self.checkpoint.depth in self.layers:
             last, head = visited_head(weights, hidden, outer, visit)
             logits = vocabulary_logits(head.normalize(last).to(dtype), head)
             results[DRAWS] = draws_of(logits, step.seeds, step.counts, self.decoding.sampling)
         return results | {HIDDEN: hidden}
-
-    def _hooks(
-        self, sites: Iterable[Site], visit: Visit
-    ) -> Iterator[tuple[int, AbstractContextManager[None]]]:
-        """Each layer that a block makes here, and the hooks on those `sites` that lie inside it."""
-        model, inside = self.checkpoint.sites, defaultdict(list)
-        for site in filter(model.is_in_block, sites):
-            inside[model.layer(site)].append(site)
-        for layer in range(max(1, self.layers.start), self.layers.stop):
-            if own := inside[layer]:
-                yield layer, model.visiting(self.weights.blocks[layer], own, visit, block=layer - 1)
-            else:
-                yield layer, nullcontext()
 
     def _shared_keys(self) -> list[SharedKeys]:
         """Only a CPU uses them. On a GPU, rows that share slots find them in its cache."""
