@@ -38,9 +38,31 @@ def install(visible: int = 1) -> None:
     vars(torch.cuda).update(_streams(), **_devices(), **_memory())
     vars(torch).update(Generator=tensors.Generator)
     Tensor.pin_memory, Tensor.is_pinned = _pin_memory, tensors.is_pinned  # type: ignore[assignment]
-    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    _convert_parameters()
     kernels.intercept_triton()
     importlib.import_module("tests.pretend_gpu.stand_ins").install()
+
+
+def _convert_parameters() -> None:
+    """A host parameter cannot take a device tensor as its data, so `Module.to` makes a new one.
+
+    That would untie shared parameters, which a real device does not.
+    """
+    torch.__future__.set_overwrite_module_params_on_conversion(True)
+    apply = torch.nn.Module._apply
+
+    def keeping_ties(module: torch.nn.Module, *arguments: Any, **options: Any) -> Any:
+        first_names: dict[int, str] = {}
+        named = module.named_parameters(remove_duplicate=False)
+        ties = {name: first_names.setdefault(id(x), name) for name, x in named}
+        apply(module, *arguments, **options)  # type: ignore[no-untyped-call]
+        for name, first in ties.items():
+            if name != first:
+                path, _, own_name = name.rpartition(".")
+                setattr(module.get_submodule(path), own_name, module.get_parameter(first))
+        return module
+
+    torch.nn.Module._apply = keeping_ties  # type: ignore[assignment]
 
 
 def _register_factories() -> None:

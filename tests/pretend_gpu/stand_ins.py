@@ -8,6 +8,7 @@ from torch import Tensor
 from tailrace.kernels import encoder_reference, gate, options_cuda, rotary
 from tailrace.kernels.encoder import Encoder
 from tests.kernels import warps
+from tests.pretend_gpu import mixer_stand_ins
 from tests.pretend_gpu.kernels import STAND_INS, run_kernel
 from tests.pretend_gpu.streams import machine
 
@@ -98,6 +99,8 @@ def install() -> None:
         attend_tile=attend_tile,
         attend_part=attend_part,
         merge_parts=merge_parts,
+        walk_chain=mixer_stand_ins.walk_chain,
+        convolve_rows=mixer_stand_ins.convolve_rows,
         _shortlist=shortlist,
         _mend=mend,
         _above=above,

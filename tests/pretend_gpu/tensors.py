@@ -236,6 +236,8 @@ class Operation:
             kwargs["device"] = torch.device("cpu")
         if function in (torch.ops.aten.mm.dtype, torch.ops.aten.bmm.dtype):  # only CUDA has these
             function = _widened_product
+        if function is torch.ops.aten.histc.default:  # only CUDA's takes integers
+            function = _histogram
 
         def compute() -> Any:
             with torch._C._DisableAutocast(), torch.no_grad():
@@ -302,6 +304,10 @@ def _repeat(compute: Any, results: list[Tensor]) -> Any:
             result.copy_(again)
 
     return step
+
+
+def _histogram(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    return torch.histc(x.double(), *arguments, **options).to(x.dtype)
 
 
 def _widened_product(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
