@@ -27,7 +27,8 @@ _VIEWS = _names(
     """get getitem view view_as reshape flatten unflatten transpose permute squeeze unsqueeze expand
     expand_as split chunk unbind unsafe_split_with_sizes contiguous to float type_as detach"""
 )
-_TAKE_OUT = _names("add sub mul div addcmul cat linalg_vector_norm")
+_BINARY = _names("add sub mul div")
+_TAKE_OUT = _BINARY | _names("addcmul cat linalg_vector_norm")
 _ARITHMETIC = _TAKE_OUT | _names(
     """iadd imul radd rmul rsub neg pow square sqrt rsqrt exp tanh sigmoid softplus relu silu gelu
     clamp mean sum clone copy pad stack repeat dropout layer_norm rms_norm linear addmm
@@ -72,12 +73,16 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        step = partial(function, *args, **kwargs or {})
         if self._is_paused:
-            return step()
+            return function(*args, **kwargs or {})
         name = function.__name__.partition(".")[0].strip("_")
         if name not in _FACTS and name not in _VIEWS and name not in _ARITHMETIC:
             raise NotReplayable(name)
+        match args:
+            # torch would make a tensor of the number at every call, and then convert it.
+            case Tensor(dtype=torch.float32) as x, int() | float() as number if name in _BINARY:
+                args = x, x.new_tensor(number)
+        step = partial(function, *args, **kwargs or {})
         result = step()
         first = result[0] if isinstance(result, tuple | list) and result else result
         if not isinstance(first, Tensor):
@@ -110,4 +115,5 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    """That of its storage. A weight that oneDNN has packed shows none."""
+    return id(tensor) if tensor.is_mkldnn else tensor.untyped_storage().data_ptr()

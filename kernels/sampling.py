@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _GROUP = 256
+_LOGITS_IN_CACHE = 1 << 19  # a CPU takes this many at a time, since a draw passes over them often
 _LEAST_TEMPERATURE = 1e-30  # float32 can still divide by it
 # SplitMix64's constants, as signed integers. Products wrap round, on every device.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
@@ -42,6 +43,11 @@ def draw(logits: Tensor, seeds: Tensor, counts: Tensor, sampling: Sampling) -> D
     `seeds` and `counts` are int64 [rows]: each row's seed, and how many tokens it has drawn before.
     A row whose logits are not finite gets some token, and a log-probability that is not finite.
     """
+    rows = max(2, _LOGITS_IN_CACHE // logits.shape[1])
+    if logits.is_cpu and len(logits) > rows:
+        chunks = zip(logits.split(rows), seeds.split(rows), counts.split(rows), strict=True)
+        draws = [draw(*chunk, sampling) for chunk in chunks]
+        return Draw(*map(torch.cat, zip(*draws, strict=True)))
     if sampling.temperature == 0:
         groups = _in_groups(logits, -torch.inf)
         group = groups.amax(-1).argmax(-1)  # on a CPU, argmax is several times slower than amax

@@ -31,8 +31,8 @@ class _Replay(NamedTuple):
     def __call__(self, layer: int, x: Tensor, inputs: BlockInputs, mixer: Mixer) -> Tensor:
         given = [x]
         map_tensors(given.append, inputs.of(layer))
-        torch._foreach_copy_(self.inputs, given)
-        with mixing(mixer):
+        with mixing(mixer), torch.inference_mode():  # in which each operation costs less
+            torch._foreach_copy_(self.inputs, given)
             for step in self.steps:
                 step()
         return self.output.clone()  # the next block uses the same memory

@@ -70,4 +70,5 @@ def test_a_step_is_one_graph_and_one_wait(checkpoint):
             complete(model, asked, max_new_tokens=tokens, **options)
         totals.append({kind: len(counts.of(kind)) for kind in ("replay", "wait", "launch")})
     more = {kind: (totals[2][kind] - totals[1][kind]) / 5 for kind in totals[1]}
-    assert more == {"replay": 1, "wait": 1, "launch": 0}, counts
+    # The launches are copies: the step's integers in, and its draws and its layer out.
+    assert more == {"replay": 1, "wait": 1, "launch": 3}, counts
