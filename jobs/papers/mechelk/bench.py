@@ -82,7 +82,7 @@ def bench_query(settings: BenchQuerySettings) -> dict[str, Any]:
     with closing_own(resolve_model(source, settings.part(ModelSettings)), given) as model:
         shape, device_type = QueryShape.of(settings, model), model.placement.device_type()
         model.checkpoint.check_length(0, shape.prompt_tokens + shape.answer_tokens)
-        model.checkpoint.check_layer(shape.layer)
+        model.checkpoint.sites.check_layer(shape.layer)
         device = model.schedule.device
         saes = random_saes(model, shape.latents, device)
         timer = _Timer(model, saes, settings.part(MechELKSettings, layers=shape.layer), shape)

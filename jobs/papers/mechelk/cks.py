@@ -59,7 +59,7 @@ def cks(settings: CksSettings) -> Tensor:
     method = MechELKSettings(cks=settings.method, metric=settings.metric, epsilon=settings.epsilon)
     with closing_own(resolve_model(settings.model, settings), settings.model) as model:
         query = typed_query(model, settings.prompt, settings.choices, settings)
-        model.checkpoint.check_layer(settings.layer)
+        model.checkpoint.sites.check_layer(settings.layer)
         vectors = _checked(settings.directions, model.checkpoint.d_model)
         answer = choice_index(settings.choices, settings.answer)
         target = CksTarget(query, answer, settings.layer, lambda: unit(torch.atleast_2d(vectors)))

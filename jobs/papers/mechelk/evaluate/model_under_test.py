@@ -139,7 +139,7 @@ class ModelUnderTest:
 def _with_adapter(checkpoint: Checkpoint, folder: str) -> Checkpoint:
     """Return the model that a folder from `quirky` was trained from, with that folder's adapter."""
     if "weights" not in model_differences(checkpoint, training_record(folder)):
-        adapted = Checkpoint(checkpoint.name, checkpoint.revision, folder)
+        adapted = checkpoint.with_adapter(folder)
         if checkpoint.adapter is None or not model_differences(checkpoint, adapted):
             return adapted
     raise InputError(
