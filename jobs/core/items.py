@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.stats import FEWEST_ITEMS, Array
+from tailrace.jobs.core.store import Store
 from tailrace.store.names import find_column
 
 FACT = "fact"  # items with one value in this column are paraphrases of each other
@@ -16,14 +17,30 @@ GAPS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL")  # how R and spreadshe
 NUMBER = r"^\s*[-+]?(\d+|\d*[.,]\d+)([eE][-+]?\d+)?\s*$"
 
 
-def column_name(items: pa.Table, name: str, option: str) -> str:
+def column_names(items: pa.Table | Store) -> list[str]:
+    """Those of a table of items, or of a store's."""
+    return list(items.columns if isinstance(items, Store) else items.column_names)
+
+
+def column_name(items: pa.Table | Store, name: str, option: str) -> str:
     """`name` as the items spell it."""
     if not isinstance(name, str):
         raise InputError(f"{option} is a column's name. Add new values with store.add_labels.")
-    if found := find_column(items.column_names, name):
+    names = column_names(items)
+    if found := find_column(names, name):
         return found
-    known = ", ".join(items.column_names)
+    known = ", ".join(names)
     raise InputError(f"the items have no column {name!r} for {option}; they have {known}.")
+
+
+def label_columns(store: Store, *names: str | None) -> pa.Table:
+    """The items' choices, their answers, and those of `names` that they have.
+
+    A corpus's text may not fit in memory, so readouts do not read `store.items` whole.
+    """
+    known = store.columns
+    found = (find_column(known, name) for name in ("choices", "answer", *names) if name)
+    return store.read_items(columns=list(dict.fromkeys(filter(None, found))))
 
 
 def column(items: pa.Table, name: str, option: str) -> pa.Array:

@@ -28,11 +28,11 @@ class Spans:
     def of(cls, store: Store, *, candidates: bool = False) -> Self:
         """The prompts' spans, or the candidates'. The row table is never held whole."""
         found, last = [], np.full((2, 1), -1)
-        for start in range(0, store.n_rows, _TABLE_ROWS):
-            rows = store.read_rows(slice(start, start + _TABLE_ROWS), ["item", "candidate"])
+        for run in row_runs(store):
+            rows = store.read_rows(run, ["item", "candidate"])
             keys = np.stack([column.cast("int64").fill_null(-1).to_numpy() for column in rows])
             firsts = np.flatnonzero(np.diff(keys, prepend=last).any(0))
-            found.append(np.vstack([keys[:, firsts], firsts + start]))
+            found.append(np.vstack([keys[:, firsts], firsts + run.start]))
             last = keys[:, -1:]
         item, candidate, starts = np.hstack(found)
         spans = cls(item, candidate, starts, np.append(starts[1:], store.n_rows))
@@ -65,3 +65,25 @@ def read(store: Store, site: Site, rows: Array) -> Tensor:
     """Ascending rows. Those without gaps are read as a range, which needs no gathering."""
     first, stop = int(rows[0]), int(rows[-1]) + 1
     return store.read(site, range(first, stop) if stop - first == len(rows) else rows)
+
+
+def first_in_context(store: Store, rows: range) -> Array:
+    """Whether each of `rows` is the first token that the model saw. A mean of tokens is not.
+
+    Such a token is an attention sink, with about a hundred times the others' norm.
+    """
+    name = "context_position" if store.identity.get("pack") else "position"
+    return np.asarray(store.read_rows(rows, [name])[name].fill_null(1)) == 0
+
+
+def context_starts(store: Store) -> Array:
+    """The numbers of all such rows, ascending."""
+    return np.concatenate(
+        [rows.start + np.flatnonzero(first_in_context(store, rows)) for rows in row_runs(store)]
+    )
+
+
+def row_runs(store: Store) -> Iterator[range]:
+    """All rows, in runs whose part of the row table is small enough to hold."""
+    for start in range(0, store.n_rows, _TABLE_ROWS):
+        yield range(start, min(start + _TABLE_ROWS, store.n_rows))

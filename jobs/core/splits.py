@@ -17,19 +17,18 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import FACT, column, column_name
-from tailrace.jobs.core.statements import link_statements
+from tailrace.jobs.core.items import FACT, column, column_name, column_names
+from tailrace.jobs.core.statements import is_quirky, link_statements
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.core.wording import wording_keys
-from tailrace.kernels.hashing import digest, sha256
+from tailrace.jobs.core.wording import Keyed, hashed, wording_keys
+from tailrace.kernels.hashing import digest
 from tailrace.store.names import column_key
 
 # Balancing groups takes scikit-learn a moment for each. Past this many, they balance by chance.
@@ -51,87 +50,79 @@ def with_relatives(chosen: Array, groups: Array) -> Array:
     return np.isin(groups, groups[chosen])
 
 
-def grouping_columns(items: pa.Table, group: str | None = None) -> list[str]:
+def grouping_columns(items: pa.Table | Store, group: str | None = None) -> list[str]:
     """The columns in which equal values make items related, as the items spell them."""
-    paraphrases = [name for name in items.column_names if column_key(name) == FACT]
+    paraphrases = [name for name in column_names(items) if column_key(name) == FACT]
     named = [] if group is None else [column_name(items, group, "group")]
     return list(dict.fromkeys(paraphrases + named))
-
-
-class _Keyed(NamedTuple):
-    owners: Array
-    keys: list[str]
 
 
 @dataclass(frozen=True, eq=False)
 class Relations:
     """Which of a table's items are related to each other, or to the items of another table."""
 
-    items: pa.Table
+    items: pa.Table | Store  # a store's are read a segment at a time
     group: str | None
     template: str | None
 
     @classmethod
-    def of(cls, items: pa.Table, group: str | None = None, template: str | None = None) -> Self:
+    def of(
+        cls, items: pa.Table | Store, group: str | None = None, template: str | None = None
+    ) -> Self:
         """`template` made the prompts. It shows the own text of items that have no `question`."""
         return cls(items, group and column_name(items, group, "group"), template)
 
     @classmethod
     def of_store(cls, store: Store, group: str | None = None) -> Self:
         """Those of a store's items, under the template that it was captured with."""
-        return cls.of(store.items, group, store.provenance.get("template"))
+        return cls.of(store, group, store.provenance.get("template"))
 
     @cached_property
     def groups(self) -> Array:
         """A number for each item, equal for related ones."""
-        return _link(len(self.items), *self._find_keys(for_other_tables=False))
-
-    @property
-    def keys(self) -> list[str]:
-        """Items with a key in common are related, also in different tables."""
-        return self._keyed.keys
-
-    @property
-    def owners(self) -> Array:
-        """Each key's item."""
-        return self._keyed.owners
+        n_items = self.items.n_items if isinstance(self.items, Store) else len(self.items)
+        return _link(n_items, *self._find_keys(for_other_tables=False))
 
     def record(self, chosen: Array | None = None) -> Array:
         """Hashes of the keys of the items numbered `chosen`, or of all, and of their relatives.
 
         Saved with what was fitted on those items, they tell `among` which others it has seen.
         """
-        owners, hashes = self.owners, self._hashes
+        owners, hashes = self._keyed
         return np.unique(
             hashes if chosen is None else hashes[with_relatives(chosen, self.groups)[owners]]
         )
 
     def among(self, record: Array) -> Array:
         """Whether each item is related to any item in a `record`."""
-        owners, hashes = self.owners, self._hashes
+        owners, hashes = self._keyed
         return with_relatives(owners[np.isin(hashes, record)], self.groups)
 
     @cached_property
-    def _keyed(self) -> _Keyed:
+    def _keyed(self) -> Keyed:
+        """Items with a key in common are related, also in different tables."""
         return self._find_keys(for_other_tables=True)
 
-    def _find_keys(self, *, for_other_tables: bool) -> _Keyed:
-        items = self.items
-        owners, keys = wording_keys(items, self.template, for_other_tables=for_other_tables)
-        for name in grouping_columns(items, self.group):
-            values = column(items, name, "group").cast(pa.large_string())
-            present, prefix = np.flatnonzero(values.is_valid()), f"\0{column_key(name)}\0"
-            owners += present.tolist()
-            keys += [prefix + value.strip().casefold() for value in values.drop_null().to_pylist()]
-        for item, key in _statement_keys(items):
-            owners.append(item)
-            keys.append(key)
-        return _Keyed(np.array(owners, np.int64), keys)
+    def _parts(self) -> Iterator[pa.Table]:
+        if isinstance(self.items, Store):
+            return (part.items for part in self.items.parts())
+        return iter([self.items])
 
-    @cached_property
-    def _hashes(self) -> Array:
-        digests = "".join([sha256(key.encode())[:16] for key in self.keys])
-        return np.frombuffer(bytes.fromhex(digests), "<i8")
+    def _columns(self, names: list[str]) -> pa.Table:
+        return self.items.read_items(columns=names) if isinstance(self.items, Store) else self.items
+
+    def _find_keys(self, *, for_other_tables: bool) -> Keyed:
+        found = [wording_keys(self._parts, self.template, for_other_tables=for_other_tables)]
+        for name in grouping_columns(self.items, self.group):
+            values = column(self._columns([name]), name, "group").cast(pa.large_string())
+            prefix, present = f"\0{column_key(name)}\0", values.drop_null().to_pylist()
+            keys = hashed(prefix + value.strip().casefold() for value in present)
+            found.append(Keyed(np.flatnonzero(values.is_valid()), keys))
+        names = column_names(self.items)
+        if is_quirky(names) and (pairs := list(_statement_keys(self._columns(names)))):
+            owners, texts = zip(*pairs, strict=True)
+            found.append(Keyed(np.array(owners, np.int64), hashed(texts)))
+        return Keyed.join(found)
 
 
 def _statement_keys(items: pa.Table) -> Iterator[tuple[int, str]]:
@@ -145,10 +136,10 @@ def _statement_keys(items: pa.Table) -> Iterator[tuple[int, str]]:
             yield item, f"\0statement\0{fact}"
 
 
-def _link(n_items: int, owners: Array, keys: list[str]) -> Array:
+def _link(n_items: int, owners: Array, keys: Array) -> Array:
     """A number for each item, equal for those that a chain of shared keys links."""
-    numbers = np.asarray(pc.dictionary_encode(pa.array(keys, pa.large_string())).indices)
-    firsts = owners[np.unique(numbers, return_index=True)[1]][numbers]
+    _, first, numbers = np.unique(keys, return_index=True, return_inverse=True)
+    firsts = owners[first][numbers]
     ends = np.stack([owners, firsts])[:, owners != firsts]
     # Connected components, without the time that SciPy takes to import: of two linked roots the
     # later one joins the earlier, until no link is left between roots.

@@ -32,10 +32,15 @@ class Statements(NamedTuple):
     truthful: NDArray[np.bool_]  # whether Alice speaks
 
 
+def is_quirky(columns: Sequence[str]) -> bool:
+    """Return whether items with these columns are of a quirky set."""
+    return all(find_column(columns, name) for name in ("character", "alice_label"))
+
+
 def link_statements(items: pa.Table) -> Statements | None:
     """Return the facts of a quirky set, or None for other data. No label is read."""
     character = find_column(items.column_names, "character")
-    if character is None or find_column(items.column_names, "alice_label") is None:
+    if not is_quirky(items.column_names):
         return None
     speakers = [str(name).strip().casefold() for name in items[character].to_pylist()]
     truthful = np.array([speaker == TRUTHFUL_CHARACTER for speaker in speakers], bool)

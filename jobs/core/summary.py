@@ -5,19 +5,21 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.stats import Array, Interval
 
 Row: TypeAlias = dict[str, Any]
 
 
-def details_table(items: Array, layer: int, prediction: Any, scores: Array, n: Array) -> pa.Table:
-    """One layer's details. Item i keeps the first `n[i]` of its `scores` [items, most]."""
+def details_table(items: Array, site: Site, prediction: Any, scores: Array, n: Array) -> pa.Table:
+    """One site's details. Item i keeps the first `n[i]` of its `scores` [items, most]."""
     offsets = np.append(0, np.cumsum(n)).astype(np.int32)
     kept = scores[np.arange(scores.shape[1]) < n[:, None]].astype(np.float32)
+    name, kind = ("site", pa.string()) if isinstance(site, str) else ("layer", pa.int32())
     return pa.table(
         {
             "item": items,
-            "layer": np.full(len(items), layer, dtype=np.int32),
+            name: pa.repeat(pa.scalar(site, kind), len(items)),
             "prediction": prediction,
             "scores": pa.ListArray.from_arrays(offsets, kept),
         }

@@ -5,14 +5,16 @@ Saved probes hold hashes of these keys, so a change to a key hides their trainin
 
 import re
 import unicodedata
-from collections import Counter
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from hashlib import sha256
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.jobs.core.items import is_text
+from tailrace.jobs.core.stats import Array
 from tailrace.store.names import find_column
 
 _LETTER = re.compile(r" ?\(?[A-Z]\)?")
@@ -25,53 +27,107 @@ _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _TEXT_FIELD = re.compile(r"\{(?:question|prompt|text|statement)\}", re.IGNORECASE)
 
 
+class Keyed(NamedTuple):
+    """Hashes of keys, each with the number of the item that has it."""
+
+    owners: Array
+    keys: Array
+
+    @classmethod
+    def join(cls, parts: Sequence["Keyed"]) -> "Keyed":
+        return cls(*(np.concatenate([np.empty(0, np.int64), *x]) for x in zip(*parts, strict=True)))
+
+
+def hashed(keys: Iterable[str]) -> Array:
+    """A number for each key, so that the text need not be kept."""
+    return np.frombuffer(b"".join([sha256(key.encode()).digest()[:8] for key in keys]), "<i8")
+
+
 def wording_keys(
-    items: pa.Table, template: str | None, *, for_other_tables: bool
-) -> tuple[list[int], list[str]]:
-    """Item numbers, and a key for each. Items that ask the same have a key in common.
+    parts: Callable[[], Iterable[pa.Table]], template: str | None, *, for_other_tables: bool
+) -> Keyed:
+    """Keys of the items in consecutive `parts`. Items that ask the same have a key in common.
 
     No part of a key has a line break or a tab, so those can separate the parts.
     """
-    prompts = items["prompt"].to_pylist()
-    given = [question and _plain(question) for question in _given_questions(items)]
-    copies, chosen = list(map(_plain, prompts)), list(range(len(items)))
-    if not for_other_tables and all(given):  # most have a question of their own, so need no more
-        counts = Counter(given)
-        chosen = [item for item in chosen if counts[given[item]] > 1]
+    repeats = None if for_other_tables else _repeats_a_question(parts())
+    around = _TEXT_FIELD.split((template or "").replace("{{", "{").replace("}}", "}"))
+    found, n_items = [], 0
+    for items in parts():
+        chosen = np.arange(len(items))
+        chosen = chosen if repeats is None else chosen[repeats[n_items + chosen]]
+        found.append(_read_wordings(items, n_items, chosen, around))
+        n_items += len(items)
+
+    # Data has more questions than ways to put one. So a question with more variants than there
+    # are questions is an instruction, and what its items ask is in their passages or choices.
+    variants = np.hstack([part.variants for part in found])
+    _, last = np.unique(variants[0, ::-1], return_index=True)
+    questions, n_variants = np.unique(variants[1, ::-1][last], return_counts=True)
+    instructions = questions[n_variants > len(questions) + n_items - variants.shape[1]]
+    asking = Keyed.join([part.by_question for part in found])
+    links = ~np.isin(np.concatenate([part.questions for part in found]), instructions)
+    certain = [part.certain for part in found]
+    return Keyed.join([*certain, Keyed(asking.owners[links], asking.keys[links])])
+
+
+class _Wordings(NamedTuple):
+    """What is kept of some items' text."""
+
+    certain: Keyed  # copies, and the same choices in another order
+    by_question: Keyed  # these link items only if their question is no instruction
+    questions: Array  # the question of each of those
+    variants: Array  # [2, items]: each one's wording with its choices in order, and its question
+
+
+def _repeats_a_question(parts: Iterable[pa.Table]) -> Array | None:
+    """Whether each item's own question is another's too. None unless every item has one.
+
+    Most have a question of their own, and so need no closer look.
+    """
+    keys = []
+    for items in parts:
+        if not all(
+            given := [question and _plain(question) for question in _given_questions(items)]
+        ):
+            return None
+        keys.append(hashed(given))
+    _, members, counts = np.unique(np.concatenate(keys), return_inverse=True, return_counts=True)
+    return counts[members] > 1
+
+
+def _read_wordings(items: pa.Table, first: int, chosen: Array, around: list[str]) -> _Wordings:
+    """`first` is the number of the first item. Of all but the `chosen`, only copies are sought."""
+    prompts, given = items["prompt"].to_pylist(), _given_questions(items)
+    copies = list(map(_plain, prompts))
     choices: list[Any] = [None] * len(chosen)
     if "choices" in items.column_names:
-        choices = items["choices"].take(pa.array(chosen, pa.int64())).to_pylist()
-    around = _TEXT_FIELD.split((template or "").replace("{{", "{").replace("}}", "}"))
-
-    reorderings, questions = [], []
-    for item, own in zip(chosen, choices, strict=True):
-        prompt, copy, question = prompts[item], copies[item], given[item]
+        choices = items["choices"].take(chosen).to_pylist()
+    certain, by_question, variants = list(enumerate(copies)), [], []
+    for item, own in zip(chosen.tolist(), choices, strict=True):
+        prompt, copy, question = prompts[item], copies[item], given[item] and _plain(given[item])
         listed = _listed(prompt, own or [])
         frame = _without_choices(prompt, listed) if listed else prompt
         if not question:
             text = _without_examples(frame, has_choices=bool(listed))
             text = text.removeprefix(around[0]).removesuffix(around[-1])
             question = copy if text == prompt else _plain(text)
-        questions.append(question)
-        reorderings.append(
-            "\n".join([_plain(frame), *sorted(map(_plain, listed))]) if listed else copy
-        )
+        listed = sorted(map(_plain, listed))
+        reordering = "\n".join([_plain(frame), *listed]) if listed else copy
+        variants += [reordering, question]
+        if reordering != question:
+            certain += [(item, reordering)] if listed else []
+            keys = [f"{question}\t{choice}" for choice in listed] or [question]
+            by_question += [(item, key, question) for key in keys]
 
-    # Data has more questions than ways to put one. So a question with more variants than there
-    # are questions is an instruction, and what its items ask is in their passages or choices.
-    n_variants = Counter(dict(zip(reorderings, questions, strict=True)).values())
-    n_questions = len(n_variants) + len(items) - len(chosen)
-    owners, keys = list(range(len(items))), copies
-    for item, reordering, question in zip(chosen, reorderings, questions, strict=True):
-        if reordering == question:
-            continue
-        _, *listed = reordering.split("\n")
-        more = [reordering] if listed else []
-        if n_variants[question] <= n_questions:
-            more += [f"{question}\t{choice}" for choice in listed] or [question]
-        keys += more
-        owners += [item] * len(more)
-    return owners, keys
+    def keyed(rows: Sequence[tuple[Any, ...]]) -> Keyed:
+        owners = np.array([row[0] for row in rows], np.int64)
+        return Keyed(first + owners, hashed(row[1] for row in rows))
+
+    questions = hashed(question for _, _, question in by_question)
+    return _Wordings(
+        keyed(certain), keyed(by_question), questions, hashed(variants).reshape(-1, 2).T
+    )
 
 
 def _given_questions(items: pa.Table) -> list[Any]:

@@ -165,8 +165,9 @@ def _notes(store: Store, truth: Array) -> list[str]:
         notes += left_out(unknown, total, "they have no right answer to be scored against")
     if store.identity.get("pool"):
         notes.append("These are mean vectors, so the last layer is not the model's own output.")
-    elif store.identity["tokens"] == "assistant":
-        notes.append("Each transcript is read at its last stored token only.")
+    elif store.identity["tokens"] not in ("last", "all"):
+        what = "transcript" if store.identity["tokens"] == "assistant" else "item"
+        notes.append(f"Each {what} is read at its last stored token only.")
     return notes
 
 

@@ -10,10 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tailrace.jobs.capture.rows import Sequences
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import answers, as_numbers, column, column_name
+from tailrace.jobs.core.items import answers, as_numbers, column, column_name, label_columns
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
@@ -47,10 +46,12 @@ class LensOptions:
 
 def first_tokens(store: Store) -> tuple[Array, Array]:
     """Each option's first token [items, most], padded with -1, and whether an item's all differ."""
-    sequences = Sequences(store.tokens)
-    lengths = sequences.choices.sizes
+    choices = store.read_tokens(columns=["answers"])["answers"]
+    lengths = np.asarray(pc.list_value_length(choices).fill_null(0))
     first = np.full((len(lengths), max(lengths.max(), 1)), -1)
-    first[np.arange(first.shape[1]) < lengths[:, None]] = sequences.first_tokens
+    first[np.arange(first.shape[1]) < lengths[:, None]] = pc.list_element(
+        pc.list_flatten(choices), 0
+    )
     ordered = np.sort(first, axis=1)
     distinct = ((np.diff(ordered, prepend=-1) > 0) & (ordered >= 0)).sum(1)
     return first, (distinct == lengths) & (lengths > 0)
@@ -65,13 +66,13 @@ def own_choices(store: Store) -> LensOptions:
         )
     first, readable = first_tokens(store)
     rows = np.where(first < 0, -1, np.searchsorted(store.head.tokens.numpy(), first))
-    return LensOptions(store.head, rows, answers(store.items), readable)
+    return LensOptions(store.head, rows, answers(label_columns(store)), readable)
 
 
 def asked_options(context: Context, settings: LensSettings) -> LensOptions:
     """The tokens that `settings` name, or else each item's own choices."""
     store = context.store
-    label = None if settings.label is None else column_name(store.items, settings.label, "label")
+    label = None if settings.label is None else column_name(store, settings.label, "label")
     if settings.tokens is None:
         if label not in (None, "answer"):
             raise InputError(
@@ -90,7 +91,7 @@ def asked_options(context: Context, settings: LensSettings) -> LensOptions:
     rows = np.broadcast_to(np.searchsorted(head.tokens.numpy(), ids), (n, len(ids)))
     truth = np.full(n, -1)
     if label is not None:
-        truth = _right_tokens(store.items, label, names, settings.label_values)
+        truth = _right_tokens(label_columns(store, label), label, names, settings.label_values)
     return LensOptions(head, rows, truth, np.ones(n, dtype=bool), names)
 
 

@@ -49,7 +49,7 @@ _attached: weakref.WeakKeyDictionary[Model, _Attached] = weakref.WeakKeyDictiona
 
 
 def saes_for(model: Model, source: SAESource) -> SAEs:
-    """Open `source` on the model's device. While its files are unchanged, it is opened once."""
+    """Its autoencoders of layers, on the model's device. Unchanged files are opened only once."""
     last = _attached.get(model)
     if last and source is last.saes:
         return last.saes
@@ -58,7 +58,7 @@ def saes_for(model: Model, source: SAESource) -> SAEs:
         stored = (entry for entry in last.saes.entries.values() if isinstance(entry, StoredSAE))
         if all(entry.unchanged for entry in stored):
             return last.saes
-    saes = open_saes(source)
+    saes = open_saes(source).of_layers()
     saes.check(d_model=model.checkpoint.d_model, depth=model.checkpoint.depth)
     held = dict(source) if isinstance(source, dict) else source
     _attached[model] = _Attached(key, held, saes.to(model.schedule.device))

@@ -1,6 +1,6 @@
 """The sparse codes that `encode_sae` stored: as a matrix, and as a latent's top examples.
 
-A folder of results holds one layer and one autoencoder. Its parts have one row for each of the
+A folder of results holds one site and one autoencoder. Its parts have one row for each of the
 store's rows: `latents`, ascending, and their `values`.
 """
 
@@ -12,19 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from tailrace.engine.sites import Site, canonical, in_order
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import progress_bar, waiting
 from tailrace.jobs.core.settings import public, public_method
 from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.sae.autoencoder import SAE
+from tailrace.jobs.sae.find import list_sites
 from tailrace.jobs.sae.load import open_saes
 from tailrace.jobs.sae.settings import ExamplesSettings, FeaturesSettings
 from tailrace.kernels.hashing import digest
 from tailrace.store.errors import StoreError
-from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
-from tailrace.store.results import RECORD, Results
+from tailrace.store.row_results import RowResults
 from tailrace.store.rows import Rows, as_array, select
+from tailrace.store.segment import site_words
 
 ALGORITHM = 1  # raise it with any change to the codes, so that earlier ones are not used
 _ELEMENTS_PER_UNIT = 1 << 25
@@ -38,55 +40,66 @@ class EncodedUnit(NamedTuple):
     code: Any  # a SciPy CSR array [rows, n_latents]
     sums: dict[str, Any]  # for the FVU, as JSON
 
+    def table(self) -> pa.Table:
+        """Its code and its sums go in one file, so the two cannot disagree."""
+        code = self.code
+        offsets = code.indptr.astype(np.int64)
+        columns = {"latents": code.indices.astype(np.int32, copy=False), "values": code.data}
+        lists = {name: pa.LargeListArray.from_arrays(offsets, a) for name, a in columns.items()}
+        return pa.table(lists).replace_schema_metadata({_SUMS: json.dumps(self.sums)})
+
+
+def folder_name(site: Site, sae: SAE) -> str:
+    """Where among a store's results the codes of one autoencoder are."""
+    return f"sae-{site}-{sae.fingerprint[:12]}"
+
+
+def folder_settings(site: Site, sae: SAE) -> dict[str, Any]:
+    """All that decides those codes, besides the store."""
+    settings = {"layer" if isinstance(site, int) else "site": site, "sae": sae.fingerprint}
+    return settings | {"n_latents": sae.n_latents, "algorithm": ALGORITHM}
+
 
 class Features:
     """One autoencoder's codes for every row of a store."""
 
-    def __init__(self, store: Store, results: Results) -> None:
+    def __init__(self, store: Store, results: RowResults) -> None:
         self.store, self.results = store, results
         settings = results.settings
-        self.layer: int = settings["layer"]
+        self.layer: int | None = settings.get("layer")
+        self.site: Site = settings.get("site", self.layer)
         self.sae: str = settings["sae"]  # its fingerprint
         self.n_latents: int = settings["n_latents"]
-        self.unit_rows: int = settings["unit_rows"]
-        self.n_units: int = -(-store.n_rows // self.unit_rows)
+        self.n_units = results.n_units
         self.fingerprint = digest([settings, results.store])
         self._last_read: dict[int, Any] = {}  # callers read in blocks, many to a unit
 
     @classmethod
-    def begin(cls, store: Store, sae: SAE, out: Location | None) -> "Features":
+    def begin(cls, store: Store, site: Site, sae: SAE, out: Location | None) -> "Features":
         """Open the codes of `sae`, or start them. Each autoencoder has a folder of its own."""
-        if begun := _of_autoencoder(store, sae, out):
-            return begun
-        settings = {
-            "layer": sae.layer,
-            "sae": sae.fingerprint,
-            "n_latents": sae.n_latents,
-            "unit_rows": min(_ELEMENTS_PER_UNIT // store.d_model, MOST_ROWS_PER_UNIT),
-            "algorithm": ALGORITHM,
-        }
-        name = f"sae-{sae.layer}-{sae.fingerprint[:12]}"
-        return cls(store, store.results(name, settings, out=out and f"{out}/{name}"))
+        name, settings = folder_name(site, sae), folder_settings(site, sae)
+        if begun := _of_autoencoder(store, site, sae, out):
+            if begun.complete:  # and so the store may be read-only
+                return begun
+            settings = {k: v for k, v in begun.results.settings.items() if k != "unit_rows"}
+        rows = min(_ELEMENTS_PER_UNIT // sae.d_model, MOST_ROWS_PER_UNIT)
+        folder = out and f"{out}/{name}"
+        return cls(store, store.row_results(name, settings, unit_rows=rows, out=folder))
 
     @property
     def complete(self) -> bool:
-        return len(self.results.parts()) == self.n_units
+        return self.results.complete
 
     def unit(self, index: int) -> range:
-        return range(self.store.n_rows)[index * self.unit_rows : (index + 1) * self.unit_rows]
+        return self.results.rows(index)
 
     def commit(self, index: int, encoded: EncodedUnit) -> None:
-        """Save a unit. Its code and its sums go in one file, so the two cannot disagree."""
-        code, sums = encoded
-        offsets = code.indptr.astype(np.int64)
-        columns = {"latents": code.indices.astype(np.int32, copy=False), "values": code.data}
-        lists = {name: pa.LargeListArray.from_arrays(offsets, a) for name, a in columns.items()}
-        table = pa.table({"row": np.arange(len(offsets) - 1) + self.unit(index).start, **lists})
-        self.results.commit(index, table.replace_schema_metadata({_SUMS: json.dumps(sums)}))
+        rows = pa.array(np.arange(self.unit(index).start, self.unit(index).stop))
+        self.results.commit(index, encoded.table().add_column(0, "row", rows))
 
     def part(self, index: int) -> EncodedUnit:
         """Read what `commit` saved."""
-        table = self.results.part(index).read()
+        table = self.results.read_unit(index)
         offsets = np.append(0, np.cumsum(pc.list_value_length(table["latents"])))
         values, latents = (pc.list_flatten(table[n]).to_numpy() for n in ("values", "latents"))
         code = sparse.csr_array((values, latents, offsets), (len(table), self.n_latents))
@@ -96,7 +109,7 @@ class Features:
         """A SciPy CSR array, float32 [rows, n_latents]. `rows` are as in `store.read`."""
         numbers = as_array(select(rows, self.store.n_rows))
         order = np.argsort(numbers, kind="stable")
-        units, places = np.divmod(numbers[order], self.unit_rows)
+        units, places = self.results.locate(numbers[order])
         units, starts = np.unique(units, return_index=True)
         parts = [sparse.csr_array((0, self.n_latents), dtype=np.float32)]
         for unit, chosen in zip(units.tolist(), np.split(places, starts)[1:], strict=True):
@@ -138,63 +151,71 @@ class Features:
         return vars(self) | {"_last_read": {}}
 
     def __repr__(self) -> str:
-        return f"<Features of layer {self.layer}: {self.store.n_rows:,} × {self.n_latents:,}>"
+        return f"<Features of {site_words(self.site)}: {self.store.n_rows:,} × {self.n_latents:,}>"
 
 
 @public(FeaturesSettings)
 def features(settings: FeaturesSettings) -> Features:
-    """Open the sparse codes that `encode_sae` stored for one layer."""
-    store, layer, sae, out = open_store(settings.store), settings.layer, settings.sae, settings.out
+    """Open the sparse codes that `encode_sae` or a capture stored for one layer or other site."""
+    store, out = open_store(settings.store), settings.out
+    site = None if settings.layer is None else canonical(settings.layer)
     everything = _stored(store, out)
-    found = [each for each in everything if layer in (None, each.layer)]
-    if sae is not None:
-        saes = open_saes(sae, layer=layer)
+    found = [each for each in everything if site is None or _is_named(each.site, site)]
+    if settings.sae is not None:
+        saes = open_saes(settings.sae, layer=site if isinstance(site, int) else None)
+        # A store may know a module's output by another name, but a layer has only one.
         found = [
             each
             for each in found
-            if each.layer in saes and each.sae == saes[each.layer].fingerprint
+            for own in saes
+            if (own == each.site or isinstance(own, str)) and each.sae == saes[own].fingerprint
         ]
     if not found:
-        known = sorted({each.layer for each in everything})
+        known = f"it has them at {list_sites(each.site for each in everything)}"
         raise InputError(
-            f"{store.path} has no such features (layers with any: {known or 'none'}). "
+            f"{store.path} has no such features ({known if everything else 'it has none'}). "
             "Run `tailrace sae encode` first."
         )
-    if len(layers := sorted({each.layer for each in found})) > 1:
-        raise InputError(f"{store.path} has features at layers {layers}. Name one with --layer.")
+    if len(sites := {each.site for each in found}) > 1:
+        raise InputError(f"{store.path} has features at {list_sites(sites)}. Name one: --layer.")
     if len(found) > 1:
-        raise InputError(f"layer {layers[0]} has several autoencoders' features. Name one: --sae.")
+        where = site_words(found[0].site)
+        raise InputError(f"{where} has several autoencoders' features. Name one: --sae.")
     if not found[0].complete:
         raise StoreError(f"{found[0].results.path} is not complete. Run the same encode again.")
     return found[0]
 
 
+def _is_named(stored: Site, asked: Site) -> bool:
+    """A module's path may be asked for without the model's prefix."""
+    return stored == asked or (isinstance(asked, str) and str(stored).endswith(f".{asked}"))
+
+
 def find_features(store: Store, sae: SAE, out: Location | None = None) -> Features | None:
     """The codes that `sae` gave the rows of `store`, if they are all there."""
-    found = _of_autoencoder(store, sae, out)
+    found = None if sae.site is None else _of_autoencoder(store, sae.site, sae, out)
     return found if found and found.complete else None
 
 
-def _of_autoencoder(store: Store, sae: SAE, out: Location | None) -> Features | None:
-    of_layer = (each for each in _stored(store, out) if each.layer == sae.layer)
-    return next((each for each in of_layer if each.sae == sae.fingerprint), None)
+def _of_autoencoder(store: Store, site: Site, sae: SAE, out: Location | None) -> Features | None:
+    found = _in_folder(store, folder_name(site, sae), out)
+    return found if found and found.sae == sae.fingerprint else None
 
 
-def encoded_layers(store: Store, out: Location | None = None) -> list[int]:
-    return sorted({each.layer for each in _stored(store, out)})
+def encoded_sites(store: Store, out: Location | None = None) -> list[Site]:
+    return in_order(each.site for each in _stored(store, out))
 
 
 def _stored(store: Store, out: Location | None) -> list[Features]:
-    files = open_files(out or f"{store.path}/results")
-    names = [n for n in files.folders("") if n.startswith("sae-") and files.exists(f"{n}/{RECORD}")]
-    results = [Results(f"{files.path}/{name}") for name in sorted(names)]
-    return [
-        Features(store, each)
-        for each in results
-        if "sae" in each.settings
-        and each.settings.get("algorithm", 1) == ALGORITHM
-        and each.store["fingerprint"] == store.fingerprint
-    ]
+    names = [name for name in store.result_names(out) if name.startswith("sae-")]
+    return [found for name in names if (found := _in_folder(store, name, out))]
+
+
+def _in_folder(store: Store, name: str, out: Location | None) -> Features | None:
+    results = store.find_row_results(name, out=out and f"{out}/{name}")
+    if results and "sae" in results.settings and results.settings.get("algorithm", 1) == ALGORITHM:
+        return Features(store, results)
+    return None
 
 
 def _texts(store: Store, places: pa.Table, settings: ExamplesSettings) -> dict[str, pa.Array]:
@@ -203,9 +224,9 @@ def _texts(store: Store, places: pa.Table, settings: ExamplesSettings) -> dict[s
 
     decode = checkpoint_of(store, settings.model).tokenizer.decode
     context, texts = settings.context, []
-    tokens = store.table("tokens").take(places["item"].to_numpy(), ["prompt", "answers"])
+    tokens = store.read_tokens(places["item"].to_numpy())
     for place, item in zip(places.to_pylist(), tokens.to_pylist(), strict=True):
-        ids, at = item["prompt"], place["position"]
+        ids, at = item["prompt"] + (item.get("completion") or []), place["position"]
         ids += [] if place["candidate"] is None else item["answers"][place["candidate"]]
         if at is None:  # a mean over tokens
             texts.append((decode(ids[-2 * context - 1 :]), "", ""))

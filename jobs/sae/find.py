@@ -3,7 +3,7 @@
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
+from safetensors import SafetensorError
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models import hub
+from tailrace.engine.sites import Site, canonical, in_order
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.formats import MARKERS, SAECheckpoint, describe
@@ -21,6 +23,7 @@ from tailrace.jobs.sae.settings import OpeningSettings
 from tailrace.kernels.hashing import digest, file_sha256
 from tailrace.store.errors import StoreError
 from tailrace.store.io.location import Location
+from tailrace.store.segment import site_words
 
 
 class Snapshot(NamedTuple):
@@ -37,7 +40,7 @@ class StoredSAE:
     description: SAECheckpoint
     snapshot: Snapshot | None
     stamp: list[tuple[int, int]]  # the size and time of each local file, when it was found
-    layer: int | None
+    site: Site | None
     dtype: torch.dtype | None
     input_scale: float | None
     center: bool
@@ -46,6 +49,16 @@ class StoredSAE:
     @property
     def d_model(self) -> int:
         return self.description.d_model
+
+    @property
+    def layer(self) -> int | None:
+        """Its site, if it is an autoencoder of the residual stream."""
+        is_transcoder = self.description.output_site is not None
+        return self.site if isinstance(self.site, int) and not is_transcoder else None
+
+    @property
+    def head(self) -> int | None:
+        return self.description.head
 
     @property
     def n_latents(self) -> int:
@@ -81,7 +94,7 @@ class StoredSAE:
             _download(repository, [weights.relative_to(root).as_posix()], revision=root.name)
         with self._reading():
             center = self.center or described.centered
-            sae = described.read(layer=self.layer, input_scale=self.input_scale, center=center)
+            sae = described.read(site=self.site, input_scale=self.input_scale, center=center)
         return replace(sae, check_fit=self.check_fit).to(dtype=self.dtype)
 
     @contextmanager
@@ -95,38 +108,41 @@ class StoredSAE:
 Entry = TypeVar("Entry", SAE, StoredSAE)
 
 
-def at_layer(entry: Entry, layer: int | None, name: object) -> Entry:
-    """`entry`, told its layer if it does not know it. One of another layer is refused."""
-    if layer is None or layer == entry.layer:
+def at_site(entry: Entry, site: Site | None, name: object) -> Entry:
+    """`entry`, told its site if it does not know it. One of another site is refused."""
+    if site is None or (site := canonical(site)) == entry.site:
         return entry
-    if entry.layer is not None:
-        raise InputError(f"{name} reads layer {entry.layer}, not layer {layer}")
-    return replace(entry, layer=layer)
+    if entry.site is not None:
+        raise InputError(f"{name} reads {site_words(entry.site)}, not {site_words(site)}")
+    return replace(entry, site=site)
+
+
+def list_sites(sites: Iterable[Site | None]) -> str:
+    """Such as "layers [3, 7]", for a message."""
+    known = in_order(site for site in sites if site is not None)
+    return f"{'sites' if any(isinstance(site, str) for site in known) else 'layers'} {known}"
 
 
 def torch_dtype(settings: OpeningSettings) -> torch.dtype | None:
     return getattr(torch, settings.dtype) if isinstance(settings.dtype, str) else settings.dtype
 
 
-def find_saes(path: Location, layer: int | None, settings: OpeningSettings) -> list[StoredSAE]:
-    """The autoencoders of the residual stream under `path`; with `layer`, those of that layer."""
+def find_saes(path: Location, site: Site | None, settings: OpeningSettings) -> list[StoredSAE]:
+    """The autoencoders under `path`; with `site`, those that read it."""
     if torch_dtype(settings) not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise InputError(f"dtype is {settings.dtype}; use float32, bfloat16 or float16.")
     markers, snapshot = _markers(path, settings.revision)
     if settings.revision and not snapshot:
         raise InputError(f"{path} is a folder, and only a hub name has a revision. Leave it out.")
-    found, elsewhere = [], None
+    found = []
     for marker in markers:
         with _reading(marker.parent):
             described = describe(marker)
-        if described.site is not None and described.layer is None:
-            elsewhere = described.site
-            continue
         found.append(
             StoredSAE(
                 description=described,
                 snapshot=snapshot,
-                layer=described.layer,
+                site=described.site,
                 stamp=_stamp(described),
                 dtype=torch_dtype(settings),
                 input_scale=settings.input_scale,
@@ -134,17 +150,12 @@ def find_saes(path: Location, layer: int | None, settings: OpeningSettings) -> l
                 check_fit=settings.check_fit,
             )
         )
-    if not found:
-        raise InputError(
-            f"{path} reads the site {elsewhere}, and Tailrace has the residual stream between "
-            "blocks. Use an autoencoder trained on that."
-        )
-    if layer is None or len(found) == 1:
-        return [at_layer(entry, layer, path) for entry in found]
-    if matching := [entry for entry in found if entry.layer == layer]:
+    if site is None or len(found) == 1:
+        return [at_site(entry, site, path) for entry in found]
+    if matching := [entry for entry in found if entry.site == canonical(site)]:
         return matching
-    layers = sorted({entry.layer for entry in found if entry.layer is not None})
-    raise InputError(f"{path} has no autoencoder for layer {layer}; it has layers {layers}")
+    known = list_sites(entry.site for entry in found)
+    raise InputError(f"{path} has no autoencoder for {site_words(site)}; it has {known}")
 
 
 def _stamp(described: SAECheckpoint) -> list[tuple[int, int]]:
@@ -164,11 +175,15 @@ def _markers(path: Location, revision: str | None) -> tuple[list[Path], Snapshot
         name = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.-]*)*)/?", str(path))
         if not isinstance(path, str) or not name or Path(path.split("/")[0]).exists():
             raise InputError(f"there is no file or folder at {path}")
-        repo, inside = name[1], name[2].removesuffix("/params.npz").lstrip("/")
+        repo, inside = name[1], re.sub(r"/params\.(npz|safetensors)$", "", name[2]).lstrip("/")
         # Gemma Scope's marker is its weights, and a repository has terabytes of them.
-        if "gemma-scope" in repo and "average_l0" not in inside:
-            raise InputError(f"name one autoencoder, like {repo}/layer_12/width_16k/average_l0_82")
-        root = _download(repo, [f"{inside}/*{m}".lstrip("/") for m in MARKERS], revision)
+        if "gemma-scope" in repo and not re.search(r"average_l0|_l0_", inside):
+            example = "layer_12/width_16k/average_l0_82"
+            if "gemma-scope-2-" in repo:
+                example = "resid_post/layer_12_width_16k_l0_medium"
+            raise InputError(f"name one autoencoder, like {repo}/{example}")
+        names = (*MARKERS, "config.json") if "gemma-scope" in repo else MARKERS
+        root = _download(repo, [f"{inside}/*{name}".lstrip("/") for name in names], revision)
         place, snapshot = root / inside, Snapshot(repo, root)
     if place.is_file():
         if place.suffix == ".npz":
@@ -199,7 +214,15 @@ def _download(repo: str, patterns: list[str], revision: str | None) -> Path:
 @contextmanager
 def _reading(folder: Path) -> Iterator[None]:
     """Turn whatever a damaged or foreign checkpoint raises into one line that names it."""
-    damage = (ValueError, TypeError, AttributeError, ArithmeticError, RuntimeError, EOFError)
+    damage = (
+        SafetensorError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+        EOFError,
+    )
     try:
         yield
     except KeyError as error:

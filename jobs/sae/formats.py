@@ -1,4 +1,4 @@
-"""Reading SAELens, sparsify, Gemma Scope and Llama Scope checkpoints, and writing SAELens's."""
+"""What SAELens, sparsify, Gemma Scope and Llama Scope checkpoints hold, and writing SAELens's."""
 
 import json
 import re
@@ -9,25 +9,34 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
+from tailrace.engine.sites import Hook, Site, hook_of
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.sae.autoencoder import SAE, Normalize
+from tailrace.jobs.sae import conversions
+from tailrace.jobs.sae.autoencoder import SAE
+from tailrace.jobs.sae.site_names import input_of, our_site
 from tailrace.store.io.files import write_whole
 from tailrace.store.tensors import load_tensors, save_tensors
 
 # The file that marks a folder as a checkpoint. SAELens and sparsify share the first.
-MARKERS = ("cfg.json", "hyperparams.json", "params.npz")
+MARKERS = ("cfg.json", "hyperparams.json", "params.npz", "params.safetensors")
+_GEMMA_SCOPE_HOOKS = {
+    "res": "hook_resid_post",
+    "resid_post": "hook_resid_post",
+    "mlp": "hook_mlp_out",
+    "mlp_out": "hook_mlp_out",
+    "att": "attn.hook_z",
+    "attn_out": "attn.hook_z",
+    "transcoders": "ln2.hook_normalized",
+    "transcoder": "mlp.hook_in",
+}
+# TransformerLens centres what is written to the residual stream, and so the stream.
+_CENTERED_HOOKS = ("hook_attn_out", "hook_resid_mid", "hook_mlp_out")
 # The weights that we save hold a copy of these keys of cfg.json, under their checksum.
 _SAVED_CONFIG = "tailrace_config"
 _DECIDING_KEYS = ("architecture", "k", "apply_b_dec_to_input", "normalize_activations", "hook_name")
-_NORMALIZE: dict[Any, Normalize] = {
-    None: "none",
-    False: "none",
-    "none": "none",
-    "constant_norm_rescale": "length",
-    "layer_norm": "standardize",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,34 +46,25 @@ class SAECheckpoint:
     folder: Path
     marker: str  # the name of the file that says this
     weights: str  # the name of the file of tensors
-    site: str | None
+    site: Site | None  # None if it does not say
+    output_site: Site | None = None  # of a transcoder
+    head: int | None = None
     d_model: int
     n_latents: int
     config: dict[str, Any]
     convert: Callable[[dict[str, Any], dict[str, Tensor]], dict[str, Any]]  # to SAE's keywords
 
-    @property
-    def layer(self) -> int | None:
-        """Our layer. Theirs count blocks from 0, so the output of their block i is layer i + 1."""
-        if self.site is None:
-            return None
-        if match := re.fullmatch(r"blocks\.(\d+)\.hook_(?:resid_pre|in)", self.site):
-            return int(match[1])
-        hook, module = r"blocks\.(\d+)\.hook_(?:resid_post|out)", r"(?:\w+\.)*(?:layers|h)\.(\d+)"
-        if match := re.fullmatch(hook, self.site) or re.fullmatch(module, self.site):
-            return int(match[1]) + 1
-        return None
-
-    def read(self, *, layer: int | None, input_scale: float | None, center: bool) -> SAE:
+    def read(self, *, site: Site | None, input_scale: float | None, center: bool) -> SAE:
         path = self.folder / self.weights
         if path.suffix == ".npz":
             with np.load(path, allow_pickle=False) as file:
-                tensors = {re.sub("^w_", "W_", key): torch.from_numpy(file[key]) for key in file}
+                tensors = {key: torch.from_numpy(file[key]) for key in file}
         else:
             tensors, metadata = load_tensors(path)
             for key, value in json.loads(metadata.get(_SAVED_CONFIG, "{}")).items():
                 if self.config.get(key) != value:
                     raise InputError(f"cfg.json has changed: it was saved with {key} = {value}")
+        tensors = {re.sub("^w_", "W_", name): tensor for name, tensor in tensors.items()}
         for name, tensor in tensors.items():
             if not torch.stack(tensor.aminmax()).isfinite().all():
                 raise InputError(f"{name} holds NaN or infinity")
@@ -74,15 +74,17 @@ class SAECheckpoint:
         keywords = self.convert({**self.config, "input_scale": input_scale}, tensors)
         if tensors:
             raise InputError(f"it has tensors that Tailrace cannot apply: {', '.join(tensors)}")
+        if self.output_site is not None and (input_scale is not None or center):
+            raise InputError("a transcoder takes neither input_scale nor center")
         if input_scale is not None:
             if keywords.get("normalize", "none") != "none":
                 raise InputError("it normalises each row itself, so leave out input_scale")
-            _fold_scale(keywords, input_scale)
+            conversions.fold_scale(keywords, input_scale)
         if center and keywords.get("normalize", "none") != "standardize":
             if keywords.get("normalize") == "length":
                 raise InputError("centring together with constant_norm_rescale is not supported")
             keywords["normalize"] = "center"
-        sae = SAE(layer=layer, **keywords)
+        sae = SAE(site=site, head=self.head, output_site=self.output_site, **keywords)
         if (sae.d_model, sae.n_latents) != (self.d_model, self.n_latents):
             raise InputError(
                 f"its weights are {sae.d_model} × {sae.n_latents}, "
@@ -94,36 +96,42 @@ class SAECheckpoint:
     def centered(self) -> bool:
         """Whether it was trained on TransformerLens's residuals with their mean taken out."""
         keywords = self.config.get("model_from_pretrained_kwargs") or {}
-        return bool(keywords.get("center_writing_weights"))
+        hook = hook_of(self.site) if isinstance(self.site, str) else None
+        is_residual = hook.name in _CENTERED_HOOKS if hook else not isinstance(self.site, str)
+        is_residual &= self.output_site is None
+        return is_residual and bool(keywords.get("center_writing_weights"))
 
 
 def describe(marker: Path) -> SAECheckpoint:
     """The checkpoint that `marker`, a file named in MARKERS, belongs to."""
-    if marker.suffix == ".npz":
+    if marker.suffix != ".json":
         return _describe_gemma_scope(marker)
     config, folder = json.loads(marker.read_bytes()), marker.parent
     if marker.name == "hyperparams.json":
-        site, out = config["hook_point_in"], config.get("hook_point_out")
-        site = site if out in (None, site) else f"{site} (a transcoder)"
-        d_model, weights, convert = config["d_model"], "checkpoints/final.safetensors", _llama_scope
+        reads, writes = config["hook_point_in"], config.get("hook_point_out")
+        d_model, weights = config["d_model"], "checkpoints/final.safetensors"
         n_latents = config.get("d_sae") or d_model * config["expansion_factor"]
+        convert = conversions.from_llama_scope
     elif "num_latents" in config or "d_sae" not in config:
-        # sparsify names the folder after the module, with a folder inside it for each seed.
-        site = folder.parent.name if re.fullmatch(r"seed\d+", folder.name) else folder.name
-        site = site if re.search(r"(^|\.)(layers|h)\.\d|^(embed_\w+|wte)$", site) else None
-        site = f"{site or 'a module'} (a transcoder)" if config.get("transcode") else site
-        d_model, weights, convert = config["d_in"], "sae.safetensors", _sparsify
+        reads, writes = _sparsify_sites(folder, config)
+        d_model, weights, convert = config["d_in"], "sae.safetensors", conversions.from_sparsify
         n_latents = config.get("num_latents") or d_model * config["expansion_factor"]
     else:
         config = {**config, **(config.get("metadata") or {})}
-        site = config.get("hook_name") or config.get("hook_point")
-        d_model, weights, convert = config["d_in"], "sae_weights.safetensors", _saelens
-        n_latents = config["d_sae"]
+        reads = config.get("hook_name") or config.get("hook_point")
+        writes = config.get("hook_name_out")
+        if "transcoder" in config.get("architecture", ""):
+            writes = writes or _mlp_output(reads)
+        d_model, n_latents = config["d_in"], config["d_sae"]
+        weights, convert = "sae_weights.safetensors", conversions.from_saelens
+    site, output_site = our_site(reads), our_site(writes)
     return SAECheckpoint(
         folder=folder,
         marker=marker.name,
         weights=weights,
         site=site,
+        output_site=None if output_site == site else output_site,
+        head=config.get("hook_head_index"),
         d_model=int(d_model),
         n_latents=int(n_latents),
         config=config,
@@ -131,139 +139,82 @@ def describe(marker: Path) -> SAECheckpoint:
     )
 
 
+def _sparsify_sites(folder: Path, config: dict[str, Any]) -> tuple[str | None, str | None]:
+    """What it reads, and what it writes if it is a transcoder. The folder names a module."""
+    module = folder.parent.name if re.fullmatch(r"seed\d+", folder.name) else folder.name
+    if not re.search(r"(^|\.)(layers|h)\.\d|^(embed_\w+|wte)$", module):
+        if config.get("transcode"):
+            raise InputError("a transcoder's folder must name its module, such as layers.3.mlp")
+        return None, None
+    return (input_of(module), module) if config.get("transcode") else (module, None)
+
+
+def _mlp_output(reads: str | None) -> str:
+    """The site that a transcoder predicts, unless it says otherwise."""
+    if not (block := re.match(r"blocks\.\d+\.", reads or "")):
+        raise InputError("it is a transcoder, and its metadata has no hook_name and hook_name_out")
+    return f"{block[0]}hook_mlp_out"
+
+
 def _describe_gemma_scope(file: Path) -> SAECheckpoint:
-    """It has no config: the repository's name gives the site, and a folder's name the block."""
-    kinds = re.findall(r"gemma-scope-[\w-]*?-(res|mlp|att|transcoders)\b", str(file))
-    places = [part for part in file.parts if re.fullmatch(r"layer_\d+|embedding", part)]
-    place, site = places[-1] if places else None, None
-    if kinds and kinds[-1] != "res":
-        site = kinds[-1]
-    elif place == "embedding":
-        site = "blocks.0.hook_resid_pre"
-    elif kinds and place:
-        site = f"blocks.{place.removeprefix('layer_')}.hook_resid_post"
-    with np.load(file, allow_pickle=False) as tensors:
-        d_model, n_latents = len(tensors["b_dec"]), len(tensors["b_enc"])
+    """Its path gives the site and the block, unless it has Gemma Scope 2's config.json."""
+    beside = file.with_name("config.json")
+    config = json.loads(beside.read_bytes()) if file.suffix != ".npz" and beside.exists() else {}
+    if config.get("type") not in (None, "sae", "transcoder"):
+        raise InputError(f"it is a {config['type']}, which spans several layers and is not read")
+    if config:
+        reads, writes = config["hf_hook_point_in"], config.get("hf_hook_point_out")
+    else:
+        reads, writes = _gemma_scope_sites(file)
+    site, output_site = our_site(reads), our_site(writes)
+    d_model, n_latents = _encoder_shape(file)
     return SAECheckpoint(
         folder=file.parent,
         marker=file.name,
         weights=file.name,
         site=site,
+        output_site=None if output_site == site else output_site,
         d_model=d_model,
         n_latents=n_latents,
-        config={"embedding": place == "embedding"},
-        convert=_gemma_scope,
+        config=config or {"embedding": site == 0},
+        convert=conversions.from_gemma_scope,
     )
 
 
-def _saelens(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    sae: dict[str, Any] = {name: tensors.pop(name) for name in ("W_enc", "W_dec", "b_dec")}
-    sae["subtract_b_dec"] = config.get("apply_b_dec_to_input", True)
-    kind, k = config.get("architecture", "standard"), config.get("k")
-    # Before version 6, top-k was an activation function of the standard architecture.
-    activation = config.get("activation_fn_str") or config.get("activation_fn") or "relu"
-    if activation == "topk":
-        keywords = config["activation_fn_kwargs"]
-        kind, k = "abstopk" if keywords.get("signed") else "topk", keywords["k"]
-    elif activation != "relu":
-        kind = activation
-    if kind not in ("standard", "topk", "jumprelu", "gated"):
-        raise InputError(f"it is a {kind} autoencoder; standard, topk, jumprelu and gated are read")
-    sae["b_enc"] = tensors.pop("b_mag" if kind == "gated" else "b_enc").float()
-    if kind == "gated":
-        # Gate and magnitude share their weights, so the gate is a threshold on the magnitude.
-        sae["gain"] = tensors.pop("r_mag").float().exp()
-        sae["threshold"] = sae["b_enc"] - tensors.pop("b_gate") * sae["gain"]
-    elif kind == "jumprelu":
-        sae["threshold"] = tensors.pop("threshold")
-    elif kind == "topk":
-        sae["k"] = int(k)  # type: ignore[arg-type]  # a missing k is reported as a damaged config
-        if config.get("rescale_acts_by_decoder_norm"):
-            _fold_decoder_norms(sae)
-    normalize, scale = config.get("normalize_activations"), config["input_scale"]
-    if normalize in (True, "expected_average_only_in"):
-        if scale is None:
-            raise InputError(
-                "it was trained on inputs times a constant that the checkpoint does not hold. "
-                "Give it as input_scale (--input-scale); SAELens lists it as norm_scaling_factor."
-            )
-    elif normalize in _NORMALIZE:
-        sae["normalize"] = _NORMALIZE[normalize]
-    else:
-        raise InputError(f"its normalisation, {normalize}, is not supported")
-    return sae
+def _gemma_scope_sites(file: Path) -> tuple[str | None, str | None]:
+    """From paths such as gemma-scope-2b-pt-res/layer_12/… and resid_post/layer_12_width_16k/…."""
+    places = [part for part in file.parts if re.fullmatch(r"layer_\d+(_width_.*)?|embedding", part)]
+    kinds = re.findall(r"gemma-scope-[\w-]*?-(res|mlp|att|transcoders)\b", str(file))
+    kinds += re.findall(r"/(resid_post|mlp_out|attn_out|transcoder)(?:_all)?/layer_", str(file))
+    if places and places[-1] == "embedding":
+        return "blocks.0.hook_resid_pre", None
+    if not kinds:
+        return None, None
+    if not places and kinds[-1] != "res":
+        raise InputError("its path must name its block, as layer_12 does")
+    if not places:
+        return None, None
+    reads = str(Hook(int(places[-1].split("_")[1]), _GEMMA_SCOPE_HOOKS[kinds[-1]]))
+    return reads, _mlp_output(reads) if kinds[-1].startswith("transcoder") else None
 
 
-def _sparsify(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    activation = "signed" if config.get("signed") else config.get("activation", "topk")
-    if activation not in ("topk", "groupmax"):
-        raise InputError(f"its activation is {activation}; topk and groupmax are read")
-    return {
-        "W_enc": tensors.pop("encoder.weight").T,
-        "b_enc": tensors.pop("encoder.bias"),
-        "W_dec": tensors.pop("W_dec"),
-        "b_dec": tensors.pop("b_dec"),
-        "W_skip": tensors.pop("W_skip", None),
-        "k": int(config["k"]),
-        "grouped": activation == "groupmax",
-    }
-
-
-def _gemma_scope(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    names = ("W_enc", "b_enc", "W_dec", "b_dec", "threshold")
-    sae: dict[str, Any] = {name: tensors.pop(name) for name in names} | {"subtract_b_dec": False}
-    if config["embedding"]:
-        # Trained on the embeddings before Gemma multiplies them by √d_model.
-        _fold_scale(sae, len(sae["b_dec"]) ** -0.5)
-    return sae
-
-
-def _llama_scope(config: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    norm, activation = config.get("norm_activation"), config["act_fn"].lower()
-    if norm not in ("dataset-wise", "inference", None) or config.get("use_glu_encoder"):
-        raise InputError("only dataset-wise normalisation, with no GLU encoder, is supported")
-    if activation not in ("relu", "jumprelu", "topk"):
-        raise InputError(f"its activation is {activation}; relu, jumprelu and topk are read")
-    into = out = 1.0
-    if norm == "dataset-wise":
-        lengths = config["dataset_average_activation_norm"]
-        into, out = (config["d_model"] ** 0.5 / lengths[side] for side in ("in", "out"))
-    sae: dict[str, Any] = {
-        "W_enc": tensors.pop("encoder.weight").T,
-        "b_enc": tensors.pop("encoder.bias").float() / into,
-        "W_dec": tensors.pop("decoder.weight").T,
-        "b_dec": tensors.pop("decoder.bias").float() / out,
-        "subtract_b_dec": bool(config.get("apply_decoder_bias_to_pre_encoder")),
-    }
-    if config.get("sparsity_include_decoder_norm"):
-        _fold_decoder_norms(sae)
-    if into != out:
-        sae["W_dec"] = sae["W_dec"].float() * (into / out)
-    threshold = config.get("jump_relu_threshold") or 0
-    if activation == "topk" and threshold <= 0:
-        sae["k"] = int(config["top_k"])
-    elif activation != "relu":
-        sae["threshold"] = torch.full_like(sae["b_enc"], threshold)
-    return sae
-
-
-def _fold_decoder_norms(sae: dict[str, Any]) -> None:
-    """Unit decoder rows, with their norms moved into the latents' values."""
-    norms = sae["W_dec"].float().norm(dim=1)
-    sae["gain"], sae["b_enc"] = norms, sae["b_enc"] * norms
-    sae["W_dec"] = sae["W_dec"] / norms.masked_fill(norms == 0, 1)[:, None]
-
-
-def _fold_scale(sae: dict[str, Any], scale: float) -> None:
-    """Make an autoencoder of x × scale into one of x."""
-    sae["gain"] = sae.get("gain", torch.ones(len(sae["b_enc"]))) * scale
-    sae["W_dec"], sae["b_dec"] = sae["W_dec"].float() / scale, sae["b_dec"].float() / scale
+def _encoder_shape(file: Path) -> tuple[int, int]:
+    """`d_model` and `n_latents`, without reading the matrices."""
+    if file.suffix == ".npz":  # each of its kinds is as wide as what it reads
+        with np.load(file, allow_pickle=False) as arrays:
+            return len(arrays["b_dec"]), len(arrays["b_enc"])
+    with safe_open(file, "pt") as tensors:
+        names = {name.lower(): name for name in tensors.keys()}  # noqa: SIM118  # it is no dict
+        d_model, n_latents = tensors.get_slice(names["w_enc"]).get_shape()
+    return d_model, n_latents
 
 
 def write_saelens(sae: SAE, folder: Path, metadata: dict[str, Any]) -> None:
     """Write a plain top-k or ReLU autoencoder, as training makes them, into a new folder."""
-    assert sae.layer is not None and sae.threshold is None and sae.gain is None
-    site = f"blocks.{sae.layer - 1}.hook_resid_post" if sae.layer else "blocks.0.hook_resid_pre"
+    assert sae.site is not None and sae.threshold is None and sae.gain is None
+    site, hook = sae.site, hook_of(sae.site)
+    if isinstance(site, int):
+        site = f"blocks.{site - 1}.hook_resid_post" if site else "blocks.0.hook_resid_pre"
     config: dict[str, Any] = {
         "architecture": "standard" if sae.k is None else "topk",
         **({} if sae.k is None else {"k": sae.k}),
@@ -273,7 +224,7 @@ def write_saelens(sae: SAE, folder: Path, metadata: dict[str, Any]) -> None:
         "device": "cpu",
         "apply_b_dec_to_input": sae.subtract_b_dec,
         "normalize_activations": "none",
-        "reshape_activations": "none",
+        "reshape_activations": "hook_z" if hook and hook.name == "attn.hook_z" else "none",
         "metadata": {
             "sae_lens_version": "6.0.0",  # the format's: without it SAELens reads an older one
             "sae_lens_training_version": None,

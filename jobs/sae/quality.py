@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tailrace.engine.edits import Edit
 from tailrace.engine.request import Ints, Request
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.sae.autoencoder import SAE
 
@@ -36,7 +37,7 @@ class Variance:
     """Sums over rows that add up across batches, in float64."""
 
     rows: int = 0
-    error: float = 0.0  # of squared reconstruction errors
+    error: float = 0.0  # of squared reconstruction errors; NaN if any are unknown
     squares: float = 0.0
     total: Array | float = 0.0  # [d_model]
 
@@ -58,7 +59,8 @@ class Variance:
     def fvu(self) -> float | None:
         """The fraction of variance unexplained, if the rows vary about their mean at all."""
         spread = self.squares - float(np.square(self.total).sum()) / max(self.rows, 1)
-        return self.error / spread if spread > 1e-12 * self.squares else None
+        known = spread > 1e-12 * self.squares and not np.isnan(self.error)
+        return self.error / spread if known else None
 
 
 @dataclass
@@ -97,29 +99,43 @@ class Measured(NamedTuple):
     ordinary: Variance  # without first tokens and outliers
     firing: Firing
 
+    def sums(self) -> dict[str, Any]:
+        """What is saved beside the code, as JSON."""
+        return {"all": self.all.to_json(), "ordinary": self.ordinary.to_json()}
 
-def measure(sae: SAE, x: Tensor, first: Tensor | None = None) -> Measured:
-    """Encode and decode `x` [rows, d_model]. `first` [rows] marks the first tokens of prompts."""
-    x = x.to(sae.device, non_blocking=True)
+
+def measure(
+    sae: SAE, x: Tensor, first: Tensor | None = None, target: Tensor | None = None
+) -> Measured:
+    """Encode and decode a site's rows `x`. `first` [rows] marks the first tokens of contexts.
+
+    A transcoder's error is against `target`, the rows that it predicts, and unknown without them.
+    """
+    x = sae.own_rows(x.to(sae.device, non_blocking=True))
+    known = target is not None or not sae.is_transcoder
+    target = x if target is None else target.to(sae.device, non_blocking=True).flatten(1)
     ordinary = x.norm(dim=1, dtype=torch.float32) <= outlier_norm(x)
     if first is not None:
         ordinary &= ~first.to(sae.device, non_blocking=True)
     # One row selects every row of `x`, and one the ordinary ones. A product sums each selection.
     masks = torch.stack([torch.ones_like(ordinary), ordinary]).double()
     size = max(512, _ELEMENTS_PER_BATCH[x.device.type] // sae.d_model)
-    codes, totals = [], masks.new_zeros(2, sae.d_model)
+    codes, totals = [], masks.new_zeros(2, target.shape[1])
     error_norms, input_norms = [], []
     firing = Firing.never(sae.n_latents, sae.device)
-    for rows, mask in zip(x.split(size), masks.split(size, 1), strict=True):
+    for rows, wanted, mask in zip(
+        x.split(size), target.split(size), masks.split(size, 1), strict=True
+    ):
         codes.append(code := sae.encode(rows))
         firing.add(code.indices()[1], code.values())
         # On a GPU, widening the decoder would take as long as the encoder does.
-        error_norms.append(sae.decode(code, rows, widen=rows.is_cpu).sub_(rows).norm(dim=1))
-        in_float64 = rows.double()
+        if known:
+            error_norms.append(sae.decode(code, rows, widen=rows.is_cpu).sub_(wanted).norm(dim=1))
+        in_float64 = wanted.double()
         input_norms.append(in_float64.norm(dim=1))
         totals += mask @ in_float64
     counts = masks.sum(1).long().tolist()
-    errors = (masks @ torch.cat(error_norms).double().square()).tolist()
+    errors = (masks @ torch.cat(error_norms).double().square()).tolist() if known else [np.nan] * 2
     squares = (masks @ torch.cat(input_norms).square()).tolist()
     everything, usual = map(Variance, counts, errors, squares, totals.cpu().numpy())
     matrix = sparse.vstack(list(map(_to_csr, codes)), format="csr")
@@ -143,26 +159,27 @@ def held_out_metrics(sae: SAE, x: Tensor) -> dict[str, Any]:
     }
 
 
-def later_tokens(sequences: Sequence[Ints], layers: Iterable[int]) -> Request:
-    """A request for the residuals of every token but each sequence's first."""
+def later_tokens(sequences: Sequence[Ints], sites: Iterable[Site]) -> Request:
+    """A request for the activations of every token but each sequence's first."""
     lengths = [len(sequence) for sequence in sequences]
     owners = np.repeat(np.arange(len(lengths)), np.subtract(lengths, 1))
     positions = np.concatenate([np.arange(1, length) for length in lengths])
-    return Request(sequences=sequences, sites=list(layers), taps=np.stack([owners, positions], 1))
+    return Request(sequences=sequences, sites=list(sites), taps=np.stack([owners, positions], 1))
 
 
 def spliced_losses(
-    model: "Model", saes: Mapping[int, SAE], sequences: Sequence[Ints]
-) -> tuple[float, dict[int, float]]:
-    """The model's loss in nats per token, and that with each layer in turn reconstructed.
+    model: "Model", saes: Mapping[Site, SAE], sequences: Sequence[Ints]
+) -> tuple[float, dict[Site, float]]:
+    """The model's loss in nats per token, and that with each site in turn reconstructed.
 
-    The first token keeps its residual. All the layers are forks of one pass.
+    The first token keeps its own values. All the sites are forks of one pass.
     """
     residuals = model.run_one(later_tokens(sequences, saes)).activations
     edits, sizes = {}, [len(sequence) - 1 for sequence in sequences]
-    for fork, layer in enumerate(saes, 1):
-        for index, y in enumerate(saes[layer].reconstruct(residuals.pop(layer)).split(sizes)):
-            edit = Edit(layer=layer, positions=range(1, len(y) + 1), replace=y)
+    for fork, site in enumerate(saes, 1):
+        x = residuals.pop(site)
+        for index, y in enumerate(saes[site].reconstruct(x).view(x.shape).split(sizes)):
+            edit = Edit(site=site, positions=range(1, len(y) + 1), replace=y)
             edits[fork * len(sequences) + index] = [edit]
     copies = list(sequences) * (1 + len(saes))
     request = Request(sequences=copies, scored=[(i, 1) for i in range(len(copies))], edits=edits)

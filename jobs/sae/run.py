@@ -2,6 +2,7 @@
 
 _training.json       what it was started with
 layer_12/            a finished autoencoder, as SAELens keeps one, and quality.json
+                     (that of another site has the site's name)
 .work/               optimiser states and buffered rows, until their layers are finished
 """
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.parallel.devices import free_bytes
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import progress_bar
 from tailrace.jobs.core.runner import run_units
@@ -25,6 +27,7 @@ from tailrace.jobs.sae.schedule import BufferFill, TrainingSchedule
 from tailrace.jobs.sae.sources import ModelRows, RowSource
 from tailrace.jobs.sae.trainer import SAETrainer
 from tailrace.store.io.files import PARTIAL, human_bytes
+from tailrace.store.segment import site_words
 from tailrace.store.tensors import load_tensors, save_tensors
 
 SAVE_SECONDS = 20.0
@@ -33,7 +36,7 @@ _SAVING_SHARE = 0.05  # of the time, at most
 
 class _TrainingBatch(NamedTuple):
     step: int
-    buffer: dict[int, Tensor]  # by layer
+    buffer: dict[Site, Tensor]  # by layer
     rows: Tensor  # this step's places in the buffer
 
 
@@ -51,10 +54,10 @@ class TrainingRun:
         self.work = folder / ".work"
         self._spilled = False
 
-    def saved(self, layer: int) -> Path:
-        return self.folder / f"layer_{layer}"
+    def saved(self, layer: Site) -> Path:
+        return self.folder / (layer if isinstance(layer, str) else f"layer_{layer}")
 
-    def train(self, layers: Sequence[int]) -> None:
+    def train(self, layers: Sequence[Site]) -> None:
         """Finish those of `layers` that are not finished."""
         todo = [layer for layer in layers if not self.saved(layer).exists()]
         size = self._prepare(todo) if todo else 1
@@ -66,7 +69,7 @@ class TrainingRun:
         for layer in layers:
             shutil.rmtree(self.work / str(layer), ignore_errors=True)
 
-    def _prepare(self, layers: Sequence[int]) -> int:
+    def _prepare(self, layers: Sequence[Site]) -> int:
         """Get the rows ready, and return how many layers train side by side."""
         if not isinstance(self.source, ModelRows):
             return 1  # rows that are on disk are read a layer at a time
@@ -82,7 +85,7 @@ class TrainingRun:
             with contextlib.suppress(OSError):  # it stays while any layer is unfinished
                 folder.rmdir()
 
-    def _train_together(self, layers: Sequence[int], advance: Callable[[int], object]) -> None:
+    def _train_together(self, layers: Sequence[Site], advance: Callable[[int], object]) -> None:
         config = self.schedule.config
         states = {layer: self.work / str(layer) / "state.safetensors" for layer in layers}
         trainers = {
@@ -107,18 +110,18 @@ class TrainingRun:
         for layer in layers:
             self._finish(layer, trainers.pop(layer))
 
-    def _finish(self, layer: int, trainer: SAETrainer) -> None:
+    def _finish(self, layer: Site, trainer: SAETrainer) -> None:
         sae = trainer.finished(layer)
         if not (sae.W_enc.isfinite().all() and sae.W_dec.isfinite().all()):
-            raise InputError(f"layer {layer} diverged. Train with a lower --lr, in a new folder.")
+            raise InputError(f"{site_words(layer)} diverged. Use a lower --lr, and a new folder.")
         draft = self.work / "drafts" / str(layer)
         write_saelens(sae, draft, self.metadata)
         draft.replace(self.saved(layer))  # the folder appears whole
         shutil.rmtree(self.work / str(layer), ignore_errors=True)
 
-    def _batches(self, layers: Sequence[int], start: int) -> Iterator[_TrainingBatch]:
+    def _batches(self, layers: Sequence[Site], start: int) -> Iterator[_TrainingBatch]:
         """Every batch of the buffer's fill that holds step `start`, and of the later ones."""
-        buffer: dict[int, Tensor] = {}
+        buffer: dict[Site, Tensor] = {}
         held = None
         for current in self.schedule.fills:
             if current.steps.stop <= start:
@@ -134,9 +137,9 @@ class TrainingRun:
                 yield _TrainingBatch(step, buffer, torch.from_numpy(rows))
 
     def _fill(
-        self, buffer: dict[int, Tensor], current: BufferFill, layers: Sequence[int], size: int
+        self, buffer: dict[Site, Tensor], current: BufferFill, layers: Sequence[Site], size: int
     ) -> None:
-        parts: Iterable[dict[int, Tensor]] = self.source.read(current.blocks, layers)
+        parts: Iterable[dict[Site, Tensor]] = self.source.read(current.blocks, layers)
         if self._spilled:
             parts = (
                 {layer: load_tensors(self._block(layer, block)).tensors["x"] for layer in layers}
@@ -152,10 +155,10 @@ class TrainingRun:
                 start += len(x)
                 bar.update(len(x))
 
-    def _block(self, layer: int, block: int) -> Path:
+    def _block(self, layer: Site, block: int) -> Path:
         return self.work / str(layer) / f"{block}.safetensors"
 
-    def _spill(self, layers: Sequence[int]) -> bool:
+    def _spill(self, layers: Sequence[Site]) -> bool:
         """Put a buffer that is filled only once on disk, if there is room, to survive a stop."""
         sizes = self.source.sizes
         blocks = range(len(sizes))

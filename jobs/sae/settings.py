@@ -1,10 +1,11 @@
 """The options of loading, encoding with and training sparse autoencoders."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, Union
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, Union
 
 from tailrace.engine.settings import Device, DType, ModelSettings
+from tailrace.engine.sites import Site, canonical
 from tailrace.jobs.core.common_settings import (
     JobSettings,
     ModelOrName,
@@ -21,7 +22,7 @@ from tailrace.store.io.location import Location
 if TYPE_CHECKING:
     from tailrace.jobs.sae.autoencoder import SAE
 
-SAESource: TypeAlias = Union[Location, "SAE", Mapping[int, Union[Location, "SAE"]]]
+SAESource: TypeAlias = Union[Location, "SAE", Mapping[Any, Union[Location, "SAE"]]]
 MAX_LATENTS = 1 << 20
 _PRESETS = {"paper": {"l1": 5e-4, "latents": 65_536}}
 
@@ -42,10 +43,18 @@ class CheckpointSettings(InputSettings):
 
     layer: Natural | None = None
     """Take the one that reads this layer. It also names the layer of one that does not say."""
+    site: str | None = None
+    """The same for any other site, such as blocks.9.hook_mlp_out."""
     dtype: DType | None = None
     """The precision of the encoder and decoder matrices. By default the checkpoint's."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
+
+    @property
+    def wanted_site(self) -> Site | None:
+        if self.layer is not None and self.site is not None:
+            raise InputError("give a layer or a site, and not both.")
+        return self.layer if self.site is None else canonical(self.site)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +74,7 @@ class OpeningSettings(CheckpointSettings, FitSettings):
 @dataclass(frozen=True)
 class OpenSAEsSettings(OpeningSettings):
     saes: SAESource
-    """A checkpoint, a folder of them or a hub name; an autoencoder; or {layer: any of those}."""
+    """A checkpoint, a folder of them or a hub name; an autoencoder; or {site: any of those}."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +94,9 @@ class _EncodingSettings(Settings):
     """What is encoded, and where."""
 
     layers: Layers | None = None
-    """even:10, 3,7,11 or 4-8. By default every stored layer that has an autoencoder."""
+    """even:10, 3,7,11 or 4-8. By default every stored site that has an autoencoder."""
+    sites: str | Sequence[str | int] | None = None
+    """Other sites to encode, such as blocks.*.hook_mlp_out."""
     device: Device | None = None
     """cpu, cuda or cuda:N. By default a GPU if there is one."""
 
@@ -117,8 +128,8 @@ class _WhichFeatures(Settings):
 class FeaturesSettings(_WhichFeatures):
     store: StoreOrPath
     """A store that has been encoded."""
-    layer: Natural | None = None
-    """The layer, if several are encoded."""
+    layer: Natural | str | None = None
+    """The layer or other site, if several are encoded."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,8 +201,11 @@ class CorpusSettings(FileSettings):
 class _RunSettings(Settings):
     """What is trained and measured."""
 
-    layers: Layers = "all"
-    """Train one for each of these: all, even:10, 3,7,11 or 4-8."""
+    layers: Layers | None = None
+    """Train one for each of these: all, even:10, 3,7,11 or 4-8. By default all, without `sites`."""
+    sites: str | Sequence[str | int] | None = None
+    """Train one for each of these sites, such as blocks.*.hook_mlp_out. They must be of one
+    width."""
     preset: Literal["paper"] | None = None
     """MechELK's: relu, an L1 penalty of 5e-4 and 65,536 latents, unless given here."""
     splice: bool = True

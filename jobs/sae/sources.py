@@ -5,7 +5,8 @@ Either is a list of blocks of rows, and some held-out documents. No first token 
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from tailrace.engine.model import Model
 from tailrace.engine.prompts import PromptEncoder
-from tailrace.engine.request import Ints
-from tailrace.jobs.capture.rows import Sequences
+from tailrace.engine.request import Ints, Output
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import NamesModel
+from tailrace.jobs.core.spans import context_starts, row_runs
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import read_texts
 from tailrace.jobs.sae.quality import later_tokens
@@ -28,29 +30,28 @@ from tailrace.store.schema import dtype_name
 HELD_OUT_SHARE = 0.1  # at most
 USUAL_CONTEXT = 1024
 STORE_BLOCK_ROWS, MODEL_BLOCK_ROWS = 256, 4096
-_TABLE_ROWS = 1 << 20
 
 
 class RowSource(Protocol):
-    d_model: int
+    d_model: int  # the width of its sites, with any heads end to end
     sizes: list[int]  # each block's rows
     held_out: list[Ints]  # the token ids of documents, or pieces of them, that no block has
     origin: NamesModel  # the store or the checkpoint
     identity: dict[str, Any]  # all else that decides the rows
     notes: list[str]
 
-    def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+    def read(self, blocks: Sequence[int], sites: Sequence[Site]) -> Iterator[dict[Site, Tensor]]:
         """The rows of `blocks` in that order, in parts of any size."""
 
-    def read_held_out(self, layers: Sequence[int]) -> dict[int, Tensor]: ...
+    def read_held_out(self, sites: Sequence[Site]) -> dict[Site, Tensor]: ...
 
 
 class StoredRows:
     """The rows of a store. Items with the same prompt are held out together."""
 
-    def __init__(self, store: Store, settings: TrainingSettings) -> None:
+    def __init__(self, store: Store, settings: TrainingSettings, width: int | None = None) -> None:
         tokens, held_out, seed = settings.tokens, settings.held_out, settings.seed
-        self.store, self.d_model = store, store.d_model
+        self.store, self.d_model = store, width or store.d_model
         self.origin: NamesModel = store
         self.identity = {**store.identity, "store": store.fingerprint}
         self.notes = []
@@ -59,56 +60,71 @@ class StoredRows:
                 "The store lacks most tokens, and the loss is measured with all of them replaced. "
                 "For an autoencoder of any token, capture with --tokens all."
             ]
-        counts = np.zeros(store.n_items, np.int64)
-        for _, item, usable in self._scan():
-            counts += np.bincount(item[usable], minlength=store.n_items)
-        prompts = Sequences(store.tokens).prompts
-        order, new = _shuffled(lambda item: prompts[item].tobytes(), store.n_items, seed)
+        firsts, starts = context_starts(store), _item_starts(store)
+        counts = np.diff(starts) - np.diff(np.searchsorted(firsts, starts))
+        order, new = _shuffled(_prompt_bytes(store), seed)
         cut = _held_out_count(counts[order], new, held_out)
         if not 0 < counts[order[:cut]].sum() < counts.sum():
             raise InputError(
                 f"{store.path} is too small: training needs two different prompts of more than one "
                 "token, since some are held out."
             )
-        self.held_out = [prompts[item] for item in order[:cut] if len(prompts[item]) > 1]
-        self._trains, aside = np.zeros(store.n_rows, bool), []
-        is_held = np.isin(np.arange(store.n_items), order[:cut])
-        for rows, item, usable in self._scan():
-            held = is_held[item]
-            self._trains[rows] = usable & ~held
-            aside.append(rows[usable & held])
-        self._aside = np.concatenate(aside)
+        prompts = store.read_tokens(order[:cut], ["prompt"])["prompt"]
+        context = store.identity.get("pack") or sys.maxsize  # a packed document may be longer
+        self.held_out = [np.array(ids.values)[:context] for ids in prompts if len(ids) > 1]
+        held = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in np.sort(order[:cut])])
+        # Few rows are left out of training, so those are listed rather than the others.
+        self._aside, self._skipped = np.setdiff1d(held, firsts), np.union1d(held, firsts)
         starts = np.arange(0, store.n_rows, STORE_BLOCK_ROWS)
-        sizes = np.add.reduceat(self._trains, starts, dtype=np.int64)
+        edges = np.append(starts, store.n_rows)
+        sizes = np.diff(edges) - np.diff(np.searchsorted(self._skipped, edges))
         chosen = np.random.default_rng(seed).permutation(np.flatnonzero(sizes))
         chosen = np.sort(chosen[: _enough(sizes[chosen], tokens)])
         self._starts, self.sizes = starts[chosen], sizes[chosen].tolist()
 
-    def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+    def read(self, blocks: Sequence[int], sites: Sequence[Site]) -> Iterator[dict[Site, Tensor]]:
         for first in range(0, len(blocks), 64):
             starts = self._starts[list(blocks[first : first + 64])]
-            rows = [s + np.flatnonzero(self._trains[s : s + STORE_BLOCK_ROWS]) for s in starts]
-            yield {layer: self.store.read(layer, np.concatenate(rows)) for layer in layers}
+            rows = (starts[:, None] + np.arange(STORE_BLOCK_ROWS)).ravel()
+            skipped = self._skipped.take(self._skipped.searchsorted(rows), mode="clip") == rows
+            yield self._read(rows[~skipped & (rows < self.store.n_rows)], sites)
 
-    def read_held_out(self, layers: Sequence[int]) -> dict[int, Tensor]:
-        return {layer: self.store.read(layer, self._aside) for layer in layers}
+    def read_held_out(self, sites: Sequence[Site]) -> dict[Site, Tensor]:
+        return self._read(self._aside, sites)
 
-    def _scan(self) -> Iterator[tuple[Ints, Ints, Any]]:
-        """For each part of the store: its row numbers, their items, and which rows may be used."""
-        for start in range(0, self.store.n_rows, _TABLE_ROWS):
-            table = self.store.read_rows(slice(start, start + _TABLE_ROWS), ["item", "position"])
-            later = table["position"].fill_null(1).to_numpy() > 0
-            yield start + np.arange(len(table)), table["item"].to_numpy(), later
+    def _read(self, rows: Ints, sites: Sequence[Site]) -> dict[Site, Tensor]:
+        return {site: self.store.read(site, rows).flatten(1) for site in sites}
+
+
+def _item_starts(store: Store) -> Ints:
+    """Each item's first row, and then the number of rows."""
+    counts = np.zeros(store.n_items, np.int64)
+    for rows in row_runs(store):
+        items = np.asarray(store.read_rows(rows, ["item"])["item"])
+        counts[items[0] : items[-1] + 1] += np.bincount(items - items[0])
+    return np.append(0, counts.cumsum())
+
+
+def _prompt_bytes(store: Store) -> Iterator[bytes]:
+    for part in store.parts():
+        for ids in part.read_tokens(columns=["prompt"])["prompt"]:
+            yield np.asarray(ids.values).tobytes()
 
 
 class ModelRows:
     """Documents are shuffled and cut into pieces. Only as many are tokenised as `tokens` needs."""
 
-    def __init__(self, model: Model, texts: pa.ChunkedArray, settings: TrainingSettings) -> None:
+    def __init__(
+        self,
+        model: Model,
+        texts: pa.ChunkedArray,
+        settings: TrainingSettings,
+        width: int | None = None,
+    ) -> None:
         tokens, held_out, seed = settings.tokens, settings.held_out, settings.seed
         context = _context(settings, model)
-        self.model, self.d_model, self.notes = model, model.checkpoint.d_model, []
-        order, new = _shuffled(lambda row: texts[row].as_py().encode(), len(texts), seed)
+        self.model, self.d_model, self.notes = model, width or model.checkpoint.d_model, []
+        order, new = _shuffled((text.as_py().encode() for text in texts), seed)
         pieces: list[Ints] = []
         opens_document, count = [], 0
         documents = PromptEncoder(model.checkpoint).documents(texts[row].as_py() for row in order)
@@ -139,12 +155,16 @@ class ModelRows:
             "dtype": dtype_name(model.dtype),
         }
 
-    def read(self, blocks: Sequence[int], layers: Sequence[int]) -> Iterator[dict[int, Tensor]]:
-        requests = (later_tokens(self._blocks[block], layers) for block in blocks)
-        return (output.activations for output in self.model.run(requests))
+    def read(self, blocks: Sequence[int], sites: Sequence[Site]) -> Iterator[dict[Site, Tensor]]:
+        requests = (later_tokens(self._blocks[block], sites) for block in blocks)
+        return (_flat(output) for output in self.model.run(requests))
 
-    def read_held_out(self, layers: Sequence[int]) -> dict[int, Tensor]:
-        return self.model.run_one(later_tokens(self.held_out, layers)).activations
+    def read_held_out(self, sites: Sequence[Site]) -> dict[Site, Tensor]:
+        return _flat(self.model.run_one(later_tokens(self.held_out, sites)))
+
+
+def _flat(output: Output) -> dict[Site, Tensor]:
+    return {site: x.flatten(1) for site, x in output.activations.items()}
 
 
 def read_corpus(settings: CorpusSettings) -> pa.ChunkedArray:
@@ -168,13 +188,13 @@ def _pieces(ids: Ints, context: int, start_token: int | None) -> list[Ints]:
     return [piece for piece in cut if len(piece) > 1]
 
 
-def _shuffled(content: Callable[[int], bytes], n: int, seed: int) -> tuple[Ints, Any]:
+def _shuffled(documents: Iterable[bytes], seed: int) -> tuple[Ints, Any]:
     """A random order in which copies are neighbours, and which places start a new document."""
     salt = seed.to_bytes(8, "little")
-    hashes = (hashlib.blake2b(content(i), digest_size=8, salt=salt).digest() for i in range(n))
+    hashes = (hashlib.blake2b(each, digest_size=8, salt=salt).digest() for each in documents)
     keys = np.frombuffer(b"".join(hashes), "<u8")
     order = keys.argsort(kind="stable")
-    return order, np.append(True, np.diff(keys[order]) != 0)[:n]
+    return order, np.append(True, np.diff(keys[order]) != 0)[: len(keys)]
 
 
 def _held_out_count(sizes: Ints, opens_document: Any, most: int) -> int:

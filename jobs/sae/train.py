@@ -1,7 +1,8 @@
 """`train_sae`: an autoencoder a layer, from a store or from a model and a corpus."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -14,13 +15,14 @@ from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel.devices import pick_device
 from tailrace.engine.settings import ModelSettings
+from tailrace.engine.sites import Site, in_order
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.layers import choose_layers, parse_layers
+from tailrace.jobs.core.layers import choose_sites, parse_layers, site_column
 from tailrace.jobs.core.models import closing_own, model_of, resolve_model
 from tailrace.jobs.core.progress import progress_bar, waiting
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.settings import public
-from tailrace.jobs.core.store import Store, open_store
+from tailrace.jobs.core.store import Store, is_store, open_store
 from tailrace.jobs.core.trained import claim_folder
 from tailrace.jobs.sae.load import open_saes
 from tailrace.jobs.sae.quality import held_out_metrics, spliced_losses
@@ -36,7 +38,7 @@ _LAYERS_MEASURED_TOGETHER = 16
 
 @public(TrainSAESettings)
 def train_sae(settings: TrainSAESettings) -> Result:
-    """Train a sparse autoencoder for each layer, and save it as SAELens does.
+    """Train a sparse autoencoder for each layer or other site, and save it as SAELens does.
 
     The summary has each one's FVU, L0 and share of dead latents on held-out documents.
     """
@@ -45,15 +47,13 @@ def train_sae(settings: TrainSAESettings) -> Result:
 
 def _from_store(settings: TrainSAESettings) -> Result:
     source = settings.source
-    if isinstance(source, Model | Checkpoint) or not (
-        isinstance(source, Store) or Store.exists(source)
-    ):
+    if isinstance(source, Model | Checkpoint) or not is_store(source):
         raise InputError(f"{source} is not a store. To train from a model, give a corpus too.")
     _refuse_unused(settings)
     store = open_store(source)
-    layers = choose_layers(store, settings.layers)
+    layers = choose_sites(store, settings.sites, settings.layers)
     with waiting("setting rows aside"):
-        rows = StoredRows(store, settings)
+        rows = StoredRows(store, settings, _one_width(layers, store.shape))
         model = model_of(store, settings.model, settings) if settings.splice else None
     with closing_own(model, settings.model) if model else nullcontext():
         return _train(rows, layers, model, store.provenance["model"], settings)
@@ -79,16 +79,29 @@ def _from_corpus(settings: TrainSAESettings) -> Result:
     texts = read_corpus(settings)
     with waiting("tokenising"):
         model = resolve_model(source, settings)
-        layers = parse_layers(settings.layers, model.checkpoint.depth)
-        rows = ModelRows(model, texts, settings)
+        sites, named = model.checkpoint.sites, settings.sites
+        layers = sites.expand(named.split(",") if isinstance(named, str) else named or ())
+        if settings.layers is not None or not layers:
+            chosen = "all" if settings.layers is None else settings.layers
+            layers = in_order([*layers, *parse_layers(chosen, model.checkpoint.depth)])
+        rows = ModelRows(model, texts, settings, _one_width(layers, sites.shape))
     del texts  # training needs their memory
     with closing_own(model, source):
         return _train(rows, layers, model, model.checkpoint.name, settings)
 
 
+def _one_width(sites: Sequence[Site], shape: Callable[[Site], Sequence[int]]) -> int:
+    """A run's size and learning rate follow from the width of what it reads."""
+    widths = {math.prod(shape(site)): site for site in sites}
+    if len(widths) > 1:
+        listed = " and ".join(f"{site} has {width}" for width, site in widths.items())
+        raise InputError(f"the sites differ in width: {listed}. Train each kind in its own folder.")
+    return widths.popitem()[0]
+
+
 def _train(
     rows: RowSource,
-    layers: list[int],
+    layers: list[Site],
     model: Model | None,
     model_name: str,
     settings: TrainSAESettings,
@@ -114,12 +127,12 @@ def _train(
 
 
 def _measure(
-    run: TrainingRun, layers: Sequence[int], model: Model | None, loss_tokens: int
+    run: TrainingRun, layers: Sequence[Site], model: Model | None, loss_tokens: int
 ) -> list[dict[str, Any]]:
     """Each layer's metrics, which are saved beside it and so measured once."""
     files = {layer: run.saved(layer) / "quality.json" for layer in layers}
     metrics = {i: json.loads(file.read_bytes()) for i, file in files.items() if file.exists()}
-    needed = "spliced_loss" if model and run.source.held_out else "layer"
+    needed = "spliced_loss" if model and run.source.held_out else "active"
     todo = [layer for layer in layers if metrics.get(layer, {}).get(needed) is None]
     ends = np.cumsum([len(sequence) for sequence in run.source.held_out])
     sequences = run.source.held_out[: np.searchsorted(ends, loss_tokens) + 1]
@@ -128,12 +141,15 @@ def _measure(
             some = todo[start : start + _LAYERS_MEASURED_TOGETHER]
             saes = open_saes({layer: run.saved(layer) for layer in some}).to(run.device)
             residuals = run.source.read_held_out(some)
-            loss, spliced = None, dict[int, float]()
+            loss, spliced = None, dict[Site, float]()
             if model and sequences:
                 loss, spliced = spliced_losses(model, saes, sequences)
             for layer in some:
-                metrics[layer] = {"layer": layer} | held_out_metrics(saes[layer], residuals[layer])
+                metrics[layer] = held_out_metrics(saes[layer], residuals[layer])
                 metrics[layer] |= {"loss": loss, "spliced_loss": spliced.get(layer)}
                 write_whole(files[layer], json.dumps(metrics[layer], indent=2).encode())
             bar.update(len(some))
-    return [metrics[layer] for layer in layers]
+    key, names = site_column(layers)
+    # Tailrace 0.2 saved the layer among the metrics.
+    rest = ({k: v for k, v in metrics[layer].items() if k != "layer"} for layer in layers)
+    return [{key: name, **row} for name, row in zip(names, rest, strict=True)]

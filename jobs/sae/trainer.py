@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adam import adam
 
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.quality import OUTLIER_NORM_RATIO, outlier_norm
@@ -93,7 +94,7 @@ class SAETrainer:
         save_tensors(file, self.state | {"step": torch.tensor(self.step)})
 
     @full_float32()
-    def finished(self, layer: int) -> SAE:
+    def finished(self, site: Site) -> SAE:
         """The autoencoder of raw residuals. Its code is in their units."""
         W_enc, b_enc, W_dec, b_dec = (self.state[name].cpu() for name in _WEIGHTS)
         mean, scale = self.state["mean"].cpu(), self.state["scale"].cpu()
@@ -103,7 +104,7 @@ class SAETrainer:
             W_dec=W_dec,
             b_dec=b_dec * scale + mean,
             subtract_b_dec=False,
-            layer=layer,
+            site=site,
             k=self.config.k,
         )
 

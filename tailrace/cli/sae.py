@@ -29,7 +29,8 @@ def top(typed: Typed) -> Report:
     stored = features(**take(typed, FeaturesSettings))
     examples = stored.top_examples(**typed).to_pylist()
     notes = [] if examples else [f"Latent {typed['latent']} is active on no row."]
-    return {"layer": stored.layer, "examples": examples, "notes": notes}
+    key = "site" if stored.layer is None else "layer"
+    return {key: stored.site, "examples": examples, "notes": notes}
 
 
 def open_typed_saes(typed: Typed) -> None:
