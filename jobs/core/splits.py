@@ -83,6 +83,16 @@ class Relations:
         n_items = self.items.n_items if isinstance(self.items, Store) else len(self.items)
         return _link(n_items, *self._find_keys(for_other_tables=False))
 
+    @property
+    def keys(self) -> list[int]:
+        """Items with a key in common are related, also in different tables."""
+        return list(self._keyed.keys.tolist())
+
+    @property
+    def owners(self) -> Array:
+        """Each key's item."""
+        return self._keyed.owners
+
     def record(self, chosen: Array | None = None) -> Array:
         """Hashes of the keys of the items numbered `chosen`, or of all, and of their relatives.
 
@@ -100,7 +110,6 @@ class Relations:
 
     @cached_property
     def _keyed(self) -> Keyed:
-        """Items with a key in common are related, also in different tables."""
         return self._find_keys(for_other_tables=True)
 
     def _parts(self) -> Iterator[pa.Table]:

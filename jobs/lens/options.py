@@ -57,7 +57,7 @@ def first_tokens(store: Store) -> tuple[Array, Array]:
     return first, (distinct == lengths) & (lengths > 0)
 
 
-def own_choices(store: Store) -> LensOptions:
+def own_choices(store: Store, context: Context | None = None) -> LensOptions:
     """The first token of each choice, whose rows of the unembedding the store holds."""
     if store.identity["format"] == "text" or store.head is None:
         raise InputError(
@@ -66,7 +66,10 @@ def own_choices(store: Store) -> LensOptions:
         )
     first, readable = first_tokens(store)
     rows = np.where(first < 0, -1, np.searchsorted(store.head.tokens.numpy(), first))
-    return LensOptions(store.head, rows, answers(label_columns(store)), readable)
+    head = store.head
+    if head.norm == "own":  # it is more than a norm, so the store cannot hold it
+        head = (context or Context(store)).checkpoint.head(head.tokens.tolist())
+    return LensOptions(head, rows, answers(label_columns(store)), readable)
 
 
 def asked_options(context: Context, settings: LensSettings) -> LensOptions:
@@ -80,7 +83,7 @@ def asked_options(context: Context, settings: LensSettings) -> LensOptions:
             )
         if settings.model is not None:
             _ = context.checkpoint  # the store has the head, but another model's must be refused
-        return own_choices(store)
+        return own_choices(store, context)
     with waiting("loading the tokenizer"):
         checkpoint = context.checkpoint
         ids = [_token_id(checkpoint, token) for token in settings.tokens]

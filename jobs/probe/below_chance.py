@@ -9,15 +9,17 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.items import codes, column
+from tailrace.jobs.core.layers import site_column
 from tailrace.jobs.core.stats import Array, mean_intervals
 
 _MOST_NAMED = 5
 
 
 def layers_below_chance(
-    layers: Sequence[int], predicted: Array, truth: Array, groups: Array, chance: float
-) -> list[int]:
+    layers: Sequence[Site], predicted: Array, truth: Array, groups: Array, chance: float
+) -> list[Site]:
     """Those at which the whole interval of `predicted` [layers, items] is under a blind guess.
 
     With unequal classes `chance` is the commonest one's share, which any noisy probe falls short
@@ -34,7 +36,7 @@ def layers_below_chance(
     return [layers[i] for i, x in zip(suspects, intervals, strict=True) if x.high < guesses[i]]
 
 
-def below_chance_note(layers: list[int], items: pa.Table, truth: Array, n_folds: int) -> str:
+def below_chance_note(layers: list[Site], items: pa.Table, truth: Array, n_folds: int) -> str:
     """The note for those layers. `items` has only the columns that might serve as `group`."""
     opposed = {name: _opposition(items, name, truth, n_folds) for name in items.column_names}
     names = sorted((name for name in opposed if opposed[name] > 0), key=lambda n: -opposed[n])
@@ -42,7 +44,9 @@ def below_chance_note(layers: list[int], items: pa.Table, truth: Array, n_folds:
     if names:
         listed = ", ".join(map(repr, names[:_MOST_NAMED]))
         advice = f"Keep them together with --group. Columns that would do: {listed}."
-    where = f"layer{'s' if len(layers) > 1 else ''} {', '.join(map(str, layers))}"
+    where = (
+        f"{site_column(layers)[0]}{'s' if len(layers) > 1 else ''} {', '.join(map(str, layers))}"
+    )
     return (
         f"At {where} the probe's whole interval is below chance. That happens when related items "
         f"with different labels are in different folds. {advice}"

@@ -18,6 +18,7 @@ import torch
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.runner import fan_out
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.probe.pca import Eigenpairs, exact_eigenpairs, quick_eigenpairs
@@ -69,7 +70,7 @@ class ProbeFitter:
             cells = 200 * len(self.held_out) * width  # mostly the solver's history
         return max(1, free_memory() // 2 // (8 * cells + HELD_BYTES))
 
-    def read(self, layer: int) -> Blocks:
+    def read(self, layer: Site) -> Blocks:
         """The layer's vectors: held in memory if they are small, or else read at every pass."""
 
         def stream() -> Iterator[Block]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.special import log_softmax
 
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.core.items import (
     GAPS,
@@ -18,6 +19,7 @@ from tailrace.jobs.core.items import (
     column,
     column_name,
     is_text,
+    label_columns,
     n_choices,
 )
 from tailrace.jobs.core.spans import Spans
@@ -27,6 +29,7 @@ from tailrace.jobs.core.summary import details_table
 from tailrace.jobs.probe.settings import ProbeLabelSettings
 from tailrace.jobs.probe.solver import Target
 from tailrace.store.names import find_column
+from tailrace.store.segment import site_words
 
 MOST_CLASSES = 1000
 _MOST_NUMBERED_CLASSES = 26  # whole numbers with more values than this are taken as a quantity
@@ -47,21 +50,22 @@ class Label:
     @classmethod
     def of(cls, store: Store, name: str | None, settings: ProbeLabelSettings) -> Self:
         """The column `name`. By default the answer, or `label` if the items have no answers."""
-        items = store.items
+        items = label_columns(store, name or "label")
         if name is None:
             unanswered = items["answer"].null_count == len(items)
             name = "label" if unanswered and find_column(items.column_names, "label") else "answer"
-        label = cls._of_values(store, column_name(items, name, "label"), settings.task)
+        label = cls._of_values(store, column_name(store, name, "label"), settings.task)
         return label if settings.positive is None else label._detecting(settings.positive)
 
     @classmethod
     def _of_values(cls, store: Store, name: str, task: str | None) -> Self:
-        values = column(store.items, name, "label")
+        items = label_columns(store, name)
+        values = column(items, name, "label")
         classes = pc.unique(values.drop_null()).sort().to_pylist()
         if not classes:
             raise InputError(
                 f"no item has a value for {name!r}. Name the column to predict with --label; "
-                f"the items have {', '.join(store.items.column_names)}."
+                f"the items have {', '.join(store.columns)}."
             )
         if name == "answer" and task != "regress" and store.identity["format"] == "cloze":
             return cls(name, "candidate", [False, True])
@@ -81,7 +85,7 @@ class Label:
             )
         if any(isinstance(value, float) and np.isinf(value) for value in classes):
             raise InputError(f"{name!r} has a value that is not finite. Correct the labels.")
-        by_place = name == "answer" and n_choices(store.items).any()
+        by_place = name == "answer" and n_choices(items).any()
         return cls(name, "choice" if by_place else "class", classes)
 
     def _detecting(self, positive: Any) -> Self:
@@ -140,9 +144,9 @@ class Label:
             values = np.argmax(values[:, None] == np.array(self.classes), axis=1)
         return Target(values.astype(np.int64), len(self.classes))
 
-    def details(self, layer: int, spans: Spans, outputs: Array, n_options: Array) -> pa.Table:
+    def details(self, layer: Site, spans: Spans, outputs: Array, n_options: Array) -> pa.Table:
         """From a probe's `outputs` [spans, outputs]. `n_options` is by item of the store."""
-        require_finite(outputs, f"the probe's output at layer {layer}")
+        require_finite(outputs, f"the probe's output at {site_words(layer)}")
         items, place = np.unique(spans.item, return_inverse=True)
         if self.kind == "number":
             return details_table(items, layer, outputs[:, 0], outputs, np.ones_like(items))

@@ -6,11 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tailrace.engine.sites import Site
 from tailrace.jobs.core import stats
 from tailrace.jobs.core.items import padded
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.summary import Row, columns
 from tailrace.jobs.probe.labels import Label
+from tailrace.jobs.probe.sites import read_one
 from tailrace.store.results import Results
 
 
@@ -23,13 +25,13 @@ class Scored:
     truth: Array  # for each predicted item; NaN for one that counts in no metric
     groups: Array  # equal for related items
 
-    def rows(self, layers: list[int]) -> list[Row]:
+    def rows(self, layers: list[Site]) -> list[Row]:
         """The summary's row for each layer."""
         known, label = ~np.isnan(self.truth), self.label
         if not known.any():
             metric = "r2" if label.kind == "number" else "accuracy"
             return [{metric: None, "low": None, "high": None, "n": 0} for _ in layers]
-        parts = [self.results.read([layer]).filter(known) for layer in layers]
+        parts = [read_one(self.results, layer).filter(known) for layer in layers]
         if label.kind == "number":
             return _regression(parts, self.truth[known], self.groups[known])
         return _classification(label, parts, self.truth[known], self.groups[known])

@@ -5,12 +5,13 @@ from typing import Any, Literal, TypeAlias
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import NamesModel, require_same_model
-from tailrace.jobs.core.items import n_choices
+from tailrace.jobs.core.items import label_columns, n_choices
 from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.probe.labels import Label
 from tailrace.jobs.probe.settings import Pool
 from tailrace.jobs.probe.vectors import Codes, Vectors, means_include_first_token, stored_pool
+from tailrace.store.segment import site_words
 
 # What an item's last stored token is the last of.
 Ending: TypeAlias = Literal["text", "transcript", "assistant"]
@@ -48,8 +49,8 @@ class ProbeReading:
         for layer, code in (codes or {}).items():
             if code.sae != (self.saes or {}).get(str(layer)):
                 raise InputError(
-                    f"the probe does not read the features that {store.path} has at layer {layer}. "
-                    "Encode both stores with the same autoencoder."
+                    f"the probe does not read the features that {store.path} has at "
+                    f"{site_words(layer)}. Encode both stores with the same autoencoder."
                 )
         by_candidate = self.label.kind == "candidate"
         if self.label.of_choices and (store.identity["format"] == "cloze") != by_candidate:
@@ -59,7 +60,7 @@ class ProbeReading:
             )
         spans = Spans.of(store, candidates=by_candidate)
         if self.label.of_choices:
-            spans = spans[n_choices(store.items)[spans.item] > 0]
+            spans = spans[n_choices(label_columns(store))[spans.item] > 0]
         if not len(spans):
             raise InputError(f"{store.path} has no choices for this probe to pick from.")
         vectors = Vectors(store, spans, self._pool(store, pool), codes).pooled()
@@ -108,8 +109,13 @@ def require_pool(store: Store, asked: Pool | None) -> Pool | None:
 
 
 def ending_of(store: Store) -> Ending:
-    if store.identity["tokens"] == "assistant":
+    if store.identity["tokens"] in ("assistant", "generated"):
         return "assistant"
-    items = store.items
-    has_messages = "messages" in items.column_names and items["messages"].null_count < len(items)
-    return "transcript" if has_messages else "text"
+    if "messages" not in store.columns:
+        return "text"
+    logs = (
+        part.read_items(columns=["messages"])
+        for part in store.parts()
+        if "messages" in part.columns
+    )
+    return "transcript" if any(log["messages"].null_count < len(log) for log in logs) else "text"

@@ -1,5 +1,6 @@
 """The options of fitting a probe, and of applying one."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -58,6 +59,10 @@ class ProbeSettings(ProbeFitSettings, WorkerSettings, JobSettings):
     _: KW_ONLY
     layers: Layers | None = None
     """The layers to read: even:10, 3,7,11 or 4-8. By default all that are stored."""
+    sites: str | Sequence[str | int] | None = None
+    """Other stored sites to read, such as blocks.*.attn.hook_z. Heads are laid end to end."""
+    per_head: bool = False
+    """Fit a probe on each head of those sites."""
     features: Any = False
     """Read the features that `sae encode` stored, in place of residuals. If a layer has several
     autoencoders' features, give the autoencoders."""
@@ -76,6 +81,8 @@ class ProbeSettings(ProbeFitSettings, WorkerSettings, JobSettings):
         if self.test is not None and self.shuffled:
             raise InputError("the shuffled control is for cross-validation. Leave out --test.")
         if self.features:
+            if self.per_head:
+                raise InputError("features have no heads. Leave out --per-head.")
             if self.pca not in (None, ProbeFitSettings.pca):
                 raise InputError("a probe on features has no PCA. Leave out --pca.")
             self.settle("pca", None)
@@ -88,6 +95,8 @@ class ApplySettings(WorkerSettings, JobSettings):
     _: KW_ONLY
     pool: Literal["last", "mean"] | None = None
     """Score each item's last stored token, or their mean. By default as the probe was fitted."""
+    per_token: bool = False
+    """Give the details a row for each stored token: row, item, position and score."""
     group: str | None = None
     """A column whose equal values are resampled together. By default the probe's own."""
     features: Any = None

@@ -1,6 +1,6 @@
 """Fitting probes on a store's labelled items: out of fold, or on all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from tailrace.engine.parallel.devices import cpu_threads
+from tailrace.engine.sites import Site
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import fingerprints_of
-from tailrace.jobs.core.items import column_name, n_choices
+from tailrace.jobs.core.items import column_name, label_columns, n_choices
+from tailrace.jobs.core.layers import site_unit
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.splits import Relations, assign_folds, grouping_columns, shuffle_within
@@ -25,6 +27,7 @@ from tailrace.jobs.probe.labels import Label
 from tailrace.jobs.probe.metrics import chance
 from tailrace.jobs.probe.reading import ProbeReading, ending_of, require_pool
 from tailrace.jobs.probe.settings import Pool, ProbeFitSettings
+from tailrace.jobs.probe.sites import read_one
 from tailrace.jobs.probe.solver import Target
 from tailrace.jobs.probe.vectors import Codes, Vectors, means_include_first_token
 from tailrace.kernels.hashing import array_digest
@@ -46,9 +49,10 @@ class TrainingSet:
         self.context, self.settings = context, settings
         store = context.store
         self.label = Label.of(store, label, settings)
-        self.truth = self.label.truth(store.items)  # for every item, NaN where it has no label
+        self.columns = label_columns(store, self.label.name)
+        self.truth = self.label.truth(self.columns)  # for every item, NaN where it has no label
         self.items = np.flatnonzero(~np.isnan(self.truth))
-        self.group = settings.group and column_name(store.items, settings.group, "group")
+        self.group = settings.group and column_name(store, settings.group, "group")
         spans = Spans.of(store, candidates=self.label.kind == "candidate")
         usual: Pool = "last" if self.label.of_choices else "none"
         pool = require_pool(store, settings.pool) or settings.pool or usual
@@ -90,9 +94,9 @@ class TrainingSet:
             notes.append("Tailrace 0.2 made these means, with the first token. Capture them again.")
         return notes
 
-    def out_of_fold(self, layers: list[int], title: str = "probe") -> Results:
+    def out_of_fold(self, layers: Sequence[Site], title: str = "probe") -> Results:
         """Save each item's prediction by the other folds. `title` labels the progress bar."""
-        label, n_options = self.label, n_choices(self.context.store.items)
+        label, n_options = self.label, n_choices(self.columns)
         record = {"readout": "probe", **self._record(), "folds": array_digest(self.folds)}
         targets, extra = [self.target], {"fold": self.folds}
         if self.settings.shuffled:
@@ -109,8 +113,8 @@ class TrainingSet:
         self._run(results, layers, fitter, predict, title)
         return results
 
-    def best_layer(self, layers: list[int]) -> int:
-        """The layer that does best out of fold, or the earliest of equal ones."""
+    def best_layer(self, layers: Sequence[Site]) -> Site:
+        """The site that does best out of fold, or the earliest of equal ones."""
         if len(layers) == 1:
             return layers[0]
         try:
@@ -121,20 +125,20 @@ class TrainingSet:
         errors = (predicted - truth) ** 2 if self.label.kind == "number" else predicted != truth
         return layers[int(errors.sum(1).argmin())]
 
-    def below_chance(self, results: Results, layers: list[int]) -> list[str]:
+    def below_chance(self, results: Results, layers: Sequence[Site]) -> list[str]:
         """A note, if the out-of-fold `results` show that related items are in different folds."""
         if self.label.kind == "number":
             return []
-        items, truth = self.context.store.items, self.truth[self.items].astype(np.int64)
+        store, truth = self.context.store, self.truth[self.items].astype(np.int64)
         predicted = self._predicted(results, layers).astype(np.int64)
-        guess = chance(self.label, results.read(layers[:1]), truth)
+        guess = chance(self.label, read_one(results, layers[0]), truth)
         if not (below := layers_below_chance(layers, predicted, truth, self.groups, guess)):
             return []
-        used = {"prompt", self.label.name, *grouping_columns(items, self.group)}
-        others = items.drop_columns(list(used)).take(self.items)
+        used = {"prompt", self.label.name, *grouping_columns(store, self.group)}
+        others = store.read_items(self.items, [name for name in store.columns if name not in used])
         return [below_chance_note(below, others, truth, self.settings.folds)]
 
-    def fit_whole(self, layers: list[int]) -> FittedLayers:
+    def fit_whole(self, layers: Sequence[Site]) -> FittedLayers:
         """The probe at each of `layers`, fitted on all the labelled items."""
         record = {"readout": "probe weights", **self._record()}
         results = self.context.results("probe-weights", record, version=VERSION)
@@ -142,15 +146,15 @@ class TrainingSet:
         self._run(results, layers, fitter, partial(_fit_weights, self.target), "probe")
         return FittedLayers(
             reading=self.reading,
-            layers=layers,
+            layers=list(layers),
             weights_at=partial(_read_weights, results, self.target.width),
             source=results.settings | {"store": self.context.store.fingerprint},
             trained_on=self.relations.record(self.items),
         )
 
-    def _predicted(self, results: Results, layers: list[int]) -> Array:
+    def _predicted(self, results: Results, layers: Sequence[Site]) -> Array:
         """The predictions [layers, items], as the numbers that `truth` holds."""
-        return np.array([self.label.numbers(results.read([n])["prediction"]) for n in layers])
+        return np.array([self.label.numbers(read_one(results, n)["prediction"]) for n in layers])
 
     def _record(self) -> dict[str, Any]:
         """All that decides the weights, besides the store and the folds."""
@@ -172,18 +176,23 @@ class TrainingSet:
     def _run(
         self,
         results: Results,
-        layers: list[int],
+        layers: Sequence[Site],
         fitter: ProbeFitter,
-        work: Callable[[ProbeFitter, int], pa.Table],
+        work: Callable[[ProbeFitter, Site], pa.Table],
         title: str,
     ) -> None:
         """Layers run side by side on a BLAS thread each, and folds too if cores are left over."""
-        cores = min(cpu_threads(), fitter.most_at_once())
+        cores = min(cpu_threads(), *(_at(fitter, site).most_at_once() for site in layers))
         with side_by_side() as stop:
             if not self.context.workers.on_ray:
-                pending = len(set(layers) - results.committed())
+                pending = len(set(map(site_unit, layers)) - results.committed())
                 fitter = replace(fitter, threads=max(1, cores // max(pending, 1)), stop=stop)
             self.context.map_layers(results, layers, partial(work, fitter), title, cores)
+
+
+def _at(fitter: ProbeFitter, site: Site) -> ProbeFitter:
+    """Sites differ in width, and so in how they are best fitted."""
+    return replace(fitter, vectors=fitter.vectors.at(site))
 
 
 def _predict_out_of_fold(
@@ -192,9 +201,10 @@ def _predict_out_of_fold(
     n_options: Array,
     extra: dict[str, Array],
     fitter: ProbeFitter,
-    layer: int,
+    layer: Site,
 ) -> pa.Table:
     """One layer's details. A second target is the shuffled control."""
+    fitter = _at(fitter, layer)
     vectors, blocks = fitter.vectors, fitter.read(layer)
     fitted = fitter.fit(blocks, targets)
     weights = {fold: np.hstack([each[fold] for each in fitted]) for fold in fitter.held_out}
@@ -211,10 +221,11 @@ def _predict_out_of_fold(
     return pa.table(dict(zip(details.column_names, details.columns, strict=True)) | added)
 
 
-def _fit_weights(target: Target, fitter: ProbeFitter, layer: int) -> pa.Table:
+def _fit_weights(target: Target, fitter: ProbeFitter, layer: Site) -> pa.Table:
+    fitter = _at(fitter, layer)
     (fitted,) = fitter.fit(fitter.read(layer), [target])
     return pa.table({"weight": fitted[EVERYTHING].ravel()})
 
 
-def _read_weights(results: Results, width: int, layer: int) -> Array:
-    return np.asarray(results.read([layer])["weight"]).reshape(-1, width)
+def _read_weights(results: Results, width: int, layer: Site) -> Array:
+    return np.asarray(read_one(results, layer)["weight"]).reshape(-1, width)

@@ -7,18 +7,21 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from scipy.sparse import csr_array, diags_array, issparse
 
+from tailrace.engine.sites import Site, expand, in_order
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.layers import choose_layers
+from tailrace.jobs.core.layers import Sites, choose_sites, parse_layers
 from tailrace.jobs.core.option_types import Layers
-from tailrace.jobs.core.spans import BLOCK_BYTES, Spans, read
+from tailrace.jobs.core.spans import BLOCK_BYTES, Spans, context_starts
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.probe.settings import Pool
-from tailrace.jobs.sae.features import Features, encoded_layers, features
+from tailrace.jobs.probe.sites import Probed
+from tailrace.jobs.probe.token_scores import SavedScores
+from tailrace.jobs.sae.features import Features, encoded_sites, features
 from tailrace.store.io.location import Location
 
 Block: TypeAlias = tuple[Array, Any]  # each vector's span, and the vectors: dense or sparse
-Codes: TypeAlias = Mapping[int, Features]  # an autoencoder's stored features, by layer
+Codes: TypeAlias = Mapping[Any, Features]  # an autoencoder's stored features, by site
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,24 @@ class Vectors:
     store: Store
     spans: Spans
     pool: Pool
-    codes: Codes | None = None  # to read in place of the residuals
+    codes: Codes | None = None  # to read in place of the activations
+    scores: SavedScores | None = None  # likewise: a probe's own outputs
+    site: Site | None = None  # the one that is about to be read, which decides `width`
+    skipped: Array | None = None  # rows inside the spans that are left out, ascending
 
     @property
     def width(self) -> int:
-        return max(c.n_latents for c in self.codes.values()) if self.codes else self.store.d_model
+        if self.codes:
+            return max(code.n_latents for code in self.codes.values())
+        return self.store.d_model if self.site is None else Probed.of(self.site).width(self.store)
 
     def __len__(self) -> int:
-        return self.spans.n_rows if self.pool == "none" else len(self.spans)
+        if self.pool != "none":
+            return len(self.spans)
+        return self.spans.n_rows - (0 if self.skipped is None else len(self.skipped))
+
+    def at(self, site: Site) -> Self:
+        return replace(self, site=site)
 
     def pooled(self) -> Self:
         """One vector a span. A linear score of the rows' mean is the mean of the rows' scores."""
@@ -47,25 +60,41 @@ class Vectors:
         Tokens that a role or a mask chose are used as given.
         """
         store, spans = self.store, self.spans
-        if self.pool == "last" or stored_pool(store) or store.identity["tokens"] != "all":
+        if stored_pool(store) or store.identity["tokens"] != "all":
             return self
-        positions = store.read_rows(spans.start, ["position"])["position"]
-        start = np.where(np.asarray(positions.fill_null(-1)) == 0, spans.start + 1, spans.start)
-        if len(empty := spans.item[start == spans.stop]):
+        if self.pool == "last" and not store.identity.get("pack"):
+            return self
+        # Packed contexts may begin anywhere in a document.
+        firsts = context_starts(store)
+        before, through = firsts.searchsorted(spans.start), firsts.searchsorted(spans.stop)
+        if len(empty := spans.item[through - before == spans.stop - spans.start]):
             raise InputError(
                 f"item {empty[0]} of {store.path} has one token, and a probe on every token leaves "
                 "out the first, whose norm would swamp the rest.\n"
                 "Use --pool last, or capture with other text before it."
             )
-        return replace(self, spans=replace(spans, start=start))
+        start = spans.start + np.isin(spans.start, firsts)
+        stop = spans.stop - np.isin(spans.stop - 1, firsts)
+        owner = start.searchsorted(firsts, side="right") - 1
+        inside = firsts[(owner >= 0) & (firsts < stop[owner])]
+        spans = replace(spans, start=start, stop=stop)
+        return replace(self, spans=spans, skipped=inside if len(inside) else None)
 
-    def blocks(self, layer: int) -> Iterator[Block]:
+    def blocks(self, site: Site) -> Iterator[Block]:
         spans = self.spans.last_rows() if self.pool == "last" else self.spans
-        for span, rows in spans.blocks(BLOCK_BYTES // (4 * self.store.d_model)):
-            if self.codes:
-                x = self.codes[layer].read(rows)
+        probed, width = Probed.of(site), self.store.d_model
+        if not (self.codes or self.scores):
+            width = Probed(probed.site).width(self.store)
+        for span, rows in spans.blocks(max(1, BLOCK_BYTES // (4 * width))):
+            if self.skipped is not None:
+                kept = self.skipped.take(self.skipped.searchsorted(rows), mode="clip") != rows
+                span, rows = span[kept], rows[kept]
+            if self.scores:
+                x = self.scores.read(rows)
+            elif self.codes:
+                x = self.codes[site].read(rows)
             else:
-                x = read(self.store, layer, rows).float().numpy()
+                x = probed.read(self.store, rows).float().numpy()
             several = self.pool == "mean" and (span[1:] == span[:-1]).any()
             yield _means(span, x) if several else (span, x)
 
@@ -74,7 +103,7 @@ def stored_pool(store: Store) -> Pool | None:
     """How each span became one row, or None if the store has each token's."""
     if store.identity.get("pool"):
         return "mean"
-    return "last" if store.identity["tokens"] == "last" else None
+    return "last" if str(store.identity["tokens"]).partition(":")[0] == "last" else None
 
 
 def means_include_first_token(store: Store) -> bool:
@@ -86,17 +115,23 @@ def means_include_first_token(store: Store) -> bool:
 
 
 def stored_codes(
-    store: Store, layers: Layers | None, source: Any, out: Location | None
+    store: Store, sites: Sites | None, layers: Layers | None, source: Any, out: Location | None
 ) -> Codes | None:
     """The features that `sae encode` left, in `out` or the store. `source`: True, or which ones."""
     if not source:
         return None
-    folder = out if out and encoded_layers(store, out) else None
-    if layers is None:
-        layers = encoded_layers(store, folder) or None
+    folder = out if out and encoded_sites(store, out) else None
+    encoded = encoded_sites(store, folder)
+    chosen = list(encoded) if sites is None and layers is None else []
+    # A capture may have kept the codes alone, so the store need not have these sites.
+    for name in sites.split(",") if isinstance(sites, str) else np.atleast_1d(sites or []).tolist():
+        found = expand(name, store.provenance["depth"])
+        chosen += [site for site in found if site in encoded] or found[:1]
+    if layers is not None and not (isinstance(layers, str) and layers == "all"):
+        chosen += parse_layers(layers, store.provenance["depth"])
     sae = None if source is True else source
-    chosen = choose_layers(store, layers)
-    return {layer: features(store, layer, sae=sae, out=folder) for layer in chosen}
+    chosen = in_order(chosen or encoded or choose_sites(store))
+    return {site: features(store, site, sae=sae, out=folder) for site in chosen}
 
 
 def _means(span: Array, x: Any) -> Block:

@@ -59,7 +59,11 @@ def probe(typed: Typed) -> Report:
         return result.report()
     fitted = result.probe()
     fitted.save(path)
-    return result.report() | {"saved": path, "saved_layer": fitted.layer}
+    place = (
+        {"saved_layer": fitted.layer} if fitted.layer is not None else {"saved_site": fitted.site}
+    )
+    head = {} if fitted.head is None else {"saved_head": fitted.head}
+    return result.report() | {"saved": path, **place, **head}
 
 
 def apply_probe(typed: Typed) -> Report:

@@ -160,24 +160,6 @@ def test_llama_scope(tmp_path, activation, threshold, by_norm):
     assert_same(sae, code / into, (code / norms @ decoder.T + b_dec) / out)
 
 
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda at: saelens(at, site="blocks.2.hook_mlp_out"),
-        lambda at: saelens(at, site="blocks.2.hook_resid_mid"),
-        lambda at: saelens(at, site="model.layers.2.self_attn"),
-        lambda at: sparsify(at / "layers.2.mlp"),
-        lambda at: sparsify(at / "layers.2", transcode=True),
-        lambda at: gemma_scope(at / "gemma-scope-2b-pt-mlp/layer_2/width_16k/average_l0_9"),
-    ],
-)
-def test_another_site_is_refused(tmp_path, write):
-    write(tmp_path)
-    for layer in (None, 3):
-        with pytest.raises(InputError, match="reads the site"):
-            load_sae(tmp_path, layer=layer)
-
-
 def test_another_layer_or_width_is_refused(tmp_path):
     saelens(tmp_path)
     sae = load_sae(tmp_path)
@@ -237,7 +219,8 @@ def test_a_folder_loads_on_demand_within_its_budget(tmp_path):
     for name in ("layers.0", "layers.0.mlp", "layers.1", "layers.10"):
         sparsify(tmp_path / name)
     saes = open_saes(tmp_path)
-    assert list(saes) == [1, 2, 11] and 2 in saes
+    assert list(saes) == [1, 2, 11, "layers.0.mlp"] and 2 in saes
+    saes = saes.of_layers()
     saes.cache_bytes = saes.nbytes // 3
     first = [saes[layer] for layer in saes]
     assert 1 <= saes.nbytes / (3 * first[0].nbytes) < 1.1
@@ -245,7 +228,7 @@ def test_a_folder_loads_on_demand_within_its_budget(tmp_path):
     assert len(pickle.dumps(saes)) < saes[1].nbytes / 4
     assert load_sae(tmp_path, layer=11).fingerprint == saes[11].fingerprint
     assert load_sae(tmp_path, layer=11, dtype="bfloat16").fingerprint != saes[11].fingerprint
-    with pytest.raises(InputError, match=r"one of the layers \[1, 2, 11\]"):
+    with pytest.raises(InputError, match=r"one of the sites \[1, 2, 11, "):
         load_sae(tmp_path)
 
 

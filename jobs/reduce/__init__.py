@@ -1,0 +1,1 @@
+"""Captures that apply autoencoders and probes as they go."""
