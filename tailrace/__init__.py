@@ -16,7 +16,9 @@ _MODULES = {
     "load": "jobs.core.models",
     "Model": "engine.model",
     "Edit": "engine.edits",
-    "capture": "jobs.capture.job",
+    "capture": "jobs.reduce.job",
+    "generate": "jobs.generate.job",
+    "steering_sweep": "jobs.generate.sweep",
     "open": "jobs.core.store",
     "Store": "jobs.core.store",
     "Result": "jobs.core.result",
@@ -51,7 +53,6 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.engine.edits import Edit as Edit
     from tailrace.engine.errors import ModelError as ModelError
     from tailrace.engine.model import Model as Model
-    from tailrace.jobs.capture.job import capture as capture
     from tailrace.jobs.circuit.job import circuit as circuit
     from tailrace.jobs.circuit.logits import logit_attribution as logit_attribution
     from tailrace.jobs.circuit.paths import path_patch as path_patch
@@ -61,6 +62,8 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.jobs.core.store import Store as Store
     from tailrace.jobs.core.store import open as open
     from tailrace.jobs.doctor.job import doctor as doctor
+    from tailrace.jobs.generate.job import generate as generate
+    from tailrace.jobs.generate.sweep import steering_sweep as steering_sweep
     from tailrace.jobs.lens.logit_lens import lens as lens
     from tailrace.jobs.lens.tuned_lens import train_lens as train_lens
     from tailrace.jobs.papers.ioi import ioi as ioi
@@ -76,6 +79,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.jobs.plan.job import plan as plan
     from tailrace.jobs.probe.direction import load_probe as load_probe
     from tailrace.jobs.probe.job import probe as probe
+    from tailrace.jobs.reduce.job import capture as capture
     from tailrace.jobs.sae.autoencoder import SAE as SAE
     from tailrace.jobs.sae.encode import encode_sae as encode_sae
     from tailrace.jobs.sae.features import features as features

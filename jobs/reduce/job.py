@@ -1,6 +1,7 @@
 """`capture` as users call it: with any autoencoders and probes applied as it goes."""
 
 from functools import partial
+from typing import Any
 
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.jobs.capture.job import prepare
@@ -13,12 +14,22 @@ from tailrace.jobs.core.store import Store
 @public(CaptureSettings)
 def capture(settings: CaptureSettings) -> Store:
     """Run a model over data, into a store. The same call resumes, and can add layers."""
-    return prepare(settings, reducers_for=partial(_reducers, settings)).run()
+    return prepare(
+        settings, reducers_for=partial(reducers_for, settings.saes, settings.probes)
+    ).run()
 
 
-def _reducers(settings: CaptureSettings, checkpoint: Checkpoint) -> list[Reducer]:
-    if settings.saes is None and settings.probes is None:
+def reducers_for(saes: Any, probes: Any, checkpoint: Checkpoint) -> list[Reducer]:
+    """What the options `saes` and `probes` stand for."""
+    if saes is None and probes is None:
         return []
     from tailrace.jobs.reduce.reducers import reducers_of  # SciPy is slow to import
 
-    return reducers_of(settings.saes, settings.probes, checkpoint)
+    return reducers_of(listed(saes), listed(probes), checkpoint)
+
+
+def listed(given: Any) -> list[Any]:
+    """One, several or none, as a list."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]

@@ -1,6 +1,7 @@
 """From the autoencoders and probes that a user names to the reducers that a job runs."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from tailrace.engine.models.checkpoint import Checkpoint
@@ -11,10 +12,12 @@ from tailrace.jobs.sae.load import open_saes
 from tailrace.jobs.sae.reducer import CodeReducer
 
 
-def reducers_of(saes: Any, probes: Any, checkpoint: Checkpoint) -> list[Reducer]:
-    """Each is refused unless it is of this model's shape, and a probe unless it is of its weights."""
+def reducers_of(
+    saes: Sequence[Any], probes: Sequence[Any], checkpoint: Checkpoint
+) -> list[Reducer]:
+    """Each must be of this model's shape, and a probe of its weights too."""
     reducers: list[Reducer] = []
-    for source in _listed(saes):
+    for source in saes:
         opened = open_saes(source)
         for own_site in opened:
             (site,) = checkpoint.sites.expand(own_site)
@@ -26,18 +29,9 @@ def reducers_of(saes: Any, probes: Any, checkpoint: Checkpoint) -> list[Reducer]
     return list({reducer.name: reducer for reducer in reducers}.values())
 
 
-def open_probes(probes: Any) -> list[Probe]:
-    """A probe, a saved one's path, or a list of those."""
-    opened = [
-        load_probe(each) if isinstance(each, str | os.PathLike) else each
-        for each in _listed(probes)
-    ]
+def open_probes(probes: Sequence[Any]) -> list[Probe]:
+    """Each is a probe, or a saved one's path."""
+    opened = [load_probe(each) if isinstance(each, str | os.PathLike) else each for each in probes]
     if not all(isinstance(probe, Probe) for probe in opened):
         raise InputError("a probe is one from `result.probe()`, or the path of a saved one.")
     return opened
-
-
-def _listed(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return list(given) if isinstance(given, list | tuple) else [given]

@@ -18,7 +18,7 @@ from tailrace.jobs.core.settings import nearest
 
 # The headings of the help, each with the modules whose `COMMANDS` stand under it.
 HEADINGS = {
-    "stores": ("capture", "plan", "stores"),
+    "stores": ("capture", "generate", "plan", "stores"),
     "readouts": ("readouts",),
     "circuits": ("circuit",),
     "base against tuned": ("study",),

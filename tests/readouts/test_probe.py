@@ -13,7 +13,7 @@ from sklearn.model_selection import KFold, PredefinedSplit, StratifiedKFold, cro
 
 import tailrace
 from tailrace.jobs.core.stats import mean_interval
-from tailrace.jobs.probe import fit, solver, vectors
+from tailrace.jobs.probe import fit, sites, solver, vectors
 from tests.readouts.planted import at, exact_pipeline, plant, residuals
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=42)
@@ -191,8 +191,8 @@ def test_token_stores_pool_without_the_first_token_and_stream_alike(pool, monkey
     monkeypatch.setattr(fit, "HELD_BYTES", 0)
     monkeypatch.setattr(fit, "PROJECTED_CELLS", 0)
     monkeypatch.setattr(vectors, "BLOCK_BYTES", 4 * 12 * 50)
-    read, sizes = vectors.read, []
-    monkeypatch.setattr(vectors, "read", lambda *args: sizes.append(len(args[2])) or read(*args))
+    read, sizes = sites.read, []
+    monkeypatch.setattr(sites, "read", lambda *args: sizes.append(len(args[2])) or read(*args))
     streamed = tailrace.probe(store, pool=pool, pca=6, out=tmp_path / "out")
     assert max(sizes) < 60 and sum(sizes) > 3 * len(x)
     for result in (held, streamed):

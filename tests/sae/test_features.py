@@ -120,14 +120,14 @@ def test_ray_tasks_store_the_same_features(store, tmp_path, request):
         (random_sae(3), {"layers": [1]}, "no autoencoder reads layer 1"),
         ({1: random_sae(3)}, {}, "reads layer 3, not layer 1"),
         (random_sae(3, d_model=40), {}, "width 40"),
-        (replace(random_sae(3), layer=None), {}, "does not say which layer"),
+        (replace(random_sae(3), layer=None, site=None), {}, "does not say which layer"),
         (random_sae(3), {"device": "cuda", "workers": 1}, "Ray tasks encode on CPUs"),
     ],
 )
 def test_a_mismatch_is_refused(every_token, saes, options, message):
     with pytest.raises(InputError, match=message):
         encode_sae(every_token, saes, **options)
-    assert features.encoded_layers(every_token) == []
+    assert features.encoded_sites(every_token) == []
 
 
 def test_top_examples_show_the_token_in_its_own_text(store, model, tmp_path, capsys):

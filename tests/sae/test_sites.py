@@ -54,7 +54,7 @@ def test_a_checkpoint_names_its_site_and_is_never_taken_for_a_layers(
     with pytest.raises(InputError, match="not layer 3"):
         load_sae(tmp_path, layer=3)
     with pytest.raises(InputError, match="residual stream"):
-        tailrace.audit(model, "a question", " yes", saes=tmp_path)
+        tailrace.audit(model, tmp_path, "a question", [" yes", " no"], 0)
 
 
 @pytest.mark.parametrize("kind", ["", "skip_", "jumprelu_", "jumprelu_skip_"])

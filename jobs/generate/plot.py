@@ -1,0 +1,49 @@
+"""A steering sweep's picture: score and fluency by strength, with a line for each layer."""
+
+from itertools import cycle
+
+import pyarrow as pa
+from matplotlib.figure import Figure
+
+from tailrace.jobs.core import figures
+from tailrace.jobs.core.stats import Interval
+from tailrace.jobs.core.summary import Row
+
+_TITLES = {
+    "score": "As each token is made",
+    "text_score": "The same text, read by the unsteered model",
+    "loss": "Fluency: lower is more likely under the unsteered model",
+}
+
+
+def plot_sweep(summary: pa.Table, score_name: str) -> Figure:
+    """`score_name` says what the scores are. The random direction's lines are dashed."""
+    unsteered, *rows = summary.to_pylist()
+    key, measures = summary.column_names[1], [name for name in _TITLES if name in unsteered]
+    figure, axes = figures.new_figure(len(measures), width=5.6, height=2.9)
+    sites = list(dict.fromkeys(row[key] for row in rows))
+    for ax, measure in zip(axes, measures, strict=True):
+        for site, color in zip(sites, cycle(figures.COLORS)):
+            for direction in ("given", "random"):
+                own = [row for row in rows if (row["direction"], row[key]) == (direction, site)]
+                own = sorted([unsteered, *own], key=lambda row: row["strength"])
+                name = f"Layer {site}" if key == "layer" else figures.literal(site, 28)
+                is_given = direction == "given"
+                figures.curve(
+                    ax,
+                    [row["strength"] for row in own],
+                    [_interval(row, measure) for row in own],
+                    band=is_given,
+                    color=color,
+                    linestyle="-" if is_given else "--",
+                    label=(name if is_given else f"{name}, random") if ax is axes[-1] else None,
+                )
+        figures.title(ax, _TITLES[measure])
+        y = "Loss (nats per token)" if measure == "loss" else figures.literal(score_name, 36)
+        figures.finish_curves(ax, x="Strength (the norm that is added)", y=y, share=False)
+    return figure
+
+
+def _interval(row: Row, measure: str) -> Interval:
+    prefix = f"{measure}_" if f"{measure}_low" in row else ""
+    return Interval(row[measure], row[f"{prefix}low"], row[f"{prefix}high"], row["n"])
