@@ -1,5 +1,6 @@
 """`plan`: what a capture would need, from the model's config and tokenizer alone."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,13 @@ from tailrace.engine.parallel.devices import pick_device
 from tailrace.engine.parallel.memory import Arrangement, Sizes
 from tailrace.engine.parallel.placement import Devices, parse_bytes
 from tailrace.engine.tree.token_tree import sort_by_prefix
-from tailrace.jobs.capture.rows import RowMap, map_rows
+from tailrace.jobs.capture.intake import Intake
+from tailrace.jobs.capture.kinds import PackedRows
+from tailrace.jobs.capture.pieces import PieceMaker
+from tailrace.jobs.capture.rows import RowMap, chosen_sites
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.layers import parse_layers
 from tailrace.jobs.core.models import resolve_model
 from tailrace.jobs.core.settings import public
-from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.plan.settings import PlanSettings
 from tailrace.jobs.sae.load import open_saes
@@ -35,40 +37,38 @@ class _Rate(NamedTuple):
     source: str
 
 
-class _TokenCounts(NamedTuple):
+class _Counts(NamedTuple):
+    """Of some items of a capture."""
+
+    items: int
+    rows: int
     tokens: int  # that are computed
     keys: int  # that those tokens attend to, in all
 
 
 @public(PlanSettings)
 def plan(settings: PlanSettings) -> dict[str, Any]:
-    """The placement, memory, store size and time of a capture. It reads no weights."""
-    items = read_items(settings.data, settings.part(DataSettings))
+    """The executor, placement, memory, store size and time of a capture. It reads no weights."""
+    intake = Intake.of(settings.data, settings.part(DataSettings), None)
     model = resolve_model(settings.model, settings)
     if model.vllm:
         raise InputError("plan covers the native back end only. Leave out --backend.")
     checkpoint, placement = model.checkpoint, model.placement
-    layers = parse_layers(settings.layers, checkpoint.depth)
-    rows = map_rows(items, checkpoint, settings, settings.part(DataSettings))
+    sites = checkpoint.sites.in_order(chosen_sites(settings, checkpoint))
     if settings.gpus is None:
         devices = placement.devices()
     else:
         devices = Devices.gpus(settings.gpus, parse_bytes(placement.memory or _A100_MEMORY))
     arrangement, sizes = placement.arrange(checkpoint, devices), Sizes.of(checkpoint)
+    counts = _count(intake, settings, model, scored=checkpoint.depth in sites)
     if settings.download:
         checkpoint.download()
     rate, saes = _rate(settings, model, arrangement), settings.saes
-    work = _work(rows, scored=checkpoint.depth in layers, shares=model.executor == "tree")
-    # The stage with the most to compute sets the pace. Stages on one CPU share its rate.
-    run = (range(max(s.start, 1), min(s.stop, layers[-1] + 1)) for s in arrangement.stages)
-    flop = max(
-        2 * sizes.multiplied(blocks) * work.tokens + 4 * sizes.d_model * len(blocks) * work.keys
-        for blocks in run
-    )
-    share = min(1, devices.count / arrangement.n_devices)
-    flop_rate = _ACHIEVED * rate.tflops * 1e12 * share * arrangement.replicas
-    stored = torch.float32 if rows.pooled or settings.upcast else arrangement.dtype
-    output_bytes = rows.n_rows * len(layers) * sizes.d_model * stored.itemsize
+    flop = _busiest_stage(arrangement, sizes, counts, max(map(checkpoint.sites.layer, sites)))
+    share = min(1, devices.count / arrangement.n_devices)  # stages on one CPU share its rate
+    stored = torch.float32 if settings.pool or settings.upcast else arrangement.dtype
+    row_size = sum(math.prod(checkpoint.sites.shape(site)) for site in sites)
+    output_bytes = counts.rows * row_size * stored.itemsize
     return {
         "model": checkpoint.name,
         "executor": model.executor,
@@ -80,16 +80,26 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
         "streaming": arrangement.streams,
         "weight_bytes": sizes.weights(range(sizes.depth + 1)) * arrangement.dtype.itemsize,
         "device_bytes": arrangement.device_bytes(output_bytes),
-        "items": len(rows),
-        "tokens_computed": work.tokens,
-        "layers": layers,
-        "rows": rows.n_rows,
+        "items": counts.items,
+        "tokens_computed": counts.tokens,
+        "layers": [site for site in sites if isinstance(site, int)],
+        "sites": sites,
+        "rows": counts.rows,
         "store_bytes": output_bytes,
-        "seconds": flop / flop_rate,
+        "seconds": flop / (_ACHIEVED * rate.tflops * 1e12 * share * arrangement.replicas),
         "assumes": f"{_ACHIEVED:.0%} of {rate.tflops:.3g} TFLOP/s per device ({rate.source}), "
         "without loading",
         "autoencoders": None if saes is None else _count_autoencoders(saes, checkpoint),
     }
+
+
+def _busiest_stage(arrangement: Arrangement, sizes: Sizes, counts: _Counts, depth: int) -> int:
+    """The floating-point operations of the stage that sets the pace, in a pass to `depth`."""
+    run = (range(max(s.start, 1), min(s.stop, depth + 1)) for s in arrangement.stages)
+    return max(
+        2 * sizes.multiplied(blocks) * counts.tokens + 4 * sizes.d_model * len(blocks) * counts.keys
+        for blocks in run
+    )
 
 
 def _rate(settings: PlanSettings, model: Model, arrangement: Arrangement) -> _Rate:
@@ -107,16 +117,28 @@ def _count_autoencoders(saes: SAESource, checkpoint: Checkpoint) -> dict[str, in
     return {"count": len(opened), "bytes": opened.nbytes, "resident_bytes": opened.resident_bytes}
 
 
-def _work(rows: RowMap, *, scored: bool, shares: bool) -> _TokenCounts:
+def _count(intake: Intake, settings: PlanSettings, model: Model, *, scored: bool) -> _Counts:
+    """The input is tokenised a segment at a time, as a capture would, so it may be of any size."""
+    maker = PieceMaker(model.checkpoint, settings, intake.settings.dated(None))
+    pieces = maker.pieces(map(maker.tokenised, intake.batches), intake)
+    shares = model.executor == "tree"
+    counts = [_count_segment(piece.rows, scored=scored, shares=shares) for piece in pieces]
+    return _Counts(*map(sum, zip(*counts, strict=True)))
+
+
+def _count_segment(rows: RowMap, *, scored: bool, shares: bool) -> _Counts:
     """The tree `shares` every prefix. The plain executor skips only a sequence that is one."""
-    answered = rows.cloze or (scored and bool((rows.answers.sizes > 1).any()))
-    sequences = [rows.prompts[item] for item in range(len(rows))]
-    if answered:
+    if isinstance(rows, PackedRows):
+        sequences = rows.contexts(range(rows.n_rows)) if rows.n_rows else []
+    else:
+        sequences = [rows.prompts[item] for item in range(len(rows))]
+    if rows.cloze or (scored and bool((rows.answers.sizes > 1).any())):
         sequences += [ids for item in range(len(rows)) for ids in rows.answered(item)]
     order, shared = sort_by_prefix(sequences)
     stops = np.array([len(sequences[index]) for index in order], np.int64)
     starts = np.array(shared, np.int64)
     if not shares:
-        stops = stops[stops > np.append(starts[1:], 0)]
+        stops = stops[stops > np.append(starts, 0)[1:]]
         starts = np.zeros_like(stops)
-    return _TokenCounts(int((stops - starts).sum()), int((stops**2 - starts**2).sum()) // 2)
+    tokens, keys = int((stops - starts).sum()), int((stops**2 - starts**2).sum()) // 2
+    return _Counts(len(rows), rows.n_rows, tokens, keys)

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from tailrace.engine.settings import ModelSettings
-from tailrace.jobs.capture.settings import KeepSettings
+from tailrace.jobs.capture.settings import ContentSettings
 from tailrace.jobs.core.common_settings import ModelOrName
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.option_types import Count, Positive
@@ -12,7 +12,7 @@ from tailrace.jobs.sae.settings import SAESource
 
 
 @dataclass(frozen=True)
-class PlanSettings(KeepSettings, DataSettings, ModelSettings):
+class PlanSettings(ContentSettings, DataSettings, ModelSettings):
     """What to plan for."""
 
     model: ModelOrName

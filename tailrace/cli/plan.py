@@ -22,7 +22,8 @@ def _for_people(facts: Report) -> Report:
     stages = [f"{stage['first_layer']}-{stage['last_layer']}" for stage in facts["stages"]]
     replicas = _count(facts["replicas"], "replica")
     how = "streamed" if facts["streaming"] else f"layers {', '.join(stages)}"
-    saes = facts["autoencoders"]
+    saes, sites = facts["autoencoders"], facts["sites"]
+    kept = _count(len(sites), "layer" if sites == facts["layers"] else "site")
     return {
         "model": f"{facts['model']}, {human_bytes(facts['weight_bytes'])} in {facts['dtype']}",
         "executor": f"{facts['executor']}, because {facts['executor_reason']}",
@@ -32,8 +33,7 @@ def _for_people(facts: Report) -> Report:
         and f"{saes['count']}, {human_bytes(saes['bytes'])} in all; the calling process holds "
         f"{human_bytes(saes['resident_bytes'])} more at most",
         "work": f"{_count(facts['items'], 'item')}, {_count(facts['tokens_computed'], 'token')}",
-        "store": f"{human_bytes(facts['store_bytes'])} "
-        f"({_count(facts['rows'], 'row')} × {_count(len(facts['layers']), 'layer')})",
+        "store": f"{human_bytes(facts['store_bytes'])} ({_count(facts['rows'], 'row')} × {kept})",
         "estimated time": f"{timedelta(seconds=round(facts['seconds']))}, at {facts['assumes']}",
     }
 

@@ -112,3 +112,14 @@ def test_plan_for_70b_needs_no_weights(checkpoint, tmp_path, capsys):
     flop = 2 * 68.45e9 * one["tokens_computed"]
     assert one["seconds"] == pytest.approx(flop / (0.7 * 312e12), rel=0.01)
     assert "4 stages (layers 0-20, 21-40, 41-60, 61-80) × 1 replica" in plan("--gpus", "4")
+
+
+@pytest.mark.parametrize(
+    "options", [{"sites": "blocks.*.mlp.hook_post"}, {"pack": 16, "layers": 2}]
+)
+def test_a_plan_counts_sites_and_packed_contexts(one_device, tmp_path, options):
+    texts = ["What is the capital of", "Question: What is", "Answer: A B C D E F G H I J K L M"]
+    plan = tailrace.plan(one_device, texts, tflops=1, **options)
+    store = tailrace.capture(one_device, texts, tmp_path / "store", **options)
+    assert (plan["sites"], plan["rows"]) == (list(store.sites), store.n_rows)
+    assert plan["store_bytes"] == sum(store.read(site).nbytes for site in store.sites)
