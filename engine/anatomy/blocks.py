@@ -160,7 +160,7 @@ class _Finder:
         stream, parts = start, []
         for (first, second), result in self.trace.sums:
             for here, added in ((first, second), (second, first)):
-                if torch.equal(here.data.flatten(), stream.data.flatten()):
+                if _same(here, stream) or (parts and self._is_normed(here, stream)):
                     parts += self._parts_of(added.data, here)
                     stream = result
                     break
@@ -179,6 +179,11 @@ class _Finder:
             self._find_middle(others[0].stream)
         if others:
             self._find_mlp(others)
+
+    def _is_normed(self, value: Value, stream: Value) -> bool:
+        """Whether it is the residual after a norm, as it goes on in a block like BERT's."""
+        between = (x for x in self.inner if _same(x.input, stream) and _same(x.output, value))
+        return any(map(_form, between))
 
     def _parts_of(self, added: Tensor, stream: Value) -> list[_Part]:
         factors = [1.0, *_floats(self.block.module)]
@@ -224,9 +229,10 @@ class _Finder:
             return
 
         def is_only_way(call: Call) -> bool:
-            assert output.output is not None
-            is_rows = call.input is not None and call.input.data.ndim in (2, 3)
-            return is_rows and not _gradients(output.output, [stream], cut=call.input)[0].any()
+            assert output.output is not None and self.block.input is not None
+            if call.input is None or call.input.data.ndim not in (2, 3):
+                return False
+            return not _gradients(output.output, [self.block.input], cut=call.input)[0].any()
 
         if self.mlp.input if self.mlp else is_only_way(first):
             self.hooks["mlp.hook_in"] = _Found(self.mlp or first, {"side": "input"})
@@ -251,13 +257,17 @@ class _Finder:
         """Queries and keys are the columns that the pattern depends on, and values the others."""
         for attention in self.inner:
             inside = [call for call in self.linears if _within(call, attention)]
-            if attention.start <= softmax.time < attention.end and inside:
+            if (
+                attention.start <= softmax.time < attention.end
+                and inside
+                and inside[-1].start > softmax.time
+            ):
                 break
         else:
             return
         pattern, out = softmax.result, inside[-1]
         heads = math.prod(pattern.data.shape[:-2]) // BATCH
-        if out.start <= softmax.time or not out.input or out.input.data.shape[-1] % heads:
+        if not out.input or out.input.data.shape[-1] % heads:
             return
         self.attention, d_value = attention, out.input.data.shape[-1] // heads
         self.hooks["attn.hook_z"] = _Found(out, {"side": "input", "shape": (heads, d_value)})
@@ -297,7 +307,10 @@ class _Finder:
         values = values.repeat_interleave(pattern.shape[1] // values.shape[2], 2)
         if _close(torch.einsum("bhqk,bkhd->bqhd", pattern, values), z.value.data):
             self.mixing = "plain"
-        elif _close(pattern.sum(-1), torch.ones(pattern.shape[:-1])):
+        # Queries and keys are not found where tokens are mixed before attention, as values may be.
+        elif "attn.hook_k" in self.hooks and _close(
+            pattern.sum(-1), torch.ones(pattern.shape[:-1])
+        ):
             self.mixing = "gated"
 
 
@@ -379,6 +392,10 @@ def _within(call: Call, outer: Call) -> bool:
 def _floats(module: nn.Module) -> list[float]:
     """Its constants. A factor that is learnt is none of these, so it is never taken for one."""
     return [value for value in vars(module).values() if type(value) is float]
+
+
+def _same(one: Value | None, other: Value) -> bool:
+    return one is not None and torch.equal(one.data.flatten(), other.data.flatten())
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:

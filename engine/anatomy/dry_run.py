@@ -6,7 +6,7 @@ little time or memory at any size, and yet its values and gradients show what fe
 
 import inspect
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -107,14 +107,16 @@ class _Recorder(TorchFunctionMode):
             module._forward_hooks, module._forward_pre_hooks = OrderedDict(), OrderedDict()
         for path in blocks:
             model.get_submodule(path).register_forward_pre_hook(self._enter_block, with_kwargs=True)
+        uses = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
         inside_experts: tuple[str, ...] = ()
         for path, module in model.named_modules():
             self._fill(module)
             holds_blocks = not path or any(block.startswith(f"{path}.") for block in blocks)
-            if not (holds_blocks or path.startswith(inside_experts)):
+            is_shared = uses[id(module)] > 1 and path not in blocks  # a hook would serve all
+            if not (holds_blocks or is_shared or path.startswith(inside_experts)):
                 module.register_forward_pre_hook(partial(self._enter, path), with_kwargs=True)
                 module.register_forward_hook(self._leave)
-                if _routes_tokens(module) and path not in blocks:
+                if (_routes_tokens(module) or path.endswith(".experts")) and path not in blocks:
                     inside_experts += (f"{path}.",)
         for number, path in enumerate(blocks):
             model.get_submodule(path).register_forward_hook(partial(self._leave_block, number))
@@ -152,7 +154,7 @@ class _Recorder(TorchFunctionMode):
 
     def _stand_in(self, empty: Tensor) -> Tensor:
         if not empty.is_floating_point():
-            return torch.ones((), dtype=empty.dtype).expand(empty.shape)
+            return torch.tensor(empty.dtype == torch.bool, dtype=empty.dtype).expand(empty.shape)
         if empty.ndim < 2:
             return 0.5 + torch.rand(empty.shape, generator=self.generator, dtype=torch.float32) / 2
         offset = int(torch.randint(_NOISE // 2, (), generator=self.generator))

@@ -250,7 +250,7 @@ class ModelSites:
     def _measure(self) -> _Anatomy:
         depth = self.checkpoint.depth
         paths = list(map(self._block_path, range(depth)))
-        blocks: dict[int, BlockSites] = {}
+        blocks = [BlockSites(path=path, places={}) for path in paths]  # text may skip some
         kinds: dict[Hashable, BlockSites] = {}
 
         def examine(number: int, trace: Trace) -> None:
@@ -260,7 +260,6 @@ class ModelSites:
 
         try:
             traces = dry_run(self.checkpoint.empty_model(), paths, examine)
-            inside = [blocks[number] for number in range(depth)]
         except Exception as error:  # the model's own code may raise anything
             raise ModelError(
                 f"The sites inside {self.checkpoint.name} cannot be found, since its code does "
@@ -269,8 +268,8 @@ class ModelSites:
         for trace in traces:  # rotary angles and their like are no activations
             trace.calls = [call for call in trace.calls if not call.gives_tuple]
         before, after = module_places(traces[0], 0), module_places(traces[1], depth)
-        places = {site: place for block in inside for site, place in block.places.items()}
-        return _Anatomy(inside, before, after, before | places | after)
+        places = {site: place for block in blocks for site, place in block.places.items()}
+        return _Anatomy(blocks, before, after, before | places | after)
 
 
 def _listed(names: object) -> Iterable[Any]:

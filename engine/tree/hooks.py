@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.changes import Change
+from tailrace.engine.errors import ModelError
 from tailrace.engine.models.shell import BlockInputs
 from tailrace.engine.models.weights import Weights
 from tailrace.engine.sites import Site
@@ -70,7 +71,13 @@ class Hooks:
         moves = batch.in_steps[step.kind]
         if not (sites := list(filter(moves.uses, batch.plan.sites_in_block[layer]))):
             return nullcontext()
-        return self.model.visiting(module, sites, partial(self.visit, moves), block=layer - 1)
+
+        def visit(site: Site, rows: Tensor) -> Tensor:
+            if len(rows) != len(step.rows):
+                raise ModelError(f"{site} does not have one row for each token. Use another site.")
+            return self.visit(moves, site, rows)
+
+        return self.model.visiting(module, sites, visit, block=layer - 1)
 
     def _at_layer(self, batch: Batch, layer: int, hidden: Tensor) -> None:
         if move := batch.exports.at(layer):
