@@ -13,7 +13,7 @@ N_PAIRS = 240
 
 # {one} and {two} are the subject and the indirect object, in either order.
 _TEMPLATES = (
-    "When {one} and {two} went to the {place}, {subject} gave a {thing} to",
+    "When {one} and {two} stopped at the {place}, {subject} gave a {thing} to",
     "When {one} and {two} arrived at the {place}, {subject} handed a {thing} to",
     "After {one} and {two} left the {place}, {subject} gave the {thing} to",
     "While {one} and {two} were waiting at the {place}, {subject} passed a {thing} to",
@@ -22,12 +22,20 @@ _TEMPLATES = (
     "That day, {one} and {two} were talking in the {place}, and {subject} gave a {thing} to",
     "As {one} and {two} were leaving the {place}, {subject} wanted to give a {thing} to",
     "Once {one} and {two} had found a {thing} in the {place}, {subject} gave it to",
-    "Then, {one} and {two} spent an hour at the {place}. {subject} brought a {thing} to",
+    "On Monday, {one} and {two} spent an hour at the {place}. {subject} then gave a {thing} to",
 )
+# Many, since the logit difference depends more on the names than on the template.
 _PEOPLE = (
-    "Alice", "Anna", "Daniel", "David", "Emily", "Emma", "George", "Hannah", "Henry", "Jack",
-    "James", "Jane", "John", "Julia", "Kate", "Kevin", "Laura", "Lisa", "Mark", "Martin", "Mary",
-    "Michael", "Paul", "Peter", "Rachel", "Robert", "Sarah", "Simon", "Susan", "Thomas", "Tom",
+    "Aaron", "Adam", "Alex", "Alice", "Allison", "Amanda", "Amber", "Amy", "Andrea", "Angela",
+    "Anna", "Ashley", "Brandon", "Brian", "Brittany", "Caleb", "Carlos", "Caroline", "Chloe",
+    "Christina", "Claire", "Cody", "Connor", "Daniel", "Danielle", "David", "Derek", "Diana",
+    "Dylan", "Elena", "Emily", "Emma", "Eric", "Erin", "Ethan", "Evan", "Grace", "Hannah",
+    "Heather", "Holly", "Ian", "Isaac", "Jacob", "Jared", "Jason", "Jenna", "Jeremy", "Jessica",
+    "Joel", "Julia", "Justin", "Karen", "Katie", "Keith", "Kevin", "Kyle", "Laura", "Lauren",
+    "Leah", "Liam", "Logan", "Lucas", "Lucy", "Marcus", "Mary", "Megan", "Melissa", "Michelle",
+    "Molly", "Monica", "Natalie", "Nathan", "Nicole", "Noah", "Olivia", "Owen", "Patrick",
+    "Rachel", "Rebecca", "Ryan", "Samantha", "Sarah", "Sean", "Seth", "Sophie", "Stephanie",
+    "Tara", "Tiffany", "Todd", "Travis", "Trevor", "Tyler", "Vanessa", "Victor", "Wendy", "Zach",
 )  # fmt: skip
 _PLACES = (
     "store", "park", "office", "library", "station", "market", "garden", "school", "museum",
