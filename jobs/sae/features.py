@@ -163,6 +163,8 @@ def features(settings: FeaturesSettings) -> Features:
     found = [each for each in everything if site is None or _is_named(each.site, site)]
     if settings.sae is not None:
         saes = open_saes(settings.sae, layer=site if isinstance(site, int) else None)
+        # A web server lists no results, but these can be asked for by name.
+        found = found or [*filter(None, (find_features(store, saes[own], out) for own in saes))]
         # A store may know a module's output by another name, but a layer has only one.
         found = [
             each

@@ -15,7 +15,7 @@ NOT_RUN = {
     r"^make ": "it installs, or runs the tests themselves",
     r"^(\S*pip |python3? -m (pip|venv) )": "it installs; see test_install.py",
     r"^python3? -m benchmarks|^tailrace bench ": "it is a benchmark",
-    r"s3://|--address|address=": "it needs a bucket or a cluster",
+    r"s3://|gs://|az://|https://|hf://|--address|address=": "it needs a bucket or a cluster",
     r"backend[ =]\W?vllm": "it needs vLLM",
 }
 
