@@ -74,11 +74,9 @@ def _segment_files(segment: Segment, sites: list[SiteKey], first_shard: int) -> 
             Fault(files, array.key(i), partial(array.problem, i), site, first_shard + i)
             for i in range(layout.n_shards)
         ]
-    results = f"{layout.prefix}results"
+    results, shards = f"{layout.prefix}results", range(first_shard, first_shard + layout.n_shards)
     for name in sorted(files.folders(results, [f"scores/{RECORD}"])):
-        # The scores are the only results whose units the store knows.
-        shards = range(first_shard, first_shard + layout.n_shards)
-        found += _result_parts(files, f"{results}/{name}", shards if name == "scores" else None)
+        found += _result_parts(files, f"{results}/{name}", shards)
     return found
 
 
@@ -113,7 +111,7 @@ def _result_parts(files: Files, folder: str, shards: range | None) -> list[Fault
         results = Results(f"{files.path}/{folder}")
     except manifest.DamagedError:
         return [Fault(files, f"{folder}/{RECORD}", lambda: "damaged", derived=False)]
-    if shards is not None:
+    if shards and (results.by_shard or folder.endswith("results/scores")):  # a capture made them
         parts = map(results.part, range(len(shards)))
         return [
             Fault(files, f"{folder}/{part.key}", partial(part.problem, deep=True), shard=shard)

@@ -25,6 +25,7 @@ class Identity(Fingerprints):
     backend: Literal["native", "vllm"]
     mean_from: NotRequired[int]  # the first position in a mean of all tokens; 0 if it is absent
     pack: NotRequired[int]  # the tokens of a context into which documents were joined
+    generation: NotRequired[dict[str, Any]]  # how its text was sampled, and each condition's edits
 
 
 class StoredEdit(TypedDict, total=False):
@@ -64,4 +65,6 @@ class Provenance(TypedDict):
     date: str | None  # the day that a chat template was told it is
     edits: list[StoredEdit]
     versions: dict[str, str]  # of the packages
+    executor: NotRequired[str]  # tree, plain or vllm, as the capture began
+    executor_reason: NotRequired[str | None]  # a clause that follows "because"
     chat_template_kwargs: NotRequired[dict[str, Any] | None]

@@ -34,6 +34,7 @@ class Results:
             raise manifest.damaged(self._files, RECORD)
         self.settings: dict[str, Any] = record["settings"]
         self.store: dict[str, Any] = record["store"]  # what identifies the store that was read
+        self.by_shard = bool(record.get("by_shard"))
         self._checksum = digest(record)
 
     def __reduce__(self) -> tuple[type[Self], tuple[str]]:
@@ -47,13 +48,16 @@ class Results:
         store: Mapping[str, Any],
         *,
         free: Iterable[str] = (),
+        by_shard: bool = False,
     ) -> Self:
         """Begin results at `path`, or reopen those there if their settings and store are these.
 
         Settings that are named in `free` stay as they were begun, and are not compared.
+        `by_shard` records that there must be a part for each shard, which `verify` then expects.
         """
         record = manifest.as_stored(
             {"format_version": FORMAT_VERSION, "settings": settings, "store": store}
+            | ({"by_shard": True} if by_shard else {})
         )
         manifest.claim(open_files(path), RECORD, record, "a folder of results")
         results, ignored = cls(path), dict.fromkeys(free)

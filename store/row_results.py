@@ -36,7 +36,11 @@ class SegmentFolder(NamedTuple):
 
     def begin(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Claim the folder. Units that were begun keep their size, since no value depends on it."""
-        return Results.create(self.path, settings, self.origin, free=[UNIT_ROWS]).settings
+        by_shard = UNIT_ROWS not in settings
+        results = Results.create(
+            self.path, settings, self.origin, free=[UNIT_ROWS], by_shard=by_shard
+        )
+        return results.settings
 
 
 class RowResults:

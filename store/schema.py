@@ -27,6 +27,11 @@ SEGMENTS = "segments"  # the folder of every segment but the first
 EMPTY_GROUP = {"zarr_format": 3, "node_type": "group"}
 ROW_MULTIPLE = 64  # of a shard's rows, so that every chunk size divides it
 CHUNK_BYTES = 128 << 10  # smaller chunks mix better and waste less; larger ones read faster
+# For whoever opens the group with another tool, and finds neither the layers nor all of the rows.
+_DESCRIPTION = (
+    "One segment of a Tailrace store. Its layers are in the group 'resid'. "
+    "tailrace.open(path).to_xarray() has every site of every segment."
+)
 _STORED_KEYS = {"shard_rows": "window_rows"}  # where the format spells a field otherwise
 
 
@@ -195,6 +200,7 @@ class SegmentHeader:
         """The group's zarr.json, in the newest format."""
         attributes = {
             "format_version": manifest.FORMAT_VERSION,
+            "description": _DESCRIPTION,
             "provenance": self.provenance,
             **self.layout.stored(),
             "checksum": self.layout.checksum,

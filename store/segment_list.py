@@ -161,12 +161,16 @@ class SegmentList:
     @property
     def edits(self) -> list[StoredEdit]:
         """The edits under which it was captured. The identity holds their checksum."""
+        self.require_edits()
+        return self.provenance.get("edits", [])
+
+    def require_edits(self) -> None:
+        """Refuse a store whose record of its edits is damaged."""
         if self.edits_problem():
             raise StoreError(
                 f"the edits in {self.files.path}/{ROOT} are not those that it was captured with.\n"
                 "Restore that file from a copy, or capture again at a new path."
             )
-        return self.provenance.get("edits", [])
 
     def edits_problem(self) -> str | None:
         """As a file's problem: "damaged" if the edits differ from their checksum."""

@@ -31,6 +31,7 @@ def summarize(store: SegmentList) -> dict[str, Any]:
         "path": store.path,
         "model": provenance.get("model"),
         "adapter": provenance.get("adapter"),
+        **{name: provenance.get(name) for name in ("executor", "executor_reason")},
         "steered": identity.get("edits") is not None,
         "edits": list(map(_describe_edit, store.edits)) if not store.edits_problem() else None,
         "items": store.n_items,
@@ -41,7 +42,7 @@ def summarize(store: SegmentList) -> dict[str, Any]:
         "shapes": {site: list(a.shape[1:]) for site, a in arrays.items() if isinstance(site, str)},
         "d_model": store.d_model,
         "dtype": store.dtype,
-        **{name: identity.get(name) for name in ("format", "tokens", "pool", "pack")},
+        **{name: identity.get(name) for name in ("format", "tokens", "pool", "pack", "generation")},
         "mean_from": identity.get("mean_from", 0) if is_mean_of_all else None,
         "compression": store.compression,
         # Of the vectors, once they are complete and before compression.
@@ -65,9 +66,16 @@ def for_people(info: dict[str, Any]) -> dict[str, Any]:
     if not info["complete"]:
         state = f"{info['committed']:,} of {info['shards']:,} shards" if info["shards"] else "begun"
         state += "" if info["ended"] else ", and incomplete: its input has more"
-        state += "; the same capture resumes it"
+        state += f"; the same {'command' if info['generation'] else 'capture'} resumes it"
     facts = {name: info[name] for name in ("path", "model", "adapter")}
-    if info["steered"]:
+    if info["executor"] == "plain" and info["executor_reason"]:
+        facts["executor"] = f"plain, because {info['executor_reason']}"
+    else:
+        facts["executor"] = info["executor"]
+    conditions = (info["generation"] or {}).get("conditions", [])
+    if len(conditions) > 1:
+        facts["conditions"] = conditions
+    elif info["steered"]:
         facts["steered"] = "; ".join(info["edits"] or ["yes, but its record of how is damaged"])
     facts |= {name: info[name] for name in ("items", "columns", "rows", "layers")}
     facts["sites"] = _site_groups(info["shapes"])
@@ -110,8 +118,9 @@ def _describe_edit(edit: StoredEdit) -> str:
     sites = edit["site"] if "site" in edit else [edit["layer"]]
     places = [f"layer {site}" if isinstance(site, int) else site for site in sites]
     places += [f"{name} {stored[name]}" for name in ("heads", "neurons") if name in edit]
-    positions = edit["positions"]
-    if isinstance(positions, dict) or isinstance(positions[0], list | tuple):
+    positions = stored["positions"]
+    listed = positions if isinstance(positions, list) else []
+    if isinstance(positions, dict) or any(isinstance(each, list) for each in listed):
         positions = "that differ by item"
     return f"{change} at {', '.join(places)}, positions {positions}"
 

@@ -50,6 +50,7 @@ class WritableStore(SegmentList):
             raise refusal(
                 store.path, differ, appendable=not setting_differences(store.layout, header.layout)
             )
+        store.require_edits()
         store.part(0)._restore(contents)
         return store
 
@@ -71,6 +72,7 @@ class WritableStore(SegmentList):
         """Refuse another model or other settings, as `add_segment` would."""
         if differ := identity_differences(self.identity, manifest.as_stored(identity)):
             raise refusal(self.path, differ)
+        self.require_edits()
 
     def finish(self) -> None:
         """End the input with the items that it has, and record which segments are whole."""

@@ -7,7 +7,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import make_dataclass, replace
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+from pathlib import Path
+from typing import Annotated, Any, ForwardRef, Literal, NamedTuple, get_args, get_origin
 
 import simple_parsing
 
@@ -32,12 +33,44 @@ def flag_groups(command: Command) -> Iterator[FlagGroup]:
     for option in options.values():
         if option.name not in positional:
             grouped.setdefault(title_of(option.group), []).append(option)
+    stores = _stores_argument(grouped["arguments"])
     for title, members in grouped.items():
-        fields = [_field(o, _flag(command, o), positional=o.name in positional) for o in members]
+        fields = [
+            _field(o, _flag(command, o), positional=o.name in positional, several=o.name == stores)
+            for o in members
+        ]
         if fields:
             made = make_dataclass("Arguments", fields, kw_only=True)
             made.__module__ = "builtins"  # or the library parses a module for each field
             yield FlagGroup(title, made)
+
+
+def _stores_argument(arguments: list[Option]) -> str | None:
+    """The argument that takes several stores, if the words around them leave no doubt of it."""
+    names = [option.name for option in arguments if _lists_stores(option.type)]
+    return names[0] if len(names) == 1 and all(option.required for option in arguments) else None
+
+
+def _lists_stores(kind: Any) -> bool:
+    lists = (get_args(each)[0] for each in alternatives(kind) if get_origin(each) is Sequence)
+    return any(ForwardRef("Store") in alternatives(element) for element in lists)
+
+
+class _Stores(argparse.Action):
+    """Paths as one text with commas, which a command can print as it would be typed."""
+
+    def __call__(self, parser: Any, namespace: Any, paths: Any, option: Any = None) -> None:
+        if "" in paths:
+            raise argparse.ArgumentError(self, "it is empty. Is a shell variable unset?")
+        found = ["://" in path or Path(path).expanduser().exists() for path in paths]
+        if len(paths) > 1 and not any(found):
+            parser.error(too_many(paths[1:]))
+        is_plain = len(paths) == 1 or (all(found) and not any("," in path for path in paths))
+        setattr(namespace, self.dest, ",".join(paths) if is_plain else paths)
+
+
+def too_many(words: Sequence[str]) -> str:
+    return f"too many arguments: {' '.join(words)}. Quote one that has spaces in it."
 
 
 def typable_options(command: Command) -> dict[str, Option]:
@@ -78,12 +111,14 @@ def _typable(kind: Any) -> Any:
     return None
 
 
-def _field(option: Option, flag: Flag, *, positional: bool) -> tuple[str, Any, Any]:
+def _field(option: Option, flag: Flag, *, positional: bool, several: bool) -> tuple[str, Any, Any]:
     name, meaning, kind = option.name, option.meaning, flag.type
     # The library would read this from the defaults, which it is not given.
     settings: dict[str, Any] = {"required": option.required}
     if positional:
         settings = {"nargs": None if option.required else "?"}
+    if several:
+        settings = {"nargs": "+", "action": _Stores}
     if kind is bool:
         settings["action"] = "store_true"  # the library's own switch would take the next word
         if option.default is True:

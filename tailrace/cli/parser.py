@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,7 @@ from simple_parsing.wrappers import DataclassWrapper
 
 from tailrace import __version__
 from tailrace.cli.command import Command, Report, Typed
-from tailrace.cli.flags import NEGATED, flag_groups
+from tailrace.cli.flags import NEGATED, flag_groups, too_many
 from tailrace.cli.output import printable
 from tailrace.jobs.core.settings import nearest
 
@@ -114,6 +115,8 @@ class _Parser(simple_parsing.ArgumentParser):
         usual: dict[str, Any] = {"formatter_class": _Formatter, "allow_abbrev": False}
         dashes = simple_parsing.DashVariant.DASH
         super().__init__(add_option_string_dash_variants=dashes, **usual | options)
+        # argparse takes only a lone negative number for a value, and -2,-1 for an option.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
         self.command = command
         if command:
             self.description = command.summary
@@ -149,7 +152,7 @@ class _Parser(simple_parsing.ArgumentParser):
                 option = word.partition("=")[0]
                 self.error(f"there is no option {option}.{_suggestion(option, known)}")
         if extra:
-            self.error(f"too many arguments: {' '.join(extra)}. Quote one that has spaces in it.")
+            self.error(too_many(extra))
         return parsed, extra
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tailrace.cli.command import Command, Flag, Report, Shortened, Typed
 from tailrace.engine.settings import ModelSettings
-from tailrace.jobs.core.common_settings import StoreModelSettings
+from tailrace.jobs.core.common_settings import StoreModelSettings, StoreOrPath
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.settings import Settings
 from tailrace.jobs.data.settings import FileSettings
@@ -24,8 +24,8 @@ SHOWN_FAULTS = 20
 class InfoSettings(Settings):
     """The store."""
 
-    path: Location
-    """A store that `capture` made: a folder or s3://… Several, with commas between, are one."""
+    path: StoreOrPath
+    """A store that `capture` made: a folder or s3://… Several are read as one."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def verify(typed: Typed) -> Report:
     store = open_store(settings.path)
     found = faults = _find_faults(store)
     if settings.repair and any(fault.derived for fault in found):
-        from tailrace.jobs.capture.job import repair
+        from tailrace.jobs.capture.stored import repair
         from tailrace.jobs.core.context import Context
 
         loading = settings.part(ModelSettings)
@@ -80,8 +80,11 @@ def verify(typed: Typed) -> Report:
     verdict = "every file is valid"
     if faults:
         advice = "`tailrace verify --repair` computes them again"
-        if not all(fault.derived for fault in faults):
-            advice = "the same capture rewrites its tables; restore or delete the others by hand"
+        if settings.repair or not all(fault.derived for fault in faults):
+            advice = (
+                "the same capture makes its codes, scores and first segment's tables again; "
+                "restore the others from a copy"
+            )
         verdict = f"{len(faults):,} missing or corrupt; {advice}"
     elif not store.ended:
         verdict += ", but the store is incomplete: its input has more. The same capture resumes it"
@@ -109,9 +112,13 @@ def label(typed: Typed) -> Report:
         names = store.add_labels(table, on=settings.on)
     added = [{"column": n, "labelled": store.n_items - store.items[n].null_count} for n in names]
     facts = {"items": store.n_items, "added": added, "notes": [str(n.message) for n in notes]}
-    probe = ["tailrace", "probe", str(settings.path), "--label", *names[:1]]
+    probe = ["tailrace", "probe", *_paths(settings.path), "--label", *names[:1]]
     following = shlex.join(probe) if names else None
     return Shortened(facts, facts | {"added": added or "nothing new", "next": following})
+
+
+def _paths(typed: StoreOrPath) -> list[str]:
+    return list(map(str, typed)) if isinstance(typed, list) else [str(typed)]
 
 
 def _file_name(store: "Store", fault: "Fault") -> str:

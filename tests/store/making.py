@@ -87,7 +87,7 @@ def append(store, n_rows, **changes):
 
 
 def shard(store, layer, index):
-    return Path(store.path, f"activations.zarr/resid/{layer}/c.{index}.0")
+    return Path(store.path, store.array(layer).key(index))
 
 
 def flip(path, offset):

@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -141,3 +142,55 @@ def test_scores_say_what_they_are(tmp_path, checkpoint, format, kind):
     ]
     assert row["kind"] == store.score_kind == kind and not store.info()["steered"]
     torch.testing.assert_close(torch.tensor(row["scores"]), expected, atol=1e-4, rtol=0)
+
+
+def test_commands_take_several_stores(tmp_path, run):
+    a = make_store(tmp_path / "a", n_rows=3)
+    b = make_store(tmp_path / "b,2", n_rows=2, identity=a.identity | {"token_ids": "b"})
+    (tmp_path / "labels.csv").write_text("item,y\n0,yes\n4,no\n")
+    assert run("label", a.path, b.path, tmp_path / "labels.csv")[0] == 0
+    assert tailrace.open(b.path).items["y"].to_pylist() == [None, "no"]
+    code, facts = run("info", a.path, b.path, "--json")
+    assert (code, facts["items"], facts["columns"]) == (0, 5, ["prompt", "id", "y", "store"])
+    flip(shard(b, 1, 0), 600)
+    assert run("verify", a.path, b.path, "--json")[1]["faults"][0]["file"] == str(shard(b, 1, 0))
+    c = make_store(tmp_path / "c", identity={"weights": "w2", "tokens": "last"})
+    code, text = run("info", f"{a.path},{c.path}")
+    assert code == 1 and 'weights ("w1" there, "w2" now)' in text
+
+
+def test_verify_expects_every_part_of_what_a_capture_reduced(tmp_path, run):
+    store = make_store(tmp_path, [], ended=False)
+    codes = store.row_results("codes", {})
+    for shard_number in 0, 2:
+        codes.commit(shard_number, pa.table({"x": [1]}))
+    assert [(fault.shard, fault.problem) for fault in store.verify()] == [(1, "missing")]
+    codes.commit(1, pa.table({"x": [1]}))
+    code, text = run("verify", tmp_path)
+    assert code == 1 and "its input has more" in text
+
+
+def test_repair_gives_every_segment_back(tmp_path, run, checkpoint):
+    items = [{"question": f"q{i}", "choices": ["a", "b"], "answer": i % 2} for i in range(9)]
+    keywords = {"layers": "all", "sites": ["blocks.0.attn.hook_z"]}
+    tailrace.capture(str(checkpoint()), items[:5], tmp_path, **keywords)
+    store = tailrace.capture(str(checkpoint()), items[5:], tmp_path, append=True)
+    before, (second,) = snapshot(tmp_path), tmp_path.glob("segments/*")
+    assert store.scores()["item"].to_pylist() == list(range(9))
+    flip(shard(store, "blocks.0.attn.hook_z", 1), 600)
+    shutil.rmtree(second / "activations.zarr/head")
+    (second / "results/scores/00000000.parquet").unlink()
+    code, report = run("verify", tmp_path, "--repair", "--json")
+    assert (code, report["faults"]) == (0, [])
+    assert snapshot(tmp_path) == before
+
+
+def test_negative_positions_are_a_value_and_one_edited_position_is_described(
+    tmp_path, run, checkpoint
+):
+    (tmp_path / "texts.txt").write_text("What is the capital\n")
+    command = "capture", checkpoint(), tmp_path / "texts.txt", tmp_path / "a", "--tokens", "-2,-1"
+    assert run(*command)[0] == 0 and tailrace.open(tmp_path / "a").n_rows == 2
+    edit = tailrace.Edit(layer=2, positions=-1, add=torch.ones(D_MODEL))
+    tailrace.capture(checkpoint(), ["What is"], tmp_path / "b", edits=[edit])
+    assert "a vector is added at layer 2, positions" in run("info", tmp_path / "b")[1]

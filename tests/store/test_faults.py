@@ -1,54 +1,32 @@
 """Kills, full disks and harmed files: no wrong number, and nothing committed is lost."""
 
-import contextlib
 import errno
 import itertools
 import os
 import resource
 import shutil
 import signal
-import tempfile
 import threading
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tailrace.jobs.core.store import Store
 from tailrace.store.errors import StoreError
-from tests.store.making import arguments, expected, fill, flip, make_store, shard, snapshot, write
-
-CHANGES = ("writev", "fsync", "link", "unlink", "mkdir")  # how a store changes the disk
-
-
-class Killed(BaseException):
-    pass
-
-
-@contextlib.contextmanager
-def killed_after(n_calls):
-    """The disk sees `n_calls` changes, half of one more, and then nothing: not even cleaning up."""
-    calls = itertools.count()
-
-    def wrap(name, real):
-        def call(*args, **keywords):
-            number = next(calls)
-            if number < n_calls:
-                return real(*args, **keywords)
-            if number == n_calls and name == "writev":
-                data = b"".join(args[1])
-                os.write(args[0], data[: len(data) // 2])
-            raise Killed
-
-        return call
-
-    patches = {name: wrap(name, getattr(os, name)) for name in CHANGES}
-    with mock.patch.multiple(os, **patches), contextlib.suppress(Killed):
-        yield
+from tests.store.kills import killed_after
+from tests.store.making import (
+    arguments,
+    expected,
+    fill,
+    flip,
+    make_store,
+    segment_arguments,
+    shard,
+    snapshot,
+    write,
+)
 
 
 def test_a_kill_at_any_step_is_completed_by_the_same_call(tmp_path, monkeypatch):
@@ -69,96 +47,30 @@ def test_a_kill_at_any_step_is_completed_by_the_same_call(tmp_path, monkeypatch)
     assert n_calls > 50
 
 
-class Lifetime(RuleBasedStateMachine):
-    """Each write has new values, so a committed shard that changed would show."""
+def test_so_is_one_during_an_append(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    first = make_store(tmp_path / "first", [1], n_rows=3, d_model=4, head=None).path
 
-    @initialize(compression=st.sampled_from([None, "zstd"]))
-    def create(self, compression):
-        self.path = tempfile.mkdtemp()
-        self.arguments = arguments(compression=compression, head=None)
-        self.store = Store.create(self.path, **self.arguments)
-        self.store.add_layers([1, 2])
-        self.shift = 0
-        self.sound = {}  # (layer, index): the shift of its values
-        self.flipped = set()  # harmed in a way that only reading finds
+    def capture(path):
+        store = Store(path)
+        if len(store.segments) == 1:
+            store.add_segment(**segment_arguments(3, 70, 4, head=None, ended=False))
+        fill(store).finish()
+        return store
 
-    def teardown(self):
-        if hasattr(self, "path"):
-            shutil.rmtree(self.path)
-
-    @rule(index=st.integers(0, 2), layers=st.sets(st.sampled_from([1, 2]), min_size=1))
-    def write(self, index, layers):
-        self.shift += 1
-        write(self.store, index, layers, self.shift)
-        for layer in layers:
-            self.sound.setdefault((layer, index), self.shift)
-            self.flipped.discard((layer, index))
-
-    @rule(index=st.integers(0, 2), n_calls=st.integers(0, 16))
-    def crash(self, index, n_calls):
-        self.shift += 1
-        paths = {layer: shard(self.store, layer, index) for layer in (1, 2)}
-        before = {layer: path.exists() and path.read_bytes() for layer, path in paths.items()}
+    whole = snapshot(capture(shutil.copytree(first, tmp_path / "whole")).path)
+    for n_calls in itertools.count():
+        path, finished = shutil.copytree(first, tmp_path / str(n_calls)), None
         with killed_after(n_calls):
-            write(self.store, index, [1, 2], self.shift)
-        for layer, path in paths.items():  # what it got as far as naming must be whole
-            if (layer, index) not in self.sound and before[layer] != (
-                path.exists() and path.read_bytes()
-            ):
-                self.flipped.discard((layer, index))
-                if path.exists():
-                    self.sound[layer, index] = self.shift
-
-    @rule()
-    def resume(self):
-        self.store = Store.create(self.path, **self.arguments)
-        for index, layers in self.store.pending().items():
-            self.write(index, layers)
-        assert len(self.sound) + len(self.flipped) == 6
-
-    @precondition(lambda self: self.sound)
-    @rule(data=st.data(), kind=st.sampled_from(["delete", "truncate", "flip"]))
-    def harm(self, data, kind):
-        key = data.draw(st.sampled_from(sorted(self.sound)))
-        path = shard(self.store, *key)
-        del self.sound[key]
-        if kind == "delete":
-            path.unlink()
-        elif kind == "truncate":
-            os.truncate(path, data.draw(st.integers(0, path.stat().st_size - 1)))
-        else:
-            flip(path, data.draw(st.integers(512, path.stat().st_size - 1)))
-            self.flipped.add(key)
-
-    @rule()
-    def repair(self):
-        faults = self.store.verify()
-        assert {(fault.layer, fault.shard) for fault in faults} == self.unsound()
-        self.store.discard(faults)
-        self.flipped.clear()
-
-    def unsound(self):
-        return set(itertools.product([1, 2], range(3))) - self.sound.keys()
-
-    @invariant()
-    def pending_is_what_is_not_whole(self):
-        pending = {(n, index) for index, layers in self.store.pending().items() for n in layers}
-        assert pending == self.unsound() - self.flipped
-
-    @invariant()
-    def a_read_is_right_or_names_the_shard(self):
-        for layer, index in itertools.product([1, 2], range(3)):
-            rows = self.store.shard_range(index)[1::5]
-            if (layer, index) in self.sound:
-                want = expected(self.store, layer)[rows] + self.sound[layer, index]
-                assert torch.equal(self.store.read(layer, rows), want)
-            else:
-                with pytest.raises(StoreError, match=rf"resid/{layer}/c\.{index}\.0"):
-                    self.store.read(layer, rows)
-
-
-TestLifetime = Lifetime.TestCase
-TestLifetime.settings = settings(max_examples=30, stateful_step_count=20)
+            finished = capture(path)
+        store = Store(path)
+        if store.info()["complete"]:  # as it was before, or as it should be
+            assert torch.equal(store.read(1), expected(store, 1)) and len(store.rows) in (3, 73)
+        capture(path).files.sweep()
+        assert snapshot(path) == whole
+        if finished:
+            break
+    assert n_calls > 40
 
 
 def swap_chunks(store, other):

@@ -17,7 +17,17 @@ import zarr
 import tailrace.store.zarr_bfloat16  # noqa: F401
 from tailrace.jobs.core.store import Store
 from tailrace.store.errors import StoreError
-from tests.store.making import arguments, expected, fill, flip, make_store, shard, snapshot, write
+from tests.store.making import (
+    arguments,
+    expected,
+    fill,
+    flip,
+    make_store,
+    segment_arguments,
+    shard,
+    snapshot,
+    write,
+)
 
 VERSION_1 = Path(__file__).parent / "version_1"
 
@@ -90,6 +100,48 @@ def test_a_store_of_version_1_opens_and_resumes(tmp_path, name):
     assert torch.equal(fill(store).read(3), expected(store, 3))
     flip(shard(store, 3, 0), 30)
     assert [fault.problem for fault in store.verify()] == ["damaged"]
+
+
+Z = "blocks.0.attn.hook_z"
+
+
+def make_version_2(path):
+    """Three segments of two inputs, with a site, labels that were extended, and a map."""
+    store = Store.create(path, **arguments(70, 4, "bfloat16", note={"data": "a"}, ended=False))
+    store.add_segment(**segment_arguments(70, 5, 4, "bfloat16", head=None, note={"data": "a"}))
+    store.add_labels({"item": [1], "honest": [True]})
+    store.add_segment(**segment_arguments(75, 3, 4, "bfloat16", head=None, note={"data": "b"}))
+    store.add_labels({"item": [77], "honest": [False]})
+    store.add_sites({3: [4], Z: [2, 2]})
+    for index in store.pending():
+        rows = store.shard_range(index)
+        x = expected(store, 3)[rows.start : rows.stop]
+        store.write(index, {3: x, Z: -x.view(-1, 2, 2)})
+    store.finish()
+    store.map(lambda rows, x: x[:, 0], name="first", layers=3, version="1")
+    return store
+
+
+def test_a_store_of_version_2_opens_resumes_and_grows(tmp_path):
+    """`make_version_2` wrote this store when the format was new. Never make it again."""
+    path = shutil.copytree(VERSION_1.with_name("version_2"), tmp_path / "store")
+    store, before = Store(path), snapshot(path)
+    want = expected(store, 3)
+    assert (
+        store.verify() == [] and store.info()["complete"] and store.info()["inputs"] == ["a", "b"]
+    )
+    assert torch.equal(store.read(3), want) and torch.equal(store.read(Z), -want.view(78, 2, 2))
+    assert torch.equal(store.head.unembed, version_1_arguments(None)["head"].unembed)
+    assert store.rows["item"].to_pylist() == list(range(78))
+    assert store.items["honest"].to_pylist() == [None, True, *[None] * 75, False]
+    assert np.array_equal(store.mapped("first").array(), want[:, 0].float())
+    store.add_segment(**segment_arguments(78, 1, 4, "bfloat16"))
+    assert Store(path).pending() == {4: [3, Z]} and before.items() <= snapshot(path).items()
+
+    # Parquet files name the library that wrote them. Every other byte is still made the same.
+    again = snapshot(make_version_2(tmp_path / "again").path)
+    assert again.keys() == before.keys()
+    assert all(again[name] == before[name] for name in again if not name.endswith(".parquet"))
 
 
 def edit_attributes(path, **changes):
