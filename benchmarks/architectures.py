@@ -52,7 +52,7 @@ MODELS = {
         },
     ),
 }
-ITEMS = {"cloze": 30, "five-shot": 48, "patching": 2}
+ITEMS = {"cloze": 30, "five-shot": 96, "patching": 4}
 SENTENCE = "When {0} and {1} went to the store, {2} gave a drink to"
 NAMES = ["Mary", "John", "Paul", "Tom", "James", "David"]
 
@@ -75,7 +75,7 @@ def settings_of(name, model):
                 module.forward = partial(linear.linear, weight=module.weight, bias=module.bias)
     if name != "moe":
         return {f"{tokens} tokens": (None, tokens) for tokens in (512, 2048)}
-    choices = [("grouped_mm", 512), ("grouped_mm", 2048), ("eager", 2048)]
+    choices = [("grouped_mm", 512), ("grouped_mm", 2048), ("eager", 512), ("eager", 2048)]
     return {f"{experts}, {tokens} tokens": (experts, tokens) for experts, tokens in choices}
 
 

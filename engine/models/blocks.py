@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tailrace.engine.attention import attention_name
 from tailrace.engine.mixing import Mixing, Survey, mixing
-from tailrace.engine.models.experts import experts_name
+from tailrace.engine.models.experts import experts_name, holds_experts
 from tailrace.engine.models.shell import Shell, map_tensors
 from tailrace.engine.models.skeleton import configs_of, tensors_of
 from tailrace.engine.models.structure import Structure, stand_in
@@ -98,9 +98,7 @@ def _kind_of(block: nn.Module, call: Any) -> Hashable:
 
 def _survey(block: nn.Module, *call: Any) -> tuple[Mixing, ...]:
     for module in block.modules():
-        # Choosing experts takes values, which the meta device has none of.
-        stacked = any(weight.ndim == 3 for weight in module.parameters(recurse=False))
-        if stacked and "Experts" in type(module).__name__:
+        if holds_experts(module):  # choosing among them takes values, and the meta device has none
             vars(module)["forward"] = _unchanged
     hidden, arguments, keywords = map_tensors(lambda x: x.to("meta"), call)
     with mixing(survey := Survey()):

@@ -23,6 +23,23 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate") and hasattr(module, "is_transposed")
 
 
+def holds_experts(module: nn.Module) -> bool:
+    """Whether this module holds stacked experts, however it runs them."""
+    is_stacked = any(weight.ndim == 3 for weight in module.parameters(recurse=False))
+    return is_stacked and (is_experts(module) or "Experts" in type(module).__name__)
+
+
+def waits_for_counts(module: nn.Module, like: Tensor) -> bool:
+    """Whether the host must read how many rows each of this module's experts gets, on a GPU.
+
+    torch's grouped product leaves that to the device only in bfloat16, on Hopper and Blackwell.
+    """
+    if not holds_experts(module):
+        return False
+    is_grouped = is_experts(module) and like.is_cuda and like.dtype == torch.bfloat16
+    return not (is_grouped and torch.cuda.get_device_capability(like.device)[0] in (9, 10))
+
+
 def run_experts(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:

@@ -11,7 +11,7 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.mixing import Mixer, mixing
 from tailrace.engine.models.build import fill
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.models.experts import is_experts
+from tailrace.engine.models.experts import is_experts, waits_for_counts
 from tailrace.engine.models.fused import fuse
 from tailrace.engine.models.projections import load_projections
 from tailrace.engine.models.shell import BlockInputs, Shell
@@ -76,6 +76,12 @@ class Weights:
         reads = embed or self.checkpoint.structure.arguments_read_tokens
         return self._inputs(tokens, positions, dtype, blank=not reads)
 
+    @cached_property
+    def suits_graphs(self) -> bool:
+        """Whether a pass can be recorded as a CUDA graph, in which the host reads nothing."""
+        modules = (module for block in self.blocks.values() for module in block.modules())
+        return not any(waits_for_counts(module, self.like) for module in modules)
+
     def outer_modules(self, dtype: torch.dtype) -> nn.Module:
         """The model that `inputs` runs in this precision, to hook by path. It has no blocks."""
         model: nn.Module = self._entrance(dtype).shell.model
@@ -93,7 +99,7 @@ class Weights:
             else:
                 y = functional_call(block, _widened(block, x.dtype), arguments, keywords)
         hidden: Tensor = y if isinstance(y, Tensor) else y[0]
-        return hidden.squeeze(0)
+        return hidden.squeeze(0).to(x.dtype)  # Mamba's blocks give float32 at any precision
 
     @cached_property
     def head(self) -> Head:

@@ -147,7 +147,18 @@ def test_streaming_reads_a_few_blocks_at_a_time(checkpoint, kind):
     assert len(streamed.schedule.weights.blocks) == 1
 
 
-@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v3", "granite"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "bert"])
+def test_on_a_gpu_however_often_it_is_asked(checkpoint, kind):
+    """A pass that comes up again is replayed as a graph, where the model allows one."""
+    model = tailrace.load(checkpoint(kind), device="cuda:0", dtype="float32")
+    for start in range(5):
+        prompt = [token + start for token in PROMPT]
+        expected = torch.stack([score(load_eager(checkpoint(kind)), prompt, a) for a in ANSWERS])
+        assert relative_error(model.score(prompt, ANSWERS), expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v3", "granite", "mamba2"])
 def test_half_precision_weights_also_run_in_float32(checkpoint, tmp_path, kind):
     load_eager(checkpoint(kind), torch.bfloat16).save_pretrained(tmp_path)
     model = tailrace.load(tmp_path, device="cpu", dtype="bfloat16")

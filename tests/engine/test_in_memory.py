@@ -69,6 +69,15 @@ def test_no_weight_is_copied(checkpoint, kind):
     }
 
 
+@pytest.mark.gpu
+def test_a_model_on_a_gpu_stays_there(checkpoint, tmp_path):
+    theirs = load_eager(checkpoint()).to("cuda:0")
+    model = load(theirs)
+    assert_same_scores(model, load_eager(checkpoint()))
+    assert model.schedule.stage.weights.head.unembed.data_ptr() == theirs.lm_head.weight.data_ptr()
+    assert model.checkpoint.fingerprints == load(load_eager(checkpoint())).checkpoint.fingerprints
+
+
 @pytest.mark.parametrize(
     ("settings", "executor"),
     [
