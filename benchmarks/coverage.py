@@ -24,8 +24,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tailrace.engine.decode.generation import Continuation, Decoding
 from tailrace.engine.errors import ModelError
 from tailrace.engine.model import Model
-from tailrace.engine.models.quiet import quiet
 from tailrace.engine.models.twin import twin_config, twin_model
+from tailrace.engine.quiet import quiet
 from tailrace.engine.request import Request
 from tailrace.engine.settings import ModelSettings
 from tailrace.kernels.checks import describe

@@ -15,8 +15,8 @@ import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tailrace
-from tailrace.engine.models.quiet import quiet
 from tailrace.engine.models.twin import twin_config, twin_model
+from tailrace.engine.quiet import quiet
 from tailrace.engine.sites import HOOKS, hook_of
 from tailrace.kernels.checks import describe, relative_error
 

@@ -11,10 +11,10 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.config import quantization_of
 from tailrace.engine.models.in_memory import InMemory
 from tailrace.engine.models.lora import LowRank
-from tailrace.engine.models.quiet import quiet
 from tailrace.engine.models.random_weights import RandomCheckpoint, Untrained
 from tailrace.engine.models.skeleton import auto_class, is_within, tensors_of
 from tailrace.engine.models.stored_weights import dequantising
+from tailrace.engine.quiet import quiet
 from tailrace.kernels.linear import linear
 
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.errors import ModelError
-from tailrace.engine.models.quiet import quiet
 from tailrace.engine.models.skeleton import skeleton
 from tailrace.engine.models.twin_sizes import Settings, is_known, shrink
+from tailrace.engine.quiet import quiet
 
 _MOST_WEIGHTS = 30_000_000
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks", "decoder_layers")

@@ -34,7 +34,6 @@ _SIZES = {
     "linear_num_key_heads|index_topk_blocks|heads_per_ngram": 2,
     "num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|zero_expert_num": 2,
     "(moe_)?num_(local_)?experts|n_routed_experts": 8,
-    f"{_HEADS}|.*_(num|n)_(value_)?heads|n_mamba_heads": HEADS,
     "qk_rope_head_dim": _ROTATED,
     "qk_nope_head_dim": _UNROTATED,
     "rotary_dim|d_rel|.*state_size|mamba_d_state|split_ngram_parts": 8,
@@ -92,6 +91,7 @@ def _rule(
     """The function from a setting's positive value to its twin's, if it has one."""
     d_model = _first(settings, _D_MODEL)
     heads = _first(settings, _HEADS) or HEADS
+    expansion = 2 if settings.get("mamba_d_ssm") else settings.get("mamba_expand", 2)
     rules: dict[str, Callable[[Any], Any]] = {
         _VOCABULARY: lambda _: vocab_size,
         _CONTEXT: lambda _: context,
@@ -100,14 +100,15 @@ def _rule(
         _TOKEN: lambda token: token if token < vocab_size else vocab_size - 1 - token % 32,
         _CAP: lambda cap: min(cap, type(cap)(2)),
         _KV_HEADS: lambda count: HEADS if count == heads else min(count, 2),
+        f"{_HEADS}|(?!index).*_(num|n)_(value_)?heads|n_mamba_heads": lambda _: HEADS,
         _LIKE_D_MODEL: lambda width: (
             D_MODEL * width // d_model
             if d_model and width in (d_model, 2 * d_model)
             else D_MODEL // 2
         ),
-        "head_dim": lambda width: _d_head(width, settings, fills=width * heads == d_model),
+        "head_dim": lambda width: _d_head(width, settings, share=width * heads / (d_model or 1)),
         "qk_dim_factor": lambda _: 1.0,  # xLSTM rounds its widths up to the twin's whole residual
-        "mamba_d_head": lambda _: D_MODEL // HEADS * int(settings.get("mamba_expand", 2)),
+        "mamba_d_head": lambda _: D_MODEL // HEADS * int(expansion),
         _LENGTH: lambda length: min(length, WINDOW),
     }
     for pattern, rule in rules.items():
@@ -119,11 +120,11 @@ def _rule(
     return None
 
 
-def _d_head(width: int, settings: Settings, *, fills: bool) -> int:
-    """Heads that together are not as wide as the residual stay so."""
+def _d_head(width: int, settings: Settings, *, share: float) -> int:
+    """Heads that together are a whole `share` of the residual stay so. Others are twice it."""
     if rotated := settings.get("qk_rope_head_dim"):  # latent attention
         return _ROTATED if width == rotated else _ROTATED + _UNROTATED
-    return D_MODEL // HEADS * (1 if fills else 2)
+    return D_MODEL // HEADS * (int(share) if share in (1, 2, 3, 4) else 2)
 
 
 def _apply(rule: Callable[[Any], Any], value: Any) -> Any:

@@ -20,11 +20,11 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.models.build import whole_model
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.in_memory import InMemory
-from tailrace.engine.models.quiet import quiet
 from tailrace.engine.models.twin import twin_config, twin_model
 from tailrace.engine.plain.decoder import Caching, PlainDecoder
 from tailrace.engine.plain.executor import PlainExecutor
 from tailrace.engine.plain.forward import Habits, OwnForward
+from tailrace.engine.quiet import quiet
 from tailrace.engine.request import Output, Request
 from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
