@@ -60,9 +60,11 @@ class _Stores(argparse.Action):
     """Paths as one text with commas, which a command can print as it would be typed."""
 
     def __call__(self, parser: Any, namespace: Any, paths: Any, option: Any = None) -> None:
+        from tailrace.store.schema import ROOT  # which needs NumPy, and help does not
+
         if "" in paths:
             raise argparse.ArgumentError(self, "it is empty. Is a shell variable unset?")
-        found = ["://" in path or Path(path).expanduser().exists() for path in paths]
+        found = ["://" in path or Path(path, ROOT).expanduser().exists() for path in paths]
         if len(paths) > 1 and not any(found):
             parser.error(too_many(paths[1:]))
         is_plain = len(paths) == 1 or (all(found) and not any("," in path for path in paths))
