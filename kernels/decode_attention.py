@@ -106,6 +106,8 @@ class _Pattern(NamedTuple):
     places: Tensor  # [pairs]: where each goes in `logits`
     logits: Tensor  # [rows, heads, columns]: the sink, each shared run as a whole, and the pairs
     shared: Sequence[SharedKeys]
+    shared_rows: Tensor  # those of each run, one run after another
+    shared_places: Tensor  # [shared_rows, heads]: where their runs go in `logits`
 
 
 def in_place(
@@ -116,7 +118,7 @@ def in_place(
     variant = heads, *keys.shape, *keys.stride(), call.softcap is None, call.sinks is None
     if variant not in layout.patterns:
         layout.patterns[variant] = _pattern(layout, heads, keys, call)
-    pairs, places, logits, shared = layout.patterns[variant]
+    pairs, places, logits, shared, shared_rows, shared_places = layout.patterns[variant]
 
     queries, key_vectors = query.reshape(-1, d_head), _vectors(keys).T
     torch.sparse.sampled_addmm(pairs, queries, key_vectors, beta=0, alpha=call.scale, out=pairs)
@@ -126,11 +128,10 @@ def in_place(
     logits.view(-1).scatter_(0, places, products)
     if call.sinks is not None:
         logits[:, :, 0] = call.sinks
-    parts = []
-    for run in shared:
-        part, log_sums = _attend_to_all(query[run.rows], keys[run.slots], values[run.slots], call)
-        logits[run.rows, :, 1 + run.level] = log_sums
-        parts.append(part)
+    if shared:
+        chosen = query.index_select(0, shared_rows)
+        from_runs, log_sums = _over_runs(chosen, keys, values, shared, call.scale)
+        logits.put_(shared_places, log_sums)
 
     weights = logits.softmax(-1)
     out = F.embedding_bag(
@@ -141,8 +142,8 @@ def in_place(
         per_sample_weights=weights.view(-1).index_select(0, places),
         include_last_offset=True,
     ).view(query.shape)
-    for run, part in zip(shared, parts, strict=True):
-        out.index_add_(0, run.rows, part.mul_(weights[run.rows, :, 1 + run.level, None]))
+    if shared:
+        out.index_add_(0, shared_rows, from_runs.mul_(weights.take(shared_places)[..., None]))
     return out
 
 
@@ -176,19 +177,32 @@ def _pattern(layout: DecodeLayout, heads: int, keys: Tensor, call: AttentionCall
     before = 1 + max((run.level + 1 for run in shared), default=0)
     width = before + int(lengths.max())
     logits = keys.new_full((len(firsts), heads, width), -torch.inf)
-    return _Pattern(pairs, counting_from(queries * width + before), logits, shared)
+    rows = torch.cat([numbers[:0], *(run.rows for run in shared)])
+    levels = torch.cat([numbers[:0], *(torch.full_like(run.rows, run.level) for run in shared)])
+    run_places = queries.view(-1, heads)[rows] * width + 1 + levels[:, None]
+    return _Pattern(
+        pairs, counting_from(queries * width + before), logits, shared, rows, run_places
+    )
 
 
-def _attend_to_all(
-    query: Tensor, keys: Tensor, values: Tensor, call: AttentionCall
+def _over_runs(
+    query: Tensor, keys: Tensor, values: Tensor, runs: Sequence[SharedKeys], scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Every row's attention to the same keys [n, kv_heads, d_head], and its logsumexp."""
-    # A head's group takes the batch's place, so that keys are repeated by their strides alone.
-    q = query.unflatten(1, (keys.shape[1], -1)).permute(2, 1, 0, 3)
-    k, v = (x.transpose(0, 1).expand(len(q), -1, -1, -1) for x in (keys, values))
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    out, log_sums = flash(q, k, v, scale=call.scale)
-    return out.permute(2, 1, 0, 3).flatten(1, 2), log_sums.permute(2, 1, 0).flatten(1)
+    """The attention of each run's rows of `query` to all of its keys, and their logsumexp."""
+    # The query heads that share a key head become more queries of one head: larger products.
+    group = query.shape[1] // keys.shape[1]
+    q = query.unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)[None]
+    k, v = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    parts = [
+        flash(own, k[:, :, run.slots], v[:, :, run.slots], scale=scale)
+        for run, own in zip(runs, q.split([group * len(x.rows) for x in runs], 2), strict=True)
+    ]
+    out, log_sums = (
+        torch.cat(each, 2)[0].unflatten(1, (-1, group)).transpose(0, 1).flatten(1, 2)
+        for each in zip(*parts, strict=True)
+    )
+    return out, log_sums
 
 
 def _vectors(pool: Tensor) -> Tensor:

@@ -83,7 +83,8 @@ class _NextTurn:
 class _Held(NamedTuple):
     """What a running row has."""
 
-    slots: Ints
+    prompt_slots: Ints
+    new_slots: Ints
     condition: int
 
 
@@ -105,8 +106,9 @@ class TreeDecoder:
         self.dtype = torch.float32 if decoding.float32 else resident.dtype
         on_cpu = cpu_weights(resident, self.dtype, budget)
         self.stage = DecodeStage(resident, self.layers, decoding, on_cpu)
-        self.max_rows, pool_slots = Capacity.of(resident, budget, decoding)
-        self.slots = HeldSlots(pool_slots)
+        self.max_rows, n_slots, n_new_slots = Capacity.of(resident, budget, decoding)
+        self.slots = HeldSlots(n_slots)
+        self.new_slots = self.slots if n_new_slots is None else HeldSlots(n_new_slots)
         self._new_planner = partial(Planner, checkpoint, self.dtype, batch_rows=budget.batch_rows)
         self._planner = self._new_planner(cache_rows=0)
         self._planner.cache = self.slots
@@ -127,9 +129,9 @@ class TreeDecoder:
         for slots in prompt_slots:
             self.slots.hold(slots)
         ends = np.cumsum([row.limit for row in rows])
-        new_slots = np.split(self.slots.take(int(ends[-1])), ends[:-1])
+        new_slots = np.split(self.new_slots.take(int(ends[-1])), ends[:-1])
         with self.stage.computing():
-            stage.grow(self.slots.n_touched, self.slots.capacity)
+            stage.grow(self.slots, self.new_slots)
             draws = None
             if (logits := self._run(plan).logits) is not None:
                 numbers = np.array([[row.seed for row in rows], [0] * len(rows)])
@@ -139,11 +141,8 @@ class TreeDecoder:
             stage.fill_forks(placed)
             stage.seat(prompt_slots, new_slots)
             stage.steering.forget_all_but({held.condition for held in self._held.values()})
-            conditions = map(stage.steering.condition, rows, self._donors(rows))
-            for row, *slots, condition in zip(
-                rows, prompt_slots, new_slots, conditions, strict=True
-            ):
-                self._held[row] = _Held(np.concatenate(slots), condition)
+            conditions = list(map(stage.steering.condition, rows, self._donors(rows)))
+        self._held.update(zip(rows, map(_Held, prompt_slots, new_slots, conditions), strict=True))
         self._seated += rows
         return output
 
@@ -169,7 +168,9 @@ class TreeDecoder:
 
     def release(self, rows: Sequence[Row]) -> None:
         for row in rows:
-            self.slots.release(self._held.pop(row).slots)
+            held = self._held.pop(row)
+            self.slots.release(held.prompt_slots)
+            self.new_slots.release(held.new_slots)
         seated, count = self._seated, len(self._held)
         holes = [seat for seat in range(count) if seated[seat] not in self._held]
         movers = [seat for seat in range(count, len(seated)) if seated[seat] in self._held]
@@ -180,16 +181,19 @@ class TreeDecoder:
             self.stage.move(movers, holes, count)
 
     def _count_fitting(self, waiting: Sequence[Row]) -> int:
+        limits = np.array([row.limit for row in waiting])
+        waiting = waiting[: np.count_nonzero(limits.cumsum() <= self.new_slots.n_free)]
+        beside_prompts = (limits[: len(waiting)] * (self.new_slots is self.slots)).tolist()
         # At worst a row shares nothing, and every token of its prompt has a base beside it.
-        worst = sum(len(row.prompt) * (2 if row.edits else 1) + row.limit for row in waiting)
-        if worst <= self.slots.n_free:
+        worst = sum(len(row.prompt) * (2 if row.edits else 1) for row in waiting)
+        if not waiting or worst + sum(beside_prompts) <= self.slots.n_free:
             return len(waiting)
         weighed = _FIRST_WEIGHED
         while True:
             rows = waiting[:weighed]
             asked = resolve(_prompts_request(rows), self.checkpoint)
             forest = Forest.of(asked.sequences, asked.sizes, asked.edits, self.checkpoint.sites)
-            count = self.slots.count_fitting(forest, [row.limit for row in rows])
+            count = self.slots.count_fitting(forest, beside_prompts[:weighed])
             if count < weighed or count == len(waiting):
                 return count
             weighed *= 4

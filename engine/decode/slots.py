@@ -41,10 +41,10 @@ class HeldSlots(PrefixCache):
     def n_free(self) -> int:
         return self.capacity - int(np.count_nonzero(self._holders))
 
-    @property
-    def n_touched(self) -> int:
-        """How many slots the pool must have."""
-        return len(self._holders)
+    def room(self, present: int) -> int:
+        """How many slots a pool of `present` must have. It doubles, since a move is costly."""
+        needed = len(self._holders)
+        return present if needed <= present else max(needed, min(2 * present, self.capacity))
 
     def take(self, count: int) -> Ints:
         """Hold the lowest free slots, so that the pool stays small and runs stay consecutive."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tailrace.engine.decode.cpu_weights import CpuWeights
 from tailrace.engine.decode.generation import Decoding
-from tailrace.engine.decode.slots import Placed, shared_runs
+from tailrace.engine.decode.slots import HeldSlots, Placed, shared_runs
 from tailrace.engine.decode.steering import Steering
 from tailrace.engine.decode.step_graphs import DRAWS, StepGraphs, padded_size
 from tailrace.engine.mixing import Mixer
@@ -80,18 +80,29 @@ class DecodeStage(Stage):
         self._recorded_with: object = None  # what the graphs hold
         self._prompt_slots: list[Ints] = []  # by seat
         self._shared: list[SharedKeys] | None = None
-        self._n_slots = 0
+        self._n_slots = self._n_new_slots = 0
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         with super().computing(), self.on_cpu.packed.in_use() if self.on_cpu else nullcontext():
             yield
 
-    def grow(self, slots: int, capacity: int) -> None:
-        """Give the pool this many slots. It doubles, since a move costs a copy and the graphs."""
-        if slots > self._n_slots:
-            self._n_slots = max(slots, min(2 * self._n_slots, capacity))
-            self.pool.grow(self._n_slots, self.own_layers)
+    def grow(self, slots: HeldSlots, new_slots: HeldSlots) -> None:
+        """Give the pool room for both. If they are two, new tokens' slots follow the others."""
+        n_before, n_new_before = self._n_slots, self._n_new_slots
+        self._n_slots = slots.room(n_before)
+        self.pool.grow(self._n_slots, self.own_layers)
+        if new_slots is slots:
+            return
+        self._n_new_slots = new_slots.room(n_new_before)
+        self.pool.grow(self._n_slots + self._n_new_slots, self.own_layers, only_attention=True)
+        if n_new_before and (shift := self._n_slots - n_before):
+            self.tables += (self.tables > n_before) * shift
+            for layer, tables in self.pool.layers.items():
+                for call, table in zip(self.pool.mixings[layer], tables, strict=True):
+                    if call.kind == "attention":
+                        rows = table[1 + n_before :]
+                        rows[shift : shift + n_new_before] = rows[:n_new_before].clone()
 
     def fill_forks(self, placed: Placed) -> None:
         """Copy to each new fork its base's keys and values, in the blocks that it did not run."""
@@ -109,7 +120,11 @@ class DecodeStage(Stage):
 
     def seat(self, prompt_slots: Sequence[Ints], new_slots: Sequence[Ints]) -> None:
         """Give the next seats to sequences whose prompts are in the pool."""
-        slots = [np.concatenate(pair) + 1 for pair in zip(prompt_slots, new_slots, strict=True)]
+        first_new = self._n_slots if self._n_new_slots else 0
+        slots = [
+            np.concatenate([prompt, first_new + new]) + 1
+            for prompt, new in zip(prompt_slots, new_slots, strict=True)
+        ]
         width = max(map(len, slots))
         self._make_seats(len(self._prompt_slots) + len(slots), width)
         tables = np.zeros((len(slots), width), np.int32)

@@ -133,11 +133,11 @@ def test_the_kernel_compiles_without_spills(arch, shape, dtype, extra):
 
 
 def test_a_route_that_is_wrong_is_not_used(monkeypatch, caplog):
-    def forgets_shared_keys(query, keys, values, call):
+    def forgets_shared_keys(query, *others):
         return torch.zeros_like(query), torch.full(query.shape[:2], -torch.inf)
 
     monkeypatch.setattr(checks, "_verdicts", {})
-    monkeypatch.setattr("tailrace.kernels.decode_attention._attend_to_all", forgets_shared_keys)
+    monkeypatch.setattr("tailrace.kernels.decode_attention._over_runs", forgets_shared_keys)
     inputs, call = make_inputs(6, 2, 12, 12), AttentionCall(0.3)
     assert relative_error(decode_attention(*inputs, call), row_by_row(*inputs, call)) < 1e-5
     assert "The decode attention is not used" in caplog.text

@@ -63,12 +63,13 @@ def test_every_family_equals_plain_hooks(checkpoint, family):
 @pytest.mark.parametrize(
     "kind", ["qwen3_moe", "gpt_oss", "qwen3_5_text", "deepseek_v3", "llama4_text", "lfm2"]
 )
-def test_experts_sinks_chunks_and_states(kind, tmp_path):
+def test_experts_sinks_chunks_and_states(kind, tmp_path, monkeypatch):
     twin = twin_model(twin_config(kind), seed=0)
     twin.save_pretrained(tmp_path)
     make_tokenizer().save_pretrained(tmp_path)
     model, depth = tailrace.load(tmp_path, device="cpu"), twin.config.num_hidden_layers
-    asked = sweep(twin.config.hidden_size, depth)[4:20]
+    asked = sweep(twin.config.hidden_size, depth)[19:3:-1]  # short prompts first: the pool grows
+    with_pool_of(200, model, monkeypatch)
     # So many tokens end a row that rows finish, move and start at every step.
     ends = range(0, twin.config.vocab_size, 6)
     completions = complete(model, asked, sites=[1, depth], max_rows=6, end_tokens=ends)
