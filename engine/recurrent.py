@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ def route_mixers(model: nn.Module) -> None:
     It must have been built with `attention_name()`, and is changed in place.
     """
     for module in model.modules():
-        module.__class__ = _routed(module.__class__)
+        module.__class__ = _routed(cast(Any, module.__class__))
         attention: Any = getattr(module, "self_attn", None)
         if getattr(attention, "attn_temperature_tuning", False) and not attention.use_rope:
             attention.attn_temperature_tuning = False

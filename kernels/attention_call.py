@@ -27,7 +27,8 @@ class Reach:
     def first(self, positions: Positions) -> Positions:
         """The first position that a query at each of `positions` sees."""
         behind = positions % self.chunk if self.chunk else positions
-        return positions - behind.clip(max=self.most - 1)
+        first: Positions = positions - behind.clip(max=self.most - 1)
+        return first
 
 
 class AttentionCall(NamedTuple):
@@ -45,7 +46,7 @@ class AttentionCall(NamedTuple):
         where a key is visible and -inf elsewhere.
         """
         grouped = query.unflatten(-3, (key.shape[-3], -1)).flatten(-3, -2)
-        logits = (grouped @ key.mT).float().view(*query.shape[:-1], -1) * self.scale
+        logits: Tensor = (grouped @ key.mT).float().view(*query.shape[:-1], -1) * self.scale
         if self.softcap is not None:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         logits = logits + bias

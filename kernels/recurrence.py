@@ -112,7 +112,7 @@ class Tile:
     def outputs(self, query: Tensor) -> Tensor:
         """Each row's output [tiles, heads, size, d_value], for [tiles, size, key_heads, d_key]."""
         q = self.rule.normalised(self._by_head(query).contiguous(), self.rule.scale)
-        out = ((q @ self.key.mT) * self.decay) @ self.written
+        out: Tensor = ((q @ self.key.mT) * self.decay) @ self.written
         if self.before is not None:
             out.addcmul_(q @ self.before, self.decay_of_state)
         return out.flatten(1, 2)
