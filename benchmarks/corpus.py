@@ -29,8 +29,8 @@ def save_model(folder, depth):
     import torch
     import transformers
 
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": depth, "head_dim": 16}
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": depth, "head_dim": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.AutoConfig.from_pretrained(REAL, **sizes, **heads)
     torch.manual_seed(0)
     transformers.utils.logging.disable_progress_bar()
@@ -114,13 +114,12 @@ def apart(function, *arguments):
     process.join()
 
 
-def tokens(root, counts, suffix, readouts):
-    apart(save_model, root / "model", 1)
+def tokens(root, model, counts, suffix, readouts):
     for count in map(int, counts):
         data, path = root / f"{count}{suffix}", root / f"store-{count}"
         save_corpus(data, int(count / WORDS / TOKENS_PER_WORD), WORDS)
         print(f"About {count:,} tokens, in {data.stat().st_size / 1e6:,.0f} MB", flush=True)
-        arguments = root / "model", data, path, {"pack": 128}
+        arguments = model, data, path, {"pack": 128}
         measure("capture, killed", capture, *arguments, 0.9 * count)
         measure("the same, resumed", capture, *arguments)
         describe(path)
@@ -128,11 +127,10 @@ def tokens(root, counts, suffix, readouts):
             measure(name, readout, name, path)
 
 
-def items(root, count):
-    apart(save_model, root / "model", 80)
+def items(root, model, count):
     save_corpus(data := root / "items.jsonl", int(count), 3)
     print(f"{int(count):,} items at 80 layers", flush=True)
-    measure("capture", capture, root / "model", data, root / "store", {})
+    measure("capture", capture, model, data, root / "store", {})
     describe(root / "store")
 
 
@@ -149,10 +147,13 @@ if __name__ == "__main__":
     parser.add_argument("--suffix", default=".jsonl.zst")
     parser.add_argument("--readouts", action="store_true")
     parser.add_argument("--items", type=float)
+    parser.add_argument("--model", help="in place of the random one")
     parser.add_argument("--folder", help="where the files go until the end")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=given.folder) as folder:
+        if not (model := given.model):
+            apart(save_model, model := Path(folder, "model"), 80 if given.items else 1)
         if given.items:
-            items(Path(folder), given.items)
+            items(Path(folder), model, given.items)
         else:
-            tokens(Path(folder), given.tokens, given.suffix, given.readouts)
+            tokens(Path(folder), model, given.tokens, given.suffix, given.readouts)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +13,7 @@ from tailrace.engine.parallel.writers import Part
 from tailrace.engine.request import Ints, Output
 from tailrace.engine.sites import Site
 from tailrace.jobs.capture.reducers import Reducers
+from tailrace.jobs.core.spans import first_in_context
 from tailrace.jobs.core.store import Store
 from tailrace.kernels.options import project_options
 from tailrace.store.results import Results
@@ -67,20 +67,17 @@ class ShardReduction:
         return self.reducers.all[self.index].site
 
     def reduce(self, output: Output) -> Output:
-        x, rows = output.activations[self.site], self._rows
+        x = output.activations[self.site]
         if not torch.stack(torch.aminmax(x)).isfinite().all():
             raise ModelError(f"{site_words(self.site)} is not finite. Try --dtype float32.")
-        place = rows["context_position" if "context_position" in rows.column_names else "position"]
-        first = torch.from_numpy(place.fill_null(1).to_numpy() == 0)  # a mean has no position
+        first = torch.from_numpy(first_in_context(self.store, self.store.shard_range(self.shard)))
         return Output(activations={**self.reducers.step(self.index, x, first)})
 
     def __call__(self, output: Output) -> None:
         reduced = {str(name): x for name, x in output.activations.items()}
-        self.results.commit(self.shard, self.reducers.all[self.index].table(reduced, self._rows))
-
-    @cached_property
-    def _rows(self) -> pa.Table:
-        return self.store.read_rows(self.store.shard_range(self.shard))
+        own = self.store.shard_range(self.shard)
+        rows = self.store.read_rows(own).append_column("row", [np.arange(own.start, own.stop)])
+        self.results.commit(self.shard, self.reducers.all[self.index].table(reduced, rows))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,11 @@
 """The inputs that a store holds, from what each of its segments noted of them."""
 
-import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import takewhile
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -52,7 +52,7 @@ class PastInput:
     def n_items(self) -> int:
         return sum(segment.layout.n_items for segment in self.segments)
 
-    @property
+    @cached_property
     def ends(self) -> dict[str, FileEnd]:
         """Its files, in the order in which they were read."""
         files = (each for x in self.segments for each in (x.note or {}).get("files", ()))
@@ -89,11 +89,15 @@ def held_files(
         first = list(inputs[0].ends) if inputs else []
         in_order = {file: ends[key] for file, key in zip(source.files, first, strict=False)}
         return held if keys.issuperset(first) else in_order
-    gone = [end for key, end in ends.items() if key not in keys and not os.path.exists(key)]  # noqa: PTH110
-    for file in source.files if gone else ():
-        end = max(gone, key=lambda end: _shared_parts(end.key, file.key))
-        if file not in held and _shared_parts(end.key, file.key) and _begins_with(file, end):
-            held[file] = end
+    gone = defaultdict(list)
+    for key, end in ends.items():
+        if key not in keys and (path := Path(key)).is_absolute() and not path.exists():
+            gone[path.name].append(end)
+    for file in source.files:
+        if file not in held and (namesakes := gone.get(Path(file.key).name)):
+            end = max(namesakes, key=lambda end: _shared_parts(end.key, file.key))
+            if _begins_with(file, end):
+                held[file] = end
     return held
 
 
@@ -117,7 +121,7 @@ def holder_of(table: pa.Table, name: str | None, inputs: Sequence[PastInput]) ->
 
 def _shared_parts(one: str, other: str) -> int:
     """How many names two paths have in common at their ends."""
-    pairs = zip(*(reversed(PurePath(key).parts) for key in (one, other)), strict=False)
+    pairs = zip(*(reversed(Path(key).parts) for key in (one, other)), strict=False)
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 

@@ -37,7 +37,10 @@ class Reducer(Protocol):
         """Put its weights on a device. This is called once for each device."""
 
     def table(self, reduced: Mapping[str, Tensor], rows: pa.Table) -> pa.Table:
-        """What to keep of a shard, from a step's tensors on the host and its part of `rows`."""
+        """What to keep of a shard, from a step's tensors on the host and its part of `rows`.
+
+        `rows` also has each row's number in its segment, as `row`.
+        """
 
 
 class Reducers:

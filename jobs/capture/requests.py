@@ -20,6 +20,8 @@ from tailrace.jobs.capture.kinds import PackedRows, stored_rows
 from tailrace.jobs.capture.reducers import Reducers
 from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.core.store import Store
+from tailrace.store.errors import StoreError
+from tailrace.store.row_results import UNIT_ROWS, RowResults
 from tailrace.store.zarr.array import ITEM_BYTES
 
 
@@ -53,7 +55,7 @@ class SegmentWork:
             self.scores = part.results("scores", {})
             self.unscored = everything - self.scores.committed()
         self._reduced = [part.row_results(each.name, each.settings) for each in reducers.all]
-        self._unreduced = [everything - results.committed() for results in self._reduced]
+        self._unreduced = [_shards_without(results) for results in self._reduced]
         self.shards = sorted({*self.pending, *self.unscored}.union(*self._unreduced))
         self.groups: list[range] = []
 
@@ -230,3 +232,14 @@ class SegmentWork:
             rows=rows.offsets[items + 1] - 1 - own.start,
             options=options,
         )
+
+
+def _shards_without(results: RowResults) -> set[int]:
+    """The shards that lack a reducer's table. Another job's units are not shards."""
+    lacking = set(range(results.n_units)) - results.committed()
+    if lacking and results.settings.get(UNIT_ROWS):
+        raise StoreError(
+            f"{results.path} was begun from the stored activations.\nFinish it with the job that "
+            "began it, such as `tailrace sae encode`, or delete that folder."
+        )
+    return lacking

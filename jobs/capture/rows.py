@@ -270,12 +270,3 @@ def rows_of_tokens(tokens: pa.Table, format: str, kept: KeepSettings) -> RowMap:
     return RowMap(
         tokens, format=format, tokens=str(kept.tokens), pool=kept.pool, mean_from=mean_from
     )
-
-
-def map_rows(
-    items: Items, checkpoint: Checkpoint, kept: KeepSettings, data: DataSettings
-) -> RowMap:
-    """Tokenise the items, and refuse any that the model cannot take."""
-    tokens = item_tokenizer(checkpoint, kept, data).with_progress(items)
-    require_means(items, tokens, kept)
-    return rows_of_tokens(tokens, items.format, kept)

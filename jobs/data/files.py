@@ -84,7 +84,7 @@ def _local_file(settings: FileSettings, headings: set[str], path: Path) -> Input
         read=partial(read_file, path, settings, headings),
         size=partial(unpacked_size, path),
         # A program can set the time of a change back, but not that of the inode's.
-        stamp=f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}",
+        stamp=f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}",
         stored_bytes=status.st_size,
     )
 

@@ -164,19 +164,6 @@ def read_table(
 
 
 @reading()
-def read_typed(
-    data: Data,
-    required: Sequence[str],
-    optional: Sequence[str] = (),
-    settings: FileSettings | None = None,
-) -> dict[str, list[str]]:
-    """Read some columns as the text that was typed. An empty cell is refused, with its place."""
-    sheets = whole_sheets(data, settings or FileSettings(), [*required, *optional])
-    names = [*required, *(name for name in optional if any(x.has(name) for x in sheets))]
-    return {name: [text for sheet in sheets for text in sheet.texts(name)] for name in names}
-
-
-@reading()
 def read_texts(data: Data, names: Sequence[str], settings: FileSettings) -> pa.ChunkedArray:
     """Read from each file the first of the columns `names` that it has, less its empty cells.
 

@@ -23,7 +23,10 @@ def column_positions(encoded: Encoded, kind: str, column: str, value: Any) -> li
     text, written = as_text(value, f"its {column!r}").strip(), encoded.written
     literal = re.escape(text)
     starts: list[int] = []
-    for pattern in (rf"(?<!\w)(?={literal}(?!\w))", f"(?={literal})"):
+    patterns = [rf"(?<!\w)(?={literal}(?!\w))"]
+    if isinstance(value, str):  # a number may have lost digits, as 1.50 does
+        patterns.append(f"(?={literal})")
+    for pattern in patterns:
         found = (re.finditer(pattern, written.text[part]) for part in written.parts)
         starts = starts or [
             part.start + match.start()

@@ -62,6 +62,7 @@ class ItemTokenizer:
     # The items are to be packed. `started` then marks those that begin with the start token, and
     # the other texts are given the end token.
     documents: bool = False
+    continued: bool = False  # the model is to write what follows each text
 
     def __call__(self, items: Items, count: Callable[[int], object] = int) -> pa.Table:
         """`count` is told of each batch's items, once they are done."""
@@ -104,7 +105,7 @@ class ItemTokenizer:
     def _columns(
         self, rows: list[dict[str, Any]], format: str, names: dict[str, str], has_turns: bool
     ) -> dict[str, list[Any]]:
-        encoded = _encode(self._encoder, rows, format)
+        encoded = _encode(self._encoder, rows, format, continued=self.continued)
         columns: dict[str, list[Any]] = {
             "prompt": [each.ids for each in encoded],
             "answers": [each.answers or None for each in encoded],
@@ -177,7 +178,8 @@ def tokenize_items(items: Items, checkpoint: Checkpoint, settings: DataSettings)
 
 
 def _require_column(table: pa.Table, name: str) -> str:
-    if found := find_column(table.column_names, name):
+    """The user's column of this name, which was renamed if the name was needed."""
+    if found := find_column(table.column_names, f"input_{name}", name):
         return found
     raise InputError(
         f"the items have no column {name!r} to find in their prompts. They have "
@@ -209,10 +211,12 @@ def _source_columns(table: pa.Table, settings: DataSettings, has_turns: bool) ->
     return [name for name in names if name in table.column_names]
 
 
-def _encode(encoder: PromptEncoder, rows: list[dict[str, Any]], format: str) -> list[Encoded]:
+def _encode(
+    encoder: PromptEncoder, rows: list[dict[str, Any]], format: str, *, continued: bool
+) -> list[Encoded]:
     prompts = [_prompt(row, encoder.chat) for row in rows]
     if format == "text":
-        return encoder.encode(prompts)
+        return encoder.encode(prompts, continued=continued)
     return encoder.encode_choices(prompts, [answer_texts(row["choices"], format) for row in rows])
 
 

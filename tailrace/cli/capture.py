@@ -9,7 +9,7 @@ def capture(typed: Typed) -> Report:
     from tailrace.jobs.data.files import find_data
 
     find_data(typed["data"])  # a slip here should not wait for torch to be imported
-    from tailrace.jobs.capture import job
+    from tailrace.jobs.reduce import job
 
     return info({"path": job.capture(**typed).path})
 

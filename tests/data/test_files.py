@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.files import read_sheets
-from tailrace.jobs.data.items import load_items, read_items, read_table, read_texts, read_typed
+from tailrace.jobs.data.items import load_items, read_items, read_table, read_texts, whole_sheets
 from tailrace.jobs.data.settings import DataSettings, FileSettings
 
 HEADER = ["question", "A", "B", "C", "answer"]
@@ -221,14 +221,11 @@ def test_named_columns_are_read_as_typed(tmp_path):
     (path := tmp_path / "pairs.csv").write_text(
         "Pairs\nClean,answer,wrong\n8 / 2 =,4,\n3 / 2 =,1.50,2\n"
     )
-    assert read_typed(path, ["clean", "answer"], ["fact"]) == {
-        "clean": ["8 / 2 =", "3 / 2 ="],
-        "answer": ["4", "1.50"],
-    }
+    [sheet] = whole_sheets(path, FileSettings(), ["clean"])
+    assert sheet.texts("answer") == ["4", "1.50"]
     assert read_table(path, text=["Answer"])["answer"].to_pylist() == ["4", "1.50"]
-    assert read_typed([{"a": 4}, {"a": 2.5}], ["a"]) == {"a": ["4", "2.5"]}
     with pytest.raises(InputError, match="line 3: 'wrong' is missing"):
-        read_typed(path, ["clean"], ["wrong"])
+        sheet.texts("wrong")
 
 
 @pytest.mark.parametrize(
