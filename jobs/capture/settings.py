@@ -80,7 +80,7 @@ class CaptureSettings(ContentSettings, DataSettings, ModelSettings):
     model: ModelOrName
     """A hub name, a folder, or a loaded model."""
     data: Data
-    """A file, a folder, a pattern in quotes, hf://datasets/owner/name, mmlu, truthfulqa or facts.
+    """A file, a folder, a pattern, hf://datasets/owner/name, mmlu, truthfulqa or facts.
     In Python, also a list, a table or a data set."""
     path: Location
     """The store to make or resume: a folder or s3://…"""

@@ -118,3 +118,11 @@ def test_the_command_appends(checkpoint, tmp_path):
     store = tailrace.open(tmp_path / "s")
     assert store.n_rows == 160
     assert set(store.items["source_file"].to_pylist()) == set(map(str, tmp_path.glob("*.jsonl")))
+
+
+def test_the_command_takes_the_files_that_a_shell_gives_it(checkpoint, whole, tmp_path):
+    files = [write(tmp_path / f"{n}.csv", x) for n, x in enumerate([FIRST, SECOND, THIRD])]
+    assert (
+        main(["capture", *map(str, [checkpoint(), *files, tmp_path / "s"]), "--layers", "2"]) == 0
+    )
+    assert_same(tailrace.open(tmp_path / "s"), whole)
