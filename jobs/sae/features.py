@@ -160,7 +160,7 @@ def features(settings: FeaturesSettings) -> Features:
     store, out = open_store(settings.store), settings.out
     site = None if settings.layer is None else canonical(settings.layer)
     everything = _stored(store, out)
-    found = [each for each in everything if site is None or _is_named(each.site, site)]
+    found = everything
     if settings.sae is not None:
         saes = open_saes(settings.sae, layer=site if isinstance(site, int) else None)
         # A web server lists no results, but these can be asked for by name.
@@ -169,9 +169,12 @@ def features(settings: FeaturesSettings) -> Features:
         found = [
             each
             for each in found
-            for own in saes
-            if (own == each.site or isinstance(own, str)) and each.sae == saes[own].fingerprint
+            if any(
+                (own == each.site or isinstance(own, str)) and each.sae == saes[own].fingerprint
+                for own in saes
+            )
         ]
+    found = [each for each in found if site is None or _is_named(each.site, site)]
     if not found:
         known = f"it has them at {list_sites(each.site for each in everything)}"
         raise InputError(

@@ -22,6 +22,7 @@ from tailrace.jobs.core.fingerprints import NamesModel
 from tailrace.jobs.core.spans import context_starts, row_runs
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import read_texts
+from tailrace.jobs.data.packing import pack
 from tailrace.jobs.sae.quality import later_tokens
 from tailrace.jobs.sae.settings import CorpusSettings, TrainingSettings
 from tailrace.kernels.hashing import sha256
@@ -129,7 +130,8 @@ class ModelRows:
         opens_document, count = [], 0
         documents = PromptEncoder(model.checkpoint).documents(texts[row].as_py() for row in order)
         for document, is_new in zip(documents, new, strict=True):
-            cut = _pieces(np.array(document, np.int32), context, model.tokenizer.bos_token_id)
+            contexts = pack([np.array(document, np.int32)], context, model.tokenizer.bos_token_id)
+            cut = [piece for piece in contexts if len(piece) > 1]
             pieces += cut
             opens_document += [is_new and not index for index in range(len(cut))]
             count += sum(map(len, cut)) - len(cut)
@@ -178,14 +180,6 @@ def _context(settings: TrainingSettings, model: Model) -> int:
     if (settings.context or 0) > limit:
         raise InputError(f"context is {settings.context}, and the model takes at most {limit}.")
     return settings.context or min(USUAL_CONTEXT, limit)
-
-
-def _pieces(ids: Ints, context: int, start_token: int | None) -> list[Ints]:
-    """Cut a document into pieces of 2 to `context` tokens. Each repeats its start token."""
-    lead = int(len(ids) > 0 and ids[0] == start_token)
-    step = context - lead
-    cut = [np.concatenate([ids[:lead], ids[i : i + step]]) for i in range(lead, len(ids), step)]
-    return [piece for piece in cut if len(piece) > 1]
 
 
 def _shuffled(documents: Iterable[bytes], seed: int) -> tuple[Ints, Any]:
