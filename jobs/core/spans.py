@@ -73,7 +73,7 @@ def first_in_context(store: Store, rows: range) -> Array:
     Such a token is an attention sink, with about a hundred times the others' norm.
     """
     name = "context_position" if store.identity.get("pack") else "position"
-    return np.asarray(store.read_rows(rows, [name])[name].fill_null(1)) == 0
+    return np.asarray(np.asarray(store.read_rows(rows, [name])[name].fill_null(1)) == 0)
 
 
 def context_starts(store: Store) -> Array:

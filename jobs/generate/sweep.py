@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -122,7 +122,7 @@ def _generating(
 ) -> GenerateSettings:
     """What is steered by also scores each token."""
     shared = {field.name for field in fields(GenerateSettings)} & vars(settings).keys()
-    options = {name: getattr(settings, name) for name in shared} | {
+    options: dict[str, Any] = {name: getattr(settings, name) for name in shared} | {
         "model": model,
         "conditions": {cell.name: edits for cell, edits in cells.items()},
         "probes": [*listed(settings.probes), *listed(direction.probe)] or None,

@@ -132,7 +132,7 @@ class Probe:
             source={"weights": array_digest(weights)},
             trained_on=self.trained_on,
         )
-        vectors = replace(vectors, scores=saved and SavedScores(saved))
+        vectors = replace(vectors, scores=SavedScores(saved) if saved else None)
         result = fitted.score(context, vectors, settings.group)
         if not settings.per_token:
             return result

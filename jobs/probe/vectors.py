@@ -1,6 +1,6 @@
 """Which rows of a store a probe reads, and reading them in blocks of bounded size."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
@@ -124,7 +124,8 @@ def stored_codes(
     encoded = encoded_sites(store, folder)
     chosen = list(encoded) if sites is None and layers is None else []
     # A capture may have kept the codes alone, so the store need not have these sites.
-    for name in sites.split(",") if isinstance(sites, str) else np.atleast_1d(sites or []).tolist():
+    names = sites.split(",") if isinstance(sites, str) else () if sites is None else sites
+    for name in names if isinstance(names, Iterable) else [names]:
         found = expand(name, store.provenance["depth"])
         chosen += [site for site in found if site in encoded] or found[:1]
     if layers is not None and not (isinstance(layers, str) and layers == "all"):

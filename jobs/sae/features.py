@@ -67,7 +67,7 @@ class Features:
         self.store, self.results = store, results
         settings = results.settings
         self.layer: int | None = settings.get("layer")
-        self.site: Site = settings.get("site", self.layer)
+        self.site: Site = settings["site" if self.layer is None else "layer"]
         self.sae: str = settings["sae"]  # its fingerprint
         self.n_latents: int = settings["n_latents"]
         self.n_units = results.n_units

@@ -73,7 +73,8 @@ class StoredRows:
         prompts = store.read_tokens(order[:cut], ["prompt"])["prompt"]
         context = store.identity.get("pack") or sys.maxsize  # a packed document may be longer
         self.held_out = [np.array(ids.values)[:context] for ids in prompts if len(ids) > 1]
-        held = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in np.sort(order[:cut])])
+        items = order[:cut].tolist()
+        held = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in sorted(items)])
         # Few rows are left out of training, so those are listed rather than the others.
         self._aside, self._skipped = np.setdiff1d(held, firsts), np.union1d(held, firsts)
         starts = np.arange(0, store.n_rows, STORE_BLOCK_ROWS)

@@ -73,8 +73,9 @@ def _refuse_unused(settings: TrainSAESettings) -> None:
 
 
 def _from_corpus(settings: TrainSAESettings) -> Result:
-    source = settings.source
-    if isinstance(source, Store) or settings.model is not None:
+    source: Any = settings.source
+    is_several = isinstance(source, Sequence) and not isinstance(source, str)
+    if is_several or isinstance(source, Store) or settings.model is not None:
         raise InputError("train from a store, or from a model and a corpus, but not both.")
     texts = read_corpus(settings)
     with waiting("tokenising"):

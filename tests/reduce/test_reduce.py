@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tailrace
-from tailrace import InputError
+from tailrace import InputError, StoreError
 from tests.gpus import GPUS
 from tests.sae.test_sites import random_sae
 
@@ -61,7 +61,7 @@ def test_what_does_not_fit_the_model_is_refused_before_anything_is_written(
 ):
     with pytest.raises(InputError, match="width 7"):
         tailrace.capture(model, ITEMS, tmp_path / "a", saes=random_sae(7, layer=2))
-    with pytest.raises(InputError, match="weights"):
+    with pytest.raises(StoreError, match="weights"):
         tailrace.capture(checkpoint(seed=5), ITEMS, tmp_path / "a", probes=readers["probes"])
     assert not (tmp_path / "a").exists()
 
