@@ -29,11 +29,13 @@ def extend(
     sites: Iterable[object] = (),
     *,
     edits: Sequence[Edit] | None = None,
+    reducers: Reducers | None = None,
     label: str = "capturing",
 ) -> None:
     """Add sites to every segment, and compute all that any lacks.
 
     `edits` are the store's own. They need be given only if one is a function, which is not stored.
+    `reducers` are applied to each shard that lacks their results.
     """
     checkpoint, edits = model.checkpoint, edits_of(store) if edits is None else edits
     model.placement.require_visible(store)
@@ -43,7 +45,7 @@ def extend(
             part,
             checkpoint,
             edits,
-            Reducers(()),
+            reducers or Reducers(()),
             rows_to_come=store.n_rows - part.first_row - part.n_rows,
         )
         for part in store.parts()
