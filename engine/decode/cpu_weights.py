@@ -7,6 +7,7 @@ import torch
 
 from tailrace.engine.decode.block_replays import BlockReplays
 from tailrace.engine.decode.capacity import DeviceBudget
+from tailrace.engine.models.experts import is_experts
 from tailrace.engine.models.projections import Projection
 from tailrace.engine.models.weights import Weights
 from tailrace.engine.tree.stage import Stage
@@ -38,8 +39,13 @@ def cpu_weights(stage: Stage, dtype: torch.dtype, budget: DeviceBudget) -> CpuWe
 def _linear_maps(stage: Stage) -> list[LinearMap]:
     if stage.checkpoint.in_memory:  # its owner may change the weights, and a copy would not follow
         return []
-    modules = (module for block in stage.weights.blocks.values() for module in block.modules())
+    modules = [module for block in stage.weights.blocks.values() for module in block.modules()]
     maps = [LinearMap(each.weight, each.bias) for each in modules if type(each) is Projection]
     if stage.checkpoint.depth in stage.layers:
         maps.append(LinearMap(stage.weights.head.unembed))
+    # Last, since each serves the fewest tokens.
+    for experts in filter(is_experts, modules):
+        if not (experts.is_transposed or experts.has_bias):
+            stacks = (stack for stack in experts.parameters(recurse=False) if stack.ndim == 3)
+            maps += [LinearMap(weight) for stack in stacks for weight in stack]
     return maps

@@ -11,8 +11,9 @@ from tailrace.engine.tree.forks import Forest
 from tailrace.engine.tree.prefix_cache import CacheEntry, PrefixCache, node_key
 from tailrace.engine.tree.token_tree import sort_by_prefix
 
-# A shared run takes calls of its own, which cost about as much as reading this many keys.
-_LEAST_READS_SAVED = 512
+# What a shared run costs, as the number of keys that one row reads in that time: for its own
+# calls, and for joining each of its rows to that row's other keys.
+_KEYS_PER_RUN, _KEYS_PER_ROW = 256, 20
 
 
 class Placed(NamedTuple):
@@ -123,7 +124,7 @@ def shared_runs(prompt_slots: Sequence[Ints]) -> Iterator[SharedRun]:
         if end - first < 2:
             continue
         stop = min(shared[first + 1 : end])
-        if (end - first - 1) * (stop - start) >= _LEAST_READS_SAVED:
+        if (end - first - 1) * (stop - start) >= _KEYS_PER_RUN + (end - first) * _KEYS_PER_ROW:
             yield SharedRun(order[first:end], slice(start, stop), level)
             start, level = stop, level + 1
         cuts = [place for place in range(first + 1, end) if shared[place] == stop]

@@ -75,7 +75,7 @@ class DecodeStage(Stage):
         self.steering = Steering(checkpoint.sites, device)
         # By seat and position, a row of the pool. Row 0 is spare, for a graph's padding.
         self.tables = torch.zeros(0, 1, dtype=torch.int32, device=device)
-        has_graphs = device.type == "cuda" and resident.weights_stay
+        has_graphs = device.type == "cuda" and resident.weights_stay and self.weights.suits_graphs
         self.step_graphs = StepGraphs(device, like.dtype) if has_graphs else None
         self._recorded_with: object = None  # what the graphs hold
         self._prompt_slots: list[Ints] = []  # by seat
