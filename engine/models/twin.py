@@ -5,7 +5,7 @@ Windows and chunks are shrunk too, so that a prompt of twenty tokens passes them
 
 import copy
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import fields
 from typing import Any
@@ -62,8 +62,15 @@ def twin_config(config: Any, *, depth: int = 3, vocab_size: int = 384, context: 
     """
     config = default_config(config) if isinstance(config, str) else config
     try:
-        settings = _tiny_settings(config, depth, vocab_size, context)
-        return type(config)(**settings)
+        with quiet():
+            settings, part = _shrunk(config, vocab_size, context), _text_part(config)
+
+            def config_with(text: Settings) -> Any:
+                return type(config)(**copy.deepcopy(settings | {part: text} if part else text))
+
+            return config_with(
+                _fewest_blocks(config_with, settings[part] if part else settings, depth)
+            )
     except Exception as error:  # its validators' errors share no other class
         raise ModelError(f"A {config.model_type} config cannot be shrunk: {error!r}") from error
 
@@ -125,19 +132,20 @@ def _randomise(tensor: Tensor) -> None:
         tensor.uniform_(-1.5, 0)
 
 
-def _tiny_settings(config: Any, depth: int, vocab_size: int, context: int) -> Settings:
-    with quiet():
-        settings = shrink(_own_settings(config), vocab_size=vocab_size, context=context)
-        text = config.get_text_config(decoder=True)
-        for name in config.sub_configs:
-            if (part := getattr(config, name, None)) is not None:
-                settings[name] = _tiny_settings(part, depth, vocab_size, context)
-                settings[name]["model_type"] = part.model_type
-                if part is not text:  # an image or audio tower, which is never run
-                    settings[name] = _first_blocks(settings[name], 1)
-        if text.model_type != config.model_type:
-            return settings
-        return _fewest_blocks(type(config), settings, depth)
+def _shrunk(config: Any, vocab_size: int, context: int) -> Settings:
+    """The settings of a config and of those inside it. A tower keeps one block, as none is run."""
+    settings = shrink(_own_settings(config), vocab_size=vocab_size, context=context)
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            own = _shrunk(part, vocab_size, context) | {"model_type": part.model_type}
+            settings[name] = own if name == _text_part(config) else _first_blocks(own, 1)
+    return settings
+
+
+def _text_part(config: Any) -> str | None:
+    """The name of the config inside this one that is the language model's, if there is one."""
+    text = config.get_text_config(decoder=True)
+    return next((name for name in config.sub_configs if getattr(config, name, None) is text), None)
 
 
 def _own_settings(config: Any) -> Settings:
@@ -158,25 +166,28 @@ def _own_settings(config: Any) -> Settings:
     return settings
 
 
-def _fewest_blocks(config_class: Any, settings: Settings, least: int) -> Settings:
+def _fewest_blocks(
+    config_with: Callable[[Settings], Any], settings: Settings, least: int
+) -> Settings:
     """Only the last blocks are dropped, since many settings go by a block's number."""
     whole = _depth(settings)
-    kinds = _block_kinds(config_class, settings) if whole > least else None
+    kinds = _block_kinds(config_with, settings) if whole > least else None
     if not kinds:
         return settings
     fewest = max(least, *(kinds.index(kind) + 1 for kind in kinds))
     # Some models must end with a certain kind of block, which comes within a few more.
     for depth in range(fewest, min(fewest + 6, whole)):
         fewer = _first_blocks(settings, depth)
-        found = _block_kinds(config_class, fewer)
+        found = _block_kinds(config_with, fewer)
         if found and found == kinds[: len(found)] and set(found) == set(kinds):
             return fewer
     return settings
 
 
 def _depth(settings: Settings) -> int:
+    types = settings.get("layers_block_type") or ()  # Nemotron-H has only these
     depths = (settings.get(name) for name in _STACKS)
-    return next((depth for depth in depths if type(depth) is int), 0)
+    return next((depth for depth in depths if type(depth) is int), len(types))
 
 
 def _first_blocks(settings: Settings, depth: int) -> Settings:
@@ -198,11 +209,13 @@ def _first_blocks(settings: Settings, depth: int) -> Settings:
     return fewer
 
 
-def _block_kinds(config_class: Any, settings: Settings) -> list[Hashable] | None:
+def _block_kinds(
+    config_with: Callable[[Settings], Any], settings: Settings
+) -> list[Hashable] | None:
     """Something for each block that is equal for blocks of one kind, if a model can be built."""
     try:
         with torch.random.fork_rng(devices=[]):
-            model = skeleton(config_class(**copy.deepcopy(settings)))
+            model = skeleton(config_with(settings))
     except Exception:  # the settings do not allow this depth
         return None
     depth = _depth(settings)

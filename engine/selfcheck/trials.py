@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,7 +96,9 @@ class Twin:
         """Prompts of one length in a batch, of several lengths, and one within the window."""
         self.checkpoint.empty_model(habits.attention)  # refuses one that the model does not have
         one, other, executor = self._one, self._other, self._executor(habits)
-        for sequences in ([one, other, self._third[:-5], other[2:-2]], [one[:4], other[:3]]):
+        # Where attention takes its best few keys, padding can change which of equal ones it takes.
+        repeating = [self._third[ids % 3] for ids in (one[:-5], other[:-9], one[5:-6])]
+        for sequences in ([one, other, other[2:-2], *repeating], [one[:4], other[:3]]):
             request = self._reading(sequences)
             self._compare_output(executor.run(executor.plan(request)), request)
 
@@ -185,7 +188,11 @@ def twin_of(checkpoint: Checkpoint) -> Iterator[Twin]:
             yield Twin(stock, stock)
         else:  # so that the weights are found by their names, and fused, as the real ones are
             model.save_pretrained(folder)
-            yield Twin(Checkpoint(folder), stock)
+            try:
+                yield Twin(Checkpoint(folder), stock)
+            except ModelError as error:  # that folder would mean nothing to a user
+                message = str(error).replace(str(Path(folder).resolve()), "its twin")
+                raise ModelError(message) from None
 
 
 def failure_of(trial: Callable[[], object]) -> str | None:

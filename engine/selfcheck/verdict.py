@@ -109,8 +109,6 @@ def _measure_tree(checkpoint: Checkpoint) -> dict[str, Any]:
                 twin.try_tree()
             except Mismatch as mismatch:
                 raise Mismatch(f"on a tiny twin's tree, {mismatch}") from None
-            except ModelError as error:  # the twin's folder would mean nothing to a user
-                raise ModelError(str(error).replace(twin.checkpoint.name, "the model")) from None
 
     return {"failure": failure_of(trial)}
 

@@ -16,7 +16,7 @@ from tailrace.cli.main import main
 from tailrace.engine.request import Request
 from tailrace.engine.settings import ModelSettings
 from tailrace.engine.vllm.replica import ISOLATION
-from tailrace.jobs.capture.job import repair
+from tailrace.jobs.capture.stored import repair
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.models import checkpoint_of, model_of
 from tests.capture.questions import questions
@@ -165,9 +165,7 @@ def test_tensor_and_pipeline_parallelism(small, tmp_path, family, stages):
     assert_scores_are_right(store, eager)
     assert not psutil.wait_procs(processes, timeout=20)[1]
     assert checkpoint_of(store).depth == 4
-    if family == "qwen3_moe":
-        with pytest.raises(ModelError, match="not patched, steered or elicited"):
-            model_of(store)
+    assert model_of(store).executor == "tree"
 
 
 def test_replicas_share_the_work_and_one_that_dies_is_replaced(small, tmp_path):

@@ -6,6 +6,7 @@ PyTorch, and its Triton kernels are interpreted. The scheduler, the paged cache,
 """
 
 import os
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,7 @@ def supply_kernels():
 
     # Interpreted kernels need no warming, and would take longer to sample than the model to run.
     warmup.warmup_kernels = lambda *_: None
-    sampler.gumbel_sample = lambda logits, *_, **__: logits.argmax(-1)
+    sampler.gumbel_sample = partial(sample, sampler.gumbel_sample)
     # vLLM inspects each new architecture in a new interpreter, only to keep clear of CUDA.
     registry._run_in_subprocess = lambda inspect: inspect()
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
@@ -38,6 +39,12 @@ def supply_kernels():
     _cpu_ops.cpu_attention_with_kv_cache = attend
     torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
     torch.ops._C.cpu_fused_moe = mix_experts
+
+
+def sample(theirs, logits, requests, temperatures, *others, **keywords):
+    if not temperatures[requests].any():
+        return logits.argmax(-1)
+    return theirs(logits, requests, temperatures, *others, **keywords)
 
 
 def write_cache(key, value, key_cache, value_cache, slots, isa, **_):
