@@ -61,7 +61,6 @@ def _hand_over(
     value: Tensor,
     attention_mask: Reach | Tensor | None,
     *,
-    attend: Mixer | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -85,4 +84,4 @@ def _hand_over(
         q = (q * query_scales[:, None, None]).to(q.dtype)
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     call = AttentionCall(scale, softcap, s_aux, reach)
-    return (attend or current_mixer()).attend(q, k, v, call)[None], None
+    return current_mixer().attend(q, k, v, call)[None], None

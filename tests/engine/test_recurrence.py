@@ -160,6 +160,18 @@ def test_the_kernel_takes_one_step_in_place():
     torch.testing.assert_close((actual, by_kernel), (expected, states))
 
 
+def layout_of(tree):
+    rows = np.arange(len(tree.keys))
+    return RecurrenceLayout(
+        ends=tree.ends,
+        parents=tree.parents,
+        queries=rows,
+        wanted=rows[:0],
+        given=rows[:0],
+        device=torch.device("cpu"),
+    )
+
+
 def windows_of(tree, width):
     rows, cpu = np.arange(len(tree.keys)), torch.device("cpu")
     return tree_convolution.ConvolutionLayout(
@@ -182,15 +194,8 @@ def test_the_convolutions_kernel_equals_float64():
     ids=["Qwen3.5", "Falcon-H1"],
 )
 def test_the_kernels_compile_without_spills(arch, rule):
-    tree, rows = Tree.of([np.arange(5)]), np.arange(5)
-    layout = RecurrenceLayout(
-        ends=tree.ends,
-        parents=tree.parents,
-        queries=rows,
-        wanted=rows[:0],
-        given=rows[:0],
-        device=torch.device("cpu"),
-    )
+    tree = Tree.of([np.arange(5)])
+    layout = layout_of(tree)
     shapes = (5, rule.key_heads, rule.d_key), (5, sum(rule.widths)), (5, 8192), (8192, 4)
     query, table, x, weight = (torch.zeros(shape, dtype=torch.bfloat16) for shape in shapes)
     with compiling(arch) as kernels:
@@ -215,17 +220,9 @@ def test_the_work_grows_with_the_rows_and_few_states_are_made():
     shots, questions = rng.integers(0, 999, 500), rng.integers(1000, 9999, (40, 30))
     choices = [[*shots, *question, choice, 1, 2] for question in questions for choice in range(4)]
     tree = Tree.of(list(np.array(choices)))
-    rows = np.arange(len(tree.keys))
-    layout = RecurrenceLayout(
-        ends=tree.ends,
-        parents=tree.parents,
-        queries=rows,
-        wanted=rows[:0],
-        given=rows[:0],
-        device=torch.device("cpu"),
-    )
+    layout = layout_of(tree)
     groups = [group for depth in layout.tiling.depths for group in depth]
-    assert sum(len(group.rows) for group in groups) < 1.25 * len(rows)
+    assert sum(len(group.rows) for group in groups) < 1.25 * len(tree.keys)
     assert sum(len(group.exit_rows) for group in groups) <= 10  # along the shots, and no question
 
 
