@@ -18,14 +18,12 @@ from tailrace.engine.model import Model
 from tailrace.engine.request import Output
 from tailrace.engine.sites import Site, in_order
 from tailrace.jobs.capture.commit import RequestCommit, ShardCommit, ShardReduction
-from tailrace.jobs.capture.conveyor import Conveyor
 from tailrace.jobs.capture.identity import identity_of, provenance_of, require_same_prompts
 from tailrace.jobs.capture.kinds import GeneratedRows
 from tailrace.jobs.capture.reducers import Reducers
-from tailrace.jobs.capture.requests import SegmentWork
 from tailrace.jobs.capture.settings import CaptureSettings
-from tailrace.jobs.capture.shards import Pace, choose_shard_rows, fill
-from tailrace.jobs.capture.stored import head_of
+from tailrace.jobs.capture.shards import choose_shard_rows
+from tailrace.jobs.capture.stored import extend, head_of
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.layers import parse_layers
 from tailrace.jobs.core.models import closing_own, resolve_model
@@ -89,11 +87,7 @@ class Generation:
             self._generate(start)
         store = self.store
         assert store is not None
-        self.model.placement.require_visible(store)
-        checkpoint, edits = self.model.checkpoint, self.conditions.edits
-        works = (SegmentWork(part, checkpoint, edits, self.reducers) for part in store.parts())
-        with Conveyor() as conveyor:
-            fill(self.model, works, "capturing", conveyor, Pace())
+        extend(store, self.model, edits=self.conditions.edits, reducers=self.reducers)
         if store.ended or self._is_ours(store.notes[-1]):
             store.finish()
         return store
