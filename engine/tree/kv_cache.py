@@ -46,6 +46,7 @@ class PrefixPool:
         self.mixings, self.like = mixings, like
         self.layers: dict[int, list[Tensor]] = {}
         self._slots = 0
+        self._reserved: set[tuple[int, range]] = set()  # so that a small pass looks at no table
 
     def reserve(self, plan: Plan, layers: range) -> bool:
         """Make room for the plan's slots. Returns whether any keys moved to another address."""
@@ -54,7 +55,10 @@ class PrefixPool:
             return False
         if needed > self._slots:  # by doubling, since each move costs a copy and every graph
             self._slots = min(max(needed, 2 * self._slots, _FIRST_SLOTS), plan.limits.cache_rows)
-        return self.grow(self._slots, range(layers.start, min(layers.stop, plan.depth + 1)))
+        wanted = self._slots, range(layers.start, min(layers.stop, plan.depth + 1))
+        moved = wanted not in self._reserved and self.grow(*wanted)
+        self._reserved.add(wanted)
+        return moved
 
     def grow(self, slots: int, layers: range, *, only_attention: bool = False) -> bool:
         """Give the tables of `layers` at least this many slots. Returns whether any moved."""
