@@ -117,8 +117,8 @@ def _result_parts(files: Files, folder: str, shards: range | None) -> list[Fault
             Fault(files, f"{folder}/{part.key}", partial(part.problem, deep=True), shard=shard)
             for shard, part in zip(shards, parts, strict=True)
         ]
-    parts = iter(results.parts().values())
-    found = [Fault(files, f"{folder}/{part.key}", partial(_part_problem, part)) for part in parts]
+    saved = results.parts().values()
+    found = [Fault(files, f"{folder}/{part.key}", partial(_part_problem, part)) for part in saved]
     for name in sorted(files.folders(f"{folder}/{SEGMENTS}", ())):
         found += _result_parts(files, f"{folder}/{SEGMENTS}/{name}", None)
     return found

@@ -63,8 +63,11 @@ class Root:
         for site, shape in asked.items():
             _check_site(site, shape)
         while True:  # until no other process has taken the entry's number
-            known = {site: self.axes(site) for site in asked if not isinstance(site, str)}
-            known |= {site: self._axes[site] for site in asked if site in self._axes}
+            known = {
+                site: self.axes(site)
+                for site in asked
+                if not isinstance(site, str) or site in self._axes
+            }
             for site, axes in known.items():
                 if axes is not None and list(axes.values()) != asked[site]:
                     raise StoreError(

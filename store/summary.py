@@ -164,7 +164,7 @@ def _inputs(store: SegmentList) -> list[str]:
 
 def _site_groups(shapes: dict[str, list[int]]) -> list[str]:
     """Sites that differ only in their block, as one: blocks.{0,1}.attn.hook_z [12, 64]."""
-    groups = defaultdict(list)
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for site, shape in shapes.items():
         before, *block, after = [*re.split(r"(?<=\.)(\d+)(?=\.)", site, maxsplit=1), ""][:3]
         groups[before, f"{after} {shape}"] += block

@@ -118,7 +118,8 @@ def map_store(store: WritableStore, settings: MapSettings) -> Mapped:
         "size": size,
         "stores": _growing_parts(function) if function else [],
     }
-    folders, begun = [], []
+    folders: list[SegmentFolder] = []
+    begun = []
     for piece in _pieces(store, _folder_of(store, settings.name, settings.out), rows):
         fewest = MIN_LATER_UNITS if folders else MIN_UNITS
         unit_rows = size * max(1, min(UNIT_BYTES // row_bytes, len(piece.rows) // fewest) // size)

@@ -185,7 +185,8 @@ class Store(WritableStore):
         """`to_zarr` as a lazy Dataset: a variable for each site, along the dimension `row`."""
         import xarray
 
-        dataset = xarray.open_zarr(self.to_zarr().store, consolidated=False, chunks=None)
+        chunks = self.to_zarr().store
+        dataset: xarray.Dataset = xarray.open_zarr(chunks, consolidated=False, chunks=None)
         return dataset[list(map(str, self.sites))] if self.sites else dataset
 
     def info(self) -> dict[str, Any]:

@@ -34,7 +34,8 @@ class BlockShuffle:
         lined = np.sort(lined[places[0] % size :][: len(places)])
         if self._listed is not None:
             return self._listed[lined]
-        return lined + self._shifts[np.searchsorted(self._places, lined, side="right") - 1]
+        lined += self._shifts[np.searchsorted(self._places, lined, side="right") - 1]
+        return lined
 
 
 def _line_up(rows: range, starts: NDArray[np.int64], size: int) -> list[range]:
