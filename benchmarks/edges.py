@@ -72,7 +72,7 @@ def eap_ig(model, rows, count, rounds, **_):
         "tailrace": lambda: ours(best=[]),
         "tailrace, and three circuits' faithfulness": ours,
     }
-    contenders |= {f"plain hooks, batches of {n}": lambda n=n: hooks(n) for n in (4, 8, 16)}
+    contenders |= {f"plain hooks, batches of {n}": lambda n=n: hooks(n) for n in (8, 16)}
     times = race(contenders, rounds)
     expected = found["hooks"].numpy()[GRAPH.is_edge]
     np.testing.assert_allclose(in_graph_order(found["ours"]), expected, atol=1e-4, rtol=1e-4)
