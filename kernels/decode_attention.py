@@ -147,6 +147,7 @@ def in_place(
     return out
 
 
+@torch.inference_mode(False)  # blocks write to it, and only some of them run in that mode
 def _pattern(layout: DecodeLayout, heads: int, keys: Tensor, call: AttentionCall) -> _Pattern:
     # A run is multiplied whole and with no cap.
     shares = call.softcap is None and not layout.firsts.any()
@@ -229,7 +230,7 @@ def _passes(kernel: _Route, query: Tensor, values: Tensor, call: AttentionCall) 
         tables[2, :37] = tables[0, :37]
         lasts, firsts = torch.tensor([[149, 0, 70], [0, 0, 41]], device="cpu")
         pool = checks.noise(451, kv_heads, d_key + d_value, like=query, seed=1)
-        arguments = checks.noise(3, heads, d_key, like=query), *pool.split([d_key, d_value], -1)
+        q, k, v = checks.noise(3, heads, d_key, like=query), pool[..., :d_key], pool[..., d_key:]
         sinks = None if call.sinks is None else checks.noise(heads, like=call.sinks, seed=2)
         tried = AttentionCall(d_key**-0.5, 2.0 if is_capped else None, sinks)  # low enough to bite
         run = SharedKeys(torch.tensor([0, 2], device="cpu"), tables[0, :37], 37, 0)
@@ -244,9 +245,8 @@ def _passes(kernel: _Route, query: Tensor, values: Tensor, call: AttentionCall) 
         ]
         with warnings.catch_warnings():  # torch gives it once, for a process's first such tensor
             warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-            actual = [kernel(*arguments, layout, tried) for layout in layouts]
-        wide = [x.float() for x in arguments]
-        return checks.Comparison(actual, [reference(*wide, each, tried) for each in layouts])
+            actual = [kernel(q, k, v, layout, tried) for layout in layouts]
+        return checks.Comparison(actual, [reference(q.float(), k, v, x, tried) for x in layouts])
 
     variant = query.dtype, heads, kv_heads, d_key, d_value, is_capped, has_sinks
     return checks.passes("decode attention", query.device, trial, variant=variant)

@@ -151,7 +151,8 @@ class TreeDecoder:
             (row.ids[-1], row.position, self._held[row].condition, row.seed, len(row.ids))
             for row in self._seated
         ]
-        integers, activations = np.array(by_seat, np.int64).T.copy(), {}
+        integers = np.array(by_seat, np.int64).T.copy()
+        activations: dict[Site, Tensor] = {}
         with self.stage.computing():
             for stage in self._each_turn():
                 hidden = self._receive(len(rows)) if stage.layers.start else None
@@ -182,7 +183,7 @@ class TreeDecoder:
 
     def _count_fitting(self, waiting: Sequence[Row]) -> int:
         limits = np.array([row.limit for row in waiting])
-        waiting = waiting[: np.count_nonzero(limits.cumsum() <= self.new_slots.n_free)]
+        waiting = waiting[: int((limits.cumsum() <= self.new_slots.n_free).sum())]
         beside_prompts = (limits[: len(waiting)] * (self.new_slots is self.slots)).tolist()
         # At worst a row shares nothing, and every token of its prompt has a base beside it.
         worst = sum(len(row.prompt) * (2 if row.edits else 1) for row in waiting)

@@ -95,6 +95,15 @@ def test_later_steps_run_none_of_a_blocks_python(checkpoint, family):
         assert_completes(load_eager(checkpoint(family)), asked, completions)
 
 
+def test_a_hooked_block_between_replays_gives_ordinary_tensors(checkpoint):
+    model, added = tailrace.load(checkpoint()), ["blocks.2.hook_attn_out", "blocks.2.hook_mlp_out"]
+    asked = [Continuation(prompt=ids) for ids in prompts()]
+    for found in complete(model, asked, sites=[2, 3, *added], end_tokens=()):
+        parts = found.activations
+        assert relative_error(parts[2] + sum(map(parts.get, added)), parts[3]) < 1e-6
+        assert not any(x.is_inference() for x in (found.log_probs, *parts.values()))
+
+
 def test_a_replay_that_is_wrong_is_not_used(checkpoint, monkeypatch, caplog):
     model, asked = tailrace.load(checkpoint(), device="cpu"), [Continuation(prompt=prompts()[0])]
     assert model.executor == "tree"
