@@ -45,7 +45,7 @@ class EmptyBlocks:
     def shell(self, tensor_for: Any) -> Shell:
         """The model round such blocks. `tensor_for` is that of `Shell`."""
         paths, towers = self.structure.paths, self.structure.towers
-        return Shell(self.skeleton, paths, tensor_for, idle=towers, copies=self.configs)
+        return Shell(self.skeleton, paths, tensor_for, towers=towers, copies=self.configs)
 
 
 class BlockSurvey(NamedTuple):

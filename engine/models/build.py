@@ -71,7 +71,7 @@ def whole_model(
 
 def _load(checkpoint: Checkpoint, like: Tensor, attention: str) -> Any:
     """By transformers' own loader."""
-    from transformers.quantizers import AutoQuantizationConfig
+    from transformers.quantizers.auto import AutoQuantizationConfig
 
     options = {"dtype": like.dtype, "attn_implementation": attention, "use_kernels": False}
     quantization = quantization_of(checkpoint.whole_config)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -237,10 +236,6 @@ class Checkpoint:
         for index, sequence in enumerate(sequences):
             if not 0 < len(sequence) + added <= self.context:
                 self.check_length(index, len(sequence) + added)
-
-    def check_layer(self, layer: int) -> None:
-        if not (isinstance(layer, Integral) and 0 <= layer <= self.depth):
-            raise ModelError(f"There is no layer {layer!r}: {self.name} has 0 to {self.depth}.")
 
     def shape_of(self, name: str) -> torch.Size:
         return self._empty_tensors[name].shape

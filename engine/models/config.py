@@ -51,8 +51,11 @@ def text_config(whole: Any, name: str) -> Any:
 def quantization_of(whole: Any) -> dict[str, Any] | None:
     """A config's `quantization_config`, or its text model's."""
     parts = whole, whole.get_text_config(decoder=True)
-    found = next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
-    return found.to_dict() if hasattr(found, "to_dict") else found
+    found: Any = next(
+        filter(None, (getattr(part, "quantization_config", None) for part in parts)), None
+    )
+    settings: dict[str, Any] | None = found.to_dict() if hasattr(found, "to_dict") else found
+    return settings
 
 
 def context_of(config: Any) -> int:

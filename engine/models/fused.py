@@ -32,6 +32,17 @@ class FusedRMSNorm(nn.Module):
         return rms_norm.rms_norm(x, self.weight, eps=self.eps, plus_one=self.plus_one)
 
 
+class FusedGatedNorm(nn.Module):
+    """An RMS norm times SiLU(gate), which follows the recurrence of a gated delta net."""
+
+    def __init__(self, weight: nn.Parameter, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = weight, eps
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return rms_norm.rms_norm(x, self.weight, eps=self.eps) * F.silu(gate)
+
+
 class FusedMLP(nn.Module):
     """A SwiGLU MLP. `load_projections` gives it `gate_up_proj`, of which two others are parts."""
 
@@ -71,14 +82,25 @@ def fuse(
             module.__class__ = _with_fused_rotary(module.__class__)
 
 
-def _as_rms_norm(module: Any) -> FusedRMSNorm | None:
+def _as_rms_norm(module: Any) -> FusedRMSNorm | FusedGatedNorm | None:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not isinstance(eps, float) or _state(module) != {"weight"} or module.weight.ndim != 1:
+    if not isinstance(eps, float):
+        return None
+    arguments = list(inspect.signature(module.forward).parameters)
+    is_gated = arguments[1:] == ["gate"]
+    if _state(module, 1 + is_gated) != {"weight"} or module.weight.ndim != 1:
         return None
     width = len(module.weight)
     # With a mean, which a layer norm would subtract, and with a row so small that eps counts.
     x = (_noise(3, width) + 1) * torch.tensor([[eps**0.5], [1.0], [1e3]])
     weight = _noise(width, seed=1)
+    if is_gated:
+        gates = _noise(3, width, seed=2)
+        expected = rms_norm.reference(x, weight, eps=eps, plus_one=False) * F.silu(gates)
+        matches = _matches(
+            lambda: functional_call(module, {"weight": weight}, (x, gates)), expected
+        )
+        return FusedGatedNorm(module.weight, eps) if matches else None
     for plus_one in (False, True):
         expected = rms_norm.reference(x, weight, eps=eps, plus_one=plus_one)
         if _matches(lambda: functional_call(module, {"weight": weight}, x), expected):
@@ -144,9 +166,9 @@ def _with_fused_rotary(attention: Any) -> Any:
     return with_globals(attention, {_ROTARY_FUNCTION: rotate})
 
 
-def _state(module: nn.Module) -> set[str]:
-    """The names of a module's tensors. There are none if it takes more than one argument."""
-    if len(inspect.signature(module.forward).parameters) != 1:
+def _state(module: nn.Module, n_arguments: int = 1) -> set[str]:
+    """The names of a module's tensors. There are none unless it takes so many arguments."""
+    if len(inspect.signature(module.forward).parameters) != n_arguments:
         return set()
     return {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
 

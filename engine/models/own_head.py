@@ -75,7 +75,7 @@ class OwnHead:
                 return checkpoint.filled(name, like)
             return stand_in(empty, device=device)
 
-        shell = Shell(checkpoint.skeleton, paths, tensor_for, idle=structure.towers)
+        shell = Shell(checkpoint.skeleton, paths, tensor_for, towers=structure.towers)
         shell.model.get_submodule(paths.unembedding).forward = _leave
         return shell
 

@@ -58,7 +58,7 @@ class Shell:
     """A copy of a skeleton whose blocks only report how they are called.
 
     `tensor_for` gives what each tensor outside the blocks becomes, from its name and the empty one.
-    The modules at the paths in `idle` never see text, and stay empty. `copies` gives, by id, what
+    The modules at the paths in `towers` never see text, and stay empty. `copies` gives, by id, what
     else is replaced and not copied.
     """
 
@@ -68,23 +68,27 @@ class Shell:
         paths: Paths,
         tensor_for: Callable[[str, Tensor], Any],
         *,
-        idle: Iterable[str] = (),
+        towers: Iterable[str] = (),
         copies: Mapping[int, Any] | None = None,
     ) -> None:
         blocks = skeleton.get_submodule(paths.blocks)
-        left_out = [blocks, *map(skeleton.get_submodule, idle)]
-        memo = {id(module): module for module in left_out} | dict(copies or {})
+        left_out = {path: skeleton.get_submodule(path) for path in (paths.blocks, *towers)}
+        memo = {id(module): module for module in left_out.values()} | dict(copies or {})
         self.model = copy.deepcopy(skeleton, memo)
         self._listeners: list[Callable[[BlockCall], Any]] = []
         self._depth = len(blocks)
-        parent_path, _, name = paths.blocks.rpartition(".")
-        parent = self.model.get_submodule(parent_path)
-        delattr(parent, name)
         # A plain list, since a loop slices it and a ModuleList takes long to slice.
-        vars(parent)[name] = [_BlockStandIn(b, i, self._listeners) for i, b in enumerate(blocks)]
-        shared = {id(module) for outer in left_out[1:] for module in outer.modules()}
+        left_out[paths.blocks] = [
+            _BlockStandIn(b, i, self._listeners) for i, b in enumerate(blocks)
+        ]
+        # As attributes and not as modules, or the model would take theirs for its own device.
+        for path, value in left_out.items():
+            parent_path, _, name = path.rpartition(".")
+            parent = self.model.get_submodule(parent_path)
+            delattr(parent, name)
+            vars(parent)[name] = value
         for path, module in self.model.named_modules():
-            for name, empty in [] if id(module) in shared else list(tensors_of(module, own=True)):
+            for name, empty in list(tensors_of(module, own=True)):
                 holder = module._parameters if name in module._parameters else module._buffers
                 holder[name] = tensor_for(f"{path}.{name}".lstrip("."), empty)
         self._decoder = self.model.get_submodule(paths.decoder)

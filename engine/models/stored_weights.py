@@ -41,11 +41,13 @@ class StoredWeights:
 
     def __init__(self, files: WeightFiles, model: Any, quantization: dict[str, Any] | None) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.quantizers import AutoHfQuantizer
+        from transformers.quantizers.auto import AutoHfQuantizer
 
         self.files, self._model, self._name = files, model, files.files.name
         settings = dequantising(quantization)
-        self._quantizer = settings and AutoHfQuantizer.from_config(settings, pre_quantized=True)
+        self._quantizer: Any = settings and AutoHfQuantizer.from_config(
+            settings, pre_quantized=True
+        )
         self._recipes = self._match(get_model_conversion_mapping(model, None, self._quantizer))
 
     def __contains__(self, name: str) -> bool:
@@ -88,7 +90,9 @@ class StoredWeights:
 
         renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
         converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        by_pattern: dict[str | None, Any] = {
+            pattern: each for each in converters for pattern in each.source_patterns
+        }
         prefix, wanted = self._model.base_model_prefix, self._model.state_dict(keep_vars=True)
         recipes: dict[str, _Recipe] = {}
         for key in sorted(self.files.places, key=loading.dot_natural_key):

@@ -32,7 +32,7 @@ class Residual(NamedTuple):
 
     def from_rows(self, rows: Tensor) -> Tensor:
         """The blocks' own layout, from [batch, length, d_model]."""
-        return rows.unflatten(2, self.row_shape).movedim((0, 1), self.axes)
+        return torch.unflatten(rows, 2, self.row_shape).movedim((0, 1), self.axes)
 
     def to_rows(self, hidden: Tensor) -> Tensor:
         """[batch, length, d_model], from the blocks' own layout."""
@@ -120,8 +120,8 @@ def measure(skeleton: Any, name: str) -> Structure:
     def tensor_for(name: str, empty: Tensor) -> Tensor:
         return stand_in(empty, math.nan if name in tables else 0.0, seed=len(name))
 
-    shell = Shell(skeleton, paths, tensor_for, idle=towers, copies=configs)
-    run = _best_run(shell, paths, towers, name)
+    shell = Shell(skeleton, paths, tensor_for, towers=towers, copies=configs)
+    run = _best_run(shell, paths, name)
     residual = _layout_of(run.residual)
     after = [path for path in run.called[run.last_call :] if path != paths.unembedding]
     sample = HeadSample(residual.to_rows(run.residual), run.unembedded, run.logits)
@@ -176,23 +176,23 @@ def _find_paths(model: Any, name: str) -> Paths:
 
 
 def _towers(model: Any, paths: Paths) -> list[str]:
-    """The models of other modalities that this one holds."""
+    """The outermost models of other modalities that this one holds."""
     from transformers import PreTrainedModel
 
     return [
         path
         for path, module in model.named_modules()
         if isinstance(module, PreTrainedModel)
+        and is_within(paths.blocks, enclosing_model(model, path.rpartition(".")[0]))
         and not (is_within(paths.blocks, path) or is_within(path, paths.blocks))
     ]
 
 
-def _best_run(shell: Shell, paths: Paths, towers: list[str], name: str) -> _Run:
+def _best_run(shell: Shell, paths: Paths, name: str) -> _Run:
     """The run in which the blocks' stand-ins return what the model's loop expects of a block."""
     run = _Run(0)
     for path, module in shell.model.named_modules():
-        if not any(is_within(path, tower) for tower in towers):
-            module.register_forward_pre_hook(lambda *_, path=path: run.called.append(path))
+        module.register_forward_pre_hook(lambda *_, path=path: run.called.append(path))
     unembedding = shell.model.get_submodule(paths.unembedding)
     unembedding.forward = lambda x: run.unembed(x, len(unembedding.weight))
     tokens = torch.full((_BATCH, _LENGTH), 3, device="cpu")

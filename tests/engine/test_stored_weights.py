@@ -95,7 +95,7 @@ def test_a_missing_expert_is_refused(checkpoint, tmp_path, executor):
         tailrace.load(file.parent, executor=executor)
 
 
-@pytest.mark.parametrize("kind", ["gemma4", "mistral3", "qwen3_5", "llama4"])
+@pytest.mark.parametrize("kind", ["gemma4", "mistral3", "qwen3_5", "llama4", "idefics3"])
 def test_the_text_model_inside_a_multimodal_one(tmp_path, kind):
     torch.manual_seed(0)
     whole = transformers.AutoModelForImageTextToText.from_config(
