@@ -13,6 +13,7 @@ from tailrace.engine.decode.generation import Completion, Continuation, sequence
 from tailrace.engine.edits import Edit
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.jobs.capture.rows import RowMap
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.data.items import Items
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.data.tokens import ItemTokenizer, item_error
@@ -43,6 +44,10 @@ class Conditions:
     @classmethod
     def of(cls, settings: GenerateSettings) -> Self:
         named = settings.conditions or {"edited" if settings.edits else "plain": ()}
+        for name, own in named.items():
+            are_edits = isinstance(own, Sequence) and all(isinstance(x, Edit) for x in own)
+            if not (isinstance(name, str) and are_edits):
+                raise InputError(f"condition {name!r} must be a text with a list of Edits.")
         lists = {name: [*settings.edits, *own] for name, own in named.items()}
         edits = list(dict.fromkeys(edit for own in lists.values() for edit in own))
         return cls(edits, {name: list(map(edits.index, own)) for name, own in lists.items()})

@@ -129,6 +129,8 @@ def test_other_settings_or_prompts_are_refused_and_prompts_can_be_appended(store
     for _ in range(2):
         whole = tailrace.generate(model, PROMPTS[2:], tmp_path, append=True, **options)
     assert whole.items["completion"] == store.items["completion"]
+    with pytest.raises(InputError, match="list of Edits"):
+        tailrace.generate(model, PROMPTS, tmp_path / "new", conditions={"a": CONDITIONS["sad"][0]})
     with pytest.raises(InputError, match="temperature above 0"):
         tailrace.generate(model, PROMPTS, tmp_path / "new", samples=3)
 
