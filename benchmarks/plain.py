@@ -1,10 +1,10 @@
 """The plain executor beside hand-tuned transformers, on random weights of about SmolLM2's size.
 
-    python -m benchmarks.plain [bloom] [mamba2] [llama] [--prompts N] [--rounds N]
+    python -m benchmarks.plain [bloom] [mamba2] [llama] [--prompts N] [--rounds N] [--generate]
 
 Both give every layer at the last token of random prompts of 16 to 128 tokens, in float32. The peer
 sorts by length, pads on the right with no mask, hooks the blocks, runs no head, and takes the best
-of several batch sizes. Then both write 16 tokens after 16 of the prompts.
+of several batch sizes. With --generate, both then write 16 tokens after 16 of the prompts.
 """
 
 import argparse
@@ -60,7 +60,7 @@ def generate(peer, prompts):
     return peer.generate(ids, attention_mask=(ids > 0).long(), do_sample=False, **options)
 
 
-def benchmark(kind, n_prompts, rounds):
+def benchmark(kind, n_prompts, rounds, *, generates):
     config = transformers.AutoConfig.for_model(kind, **SHAPES[kind])
     peer = transformers.AutoModelForCausalLM.from_config(config).eval()
     model = tailrace.load(peer, tokenizer=make_tokenizer(), executor="plain")
@@ -75,6 +75,8 @@ def benchmark(kind, n_prompts, rounds):
     times = race({"tailrace": partial(model.residuals, prompts), **peers}, rounds)
     print_race(f"{kind}: {n_prompts} prompts, {sum(map(len, prompts)):,} tokens", times)
 
+    if not generates:
+        return
     starts = [prompt[: len(prompt) // 4] for prompt in prompts[:16]]
 
     def ours(count=NEW_TOKENS):
@@ -91,9 +93,10 @@ def main():
     parser.add_argument("kinds", nargs="*", default=list(SHAPES), help=", ".join(SHAPES))
     parser.add_argument("--prompts", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--generate", action="store_true")
     options = parser.parse_args()
     for kind in options.kinds:
-        benchmark(kind, options.prompts, options.rounds)
+        benchmark(kind, options.prompts, options.rounds, generates=options.generate)
 
 
 if __name__ == "__main__":

@@ -81,7 +81,10 @@ class Placement(PlacementSettings):
 
     def verdict(self, checkpoint: Checkpoint) -> Verdict:
         """The model's executor, and the reason for it. One that is not causal is refused."""
-        return verdict_for(checkpoint, self.executor)
+        verdict = verdict_for(checkpoint, self.executor)
+        if verdict.executor == "plain" and (self.stages or 1) > 1:
+            raise _cannot_split(checkpoint, verdict, "Leave out --stages; --replicas works.")
+        return verdict
 
     def devices(self) -> Devices:
         kind = self.device_type()
@@ -107,7 +110,8 @@ class Placement(PlacementSettings):
             devices = replace(devices, memory=devices.memory + weight_bytes)
         if (self.stages or 1) > sizes.depth:
             raise ModelError(f"{checkpoint.name} has {sizes.depth} blocks: use fewer stages.")
-        is_plain = self.verdict(checkpoint).executor == "plain"
+        verdict = self.verdict(checkpoint)
+        is_plain = verdict.executor == "plain"
         is_forced = self.stages or is_plain or checkpoint.in_memory
         share = _FORCED_WEIGHTS_SHARE if is_forced else _WEIGHTS_SHARE
 
@@ -115,8 +119,13 @@ class Placement(PlacementSettings):
             weights = max(map(sizes.weights, split_layers(sizes.depth, n_stages))) * dtype.itemsize
             return weights <= share * self._memory(devices, n_stages * (self.replicas or 1))
 
-        if is_plain and ((self.stages or 1) > 1 or not fits(1)):
-            raise self._cannot_split(checkpoint, weight_bytes)
+        if is_plain and not fits(1):
+            raise _cannot_split(
+                checkpoint,
+                verdict,
+                f"Its weights need {weight_bytes / 2**30:.3g} GiB on each. Raise --memory, or use "
+                "fewer --replicas, a narrower --dtype or --backend vllm.",
+            )
         most = min(devices.count // (self.replicas or 1), sizes.depth)
         n_stages = self.stages or next(filter(fits, range(1, most + 1)), 1)
         replicas = self.replicas or max(1, devices.count // n_stages)
@@ -181,19 +190,6 @@ class Placement(PlacementSettings):
             cluster.connect(self.address)
             cluster.require_reachable(cluster.pack(store))
 
-    def _cannot_split(self, checkpoint: Checkpoint, weight_bytes: int) -> ModelError:
-        reason = self.verdict(checkpoint).reason
-        advice = "Leave out --stages; --replicas works."
-        if (self.stages or 1) == 1:
-            advice = (
-                f"Its weights need {weight_bytes / 2**30:.3g} GiB on each. Raise --memory, or use "
-                "fewer --replicas, a narrower --dtype or --backend vllm."
-            )
-        return ModelError(
-            f"{checkpoint.name} runs on the plain executor, because {reason}.\n"
-            f"That keeps the whole model on one device. {advice}"
-        )
-
     def _shares_local_gpus(self, arrangement: Arrangement) -> bool:
         """Whether several GPUs of this machine each hold the whole model, without being told to."""
         is_whole = len(arrangement.stages) == 1 and not arrangement.streams
@@ -215,6 +211,13 @@ class Placement(PlacementSettings):
         sharing = -(-n_processes // devices.count) if devices.kind == "cpu" else 1
         found = devices.memory // sharing
         return found if self.memory is None else min(found, _usable(parse_bytes(self.memory)))
+
+
+def _cannot_split(checkpoint: Checkpoint, verdict: Verdict, advice: str) -> ModelError:
+    return ModelError(
+        f"{checkpoint.name} runs on the plain executor, because {verdict.reason}.\n"
+        f"That keeps the whole model on one device. {advice}"
+    )
 
 
 def _is_already_on(checkpoint: Checkpoint, devices: Devices, dtype: torch.dtype) -> bool:

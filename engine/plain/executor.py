@@ -26,6 +26,8 @@ from tailrace.kernels.tree_attention import to_device
 
 # One more batch costs about as much as this many tokens, since it reads every weight again.
 _BATCH_OVERHEAD = {"cpu": 48, "cuda": 512}
+# Past this, a batch is slower: transformers' unfused steps fall out of a CPU's cache.
+_MOST_TOKENS = {"cpu": 512, "cuda": 1 << 16}
 
 
 class PlainExecutor:
@@ -98,7 +100,8 @@ class PlainExecutor:
         most = self.batch_tokens
         if plan.gradients:  # every block's activations are kept, and not only one's
             most = 4 * most // max(self.checkpoint.depth, 4)
-        most = min(most, self.max_tokens.get((plan.dtype, plan.gradients), most))
+        fits = self.max_tokens.get((plan.dtype, plan.gradients), most)
+        most = min(most, fits, _MOST_TOKENS[self.device.type])
         some = plan.lines[lines.start : lines.stop]
         batches = cut_batches(some, most, _BATCH_OVERHEAD[self.device.type])
         return [lines[batch.start : batch.stop] for batch in batches]
