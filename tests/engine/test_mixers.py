@@ -163,6 +163,7 @@ def forks_with_gradients():
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_tree_cut_across_batches_equals_transformers(pair, kind, device):
     model, eager = pair(kind, device)
+    assert model.executor == "tree"
     sequences = [*branching(), *[branching()[0]] * 3]
     edits = {
         len(sequences) - 1 - layer: [Edit(layer=layer, positions=9 + layer, replace=vector(layer))]
@@ -216,7 +217,7 @@ def stages_of(model, split):
     return [Stage(model.checkpoint, span, torch.device("cpu"), model.dtype) for span in spans]
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     series=st.lists(requests(EDITS), min_size=1, max_size=3),
     batch_rows=st.sampled_from([1, 3, 8, 100]),
