@@ -195,7 +195,10 @@ class PlainDevice(InProcess):
     ) -> Generator[Completion, None, None]:
         decoding = replace(decoding, sites=self.checkpoint.sites.expand(decoding.sites))
         caching = caching_of(self.checkpoint)
-        decoder = PlainDecoder(self.executor, decoding, caching, self.budget.cache_rows)
+        # What such a model keeps of a token is not measured, so full keys and values are assumed.
+        token_bytes = 2 * self.checkpoint.d_model * self.checkpoint.depth * self.dtype.itemsize
+        cache_tokens = 4 * self.budget.backward_bytes // token_bytes  # half of what is free
+        decoder = PlainDecoder(self.executor, decoding, caching, cache_tokens)
         return decode(
             decoder, self.checkpoint, self.dtype, continuations, decoding, first_index=first_index
         )

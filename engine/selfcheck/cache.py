@@ -10,12 +10,14 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.kernels import hashing
 
 _NO_EFFECT = ("_name_or_path", "transformers_version", "dtype", "use_cache")
-_found: dict[str, Any] = {}
+_found: dict[Path, dict[str, Any]] = {}
+_by_checkpoint: WeakKeyDictionary[Checkpoint, dict[str, dict[str, Any]]] = WeakKeyDictionary()
 _measuring = threading.RLock()
 
 
@@ -26,26 +28,30 @@ def remembered(
 
     A cache that cannot be read or written only costs the time of measuring again.
     """
-    architecture = type(checkpoint.skeleton)
-    settings = checkpoint.whole_config.to_dict()
-    facts = {
-        "config": json.dumps(
-            {k: v for k, v in settings.items() if k not in _NO_EFFECT}, default=str
-        ),
-        "class": f"{architecture.__module__}.{architecture.__qualname__}",
-        "in_memory": checkpoint.in_memory,
-        "code": _code(),
-    }
-    path = folder() / f"{name}-{hashing.sha256(json.dumps(facts).encode())}.json"
-    if not architecture.__module__.startswith("transformers.models."):
-        return measure()  # no version says when a user's own class has changed
     with _measuring:
-        if str(path) not in _found:
-            _found[str(path)] = _read(path) or _write(path, measure())
-        return dict(_found[str(path)])
+        own = _by_checkpoint.setdefault(checkpoint, {})
+        if name not in own:
+            # No version says when a user's own class has changed.
+            is_stock = type(checkpoint.skeleton).__module__.startswith("transformers.models.")
+            own[name] = _kept(_path(name, checkpoint), measure) if is_stock else measure()
+        return dict(own[name])
 
 
-def folder() -> Path:
+def _kept(path: Path, measure: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    if path not in _found:
+        _found[path] = _read(path) or _write(path, measure())
+    return _found[path]
+
+
+def _path(name: str, checkpoint: Checkpoint) -> Path:
+    """A file whose name stands for all that decides the finding."""
+    settings = checkpoint.whole_config.to_dict()
+    config = {key: value for key, value in settings.items() if key not in _NO_EFFECT}
+    facts = config, type(checkpoint.skeleton).__name__, checkpoint.in_memory, _code()
+    return _folder() / f"{name}-{hashing.sha256(json.dumps(facts, default=str).encode())}.json"
+
+
+def _folder() -> Path:
     """Where findings are kept. It may be deleted at any time."""
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
     return Path(os.environ.get("TAILRACE_CACHE") or Path(caches, "tailrace")) / "checks"
