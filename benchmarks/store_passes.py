@@ -1,11 +1,13 @@
 """Passes over a store much larger than the process may be, against reading its files raw.
 
     python -m benchmarks.store_passes [--gb 10.7] [--d-model 4096] [--segments 1] [--shuffled-only]
+                                      [--cached]
 
 The process is held to 2 GB by RLIMIT_DATA. So that the page cache cannot stand in for memory, the
 files are dropped from it before each pass and after every gigabyte read, on every side.
 TensorStore reads copies of its own, so the run needs three times the store's size on disk, or twice
-with --shuffled-only. --rounds 0 only makes the files.
+with --shuffled-only. --rounds 0 only makes the files. With --cached the files stay in the page
+cache, which stands for a disk that is faster than the CPU.
 """
 
 import argparse
@@ -14,6 +16,7 @@ import os
 import resource
 import statistics
 import tempfile
+import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -154,9 +157,9 @@ def tensorstore_pass(*options):
         yield x.nbytes
 
 
-def our_pass(store, seed, seen):
+def our_pass(store, seed, cache, seen):
     seen.clear()
-    for rows, x in store.batches(0, BATCH, seed=seed):
+    for rows, x in store.batches(0, BATCH, seed=seed, cache=cache):
         assert torch.equal(x[:, :4], digits(rows))
         seen.append(rows.numpy())
         yield x.nbytes
@@ -183,6 +186,7 @@ def main():
     parser.add_argument("--d-model", type=int, default=4096)
     parser.add_argument("--segments", type=int, default=1)
     parser.add_argument("--shuffled-only", action="store_true", help="of TensorStore's passes")
+    parser.add_argument("--cached", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="keep the files here between runs")
     options = parser.parse_args()
@@ -196,13 +200,14 @@ def main():
         passes = {
             "raw": partial(raw_pass, paths, os.O_RDONLY),
             "raw, O_DIRECT": partial(raw_pass, paths, os.O_RDONLY | os.O_DIRECT),
-            "in order": partial(our_pass, store, None, in_order),
-            "shuffled": partial(our_pass, store, 0, shuffled),
+            "in order": partial(our_pass, store, None, options.cached or None, in_order),
+            "shuffled": partial(our_pass, store, 0, options.cached or None, shuffled),
         }
         for name, (chunk_rows, mode, seed) in TENSORSTORE.items():
             if seed is None and options.shuffled_only:
                 continue
             tensorstore_copy(store, f"{folder}/{chunk_rows}", chunk_rows)
+            mode = "memmap" if options.cached else mode
             passes[name] = partial(tensorstore_pass, store, f"{folder}/{chunk_rows}", mode, seed)
         if not options.rounds:
             return
@@ -210,19 +215,26 @@ def main():
         limit = LIMIT + memory.data - memory.rss  # Arrow's allocator reserves addresses in advance
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         times, shards = {name: [] for name in passes}, list(Path(folder).rglob("c.*"))
+        busy = dict.fromkeys(passes, 0.0)
+        if options.cached:
+            deque(raw_pass(shards, os.O_RDONLY), 0)
+            shards = []
         for _ in range(options.rounds):
             for name, begin in passes.items():
                 drop_cache(shards)
+                before = time.process_time()
                 times[name].append(seconds(partial(drain, begin(), shards)))
+                busy[name] += (time.process_time() - before) / options.rounds / (n_bytes / 1e9)
                 if name == "shuffled" and len(times[name]) == 1:  # before TensorStore has read
                     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     rates = {name: n_bytes / 1e6 / statistics.median(values) for name, values in times.items()}
     size = f"{n_bytes / 1e9:.1f} GB, {store.n_rows:,} rows in {len(store.segments):,} segments"
     print(f"{size}, peak resident memory {peak:.2f} GB")
-    print(f"  {'':<24}{'MB/s':>8}{'of raw':>8}{'of direct':>11}  seconds in each round")
+    headings = f"{'MB/s':>8}{'of raw':>8}{'of direct':>11}{'CPU s/GB':>10}"
+    print(f"  {'':<24}{headings}  seconds in each round")
     for name, rate in rates.items():
         shares = f"{rate / rates['raw']:>8.0%}{rate / rates['raw, O_DIRECT']:>11.0%}"
-        print(f"  {name:<24}{rate:>8.0f}{shares}  {np.round(times[name], 1)}")
+        print(f"  {name:<24}{rate:>8.0f}{shares}{busy[name]:>10.2f}  {np.round(times[name], 1)}")
     perfect = np.random.default_rng(0).permutation(store.n_rows)
     orders = in_order, shuffled, np.split(perfect, range(BATCH, store.n_rows, BATCH))
     columns = [mixing(batches, store.n_rows) for batches in orders]

@@ -24,7 +24,7 @@ class History:
     def __init__(self, path: Location, n_entries: int | None = None) -> None:
         """`n_entries` opens the store as it was when its log had that many."""
         self.root = root = Root(path)
-        self.folders = set(root.files.folders(SEGMENTS, ()))
+        self._folders = set(root.files.folders(SEGMENTS, ()))
         self._read_log(n_entries)
         if n_entries is None and self._unlisted():
             self._read_log(None)  # a writer may have been adding it
@@ -47,6 +47,11 @@ class History:
     def finished(self) -> bool:
         """Whether `finish` was the last to add to the log."""
         return bool(self.log.entries) and "layout" not in self.log.entries[-1]
+
+    def has_folder(self, segment: Segment) -> bool:
+        """Whether a segment's folder was listed. A web server lists none, and is taken on trust."""
+        is_served = self.root.path.startswith(("http://", "https://"))
+        return is_served or not segment.number or segment.layout.name in self._folders
 
     def n_whole(self, sites: list[SiteKey]) -> int:
         """How many of the first segments were last recorded to have every shard at these sites."""
@@ -75,7 +80,7 @@ class History:
                 f"another writer has added other items to {root.path}.\n"
                 "Run the same command again once it has finished."
             )
-        self.folders.add(self.segments[-1].layout.name)
+        self._folders.add(self.segments[-1].layout.name)
         return self.segments[-1]
 
     def finish(self) -> None:
@@ -120,7 +125,7 @@ class History:
 
     def _unlisted(self) -> str | None:
         """A folder past the log's end that has been written to, and so was once in the log."""
-        for name in sorted(self.folders):
+        for name in sorted(self._folders):
             number, folder = name.partition("-")[0], f"{SEGMENTS}/{name}"
             if number.isdecimal() and int(number) >= len(self.segments):
                 files = self.root.files

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any
 
-from tailrace.store.history import History
 from tailrace.store.identity import StoredEdit
 from tailrace.store.io.files import human_bytes
 from tailrace.store.schema import SiteKey
@@ -25,7 +24,7 @@ def summarize(store: SegmentList) -> dict[str, Any]:
     arrays = {site: store.segments[0].array(site) for site in sites}
     committed, n_shards = _count_committed(store, sites), len(sites) * store.n_shards
     # With no arrays, only the writer can say that it has finished.
-    finished = all(history.finished and _has_folders(history) for history in store.histories)
+    finished = all(h.finished and all(map(h.has_folder, h.segments)) for h in store.histories)
     is_mean_of_all = identity.get("pool") == "mean" and identity.get("tokens") == "all"
     return {
         "path": store.path,
@@ -134,8 +133,8 @@ def _count_committed(store: SegmentList, sites: list[SiteKey]) -> int:
         for history in store.histories:
             n_whole = history.n_whole(history.root.sites)
             for segment in history.segments:
-                is_there = not segment.number or segment.layout.name in history.folders
-                (trusted if segment.number < n_whole and is_there else listed).append(segment)
+                is_trusted = segment.number < n_whole and history.has_folder(segment)
+                (trusted if is_trusted else listed).append(segment)
 
     def count(pair: tuple[Segment, SiteKey]) -> int:
         array = pair[0].array(pair[1])
@@ -145,12 +144,6 @@ def _count_committed(store: SegmentList, sites: list[SiteKey]) -> int:
     pairs = [(segment, site) for segment in listed for site in sites]
     counts = ahead(count, pairs, store.files.threads if "://" in store.path else 1)
     return sum(counts) + len(sites) * sum(segment.layout.n_shards for segment in trusted)
-
-
-def _has_folders(history: History) -> bool:
-    if history.root.path.startswith("http"):  # a web server lists none
-        return True
-    return history.folders >= {segment.layout.name for segment in history.segments[1:]}
 
 
 def _inputs(store: SegmentList) -> list[str]:

@@ -59,6 +59,8 @@ class Batches(IterableDataset[tuple[Tensor, Tensor]]):
         self._cache = (
             _fits_page_cache(len(arrays) * len(rows) * row_bytes) if cache is None else cache
         )
+        # Ascending for a shuffle, so that a run of chosen rows lies in few chunks.
+        rows = rows if seed is None or isinstance(rows, range) else np.sort(rows)
         self._arrays, self._rows = arrays, rows
         self._size, self._stacked, self._seed = int(size), stacked, seed
         self._shuffle = None

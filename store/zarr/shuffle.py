@@ -16,10 +16,9 @@ class BlockShuffle:
     """
 
     def __init__(self, rows: Selection, starts: NDArray[np.int64], size: int, seed: int) -> None:
-        """`starts` are the segments' first rows and the number of rows. `size` is a block's."""
+        """`rows` ascend. `starts` are where the segments begin and end. `size` is a block's."""
         self._size, self._seed, self._n_blocks = size, seed, len(rows) // size
-        # Ascending, so that a run of chosen rows lies in few chunks.
-        self._listed = None if isinstance(rows, range) else np.sort(rows)
+        self._listed = None if isinstance(rows, range) else rows
         runs = _line_up(rows, starts, size) if isinstance(rows, range) else []
         self._places = starts_of(map(len, runs))[:-1]
         self._shifts = np.array([run.start for run in runs], np.int64) - self._places

@@ -19,7 +19,7 @@ from tailrace.store.errors import StoreError
 from tailrace.store.io import objects, server
 from tailrace.store.io.files import open_files
 from tests.s3 import KEY_ID, SECRET
-from tests.store.making import expected, make_store, write
+from tests.store.making import append, expected, make_store, write
 from tests.store.stand_in_cloud import serving
 
 KEYS = {
@@ -135,18 +135,36 @@ def test_requests_are_signed_for_the_buckets_own_region(cloud, bucket):
 
 
 def test_a_web_server_with_no_listings_serves_a_store(cloud, tmp_path):
-    local = make_store(tmp_path / "local", [1, 2])
+    local = append(append(make_store(tmp_path / "local", [1, 2]), 9), 70)
+    local.add_sites({"blocks.0.attn.hook_z": [4, 6]})
+    for index in range(local.n_shards):
+        rows = local.shard_range(index)
+        local.write(index, {"blocks.0.attn.hook_z": local.read(1, rows).view(-1, 4, 6)})
     local.add_labels({"item": [1], "y": ["b"]})
     for path in filter(Path.is_file, (tmp_path / "local").rglob("*")):
         cloud.objects[f"a b/{path.relative_to(tmp_path / 'local')}"] = path.read_bytes()
     store = tailrace.open(f"{cloud.url}/a%20b/")
     assert (store.layers, store.items) == ([1, 2], local.items)
     assert store.info()["complete"] and store.verify() == []
-    assert torch.equal(store.read(2, [149, 3]), expected(store, 2)[[149, 3]])
+    assert torch.equal(store.read(2, [200, 3]), expected(store, 2)[[200, 3]])
+    assert torch.equal(store.read("blocks.0.attn.hook_z").flatten(1), expected(store, 1))
     with pytest.raises(StoreError, match="read-only"):
         store.results("mine", {})
     store.results("mine", {}, out=tmp_path / "out").commit(0, pa.table({"x": [1]}))
     assert {method for method, _, _ in cloud.requests} == {"GET", "HEAD"}
+
+
+def test_a_bucket_holds_segments_that_few_requests_open(cloud, bucket):
+    store = make_store(f"s3://{bucket}/run", [1], n_rows=3, head=None)
+    for _ in range(7):
+        append(store, 2, head=None)
+    store.add_labels({"item": [16], "y": [1]})
+    cloud.requests.clear()
+    store = tailrace.open(store.path)
+    assert len(cloud.requests) <= 6  # the root, two listings, and the log's files 4, 6 and 7
+    assert torch.equal(store.read(1), expected(store, 1)) and store.verify() == []
+    assert store.map(lambda rows, x: rows, name="rows").array().tolist() == list(range(17))
+    assert store.to_xarray()["1"][16, 0] == expected(store, 1)[16, 0]
 
 
 def test_a_web_server_without_ranges_is_named_as_the_cause(cloud):
