@@ -76,7 +76,7 @@ class _BlockForks:
             for own, (old, new) in enumerate(zip(self.inputs, patched, strict=True))
         ]
         z = self.runs.attend(block.number, self.x, *(each.flatten(1, 2) for each in spread))
-        yield block.by_head(self._needed(z - self.z)).transpose(2, 3).flatten(1, 2)
+        yield block.head_shifts(self._needed(self.z), self._needed(z))
 
     def _shifts_one_by_one(self, patched: Tensor) -> Tensor:
         """The same for one source, with an attention for each target."""

@@ -32,7 +32,7 @@ _surveyed: WeakKeyDictionary[Schedule, list[BlockParts]] = WeakKeyDictionary()
 
 
 class GraphModel:
-    """Use it inside `computing()`."""
+    """Making it loads the model, and refuses one with no graph. Use it inside `computing()`."""
 
     def __init__(self, model: Model) -> None:
         self.checkpoint, self.graph = model.checkpoint, EdgeGraph.of(model.checkpoint)
@@ -48,6 +48,13 @@ class GraphModel:
                 "its edges cannot be patched. `patch` works on it."
             )
         self._schedule, self.device = schedule, schedule.device
+        # glibc keeps freed blocks up to the size of the largest yet, if that is under 32 MiB.
+        torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+        # The owner of a model in memory may have changed its weights since the last time.
+        if self.checkpoint.in_memory or schedule not in _surveyed:
+            with self.computing():
+                _surveyed[schedule] = self._survey()
+        self._blocks = _surveyed[schedule]
 
     @cached_property
     def head(self) -> Head:
@@ -107,14 +114,6 @@ class GraphModel:
             return TreeRuns(self._schedule.stage.weights, lines)
         [line] = lines
         return PlainRuns(self._schedule.executor.forward, line)
-
-    @cached_property
-    def _blocks(self) -> list[BlockParts]:
-        if self.checkpoint.in_memory:  # its owner may have changed its weights since
-            return self._survey()
-        if self._schedule not in _surveyed:
-            _surveyed[self._schedule] = self._survey()
-        return _surveyed[self._schedule]
 
     def _survey(self) -> list[BlockParts]:
         ids = np.random.default_rng(0).integers(self.checkpoint.vocab_size, size=(2, 6))

@@ -92,6 +92,10 @@ class BlockParts:
         """Each head's term of the output projection, [..., heads, d_model]."""
         return torch.einsum("...he,hed->...hd", z, self.out_weight)
 
+    def head_shifts(self, z: Tensor, other: Tensor) -> Tensor:
+        """What the output projection gains as each head takes `other`, with a copy for each."""
+        return self.by_head(other - z).transpose(2, 3).flatten(1, 2)
+
     def head_changes(self, z: Tensor, other: Tensor) -> Tensor:
         """What each head adds to the residual with `other`, less what it adds with `z`."""
         if self.out_norm.eps is None:

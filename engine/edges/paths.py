@@ -54,7 +54,7 @@ class _Paths:
         """Those of one block's heads and MLP. The first copy is the clean run, a baseline."""
         runs, corrupted = self.runs, self.contrast.corrupted
         z, other = (self._needed(sender.of(run, "attn.hook_z")) for run in (self.clean, corrupted))
-        shifts = F.pad(sender.by_head(other - z)[:, 0].transpose(1, 2), (0, 0, 0, 0, 1, 1))
+        shifts = F.pad(sender.head_shifts(z, other), (0, 0, 0, 0, 1, 1))
         attention = sender.out_norm(sender.projected(z) + shifts)
         mlp_shifts = torch.zeros_like(attention)
         mlp, other = (sender.of(run, "hook_mlp_out") for run in (self.clean, corrupted))

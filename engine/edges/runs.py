@@ -23,8 +23,8 @@ from tailrace.kernels.tree_attention import to_device
 
 Record: TypeAlias = dict[Site, Tensor]  # of one run, each [lines, copies, rows, *shape]
 
-# Enough rows to multiply at full speed, and on a CPU few enough to stay in its cache.
-ROWS_PER_PASS = {"cpu": 1024, "cuda": 16384}
+# Enough rows to multiply at full speed. On a CPU, larger buffers would be fresh pages every time.
+ROWS_PER_PASS = {"cpu": 1280, "cuda": 16384}
 
 
 class ContrastLine(NamedTuple):

@@ -17,7 +17,6 @@ from tailrace.engine.edges.exact import exact_effects
 from tailrace.engine.edges.graph import EdgeGraph
 from tailrace.engine.edges.graph_model import GraphModel
 from tailrace.engine.request import Ints
-from tailrace.jobs.circuit.lines import sum_over_lines
 from tailrace.jobs.circuit.settings import CircuitSettings
 from tailrace.jobs.circuit.tasks import EdgeJob, EdgeUnit
 from tailrace.jobs.core.errors import InputError
@@ -25,6 +24,7 @@ from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.stats import Array, bootstrap
 from tailrace.jobs.core.summary import columns
+from tailrace.jobs.patching.lines import sum_over_lines
 from tailrace.jobs.patching.metrics import PatchMetric
 from tailrace.jobs.patching.pairs import PairSet, PromptPair
 from tailrace.jobs.patching.summaries import interval_columns, strongest
@@ -33,6 +33,7 @@ from tailrace.kernels.hashing import array_digest
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_BLOCKS_PER_UNIT = 3  # of exact edges; each unit makes the pair's two runs again
 _MOST_INTERVALS = 300  # resampling every edge would take longer than estimating it
 _MOST_DETAILS = 1 << 24  # rows
 _FAITHFULNESS = pa.schema(
@@ -118,25 +119,27 @@ def circuit(settings: CircuitSettings) -> Circuit:
 
 
 def _exact_units(job: EdgeJob) -> list[EdgeUnit]:
-    """Return a unit for the edges into each block of each pair, so one pair fills a cluster."""
-    graph = job.graph
-    starts = [graph.first_target(block) for block in range(graph.depth + 1)]
-    sizes = np.add.reduceat(graph.fan_in, starts).tolist()
+    """Return a unit for the edges into each few blocks of a pair, so that workers share a pair."""
+    graph, receiving = job.graph, range(job.graph.depth + 1)
+    groups = [
+        receiving[block : block + _BLOCKS_PER_UNIT] for block in receiving[::_BLOCKS_PER_UNIT]
+    ]
+    sizes = np.add.reduceat(graph.fan_in, [graph.first_target(x.start) for x in groups]).tolist()
     return [
-        EdgeUnit(range(pair, pair + 1), partial(_exact, job.metric, block), size)
+        EdgeUnit(range(pair, pair + 1), partial(_exact, job.metric, blocks), size)
         for pair in range(len(job.pairs.pairs))
-        for block, size in enumerate(sizes)
+        for blocks, size in zip(groups, sizes, strict=True)
     ]
 
 
 def _exact(
-    metric: PatchMetric, block: int, model: GraphModel, pairs: Sequence[PromptPair]
+    metric: PatchMetric, blocks: range, model: GraphModel, pairs: Sequence[PromptPair]
 ) -> Array:
-    """Return the effects of the edges into a block. The first's follow the two unpatched runs."""
+    """Return the effects of the edges into some blocks. The first follow the two unpatched runs."""
 
     def compute(contrast: Contrast) -> Tensor:
-        effects = exact_effects(contrast, block)
-        return effects if block else torch.cat([contrast.unpatched(), effects], 1)
+        effects = [exact_effects(contrast, block) for block in blocks]
+        return torch.cat(effects if blocks.start else [contrast.unpatched(), *effects], 1)
 
     return sum_over_lines(model, pairs, metric, compute, copies=model.most_rows)
 

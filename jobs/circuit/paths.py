@@ -8,7 +8,6 @@ import numpy as np
 from tailrace.engine.edges.graph import HEAD_INPUTS, EdgeGraph
 from tailrace.engine.edges.graph_model import GraphModel
 from tailrace.engine.edges.paths import path_effects, sending_blocks
-from tailrace.jobs.circuit.lines import sum_over_lines
 from tailrace.jobs.circuit.nodes import node_result
 from tailrace.jobs.circuit.settings import PathSettings
 from tailrace.jobs.circuit.tasks import EdgeJob
@@ -16,6 +15,7 @@ from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.stats import Array
+from tailrace.jobs.patching.lines import sum_over_lines
 from tailrace.jobs.patching.metrics import PatchMetric
 from tailrace.jobs.patching.pairs import PromptPair
 

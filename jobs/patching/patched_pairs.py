@@ -1,6 +1,6 @@
 """Where a sweep's values come from: a donor prompt, the mean of the prompts, or zero."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tailrace.engine.scoring import GroupOutput
 from tailrace.engine.sites import Site
+from tailrace.jobs.patching.head_forks import HeadForks
 from tailrace.jobs.patching.metrics import kl_divergence
 from tailrace.jobs.patching.pairs import PairSet, PromptPair
 from tailrace.jobs.patching.sweep import Activations, Patches, Sweep
@@ -33,6 +34,20 @@ class PairPatcher:
     method: Literal["exact", "gradient"]
 
     def patch(self, pairs: Sequence[PromptPair]) -> list[PatchedPair]:
+        """Return the effects and the gap of each of these pairs."""
+        effects, gaps = (self._head_forks.patch if self._head_forks else self._by_requests)(pairs)
+        # Between equal prompts, all that is found is rounding.
+        same = [not self.sweep.ablates and np.array_equal(x.prompt, x.donor) for x in pairs]
+        return [
+            PatchedPair(torch.zeros_like(own), 0.0) if is_same else PatchedPair(own, float(gap))
+            for own, gap, is_same in zip(effects, gaps, same, strict=True)
+        ]
+
+    @cached_property
+    def _head_forks(self) -> HeadForks | None:
+        return HeadForks.of(self.sweep, self.everything.pairs) if self.method == "exact" else None
+
+    def _by_requests(self, pairs: Sequence[PromptPair]) -> tuple[Iterable[Tensor], list[Tensor]]:
         """Read the prompts and their donors, and then run every fork or take the gradient."""
         sweep, owns = self.sweep, list(self.sweep.read(pairs, donors=False))
         donors = owns if sweep.ablates else list(sweep.read(pairs, donors=True))
@@ -45,12 +60,7 @@ class PairPatcher:
         else:
             metric = sweep.metric.of_scores
             gaps = [metric(x.scores) - metric(y.scores) for x, y in zip(donors, owns, strict=True)]
-        effects = sweep.exact(patches) if self.method == "exact" else sweep.attribute(patches)
-        # Between equal prompts, any gap is rounding.
-        return [
-            PatchedPair(own, 0.0 if np.array_equal(pair.prompt, pair.donor) else float(gap))
-            for pair, own, gap in zip(pairs, effects, gaps, strict=True)
-        ]
+        return (sweep.exact if self.method == "exact" else sweep.attribute)(patches), gaps
 
     def _with_clean_logits(self, patches: list[Patches]) -> tuple[list[Patches], list[Tensor]]:
         """Return the patches with what KL diverges from, and each pair's gap."""

@@ -67,6 +67,8 @@ def cells(result, block, item=0, every=1):
         ("llama", "tree", "head", "each"),
         ("llama", "tree", "neuron", None),
         ("gpt2", "tree", "head", None),
+        ("gemma2", "tree", "head", None),
+        ("gpt_neox", "tree", "head", None),
         ("gemma2", "tree", "attn_out", "each"),
         ("gemma2", "plain", "mlp_out", None),
         ("gpt_neox", "tree", "attn_out", None),
@@ -89,6 +91,8 @@ def test_patches_and_their_estimates_equal_hooks(pair, family, executor, site, p
         part = cell.get("head", cell.get("neuron", slice(None)))
         expected = terms[cell.get("position", slice(None)), part].sum()
         assert estimate["effect"] == pytest.approx(float(expected), abs=3e-5)
+    gap = hooked.difference(row, hooked.run(row["clean"])[0] - plain)
+    assert cell["gap"] == pytest.approx(float(gap), abs=3e-5)
     assert "logit difference" in exact.plot().axes[1].get_ylabel()
 
 
