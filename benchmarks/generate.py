@@ -8,6 +8,7 @@ tokens are compared.
 
 import argparse
 import csv
+import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -99,6 +100,7 @@ class Cases:
         warming = self._continuations(2, [self.edits])
         with_transformers(self.peer, warming, 2, (), 2)
         first_s = seconds(lambda: with_tailrace(self.model, warming, max_new_tokens=2))
+        self._into_a_store(self._talks(1, BRIEF), [self.edits])  # which imports the job
         print(f"Tailrace's first call, which reads and packs the weights: {first_s:.1f} s")
 
     def one(self):
@@ -116,16 +118,18 @@ class Cases:
         self._compare(f"{len(continuations)} prompts, answers of one length", continuations, ())
 
     def sweep(self):
-        """Twelve conditions of each prompt, after a long system message."""
+        """Twelve conditions of each prompt, after a long system message, into a real store."""
         facts = " ".join(f"{row['Best Answer']}." for row in self.rows[-20:])
+        system = f"You know this: {facts} {BRIEF}"
         d_model, count = self.model.checkpoint.d_model, max(1, self.options.prompts // 12)
         for positions in self.options.positions:
             conditions = sweep_conditions(d_model, [10, 15, 20], [-40, -20, 20, 40], positions)
-            continuations = self._continuations(
-                count, conditions, f"You know this: {facts} {BRIEF}"
+            self._compare(
+                f"{count} prompts × 12 conditions, positions={positions!r}",
+                self._continuations(count, conditions, system),
+                self._ends,
+                partial(self._into_a_store, self._talks(count, system), conditions),
             )
-            title = f"{count} prompts × 12 conditions, positions={positions!r}"
-            self._compare(title, continuations, self._ends)
 
     def capture(self):
         """What reading a layer adds."""
@@ -147,18 +151,31 @@ class Cases:
     def _ends(self):
         return self.model.checkpoint.stop_tokens
 
-    def _continuations(self, count, conditions, system=BRIEF):
-        talks = [
+    def _talks(self, count, system):
+        return [
             [{"role": "system", "content": system}, {"role": "user", "content": row["Question"]}]
             for row in self.rows[:count]
         ]
-        prompts = self.model.encode(talks)
+
+    def _continuations(self, count, conditions, system=BRIEF):
+        prompts = self.model.encode(self._talks(count, system))
         return [Continuation(prompt=ids, edits=edits) for ids in prompts for edits in conditions]
 
-    def _compare(self, title, continuations, ends):
+    def _into_a_store(self, talks, conditions):
+        named = {f"condition {number}": edits for number, edits in enumerate(conditions)}
+        data, tokens = [{"messages": talk} for talk in talks], self.options.tokens
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "store")
+            store = tailrace.generate(
+                self.model, data, path, conditions=named, max_new_tokens=tokens
+            )
+            return store.items["completion_ids"].to_pylist()
+
+    def _compare(self, title, continuations, ends, job=None):
+        """`job` writes the same completions as `continuations` do, by a longer way."""
         tokens, written = self.options.tokens, {}
         ours = partial(with_tailrace, self.model, max_new_tokens=tokens, end_tokens=ends)
-        writers = {"tailrace": partial(ours, continuations)}
+        writers = {"tailrace": job or partial(ours, continuations)}
         for size in sorted({min(size, len(continuations)) for size in self.options.batch_sizes}):
             theirs = partial(with_transformers, self.peer, continuations, tokens, ends, size)
             writers[f"transformers, batches of {size}"] = theirs

@@ -82,7 +82,8 @@ def _tempered(logits: Tensor, temperature: float) -> Tensor:
 def _descending(logits: Tensor, count: int) -> Tensor:
     """The `count` largest of each row, in order."""
     if logits.is_cuda:
-        return logits.topk(count).values
+        whole = count == logits.shape[1]
+        return (logits.sort(descending=True) if whole else logits.topk(count)).values
     # NumPy sorts values alone, with vector instructions: twenty times as fast as torch.
     negated = np.negative(logits.numpy())
     if count < logits.shape[1]:

@@ -5,7 +5,7 @@ the same input, and they agree on each step.
 """
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import islice, starmap
+from itertools import islice
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ class _Loop:
         self.waiting: list[Row] = []
         self.running: list[Row] = []
         self.finished: dict[int, Completion] = {}
-        self._unread = starmap(self._row, enumerate(continuations, first_index))
+        self._unread = enumerate(continuations, first_index)
         self._n_read = self._n_given = first_index
         self._is_full = False  # the decoder had no room, and no row has finished since
         self._shapes: dict[Site, torch.Size] = {}  # of a row, at the sites that the decoder reads
@@ -73,7 +73,7 @@ class _Loop:
         max_rows = self.decoder.max_rows
         ahead = self._n_read - self._n_given
         wanted = min(max_rows - len(self.waiting), _MOST_BATCHES_AHEAD * max_rows - ahead)
-        read = list(islice(self._unread, wanted))
+        read = [self._row(index, each) for index, each in islice(self._unread, wanted)]
         self.waiting += read
         self._n_read += len(read)
 

@@ -80,8 +80,8 @@ class Steering:
         for number, operations in self.at.get(site, {}).items():
             if (own := members.get(number)) is None:
                 continue
-            if len(own) == len(rows):
-                return _changed(rows, operations).contiguous()
+            if len(own) == len(rows):  # a copy, since what replaces a row is the edit's own vector
+                return _changed(rows, operations).clone(memory_format=torch.contiguous_format)
             edited = rows.clone() if edited is rows else edited
             edited.index_copy_(0, own, _changed(rows.index_select(0, own), operations))
         return edited

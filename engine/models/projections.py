@@ -65,7 +65,7 @@ class ProjectionPart(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Its rows of the merged weight, for a block that reads their type or shape."""
-        return self.product.merged.weight.split(self.product.widths)[self.index]
+        return torch.split(self.product.merged.weight, self.product.widths)[self.index]
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product.part(self.index, x)
@@ -133,7 +133,7 @@ def _stacked_lora(
     shapes: dict[str, _Shape], checkpoint: Checkpoint, like: Tensor
 ) -> LowRank | None:
     """The members' updates as one, whose `up` is block diagonal. One with no update has rank 0."""
-    found = [checkpoint.updates and checkpoint.updates.factors(path) for path in shapes]
+    found = [checkpoint.updates.factors(path) for path in shapes] if checkpoint.updates else []
     if not any(found):
         return None
     updates = [

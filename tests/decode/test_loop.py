@@ -1,6 +1,7 @@
 """Generation on the tree: its numbers, its stop rules, and the work that it does not do."""
 
 import dataclasses
+import gc
 import itertools
 from collections import Counter
 
@@ -14,6 +15,8 @@ from tailrace.engine.edits import Edit
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.twin import twin_config, twin_model
 from tailrace.engine.request import Request
+from tailrace.engine.tree.kv_cache import PrefixPool
+from tailrace.kernels.packed_linear import PackedWeights
 from tests.decode.reference import assert_completes, complete, conditions, prompts, sweep, vector
 from tests.models import CONTEXT, DEPTH, FAMILIES, load_eager, make_tokenizer, relative_error
 
@@ -195,6 +198,25 @@ def test_an_endless_input_is_read_as_it_is_needed(model):
         assert completion.index == index
         model.residuals("What")  # the model is free between two completions
     assert next(read) <= 20 + 2 * 4
+
+
+def test_the_pool_goes_with_its_generation_and_the_packed_weights_with_the_model(checkpoint):
+    def count(kind):
+        return sum(type(each) is kind for each in gc.get_objects())
+
+    model = tailrace.load(checkpoint(), device="cpu")
+    model.residuals("What")
+    gc.collect()
+    gc.disable()  # a GPU's memory cannot wait for the collector
+    try:
+        pools, packed = count(PrefixPool), count(PackedWeights)
+        model.generate(prompts(), max_new_tokens=8, edits=conditions()[2])
+        assert (count(PrefixPool), count(PackedWeights)) == (pools, packed + 1)
+    finally:
+        gc.enable()
+    model.close()
+    gc.collect()
+    assert count(PackedWeights) == packed
 
 
 def test_each_reason_to_stop(model):

@@ -86,6 +86,9 @@ class DeviceTensor(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        # In inference mode `to` arrives whole, and only its own code knows whether it copies.
+        if function.overloadpacket is torch.ops.aten.to:
+            return function.decompose(*args, **kwargs or {})
         return Operation(function, args, kwargs or {}).run()
 
 
