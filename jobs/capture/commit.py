@@ -71,7 +71,8 @@ class ShardReduction:
         if not torch.stack(torch.aminmax(x)).isfinite().all():
             raise ModelError(f"{site_words(self.site)} is not finite. Try --dtype float32.")
         first = torch.from_numpy(first_in_context(self.store, self.store.shard_range(self.shard)))
-        return Output(activations={**self.reducers.step(self.index, x, first)})
+        reduced: dict[Site, Tensor] = dict(self.reducers.step(self.index, x, first).items())
+        return Output(activations=reduced)
 
     def __call__(self, output: Output) -> None:
         reduced = {str(name): x for name, x in output.activations.items()}

@@ -69,6 +69,8 @@ def prepare(
     with waiting("finding the data"):
         source = read or source_of(settings.data, reading)
     existing = Store(settings.path) if Store.exists(settings.path) else None
+    if existing and settings.append:
+        settings = settings.following(existing.identity)
     intake = _intake(source, settings, existing)
     with waiting("opening the model"):
         model = resolve_model(settings.model, settings, existing)

@@ -1,9 +1,9 @@
 """The options of a capture."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.common_settings import ModelOrName
@@ -86,11 +86,29 @@ class CaptureSettings(ContentSettings, DataSettings, ModelSettings):
     """The store to make or resume: a folder or s3://…"""
     _: KW_ONLY
     append: bool = False
-    """Add these items to those that the store has. The same call again adds nothing."""
+    """Add these items to those that the store has, with its tokens, pooling and packing. The same
+    call again adds nothing."""
     saes: Location | Any = None
     """Autoencoders to apply as the model runs. Their codes are kept, and not what they read."""
     probes: Location | Any = None
     """Saved probes to apply as the model runs. Their scores are kept, and not what they read."""
+
+    def __post_init__(self) -> None:
+        self.settle("_tokens_are_open", self.tokens is None and not (self.pack or self.pool))
+        super().__post_init__()
+
+    def following(self, identity: Mapping[str, Any]) -> Self:
+        """The same, with the rows that were left open as a store of this identity has them."""
+        changes = {}
+        if vars(self)["_tokens_are_open"] and identity["tokens"] != "generated":
+            changes["tokens"] = identity["tokens"]
+        if changes.get("tokens", self.tokens) == identity["tokens"] and not (
+            self.pack or self.pool
+        ):
+            changes |= {"pool": identity["pool"], "pack": identity.get("pack")}
+        if self.format is None and identity["format"] != "text":
+            changes["format"] = identity["format"]
+        return replace(self, **changes)
 
 
 def _spelled(tokens: Any) -> str:

@@ -50,7 +50,7 @@ def open_source(data: Data, settings: FileSettings, names: Iterable[str] = ()) -
     local = partial(_local_file, settings, HEADINGS | set(map(column_key, names)))
     if not isinstance(data, str | os.PathLike):
         if _lists_files(data):
-            return Source([local(Path(path).expanduser()) for path in data], has_several=True)
+            return Source([local(Path(str(x)).expanduser()) for x in data], has_several=True)
         rows = ObjectRows(data)
         _refuse_paths(rows.head)
         if getattr(settings, "sample", None):  # which counts the rows before it takes some

@@ -107,7 +107,8 @@ class ObjectRows:
 
     def _iterate(self, data: Any) -> Iterator[Any]:
         if not self.is_data_set:
-            return iter(data)
+            rows: Iterator[Any] = iter(data)
+            return rows
         batches = data.iter(batch_size=256)  # several times as quick as a row at a time
         return (
             dict(zip(batch, row, strict=True))

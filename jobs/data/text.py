@@ -128,7 +128,7 @@ class Lines:
     def _skip(self, stream: Any) -> bool:
         """Go to the start, checking what is before it. Say whether a line ends there."""
         start = self.portion.start
-        if self.portion.unchanged and stream is self._raw:
+        if self.portion.unchanged and isinstance(stream, pa.OSFile):
             stream.seek(start.n_bytes)
             return True
         left, crc, block = start.n_bytes, 0, b"\n"

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tailrace
-from tailrace import Edit, InputError
+from tailrace import Edit, InputError, StoreError
 from tailrace.cli.main import main
 from tailrace.jobs.capture import shards
 from tailrace.jobs.data.packing import pack
@@ -87,9 +87,11 @@ def test_contexts_go_on_over_segments_stops_and_repairs(model, tmp_path, monkeyp
 
 def test_appended_documents_start_a_new_context(checkpoint, model, tmp_path):
     first, second = [[5, 6, 7], [8, 9]], [[10, 11, 12, 13, 14]]
-    for ids in (first, second):
-        data = [{"input_ids": each} for each in ids]
-        store = tailrace.capture(model, data, tmp_path, layers=[2], pack=4, append=True)
+    for ids, options in [(first, {"layers": [2], "pack": 4}), (second, {"append": True})]:
+        store = tailrace.capture(model, [{"input_ids": each} for each in ids], tmp_path, **options)
+    for options in ({"pack": 5}, {"tokens": "last"}, {"pool": "mean"}):
+        with pytest.raises(StoreError, match="These differ"):
+            tailrace.capture(model, ["more"], tmp_path, append=True, **options)
     assert_contexts(store, looped(first, 4) + looped(second, 4, first=2), checkpoint())
 
 

@@ -1,52 +1,19 @@
 """A capture keeps what its reducers make of the rows, and not the rows."""
 
 import pickle
-from dataclasses import dataclass, field
 
-import pyarrow as pa
 import pytest
 import torch
 
 import tailrace
 from tailrace import Edit, InputError, ModelError
-from tailrace.jobs.capture.job import prepare
 from tailrace.jobs.capture.reducers import Reducers
-from tailrace.jobs.capture.settings import CaptureSettings
 from tests.capture.corpora import Stop, documents, stop_after, write
+from tests.capture.norms import Norms, assert_norms, reduce
 from tests.gpus import GPUS
 from tests.models import D_MODEL
 
 DOCUMENTS = documents(60)
-
-
-@dataclass
-class Norms:
-    """Keeps each row's norm."""
-
-    site: int = 2
-    name: str = "norms"
-    settings: dict = field(default_factory=dict)
-    devices: list = field(default_factory=list)
-
-    def on(self, device):
-        self.devices.append(device)
-        return lambda x, first: {"norm": x.norm(dim=1), "first": first}
-
-    def table(self, reduced, rows):
-        return pa.table({"item": rows["item"], **{k: x.numpy() for k, x in reduced.items()}})
-
-
-def reduce(reducer, *arguments, **keywords):
-    return prepare(CaptureSettings(*arguments, **keywords), reducers_for=lambda _: [reducer]).run()
-
-
-def assert_norms(store, expected):
-    table = store.find_row_results("norms").read()
-    assert table["item"].to_pylist() == expected.rows["item"].to_pylist()
-    assert table["first"].to_pylist() == [
-        x == 0 for x in expected.rows["context_position"].to_pylist()
-    ]
-    torch.testing.assert_close(torch.tensor(table["norm"].to_numpy()), expected.read(2).norm(dim=1))
 
 
 def test_reductions_resume_and_append(model, everything_is_large, tmp_path, monkeypatch):
