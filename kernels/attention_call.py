@@ -1,4 +1,4 @@
-"""What a block asks of one attention call. Every route, and every pattern, is computed from it."""
+"""What a block asks of one attention call. Every route computes its output from this."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -58,16 +58,3 @@ class AttentionCall(NamedTuple):
         """The weight that the sinks leave, given the keys' logsumexp [..., heads, queries]."""
         assert self.sinks is not None
         return torch.sigmoid(log_sum - self.sinks.float()[:, None])
-
-
-def attention_pattern(query: Tensor, key: Tensor, call: AttentionCall) -> Tensor:
-    """One sequence's weights [heads, queries, keys], from its [tokens, heads, d_key] of each.
-
-    With sinks, a query's weights sum to less than 1.
-    """
-    positions = torch.arange(len(key), device=key.device)
-    visible = (positions <= positions[:, None]) & (
-        positions >= call.reach.first(positions)[:, None]
-    )
-    bias = torch.where(visible, 0.0, -torch.inf)
-    return call.weights(query.transpose(0, 1), key.transpose(0, 1), bias)

@@ -14,7 +14,7 @@ from tailrace.engine.mixing import mixing
 from tailrace.engine.tree.token_tree import Tree
 from tailrace.kernels import checks
 from tailrace.kernels import tree_attention as routes
-from tailrace.kernels.attention_call import AttentionCall, Reach, attention_pattern
+from tailrace.kernels.attention_call import AttentionCall, Reach
 from tailrace.kernels.tree_attention import (
     TreeLayout,
     by_triton,
@@ -127,18 +127,6 @@ def test_gradients_equal_float64(route, case):
     found, expected = (torch.autograd.grad((y * upstream).sum(), inputs) for y in (out, exact))
     for actual, right in zip(found, expected, strict=True):
         assert relative_error(actual.flatten(), right.flatten()) < 2e-6
-
-
-@pytest.mark.parametrize("case", CALLS)
-def test_a_pattern_weighs_the_values_as_attention_does(case):
-    (heads, kv_heads, d_key, d_value), call = CALLS[case]
-    torch.manual_seed(0)
-    query, key = torch.randn(50, heads, d_key), torch.randn(50, kv_heads, d_key)
-    value = torch.randn(50, kv_heads, d_value)
-    mixer = attend_over(np.full(50, 50), np.arange(50), query.device)
-    by_head = value.repeat_interleave(heads // kv_heads, 1)
-    weighed = torch.einsum("hqk,khd->qhd", attention_pattern(query, key, call), by_head)
-    assert relative_error(weighed, mixer.attend(query, key, value, call)) < 2e-6
 
 
 def test_attention_work_grows_with_the_batch_and_not_its_square():
