@@ -41,7 +41,7 @@ def free_top_k(x, encoder):
 def host_model(width, graphs):
     """Without graphs, the stage's loop runs too, and its rows are copied by this CPU."""
     checkpoint = RandomCheckpoint("Llama-3-8B", hidden_size=width, **NARROW_BLOCKS)
-    model = tailrace.load(checkpoint, device="cpu", dtype="bfloat16", executor="tree")
+    model = tailrace.load(checkpoint, device="cpu", dtype="bfloat16")
     stage = model.schedule.stage
     stage.weights.run_block = lambda layer, x, inputs, mixer: x.view_as(x)
     if graphs:

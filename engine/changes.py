@@ -86,17 +86,17 @@ class Change:
         return values + x if self.kind == "add" else values * x
 
 
-def as_entries(values: Tensor, part: Shape, count: int | None) -> Tensor | None:
+def as_entries(values: Tensor, part: Shape, count: Callable[[], int | None]) -> Tensor | None:
     """What is added or put in place, as a table for rows of shape `part`. None if it does not fit.
 
-    It is one value for all rows or, if `count` is given, one for each of that many positions.
+    It is one value for all rows or one for each of the positions, which `count` counts.
     """
     shape, flat = tuple(values.shape), (math.prod(part),)
     if shape in (part, flat):
-        return values.view(1, *part)
+        return values[None] if shape == part else values.view(1, *part)
     if shape in ((), part[1:]):  # one number, or one head's vector for every head
         return values.view(1, *[1] * (len(part) - len(shape)), *shape)
-    return values.view(-1, *part) if shape[0] == count and shape[1:] in (part, flat) else None
+    return values.view(-1, *part) if shape[0] == count() and shape[1:] in (part, flat) else None
 
 
 def as_basis(directions: Tensor, part: Shape) -> Tensor | None:

@@ -1,6 +1,5 @@
 """An edit: a change to a model's activations, as plain data."""
 
-import copy
 import math
 import operator
 import os
@@ -24,6 +23,7 @@ Positions: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]] | str
 _KINDS: tuple[ChangeKind, ...] = ("add", "replace", "scale", "project_out", "fn", "donor")
 _OPEN_ENDED = ("all", "generated")
 _COLUMN = re.compile(r"(last|span):(.+)", re.DOTALL)
+_WHOLE_DONOR = Change("donor")
 _uids = random.Random()  # not the shared generator, which users seed
 os.register_at_fork(after_in_child=_uids.seed)
 
@@ -61,12 +61,12 @@ class Edit:
     fn: RowFunction | None = None
     donor: int | None = None
     # Sequences share their edited rows where they share this, so vectors are never compared.
-    uid: str = field(default_factory=lambda: f"{_uids.getrandbits(128):x}", init=False, repr=False)
+    uid: int = field(init=False, repr=False)
     kind: ChangeKind = field(init=False, repr=False)
     names: tuple[Site, ...] = field(init=False, repr=False)  # its sites, and patterns of them
     prompt_length: int | None = field(default=None, init=False, repr=False)  # once it is tied
     # By the shape of a site. Its copies for each prompt share this.
-    _changes: dict[Shape, Change] = field(default_factory=dict, init=False, repr=False)
+    _changes: dict[Shape, Change] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         own = vars(self)  # it is frozen
@@ -77,7 +77,8 @@ class Edit:
             )
         if (self.layer is None) == (self.site is None):
             raise ModelError("An edit takes either a layer or a site.")
-        kind = own["kind"] = kinds[0]
+        [kind] = kinds
+        own.update(uid=_uids.getrandbits(128), kind=kind, _changes={})
         own[kind] = _as_operand(kind, own[kind])
         own["positions"] = _as_positions(self.positions)
         if self.layer is None:
@@ -85,11 +86,12 @@ class Edit:
         else:
             own["layer"], own["names"] = _as_layers(self.layer)
             self._check_residual_vector()
-        if self.heads is not None and self.neurons is not None:
-            raise ModelError("An edit takes heads or neurons, and not both.")
-        for name in ("heads", "neurons"):
-            if own[name] is not None:
-                own[name] = _as_units(name, own[name])
+        if self.heads is not None:
+            if self.neurons is not None:
+                raise ModelError("An edit takes heads or neurons, and not both.")
+            own["heads"] = _as_units("heads", self.heads)
+        elif self.neurons is not None:
+            own["neurons"] = _as_units("neurons", self.neurons)
 
     @property
     def vector(self) -> Tensor | None:
@@ -115,13 +117,13 @@ class Edit:
 
     def at(self, positions: Iterable[int]) -> Self:
         """The same edit at other positions, of which there may be none."""
-        moved = copy.copy(self)
+        moved = self._copy()
         vars(moved)["positions"] = tuple(map(int, positions))
         return moved
 
     def only_at(self, site: Site) -> Self:
         """The same edit at one of its sites."""
-        narrowed = copy.copy(self)
+        narrowed = self._copy()
         vars(narrowed).update(layer=None, site=site, names=(site,))
         return narrowed
 
@@ -132,7 +134,7 @@ class Edit:
         """
         if self.prompt_length is not None:
             return self
-        tied = copy.copy(self)
+        tied = self._copy()
         own = vars(tied)
         if self.differs_by_item and item is not None:
             if item >= len(own["positions"]):
@@ -157,6 +159,8 @@ class Edit:
     def resolve(self, length: int) -> Sequence[int]:
         """Its positions, from 0, in a sequence of `length` tokens. One may come twice."""
         positions: Any = self.positions
+        if len(positions) == 1 and type(positions[0]) is int and 0 <= positions[0] < length:
+            return positions  # type: ignore[no-any-return]  # as it is for thousands in a sweep
         if positions == "all":
             return range(length)
         if positions == "generated":
@@ -179,8 +183,16 @@ class Edit:
             change = self._changes[shape] = self._change(site, shape)
         return change
 
+    def _copy(self) -> Self:
+        """As `copy.copy`, in a fifth of the time."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
     def _change(self, site: Site, shape: Shape) -> Change:
         chosen: Any = self.heads or self.neurons
+        if self.kind == "donor" and not chosen:
+            return _WHOLE_DONOR
         if chosen and max(chosen) >= shape[0]:
             name = "head" if self.heads else "neuron"
             raise ModelError(f"There is no {name} {max(chosen)}: {site} has 0 to {shape[0] - 1}.")
@@ -189,7 +201,7 @@ class Edit:
         if self.scale is not None:
             values = torch.full([1] * (1 + len(part)), self.scale, device="cpu").float()
         elif self.vector is not None:
-            values = as_entries(self.vector, part, self._position_count())
+            values = as_entries(self.vector, part, self._position_count)
         elif self.project_out is not None:
             values = as_basis(self.project_out, part)
         if values is None and self.kind not in ("fn", "donor"):
@@ -215,9 +227,12 @@ class Edit:
 
     def _check_residual_vector(self) -> None:
         """A layer's row is a vector in any model, so this mistake shows at once."""
-        if (vector := self.vector) is None or (vector.ndim == 0 and self.neurons is not None):
-            return
-        if vector.ndim != 1 and vector.shape[:-1] != (self._position_count(),):
+        vector = self.vector
+        if (
+            vector is not None
+            and vector.ndim != 1
+            and vector.shape[:-1] != (self._position_count(),)
+        ):
             raise ModelError("An edit takes one finite vector, or one for each position.")
 
 
@@ -260,7 +275,7 @@ def _as_operand(kind: ChangeKind, given: Any) -> Any:
         else:
             if isinstance(given, list | tuple) and given and hasattr(given[0], "shape"):
                 given = torch.stack([torch.as_tensor(one) for one in given])
-            tensor = torch.as_tensor(given).detach()
+            tensor = (given if isinstance(given, Tensor) else torch.as_tensor(given)).detach()
             tensor = tensor.to("cpu", torch.float32, copy=True).contiguous()
             if tensor.numel() and np.isfinite(tensor.numpy()).all():
                 return tensor

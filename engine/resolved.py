@@ -67,15 +67,14 @@ def _tokens(pairs: Ints | Sequence[tuple[int, int]], sizes: Ints) -> Tokens:
 def _bound(
     edits: Mapping[int, Sequence[Edit]], sequences: list[Ints], model: ModelSites
 ) -> dict[int, list[SiteEdit]]:
-    """An edit that many sequences share is bound once."""
-    known: dict[Edit, list[SiteEdit]] = {}
     bound: dict[int, list[SiteEdit]] = {}
+    known: dict[Edit, list[SiteEdit]] = {}  # since many sequences may share an edit
     for index, own in edits.items():
         for edit in own:
-            if edit not in known:
-                known[edit] = model.bind((edit,))
+            if (at_sites := known.get(edit)) is None:
+                at_sites = known[edit] = model.bind_one(edit)
             edit.check_length(len(sequences[index]))
-            bound.setdefault(index, []).extend(known[edit])
+            bound[index] = bound[index] + at_sites if index in bound else at_sites
     return bound
 
 

@@ -19,6 +19,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from tailrace.engine.anatomy.places import first_tensor, input_of, with_first_tensor, with_input
+from tailrace.engine.quiet import quiet
 
 BATCH, TOKENS = 2, 11  # no model has 11 heads, so a tensor's token axis shows in its shape
 _RANK = 16
@@ -79,7 +80,7 @@ def dry_run(
 
     `examine` is called with each block's number and trace, while its gradients can be taken.
     """
-    with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+    with quiet(), torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
         recorder = _Recorder(model, blocks, examine)
         positions = torch.arange(TOKENS).repeat(BATCH, 1)
         options: dict[str, Any] = {"use_cache": False}

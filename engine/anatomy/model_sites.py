@@ -49,6 +49,7 @@ class ModelSites:
 
     def __init__(self, checkpoint: HasSites) -> None:
         self.checkpoint = checkpoint
+        self._depth, self._residual = checkpoint.depth, (checkpoint.d_model,)
         self._measured: _Anatomy | None = None
 
     def expand(self, names: object) -> list[Site]:
@@ -56,7 +57,10 @@ class ModelSites:
 
         `*` is each block that has the site. A name that stands for nothing is refused.
         """
-        return list(dict.fromkeys(site for name in _listed(names) for site in self._sites_of(name)))
+        listed = list(_listed(names))
+        if all(type(name) is int and 0 <= name <= self._depth for name in listed):
+            return list(dict.fromkeys(listed))
+        return list(dict.fromkeys(site for name in listed for site in self._sites_of(name)))
 
     def by_name(self, names: object) -> dict[Site, Site]:
         """As `expand`, with each site under the name that was given, and a number for any `*`."""
@@ -66,14 +70,14 @@ class ModelSites:
             if not isinstance(name, str):
                 sites[canonical(name)] = canonical(name)
                 continue
-            for spelling in spellings(name, self.checkpoint.depth):
+            for spelling in spellings(name, self._depth):
                 if (site := self._spelt(canonical(spelling))) is not None:
                     sites[spelling] = site
         return sites
 
     def shape(self, site: Site) -> Shape:
         """The shape of one token's row."""
-        return (self.checkpoint.d_model,) if isinstance(site, int) else self.place(site).shape
+        return self._residual if isinstance(site, int) else self.place(site).shape
 
     def layer(self, site: Site) -> int:
         """The layer that is being made when it is computed. After the last block, the depth."""
@@ -114,7 +118,8 @@ class ModelSites:
             at_module = -1 if place.norm else 1 + HOOKS.index(hook.name) if hook else 0
             return place.layer, 2 * (site in self._anatomy.after), place.order, at_module
 
-        return sorted(dict.fromkeys(sites), key=order)
+        distinct: Any = dict.fromkeys(sites)
+        return sorted(distinct, key=order if str in map(type, distinct) else None)
 
     def visiting(
         self, module: nn.Module, sites: Iterable[Site], visit: Visit, *, block: int | None = None
@@ -144,19 +149,23 @@ class ModelSites:
 
     def bind(self, edits: Iterable[Edit]) -> list[SiteEdit]:
         """Each edit at each of its sites, in order. One that does not fit the model is refused."""
+        return [one for edit in edits for one in self.bind_one(edit)]
+
+    def bind_one(self, edit: Edit) -> list[SiteEdit]:
+        """As `bind`, for one edit."""
+        layer = edit.layer
+        if type(layer) is int and 0 <= layer <= self._depth and not (edit.heads or edit.neurons):
+            return [SiteEdit(layer, edit, edit.change(layer, self._residual))]
         bound = []
-        for edit in edits:
-            names = edit.names
-            for site in self._sites_of(names[0]) if len(names) == 1 else self.expand(names):
-                shape = self.shape(site)
-                if isinstance(site, str) or edit.heads or edit.neurons:
-                    self._check_editable(edit, site, shape)
-                bound.append(SiteEdit(site, edit, edit.change(site, shape)))
+        for site in self.expand(edit.names):
+            shape = self.shape(site)
+            self._check_editable(edit, site, shape)
+            bound.append(SiteEdit(site, edit, edit.change(site, shape)))
         return bound
 
     def check_layer(self, layer: object) -> None:
         """Refuse what is not one of the model's layers."""
-        name, depth = self.checkpoint.name, self.checkpoint.depth
+        name, depth = self.checkpoint.name, self._depth
         if not (isinstance(layer, Integral) and 0 <= int(layer) <= depth):
             raise ModelError(f"There is no layer {layer!r}: {name} has 0 to {depth}.")
 
@@ -175,18 +184,18 @@ class ModelSites:
         is_residual = isinstance(site, int) or (hook and hook.name != "mlp.hook_post")
         if edit.neurons and (is_residual or len(shape) != 1):
             raise ModelError(f"{where} has no neurons. blocks.N.mlp.hook_post does.")
-        if not self.place(site).editable:
+        if isinstance(site, str) and not self.place(site).editable:
             raise ModelError(
                 f"{site} can be read and not edited: the model makes no use of this output once "
                 "the module has returned it. Edit the module's input."
             )
 
     def _sites_of(self, name: object) -> list[Site]:
-        if type(name) is int and 0 <= name <= self.checkpoint.depth:
+        if type(name) is int and 0 <= name <= self._depth:
             return [name]
         if self._measured and isinstance(name, str) and name in self._measured.places:
             return [name]
-        named = expand(name, self.checkpoint.depth)
+        named = expand(name, self._depth)
         if sites := [site for site in map(self._spelt, named) if site is not None]:
             return sites
         raise self._lacks(canonical(name))
@@ -205,7 +214,7 @@ class ModelSites:
 
     def _lacks(self, site: Site) -> ModelError:
         """The refusal of a site, with what there is in its place."""
-        anatomy, name, depth = self._anatomy, self.checkpoint.name, self.checkpoint.depth
+        anatomy, name, depth = self._anatomy, self.checkpoint.name, self._depth
         number = re.search(r"\.(\d+)(\.|$)", str(site))
         block = int(number[1]) if number else 0
         if block >= depth:
@@ -248,7 +257,7 @@ class ModelSites:
         return self._measured
 
     def _measure(self) -> _Anatomy:
-        depth = self.checkpoint.depth
+        depth = self._depth
         paths = list(map(self._block_path, range(depth)))
         blocks = [BlockSites(path=path, places={}) for path in paths]  # text may skip some
         kinds: dict[Hashable, BlockSites] = {}

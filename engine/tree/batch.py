@@ -229,10 +229,11 @@ class Batch:
         """Outside blocks a hook sees every row, and inside one it sees those of a step."""
         plan, padded = self.plan, self.padded
         make = partial(SiteMoves, plan, spare_tap=self.output_rows.taps - 1, add=self._moves)
-        row_of = np.append(self._row_of[self.nodes.start : self.nodes.stop], -1)
+        row_of = self._row_of[self.nodes.start : self.nodes.stop]
+        span = self.nodes.start, len(self.nodes) == len(plan.ends)
         lines: dict[Site, int] = dict.fromkeys([*self.layers, *plan.outer_sites], 0)
         elsewhere = [site for site, layer in plan.outer_sites.items() if layer not in self.layers]
-        rows = Rows(lines, row_of[None], self.nodes.start, self.n_rows - 1, padded, elsewhere)
+        rows = Rows(lines, row_of[None], *span, self.n_rows - 1, padded, elsewhere)
         self.at_sites = make(rows)
 
         self.in_steps: dict[StepKind, SiteMoves] = {}
@@ -242,9 +243,7 @@ class Batch:
             in_step = np.where(mask, mask.cumsum(1) - 1, -1)  # [phases, rows]
             by_node = np.where(row_of >= 0, in_step[:, row_of], -1)
             self.indices.signature.append(kind)
-            self.in_steps[kind] = make(
-                Rows(lines, by_node, self.nodes.start, 0, padded, shift=padded)
-            )
+            self.in_steps[kind] = make(Rows(lines, by_node, *span, 0, padded, shift=padded))
 
     def _index_head(self, depth: int) -> None:
         plan, last = self.plan, [(depth,)]

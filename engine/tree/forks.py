@@ -131,6 +131,8 @@ def _start(places: _Places, model: ModelSites) -> tuple[int, int]:
     """A fork's layer, and the position from which no edit reaches its rows until the next."""
     sites = {one.site for here in places.values() for one, _ in here}
     layer = min(map(model.entry_layer, sites))
+    if layer in sites:
+        return layer, _NEVER
     first = {site for site in sites if model.entry_layer(site) == layer}
     if not all(model.is_in_block(x) and not model.place(x).reaches_later_tokens for x in first):
         return layer, _NEVER
@@ -175,9 +177,11 @@ def _node_edits(tree: Tree, forks: list[_Fork]) -> dict[tuple[Site, int], list[N
             for (site, edit, change), entry in here:
                 if edit.donor is not None:
                     entry = node_at(starts(fork.base) + edit.donor)
-                if change.overwrites or (site, node) not in edits:
-                    edits[site, node] = []
-                edits[site, node].append(NodeEdit(change, entry))
+                earlier = edits.get((site, node))
+                if earlier is None or change.overwrites:
+                    edits[site, node] = [(change, entry)]
+                else:
+                    earlier.append((change, entry))
     return edits
 
 
@@ -194,11 +198,11 @@ def _changes(
         if isinstance(site, str):
             if not model.layer(site):  # the row has its own, edited embedding
                 covered.append(node)
-        elif own[0].change.overwrites:
+        elif (first := own[0][0]).overwrites:
             if site == fork_layer.item(node):
                 covered.append(node)
-            if own[0].change.kind == "donor":
-                donors[site, node] = own.pop(0).entry
+            if first.kind == "donor":
+                _, donors[site, node] = own.pop(0)
     copies, from_base = Copies.of(donors), fork_layer >= 0
     from_base[covered] = False
     if len(nodes := from_base.nonzero()[0]):

@@ -15,7 +15,7 @@ from tailrace.engine.anatomy.model_sites import ModelSites
 from tailrace.engine.edits import Edit, SiteEdit
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Ints, Request, Sink
-from tailrace.engine.resolved import Tokens, resolve
+from tailrace.engine.resolved import Resolved, resolve
 from tailrace.engine.sites import Site
 from tailrace.engine.tree.forks import TOKEN_MASK, Changes, Forest
 from tailrace.engine.tree.outer_sites import outer_sites
@@ -117,18 +117,18 @@ class Planner:
         self._leaves_early[1:] = [len(calls) <= 1 for calls in checkpoint.mixings.values()]
 
     def plan(self, request: Request) -> Plan:
-        sequences, sizes, ids, taps, scored, sites, edits = resolve(request, self.checkpoint)
-        model = self.checkpoint.sites
+        model, asked = self.checkpoint.sites, resolve(request, self.checkpoint)
+        sequences, sizes, ids, taps, scored, sites, edits = asked
         deepest = model.layer(sites[-1]) if sites else 0
         tap_depth = self.checkpoint.depth if request.logits else deepest
         depth = self.checkpoint.depth if len(scored.sequences) else tap_depth
-        lowest_layer = min(map(model.entry_layer, sites), default=0)
+        lowest_layer = model.entry_layer(sites[0]) if sites else 0
 
         lengths = np.zeros_like(sizes)  # of each sequence, the tokens that anything depends on
         np.maximum.at(lengths, taps.sequences, taps.positions + 1)
         np.maximum.at(lengths, scored.sequences, sizes[scored.sequences] - 1)
         if request.gradients:
-            edits = self._fork_taps(edits, taps, lowest_layer)
+            edits = self._fork_taps(asked, lowest_layer)
         if depth < self.checkpoint.depth:
             edits = {
                 index: [one for one in own if model.layer(one.site) <= depth]
@@ -220,7 +220,7 @@ class Planner:
             deeper = tree.subtree_max(np.where(read > last_kv_layer, read, -1))
             last_kv_layer = np.maximum(last_kv_layer, deeper)
             computed = (read >= 0) | (last_kv_layer > cached_depth)
-        passed = last_kv_layer - self._leaves_early[last_kv_layer.clip(0)]
+        passed = last_kv_layer - self._leaves_early[last_kv_layer]
         return _Work(
             computed=computed,
             last_kv_layer=last_kv_layer,
@@ -243,20 +243,17 @@ class Planner:
                 np.maximum.at(read, np.concatenate([donors.nodes, takers]), layer)
         return takes
 
-    def _fork_taps(
-        self, edits: dict[int, list[SiteEdit]], taps: Tokens, layer: int
-    ) -> dict[int, list[SiteEdit]]:
+    def _fork_taps(self, asked: Resolved, layer: int) -> dict[int, list[SiteEdit]]:
         """Fork each sequence at its first tap, so that no row's gradient mixes two scores."""
-        model, zero, forked = (
-            self.checkpoint.sites,
-            torch.zeros(self.checkpoint.d_model),
-            dict(edits),
-        )
-        pairs = zip(taps.sequences.tolist(), taps.positions.tolist(), strict=True)
+        model, forked = self.checkpoint.sites, dict(asked.edits)
+        pairs = zip(asked.taps.sequences.tolist(), asked.taps.positions.tolist(), strict=True)
         for index, first in dict(sorted(pairs, reverse=True)).items():
-            own = edits.get(index, [])
+            own, length = asked.edits.get(index, []), len(asked.sequences[index])
             lowest = min((model.entry_layer(one.site) for one in own), default=layer)
-            forked[index] = own + model.bind([Edit(layer=lowest, positions=first, add=zero)])
+            edited = (at for one in own if one.site == lowest for at in one.edit.resolve(length))
+            if min(edited, default=length) > first:
+                zero = torch.zeros(self.checkpoint.d_model)
+                forked[index] = own + model.bind_one(Edit(layer=lowest, positions=first, add=zero))
         return forked
 
 
@@ -295,6 +292,8 @@ def _named_sites(
     """A plan's `sites_in_block` and `outer_sites`."""
     edited = [site for one in changes.rounds for site in one.targets.sites]
     named = list(dict.fromkeys(site for site in (*read, *edited) if isinstance(site, str)))
+    if not named:
+        return {}, {}
     in_block: dict[int, list[Site]] = {}
     for site in filter(checkpoint.sites.is_in_block, named):
         in_block.setdefault(checkpoint.sites.layer(site), []).append(site)

@@ -6,7 +6,7 @@ A sweep of thousands of replacements is thus one round, with one table of values
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -14,12 +14,8 @@ from tailrace.engine.changes import Change, stack_changes
 from tailrace.engine.request import Ints
 from tailrace.engine.sites import Site
 
-
-class NodeEdit(NamedTuple):
-    """One edit of one node at one site."""
-
-    change: Change
-    entry: int  # in its tables or, for a donor's edit, the node that it takes from
+# One edit of one node: a change, and its entry in the tables or else the node of its donor.
+NodeEdit: TypeAlias = tuple[Change, int]
 
 
 class BySite(NamedTuple):

@@ -5,7 +5,7 @@ At a layer, a hook sees all of the batch's rows. Inside a block it sees those of
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -21,8 +21,9 @@ class Rows(NamedTuple):
 
     # Each site's line in `row_of`. A site that these hooks do not serve is absent.
     lines: dict[Site, int]
-    row_of: Ints  # [lines, the batch's nodes and one more]: a node's row, or -1
+    row_of: Ints  # [lines, nodes]: the row of each node from `first_node` on, or -1
     first_node: int
+    is_whole: bool  # whether the batch has every node of its plan
     spare: int  # the row that padding writes to
     padded: bool
     only_edited: Sequence[Site] = ()  # the sites that another stage reads
@@ -30,9 +31,11 @@ class Rows(NamedTuple):
 
     def of(self, lines: Ints | int, nodes: Ints) -> Ints:
         """Each node's row, or -1."""
-        places = (nodes - self.first_node).clip(-1, self.row_of.shape[1] - 1)
-        rows: Ints = self.row_of[lines, places]
-        return rows
+        places, width = nodes - self.first_node, self.row_of.shape[1]
+        if self.is_whole:
+            return cast(Ints, self.row_of[lines, places])
+        is_ours = (places >= 0) & (places < width)
+        return np.where(is_ours, self.row_of[lines, places * is_ours], -1)
 
 
 class SiteMoves:

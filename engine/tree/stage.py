@@ -45,7 +45,7 @@ class Stage:
         self.weights_stay = streamed is None
         self.pool = PrefixPool(checkpoint.mixings, torch.empty(0, device=device, dtype=dtype))
         self.graphs: Graphs | None = None
-        if device.type == "cuda" and self.weights_stay:
+        if device.type == "cuda" and self.weights_stay and self.weights.suits_graphs:
             buffers = OutputBuffers(checkpoint, layers, device)
             self.graphs = Graphs(buffers, partial(CudaRecorder, device))
         # For each (precision, with gradients) that has run out of memory, the rows that fit.

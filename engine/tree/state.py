@@ -118,6 +118,8 @@ class OutputBuffers:
     def tapped(self, plan: Plan) -> dict[Site, Shape]:
         """The sites that this stage reads, each with the shape of its rows."""
         model = self.checkpoint.sites
+        if not (plan.sites_in_block or plan.outer_sites):
+            return dict.fromkeys(filter(self.layers.__contains__, plan.taps), model.shape(0))
         return {site: model.shape(site) for site in plan.taps if model.layer(site) in self.layers}
 
     @property

@@ -18,8 +18,6 @@ from tailrace.jobs.core.fingerprints import model_differences
 from tailrace.jobs.core.loaded_model import LoadedModel
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.core.stored_edits import describe_edits as describe_edits
-from tailrace.jobs.core.stored_edits import edits_of as edits_of
 
 _DEFAULTS = ModelSettings()
 
