@@ -8,7 +8,6 @@ An edit that comes after a block's attention reaches no other token in that bloc
 that follow such edits skip the block, and fork one layer later.
 """
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeAlias
@@ -65,6 +64,25 @@ class Changes(NamedTuple):
         return Changes(copies, [one for one in rounds if len(one.targets.nodes)])
 
 
+class _Base:
+    """An unedited sequence from which forks branch."""
+
+    def __init__(self, number: int, ids: Ints) -> None:
+        self.number, self.ids = number, ids
+        self.length = 0  # how many of its tokens they need
+        self._donors: dict[int, bytes] = {}
+
+    def identity(self, one: SiteEdit, entry: int) -> Hashable:
+        """What is equal for edits that give a token the same value. A donor is noted as needed."""
+        site, edit, _ = one
+        if (donor := edit.donor) is None:
+            return site, edit.uid, entry
+        if donor not in self._donors:
+            self._donors[donor] = self.ids[: donor + 1].tobytes()
+            self.length = max(self.length, donor + 1)
+        return site, edit.heads, edit.neurons, self._donors[donor]
+
+
 class _Fork(NamedTuple):
     sequence: int
     base: int  # the number of its unedited sequence in the tree
@@ -94,23 +112,23 @@ class Forest:
         """Only the first `lengths` tokens of each sequence are wanted."""
         keys = [ids[:length] for ids, length in zip(sequences, lengths.tolist(), strict=True)]
         marks: dict[Hashable, int] = {(): 0}
-        bases: dict[int, int] = {}  # by a sequence's identity, since a sweep forks one many times
+        bases: dict[int, _Base] = {}  # by a sequence's identity, since a sweep forks one many times
         forks = []
         for index, own in edits.items():
             sequence, length = sequences[index], len(keys[index])
             if not (places := _places(own, len(sequence), length)):
                 continue
-            layer, late_from = _start(places, model)
+            if (base := bases.get(id(sequence))) is None:
+                base = bases[id(sequence)] = _Base(len(sequences) + len(bases), sequence)
+            layer, late_from = _start(own, places, model)
             keys[index] = marked = keys[index].copy()
             for position, here in places.items():
-                mark = (layer, late_from, *[_identity(one, entry, sequence) for one, entry in here])
+                mark = (layer, late_from, *[base.identity(one, entry) for one, entry in here])
                 number = marks.setdefault(mark, len(marks))
                 marked[position] = marked.item(position) | number << MARK_SHIFT
-            if (base := bases.setdefault(id(sequence), len(keys))) == len(keys):
-                keys.append(sequence[:0])
-            needed = max(length, len(keys[base]), *[(one.edit.donor or 0) + 1 for one in own])
-            keys[base] = sequence[:needed]
-            forks.append(_Fork(index, base, layer, late_from, places))
+            base.length = max(base.length, length)
+            forks.append(_Fork(index, base.number, layer, late_from, places))
+        keys += [base.ids[: base.length] for base in bases.values()]
         tree = Tree.of(keys)
         fork_layer, base_node = _link_to_bases(tree, forks)
         changes = _changes(_node_edits(tree, forks), fork_layer, base_node, model)
@@ -119,20 +137,20 @@ class Forest:
 
 def _places(edits: Sequence[SiteEdit], whole: int, wanted: int) -> _Places:
     """Where `edits` fall among the first `wanted` tokens of a sequence of `whole`."""
-    places = defaultdict(list)
+    places: _Places = {}
     for one in edits:
         for position, entry in one.rows_by_position(whole).items():
             if position < wanted:
-                places[position].append((one, entry))
+                places.setdefault(position, []).append((one, entry))
     return places
 
 
-def _start(places: _Places, model: ModelSites) -> tuple[int, int]:
+def _start(edits: Sequence[SiteEdit], places: _Places, model: ModelSites) -> tuple[int, int]:
     """A fork's layer, and the position from which no edit reaches its rows until the next."""
+    if len(edits) == 1 and isinstance(edits[0].site, int):
+        return edits[0].site, _NEVER
     sites = {one.site for here in places.values() for one, _ in here}
     layer = min(map(model.entry_layer, sites))
-    if layer in sites:
-        return layer, _NEVER
     first = {site for site in sites if model.entry_layer(site) == layer}
     if not all(model.is_in_block(x) and not model.place(x).reaches_later_tokens for x in first):
         return layer, _NEVER
@@ -141,13 +159,6 @@ def _start(places: _Places, model: ModelSites) -> tuple[int, int]:
     if any(one.edit.reaches_new_tokens for _, one in early):
         return layer, _NEVER
     return layer, max(position for position, _ in early) + 1
-
-
-def _identity(one: SiteEdit, entry: int, sequence: Ints) -> Hashable:
-    site, edit, _ = one
-    if edit.donor is None:
-        return site, edit.uid, entry
-    return site, edit.heads, edit.neurons, sequence[: edit.donor + 1].tobytes()
 
 
 def _link_to_bases(tree: Tree, forks: list[_Fork]) -> tuple[Ints, Ints]:

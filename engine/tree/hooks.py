@@ -73,7 +73,7 @@ class Hooks:
             return nullcontext()
 
         def visit(site: Site, rows: Tensor) -> Tensor:
-            if len(rows) != len(step.rows):
+            if rows.shape[0] != len(step.rows):
                 raise ModelError(f"{site} does not have one row for each token. Use another site.")
             return self.visit(moves, site, rows)
 

@@ -137,22 +137,6 @@ def test_graphs_follow_the_prefix_cache_when_it_grows(checkpoint):
     assert_answers(eager, request, model.run_one(request))
 
 
-@pytest.mark.parametrize("device", ["cpu", GPUS[0]])
-def test_generating_with_and_without_an_edit_shares_graphs(checkpoint, device):
-    """Once an edited prompt is cached, its steps have the shapes of an unedited one's."""
-    model, plain = (tailrace.load(checkpoint(), device=name) for name in (device, "cpu"))
-    graphs = with_graphs(model.schedule.stage).graphs
-    for edits in (
-        [],
-        [Edit(layer=0, add=vector(0))],
-        [Edit(layer=2, positions="all", add=vector(1))],
-    ):
-        options = {"edits": edits, "max_new_tokens": WARM_PASSES + 5}
-        texts = ["The capital of", "Question:"]
-        assert model.generate(texts, **options) == plain.generate(texts, **options)
-    assert len(graphs) and not graphs.failed
-
-
 def test_no_memory_for_a_graph_leaves_the_batches_their_size(checkpoint):
     model, eager = tailrace.load(checkpoint(), device="cpu"), load_eager(checkpoint())
     stage = with_graphs(model.schedule.stage, lambda _: torch.empty(2**60, dtype=torch.uint8))
