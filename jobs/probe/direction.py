@@ -124,7 +124,7 @@ class Probe:
         if not (codes or saved):
             choose_sites(store, [self.site])
             self._check_shape(store.shape(self.site))
-        vectors = reading.vectors(store, codes, settings.pool)
+        vectors = reading.vectors(store, codes, settings.pool, per_token=settings.per_token)
         fitted = FittedLayers(
             reading=reading,
             layers=[Probed(self.site, self.head).key],

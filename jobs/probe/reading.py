@@ -44,7 +44,9 @@ class ProbeReading:
         if not other_weights:
             require_same_model(self.origin, model, "the probe", _OTHER_WEIGHTS)
 
-    def vectors(self, store: Store, codes: Codes | None, pool: Pool | None) -> Vectors:
+    def vectors(
+        self, store: Store, codes: Codes | None, pool: Pool | None, *, per_token: bool = False
+    ) -> Vectors:
         """One vector for each item or choice of `store`. `pool` is what the user asked for."""
         for layer, code in (codes or {}).items():
             if code.sae != (self.saes or {}).get(str(layer)):
@@ -63,7 +65,7 @@ class ProbeReading:
             spans = spans[n_choices(label_columns(store))[spans.item] > 0]
         if not len(spans):
             raise InputError(f"{store.path} has no choices for this probe to pick from.")
-        vectors = Vectors(store, spans, self._pool(store, pool), codes).pooled()
+        vectors = Vectors(store, spans, self._pool(store, pool, per_token), codes).pooled()
         keeps_first = self.first_token and self.pool != "last"
         return vectors if keeps_first else vectors.without_first_tokens()
 
@@ -77,7 +79,7 @@ class ProbeReading:
             return ["Each item is scored at its last stored token only."]
         return []
 
-    def _pool(self, store: Store, asked: Pool | None) -> Pool:
+    def _pool(self, store: Store, asked: Pool | None, per_token: bool) -> Pool:
         if stored := require_pool(store, asked):
             of_all = stored == "mean" and store.identity["tokens"] == "all" and self.pool != "last"
             if of_all and means_include_first_token(store) != self.first_token:
@@ -89,6 +91,8 @@ class ProbeReading:
             return stored
         one_token = self.pool == "last" and not self.label.of_choices
         if one_token and asked is None and ending_of(store) not in ("text", self.ending):
+            if per_token:  # every token is asked for, so the summary is of them all
+                return "mean"
             raise InputError(
                 f"the probe was fitted on last tokens, and {store.path} has many tokens of each "
                 "transcript. Say which to score: their mean, or only the last.\n"
