@@ -1,12 +1,10 @@
-"""A model as users hold it: a checkpoint, and a schedule that runs requests through it."""
+"""A model as users hold it: the questions that it answers directly, with nothing stored."""
 
 import operator
-import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -24,13 +22,9 @@ from tailrace.engine.arguments import (
     prompt_list,
     require,
 )
-from tailrace.engine.decode.generation import Completion, Continuation, Decoding, samples_of
+from tailrace.engine.decode.generation import Decoding, samples_of
 from tailrace.engine.edits import Edit
-from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.placement import Placement
-from tailrace.engine.parallel.schedule import Schedule
 from tailrace.engine.patterns import attention_pattern
-from tailrace.engine.precision import SMALL_EDIT, require_finite, smallest_edit
 from tailrace.engine.prompts import (
     MEAN_FROM,
     ONE_TOKEN_MEAN,
@@ -41,12 +35,10 @@ from tailrace.engine.prompts import (
     is_one_prompt,
 )
 from tailrace.engine.reading import Activations, Reading, reading_of
-from tailrace.engine.request import Ints, Output, Request
+from tailrace.engine.request import Ints
+from tailrace.engine.running import RunningModel
 from tailrace.engine.scoring import score_choices
-from tailrace.engine.selfcheck.verdict import Verdict
-from tailrace.engine.settings import ModelSettings
 from tailrace.engine.sites import Site
-from tailrace.engine.vllm.settings import VllmSettings
 from tailrace.kernels.head import Head
 from tailrace.kernels.log_probs import vocabulary_logits
 
@@ -54,63 +46,12 @@ TokenChoice: TypeAlias = str | int | Sequence[int] | Sequence[Sequence[int]]
 _TOKENS_WIDENED = 8192  # rows of an unembedding in half precision that are in float32 at a time
 
 
-class Model:
+class Model(RunningModel):
     """A language model, to ask directly or to give to jobs. `tailrace.load` makes one.
 
     A prompt is a text, a list of messages, a dict with `messages` and perhaps `tools` and `system`,
     or a list of token ids. Every method turns it into the same ids as `tailrace.capture` does.
     """
-
-    def __init__(
-        self, checkpoint: Checkpoint, placement: Placement, vllm: VllmSettings | None = None
-    ) -> None:
-        self.checkpoint, self.placement, self.vllm = checkpoint, placement, vllm
-        self.backend: Literal["native", "vllm"] = "vllm" if vllm else "native"
-        self.dtype = placement.precision(checkpoint)
-
-    @classmethod
-    def named(cls, name: str | os.PathLike[str] | Checkpoint, settings: ModelSettings) -> Self:
-        """The model of a hub name or a folder. Its weights are read when it is first run."""
-        backend = settings.backend or "native"
-        vllm = VllmSettings.of(backend, settings.tensor_parallel, settings.vllm_options)
-        placement = Placement(**{f.name: getattr(settings, f.name) for f in fields(Placement)})
-        if not isinstance(name, Checkpoint):
-            adapter = os.fspath(settings.adapter) if settings.adapter else None
-            name = Checkpoint(os.fspath(name), settings.revision, adapter)
-        return cls(name, placement, vllm)
-
-    def __repr__(self) -> str:
-        shape = f"{self.checkpoint.depth} blocks of {self.checkpoint.d_model}"
-        return f"<tailrace model {self.checkpoint.name}: {shape}, {self.dtype}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @cached_property
-    def schedule(self) -> Schedule:
-        """What runs requests on the devices. Asking for it loads the weights."""
-        return (
-            self.vllm.schedule(self.checkpoint, self.placement)
-            if self.vllm
-            else self.placement.schedule(self.checkpoint)
-        )
-
-    @property
-    def executor(self) -> Literal["tree", "plain", "vllm"]:
-        """What runs the model: the token tree, its own forward pass, or vLLM."""
-        return "vllm" if self.vllm else self._verdict.executor
-
-    @property
-    def executor_reason(self) -> str:
-        """Why the model has its executor, as a clause that can follow "because"."""
-        return "it was asked for" if self.vllm else self._verdict.reason
-
-    @cached_property
-    def _verdict(self) -> Verdict:
-        return self.placement.verdict(self.checkpoint)
 
     @property
     def tokenizer(self) -> Any:
@@ -120,29 +61,7 @@ class Model:
     def close(self) -> None:
         """Free the weights. They are read again if the model is run again."""
         vars(self).pop("_head", None)
-        if schedule := vars(self).pop("schedule", None):
-            schedule.close()
-            torch.cuda.empty_cache()  # or no other process could use the memory
-
-    def run(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
-        """Each request's output, in order. A schedule may read some requests ahead."""
-        if self.checkpoint.in_memory:
-            self.checkpoint.require_unchanged()
-        with closing(self.schedule.run(requests)) as outputs:
-            for output in outputs:
-                require_finite(output, self.dtype)
-                yield output
-
-    def run_one(self, request: Request) -> Output:
-        """The output of one request."""
-        (output,) = self.run([request])
-        return output
-
-    def complete(
-        self, continuations: Iterable[Continuation], decoding: Decoding
-    ) -> Generator[Completion, None, None]:
-        """Each sequence's new tokens, in order. The input is read only as it is needed."""
-        yield from self.schedule.complete(continuations, decoding)
+        super().close()
 
     def encode(
         self,
@@ -388,26 +307,6 @@ class Model:
         completions = self.complete(samples_of(sequences, edits, seed), decoding)
         texts = [each.text for each in completions] if max_new_tokens else [""] * len(sequences)
         return texts[0] if is_one_prompt(prompts) else texts
-
-    def needs_float32(self, edit_size: float = 0.0) -> bool:
-        """Whether the model's precision would blur an edit's effect. Every job asks here.
-
-        Where it would, the edited run and its baseline must both be computed in float32.
-
-        Args:
-            edit_size: The edit's norm, as a share of the residual's. The default stands for
-                anything that is too fine for half precision, such as a finite difference.
-        """
-        return self.dtype != torch.float32 and edit_size < SMALL_EDIT
-
-    def blurs(self, edits: Sequence[Edit], prompts: Sequence[Ints]) -> bool:
-        """Whether one of `edits` needs float32, as measured on some of these prompts' token ids."""
-        if not edits or not self.needs_float32():
-            return False
-        sites = self.checkpoint.sites
-        for edit in edits:
-            sites.check_edit(edit, min(map(len, prompts)))
-        return self.needs_float32(smallest_edit(self.run, sites, edits, prompts))
 
     def _measure(
         self,

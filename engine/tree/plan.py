@@ -118,23 +118,13 @@ class Planner:
 
     def plan(self, request: Request) -> Plan:
         model, asked = self.checkpoint.sites, resolve(request, self.checkpoint)
-        sequences, sizes, ids, taps, scored, sites, edits = asked
+        _, sizes, ids, taps, scored, sites, _ = asked
         deepest = model.layer(sites[-1]) if sites else 0
         tap_depth = self.checkpoint.depth if request.logits else deepest
         depth = self.checkpoint.depth if len(scored.sequences) else tap_depth
         lowest_layer = model.entry_layer(sites[0]) if sites else 0
 
-        lengths = np.zeros_like(sizes)  # of each sequence, the tokens that anything depends on
-        np.maximum.at(lengths, taps.sequences, taps.positions + 1)
-        np.maximum.at(lengths, scored.sequences, sizes[scored.sequences] - 1)
-        if request.gradients:
-            edits = self._fork_taps(asked, lowest_layer)
-        if depth < self.checkpoint.depth:
-            edits = {
-                index: [one for one in own if model.layer(one.site) <= depth]
-                for index, own in edits.items()
-            }
-        forest = Forest.of(sequences, lengths, edits, model)
+        forest = self._forest(asked, depth, lowest_layer if request.gradients else None)
         tree = forest.tree
         tap_nodes = tree.token_nodes[tree.starts[taps.sequences] + taps.positions]
         tapped = _tapped(forest, tap_nodes, sites, model)
@@ -142,9 +132,7 @@ class Planner:
         before_targets = runs(tree.starts[scored.sequences] + scored.positions - 1, counts)
         target_nodes = tree.token_nodes[before_targets]
 
-        read = np.full(len(tree.keys), -1)  # the deepest layer at which a node's own value is used
-        for site, nodes in {id(x): (site, x) for site, x in tapped.items()}.values():
-            read[nodes] = np.maximum(read[nodes], model.layer(site))
+        read = _read_layers(tapped, len(tree.keys), model)
         if request.logits:
             read[tap_nodes] = tap_depth
         read[target_nodes] = depth
@@ -178,6 +166,20 @@ class Planner:
             sink=request.sink,
             **work._asdict(),
         )
+
+    def _forest(self, asked: Resolved, depth: int, gradients_from: int | None) -> Forest:
+        """The tree of the tokens that anything depends on, with the edits up to `depth`."""
+        model, taps, scored = self.checkpoint.sites, asked.taps, asked.scored
+        lengths = np.zeros_like(asked.sizes)
+        np.maximum.at(lengths, taps.sequences, taps.positions + 1)
+        np.maximum.at(lengths, scored.sequences, asked.sizes[scored.sequences] - 1)
+        edits = asked.edits if gradients_from is None else self._fork_taps(asked, gradients_from)
+        if depth < self.checkpoint.depth:
+            edits = {
+                index: [one for one in own if model.layer(one.site) <= depth]
+                for index, own in edits.items()
+            }
+        return Forest.of(asked.sequences, lengths, edits, model)
 
     def _limits(self) -> Limits:
         return Limits(self.batch_rows, self.cache.capacity, self.output_bytes, self.backward_bytes)
@@ -284,6 +286,16 @@ def _tapped(forest: Forest, nodes: Ints, sites: list[Site], model: ModelSites) -
             by_forks_begun[begun] = np.where(fork_layer > layer, base, nodes)
         tapped[site] = by_forks_begun[begun]
     return tapped
+
+
+def _read_layers(tapped: dict[Site, Ints], n_nodes: int, model: ModelSites) -> Ints:
+    """For each node, the deepest layer at which its own value is used, or -1."""
+    read = np.full(n_nodes, -1)
+    for site, nodes in {
+        id(x): (site, x) for site, x in tapped.items()
+    }.values():  # the last of each
+        read[nodes] = np.maximum(read[nodes], model.layer(site))
+    return read
 
 
 def _named_sites(
