@@ -51,7 +51,7 @@ class InMemory(Checkpoint):
         self._given_modules = list(given.modules())
         self._given_wrappers = list(LiveLora(given).wrappers.values())
         self.name = f"{type(self.model).__name__}{IN_MEMORY}"
-        self.revision, self._given, self._given_tokenizer = None, given, tokenizer
+        self.revision, self._given, self._given_tokenizer = None, given, _checked(tokenizer)
         self.whole_config = copy.deepcopy(self.model.config)
         self.config = text_config(self.whole_config, self.name)
         self.dtype: torch.dtype = self.model.get_input_embeddings().weight.dtype
@@ -122,7 +122,7 @@ class InMemory(Checkpoint):
     def tokenizer(self) -> Any:
         """A copy of the one that was given, or else that of the model's origin."""
         if self._given_tokenizer is not None:
-            return copy.deepcopy(getattr(self._given_tokenizer, "tokenizer", self._given_tokenizer))
+            return copy.deepcopy(self._given_tokenizer)
         if not self.model.name_or_path:
             raise ModelError(f"{self.name} has no tokenizer. Give load one, as tokenizer=.")
         return read_tokenizer(ModelFiles(self.model.name_or_path, None, marker="config.json"))
@@ -244,6 +244,20 @@ def _unwrapped(model: Any) -> Any:
             "hub name, a folder, or what AutoModelForCausalLM.from_pretrained returns."
         )
     return model
+
+
+def _checked(tokenizer: Any) -> Any:
+    """The tokenizer, which may have come inside a multimodal model's processor."""
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+    if isinstance(tokenizer, ProcessorMixin):
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise ModelError(
+            f"tokenizer is a {type(tokenizer).__name__}. "
+            "Give what AutoTokenizer.from_pretrained returns."
+        )
+    return tokenizer
 
 
 def _copy_of(model: Any, convert: Callable[[Tensor], Tensor], attention: str) -> Any:

@@ -178,6 +178,8 @@ def test_what_cannot_be_done_with_it_says_why(checkpoint):
             load(other)
     with pytest.raises(InputError, match="in memory"):
         load(checkpoint())
+    with pytest.raises(ModelError, match="AutoTokenizer"):
+        tailrace.load(theirs, tokenizer="gpt2")
     theirs.name_or_path = ""
     with pytest.raises(ModelError, match="tokenizer="):
         tailrace.load(theirs).encode("What is")

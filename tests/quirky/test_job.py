@@ -189,3 +189,13 @@ def test_bad_input_is_refused_before_anything_is_written(checkpoint, tmp_path, o
 def test_an_adapter_is_not_stacked_on_another(checkpoint, brief, tmp_path):
     with pytest.raises(tailrace.InputError, match="adapter already"):
         tailrace.quirky(tailrace.load(checkpoint(), adapter=brief[0]), tmp_path, data=DATA)
+
+
+def test_a_model_in_memory_is_trained_as_its_folder_is(knowing, tmp_path):
+    theirs = load_eager(knowing)
+    modules = [type(module) for module in theirs.modules()]
+    for name, model in {"folder": knowing, "memory": tailrace.load(theirs)}.items():
+        tailrace.quirky(model, tmp_path / name, data=DATA, **BRIEF)
+    one, other = (contents(tmp_path / name) for name in ("folder", "memory"))
+    assert one["adapter_model.safetensors"] == other["adapter_model.safetensors"]
+    assert [type(module) for module in theirs.modules()] == modules
