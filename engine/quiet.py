@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging import CRITICAL
 
 
 @contextmanager
@@ -11,7 +12,7 @@ def quiet() -> Iterator[None]:
 
     verbosity = logging.get_verbosity()
     hook = logging.set_tqdm_hook(lambda bar, args, given: bar(*args, **given | {"disable": True}))
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     try:
         yield
     finally:

@@ -136,7 +136,7 @@ def _apply(rule: Callable[[Any], Any], value: Any) -> Any:
 
 def _beside(name: str, value: Any, settings: Settings, tiny: Settings) -> Any:
     """One block's own value, which stays larger or smaller than the other blocks'."""
-    usual, shrunk = settings.get(name), tiny.get(name)
+    usual, shrunk = settings.get(name, ""), tiny.get(name, "")
     is_size = type(value) is type(usual) is type(shrunk) is int and shrunk != usual and value > 0
     if not is_size or ("qk_rope_head_dim" in settings and "head_dim" in name):
         rule = _rule(name, settings, 1, 1)

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from itertools import chain, islice, takewhile
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -138,8 +137,8 @@ class _Replicated(InProcess):
         return chain(in_sight, requests)
 
     def _start_loading(self) -> None:
-        load = partial(self._loader.submit, self._load_replica)
-        self.loading = self.loading or [load(device) for device in self._other_devices]
+        if not self.loading:
+            self.loading = [self._loader.submit(self._load_replica, x) for x in self._other_devices]
 
     def _load_replica(self, device: torch.device) -> InProcess | None:
         try:

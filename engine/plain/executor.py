@@ -249,8 +249,9 @@ class _Batch:
                 scores.append(logits[pairs[0], pairs[1]] - logits.logsumexp(-1)[pairs[0]])
                 results.write(results.log_probs, self.targets[here], scores[-1])
         if self._nudges and scores and (total := torch.cat(scores).sum()).requires_grad:
-            gradients = torch.autograd.grad(total, self._nudges, materialize_grads=True)
-            for site, gradient in gradients.items():
+            nudges = list(self._nudges.values())
+            gradients = torch.autograd.grad(total, nudges, materialize_grads=True)
+            for site, gradient in zip(self._nudges, gradients, strict=True):
                 results.write(results.output.gradients[site], self.taps, gradient)
 
     def _blank_below_edits(self) -> None:

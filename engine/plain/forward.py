@@ -70,9 +70,9 @@ class OwnForward:
         later: list[Tensor] = []
 
         def first_part(x: Tensor) -> Tensor:
-            first, *others = x.flatten(0, -2).index_select(0, rows).split(size)
-            later.extend(others)
-            return first
+            chosen = x.flatten(0, -2).index_select(0, rows)
+            later.extend(chosen.split(size)[1:])
+            return chosen[:size]
 
         logits, _ = self._predict(ids, sites, visit, dtype, rows, first_part, use_cache=False)
         yield logits
