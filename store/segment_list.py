@@ -68,17 +68,14 @@ class SegmentList:
         self.roots: list[Root] = list(dict.fromkeys(segment.root for segment in self.segments))
         self.files, self.path = self.roots[0].files, ",".join(root.path for root in self.roots)
         self.layout = layout = self.segments[0].layout  # the first segment's
-        self.d_model, self.dtype, self.compression = (
-            layout.d_model,
-            layout.dtype,
-            layout.compression,
+        self.d_model, self.dtype = layout.d_model, layout.dtype
+        self.shard_rows, self.compression = layout.shard_rows, layout.compression
+        layouts = [segment.layout for segment in self.segments]
+        self.starts = Starts(
+            rows=starts_of(each.n_rows for each in layouts),
+            items=starts_of(each.n_items for each in layouts),
+            shards=starts_of(each.n_shards for each in layouts),
         )
-        self.shard_rows = layout.shard_rows
-        counts = zip(
-            *((s.layout.n_rows, s.layout.n_items, s.layout.n_shards) for s in self.segments),
-            strict=True,
-        )
-        self.starts = Starts(*map(starts_of, counts))
         self.n_rows, self.n_items, self.n_shards = (int(starts[-1]) for starts in self.starts)
         self._arrays: dict[SiteKey, JoinedArray] = {}
         self._tables: dict[str, JoinedTable] = {}

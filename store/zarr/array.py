@@ -158,9 +158,20 @@ class Array:
             return []
         if isinstance(rows, range):
             pieces = self._ranges(rows, out[places[0] :])
-            return [partial(self.read_range, *piece) for piece in pieces]
+            return [partial(self._read_range, *piece) for piece in pieces]
         targets = as_array(places)
         return [partial(self._read_rows, own, targets[at], out) for own, at in self._groups(rows)]
+
+    def read_runs(self, runs: Sequence[range], out: Bytes) -> None:
+        """Fill `out` with one run of rows after another. Runs of whole chunks share open files."""
+        size = self.chunk_rows
+        if any(run.start % size or run.stop % size for run in runs):
+            for run in runs:
+                self._read_range(run, out[: len(run)])
+                out = out[len(run) :]
+        else:
+            chunks = [n for run in runs for n in range(run.start // size, run.stop // size)]
+            self._read_chunks(chunks, out)
 
     def _ranges(self, rows: range, out: Bytes) -> list[tuple[range, Bytes]]:
         """Pieces of `rows`, each with its part of `out`."""
@@ -171,18 +182,18 @@ class Array:
             for start, stop in itertools.pairwise(cuts)
         ]
 
-    def read_range(self, rows: range, out: Bytes) -> None:
+    def _read_range(self, rows: range, out: Bytes) -> None:
         """Whole chunks go straight to `out`; only the ragged ends are copied."""
         size = self.chunk_rows
         start = min(-(-rows.start // size) * size, rows.stop)
         stop = max(rows.stop // size * size, start)
         if start < stop:
             inner = out[start - rows.start : stop - rows.start]
-            self._read_run(start // size, inner.data.cast("B"))
+            self._read_chunks(range(start // size, stop // size), inner)
         for low, high in ((rows.start, start), (stop, rows.stop)):
             if low < high:
                 chunk = aligned(size, self.row_bytes)
-                self._read_run(low // size, chunk.data.cast("B"))
+                self._read_chunks([low // size], chunk)
                 out[low - rows.start : high - rows.start] = chunk[low % size :][: high - low]
 
     def _groups(self, rows: NDArray[np.int64]) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
@@ -204,17 +215,8 @@ class Array:
             self._read_chunks(chunks.tolist(), scratch)
             out[places] = scratch[sources]
 
-    def _read_run(self, first: int, out: memoryview) -> None:
-        """Fill `out` with consecutive chunks, numbered from `first`."""
-        codec = self.codec
-        while out:
-            shard, place = divmod(first, codec.shard_chunks)
-            count = min(codec.shard_chunks - place, len(out) // codec.chunk_bytes)
-            out = self._read_shard(shard, [(first, count)], out)
-            first += count
-
     def _read_chunks(self, chunks: Sequence[int], out: Bytes) -> None:
-        """Fill `out` with the ascending `chunks`, with one read for each consecutive run."""
+        """Fill `out` with `chunks`, with one read for each consecutive run."""
         size, rest = self.codec.shard_chunks, out.data.cast("B")
         for shard, group in itertools.groupby(chunks, lambda chunk: chunk // size):
             rest = self._read_shard(shard, _runs(list(group)), rest)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -81,7 +83,8 @@ class JoinedArray:
         return [partial(self._read_runs, piece.tolist(), out) for piece in pieces]
 
     def _read_runs(self, runs: list[list[int]], out: Bytes) -> None:
-        for segment, first, length, place in runs:
-            self.arrays[segment].read_range(
-                range(first, first + length), out[place : place + length]
-            )
+        """Each run is a segment, a first row there, a length, and a place in `out`."""
+        for segment, group in groupby(runs, itemgetter(0)):
+            _, firsts, lengths, places = zip(*group, strict=True)
+            own = [range(first, first + n) for first, n in zip(firsts, lengths, strict=True)]
+            self.arrays[segment].read_runs(own, out[places[0] : places[-1] + lengths[-1]])
