@@ -15,7 +15,13 @@ def private_ray():
 def test_workers_give_the_same_results_as_this_process(
     checkpoint, tmp_path, monkeypatch, private_ray
 ):
-    store = tailrace.capture(checkpoint(), questions(40), tmp_path / "store")
+    items = questions(40)
+    tailrace.capture(checkpoint(), items[:15], tmp_path / "a")
+    tailrace.capture(checkpoint(), items[15:30], tmp_path / "a", append=True)
+    store = tailrace.open(
+        [tmp_path / "a", tailrace.capture(checkpoint(), items[30:], tmp_path / "b")]
+    )
+    first = store.read(1)[:, 0]
     readouts = (tailrace.lens, tailrace.probe)
     here = [readout(store, out=tmp_path / "here") for readout in readouts]
     # Only the workers can now read a layer, or draw a resample.
@@ -26,3 +32,5 @@ def test_workers_give_the_same_results_as_this_process(
         assert result.details["prediction"] == expected.details["prediction"]
         for name in ("accuracy", "low", "high"):
             np.testing.assert_allclose(result.summary[name], expected.summary[name])
+    mapped = store.map(lambda rows, x: x[:, 0], name="first", layers=1, workers=2)
+    np.testing.assert_array_equal(mapped.array(), first)
