@@ -21,6 +21,7 @@ import tailrace
 from benchmarks.timing import print_race, race, seconds
 from tailrace.engine.decode.generation import Continuation, Decoding
 from tailrace.engine.models.build import whole_model
+from tailrace.engine.prompts import PromptEncoder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BRIEF = "Answer in one short sentence."
@@ -158,8 +159,9 @@ class Cases:
         ]
 
     def _continuations(self, count, conditions, system=BRIEF):
-        prompts = self.model.encode(self._talks(count, system))
-        return [Continuation(prompt=ids, edits=edits) for ids in prompts for edits in conditions]
+        encoder = PromptEncoder(self.model.checkpoint)
+        prompts = encoder.encode(self._talks(count, system), continued=True)
+        return [Continuation(prompt=x.ids, edits=edits) for x in prompts for edits in conditions]
 
     def _into_a_store(self, talks, conditions):
         named = {f"condition {number}": edits for number, edits in enumerate(conditions)}

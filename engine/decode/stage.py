@@ -67,16 +67,14 @@ class DecodeStage(Stage):
         super().__init__(checkpoint, layers, device, resident.dtype, streamed=resident.weights)
         self.own_layers, self.decoding = layers, decoding  # `layers` is a turn's, if it streams
         self.on_cpu = on_cpu
-        like = torch.empty(
-            0, device=device, dtype=torch.float32 if decoding.float32 else self.dtype
-        )
-        self.pool = PrefixPool(checkpoint.mixings, like)
+        dtype = torch.float32 if decoding.float32 else self.dtype
+        self.pool = PrefixPool(checkpoint.mixings, torch.empty(0, device=device, dtype=dtype))
         self.states = RowStates(self.pool, layers, 0)
         self.steering = Steering(checkpoint.sites, device)
         # By seat and position, a row of the pool. Row 0 is spare, for a graph's padding.
         self.tables = torch.zeros(0, 1, dtype=torch.int32, device=device)
         has_graphs = device.type == "cuda" and resident.weights_stay and self.weights.suits_graphs
-        self.step_graphs = StepGraphs(device, like.dtype) if has_graphs else None
+        self.step_graphs = StepGraphs(device, dtype) if has_graphs else None
         self._recorded_with: object = None  # what the graphs hold
         self._prompt_slots: list[Ints] = []  # by seat
         self._shared: list[SharedKeys] | None = None
@@ -108,15 +106,14 @@ class DecodeStage(Stage):
         """Copy to each new fork its base's keys and values, in the blocks that it did not run."""
         forest = placed.forest
         forks = np.flatnonzero(placed.is_new & (forest.fork_layer > 0))
-        forks = forks[np.argsort(-forest.fork_layer[forks])]
+        forks = forks[np.argsort(-forest.fork_layer[forks])]  # so each layer takes the first few
         pairs = placed.slots[np.stack([forest.base_node[forks], forks])] + 1
         sources, targets = to_device(pairs, self.device)
         for layer, tables in self.pool.layers.items():
             if n_forks := int(np.count_nonzero(forest.fork_layer[forks] >= layer)):
                 for table in tables:
-                    table.index_copy_(
-                        0, targets[:n_forks], table.index_select(0, sources[:n_forks])
-                    )
+                    of_bases = table.index_select(0, sources[:n_forks])
+                    table.index_copy_(0, targets[:n_forks], of_bases)
 
     def seat(self, prompt_slots: Sequence[Ints], new_slots: Sequence[Ints]) -> None:
         """Give the next seats to sequences whose prompts are in the pool."""
