@@ -224,7 +224,7 @@ class RayReplica:
             )
             self.actors.append(options.remote(threads))
         self.loading = [
-            actor.load.remote(checkpoint, arrangement, executor, rank, link)
+            actor.load.remote(rank, checkpoint, arrangement, executor, link)
             for rank, actor in enumerate(self.actors)
         ]
         self._pings = [actor.ping.remote() for actor in self.actors]

@@ -42,18 +42,10 @@ class Worker:
     def ping(self) -> None:
         pass
 
-    def load(
-        self,
-        checkpoint: Checkpoint,
-        arrangement: Arrangement,
-        executor: Executor,
-        rank: int,
-        link: str,
-    ) -> None:
+    def load(self, rank: int, *others: Any) -> None:
+        """`_load`, on the thread that computes."""
         try:
-            self._computer.submit(
-                self._load, checkpoint, arrangement, executor, rank, link
-            ).result()
+            self._computer.submit(self._load, rank, *others).result()
         except (ModelError, OSError) as error:
             node = ray.util.get_node_ip_address()
             raise ClusterError(f"stage {rank + 1}, on the Ray node at {node}: {error}") from None
@@ -71,10 +63,10 @@ class Worker:
 
     def _load(
         self,
+        rank: int,
         checkpoint: Checkpoint,
         arrangement: Arrangement,
         executor: Executor,
-        rank: int,
         link: str,
     ) -> None:
         stages, dtype, self._budget = arrangement.stages, arrangement.dtype, arrangement.budget

@@ -5,14 +5,14 @@ attends, convolves or keeps a state.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.errors import ModelError
+from tailrace.engine.computing import computing_on
 from tailrace.engine.plain.editing import BatchEdits, Donors
 from tailrace.engine.plain.forward import Habits, OwnForward
 from tailrace.engine.plain.lengths import LengthGroups
@@ -21,7 +21,6 @@ from tailrace.engine.request import Ints, Output, Request
 from tailrace.engine.resolved import Tokens
 from tailrace.engine.sites import Site
 from tailrace.kernels.checks import out_of_memory
-from tailrace.kernels.precision import full_float32
 from tailrace.kernels.tree_attention import to_device
 
 # One more batch costs about as much as this many tokens, since it reads every weight again.
@@ -43,6 +42,7 @@ class PlainExecutor:
         self.groups = LengthGroups.of(self.checkpoint.config, pads=habits.pads)
         self.batch_tokens = batch_tokens if habits.batches else 1
         self.output_bytes = output_bytes
+        forward.stops_early = habits.batches  # that trial also shows that each block runs once
         # For each (precision, with gradients) that has run out of memory, the tokens that fit.
         self.max_tokens: dict[tuple[torch.dtype, bool], int] = {}
 
@@ -82,19 +82,9 @@ class PlainExecutor:
                 found[number][site, position] = unedited[site][tap].clone()
         return [found[number] for number in range(len(lines))]
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        """The same arithmetic whatever modes the caller has set, and our error for no memory."""
-        try:
-            with torch.inference_mode(False), torch.no_grad(), full_float32():
-                yield
-        except (RuntimeError, MemoryError) as error:
-            if not out_of_memory(error):
-                raise
-            raise ModelError(
-                f"{self.device} is out of memory even for the smallest batch of the plain "
-                "executor. Use shorter prompts, a narrower --dtype or a larger device."
-            ) from None
+    def computing(self) -> AbstractContextManager[None]:
+        """The modes that the model must be called in."""
+        return computing_on(self.device, "Use shorter prompts, or a narrower --dtype.")
 
     def _cut(self, plan: LinePlan, lines: range) -> list[range]:
         most = self.batch_tokens

@@ -45,6 +45,7 @@ class OwnForward:
         for module in model.modules():
             if _is_stock_linear(module):  # on some CPUs this has a route that is twice as fast
                 module.forward = partial(linear, weight=module.weight, bias=module.bias)
+        self.stops_early = True  # if not, a site that comes round again is seen, and refused
         self._image_blocks = getattr(checkpoint.config, "cross_attention_layers", None) or ()
         self._ready = {dtype: _Ready(model)}
 
@@ -55,7 +56,7 @@ class OwnForward:
         def visit_until_last(site: Site, rows: Tensor) -> Tensor:
             rows = visit(site, rows)
             waiting.discard(site)
-            if not waiting:
+            if not waiting and self.stops_early:
                 raise _AllRead
             return rows
 

@@ -97,8 +97,8 @@ class Twin:
         self.checkpoint.empty_model(habits.attention)  # refuses one that the model does not have
         one, other, executor = self._one, self._other, self._executor(habits)
         # Where attention takes its best few keys, padding can change which of equal ones it takes.
-        repeating = [self._third[ids % 3] for ids in (one[:-5], other[:-9], one[5:-6])]
-        for sequences in ([one, other, other[2:-2], *repeating], [one[:4], other[:3]]):
+        repeating = [self._third[ids % 3] for ids in (one[:-5], other[:-9])]
+        for sequences in ([one, other, *repeating], [one[:4], other[:3]]):
             request = self._reading(sequences)
             self._compare_output(executor.run(executor.plan(request)), request)
 

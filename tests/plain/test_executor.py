@@ -221,6 +221,16 @@ def test_stages_and_streaming_are_refused(twin, options, advice):
         tailrace.load(twin("bloom"), device="cpu", **options).score("a", [" b"])
 
 
+def test_blocks_that_run_in_a_loop_give_scores_and_no_layers(twin):
+    model = tailrace.load(twin("hrm_text"), device="cpu")
+    expected = load_eager(twin("hrm_text"))(torch.tensor([[5, 6, 7]]), use_cache=False).logits[
+        :, -1
+    ]
+    assert relative_error(model.logits([[5, 6, 7]]), expected) < 1e-4
+    with pytest.raises(ModelError, match="exactly once for each token"):
+        model.residuals("What is", 1)
+
+
 def test_plan_says_which_executor_and_why(twin):
     facts = tailrace.plan(twin("bloom"), ["a b", "a c"], device="cpu", tflops=1)
     model = tailrace.load(twin("bloom"), device="cpu")

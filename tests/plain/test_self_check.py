@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tailrace
 from benchmarks.coverage import examine
@@ -14,7 +15,6 @@ from tailrace.engine.models.twin import default_config, twin_config, twin_model,
 from tailrace.engine.selfcheck import cache, trials
 from tailrace.engine.tree.mixer import TreeMixer
 from tailrace.kernels.attention_call import Reach
-from tailrace.kernels.tree_convolution import convolve
 from tests.models import make_tokenizer
 from tests.plain.making import assert_as_alone, random_prompts, save_twin
 
@@ -80,11 +80,11 @@ def test_a_window_that_is_only_in_the_mask_is_caught(tmp_path, own_cache, monkey
 def test_state_that_leaks_between_branches_is_caught(twin, own_cache, monkeypatch):
     def along_the_rows(self, x, weight, bias):
         """Right for one unbranched prompt, where the row before is the token before."""
-        table, lags = self.leave(x).rows, self.queries.lags(weight.shape[1])
-        earlier = [lag.gather(table) for lag in lags[1:]]
-        earlier[0][1:] = x[:-1]
-        return convolve([x, *earlier], weight, bias)
+        convolve(self, x, weight, bias)
+        padded = F.pad(x.T, (weight.shape[1] - 1, 0))
+        return F.conv1d(padded, weight[:, None], bias, groups=len(weight)).T
 
+    convolve = TreeMixer.convolve
     model = tailrace.load(twin("qwen3_5_text"), device="cpu")  # so that its mixers are routed
     assert model.executor == "tree"
     monkeypatch.setenv("TAILRACE_CACHE", str(own_cache / "another"))
