@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.attention import attention_name
+from tailrace.engine.errors import ModelError
 from tailrace.engine.mixing import Mixing, Survey, mixing
 from tailrace.engine.models.experts import experts_name, holds_experts
 from tailrace.engine.models.shell import Shell, map_tensors
@@ -73,6 +74,8 @@ def survey_blocks(blocks: EmptyBlocks) -> BlockSurvey:
                 alone = shell.calls(rows, rows, structure.n_outputs)[layer - 1]
                 by_kind[kind] = _survey(blocks.make(layer), *alone[1:])
             mixings[layer] = by_kind[kind]
+    except ModelError as error:
+        return BlockSurvey(mixings, str(error).rstrip("."))
     except Exception as error:  # the model's own code, given what it may not expect
         reason = " ".join(str(error).split()).rstrip(".")
         fault = (

@@ -127,6 +127,9 @@ def measure(skeleton: Any, name: str) -> Structure:
     sample = HeadSample(residual.to_rows(run.residual), run.unembedded, run.logits)
     head = fit_head(shell.model, after, paths, sample)
     blocks = skeleton.get_submodule(paths.blocks)
+    if head.fault and not run.is_chained and len(run.calls) == len(blocks):
+        # As in XLM, whose lists hold parts of blocks: their outputs would pass for layers.
+        raise _no_blocks(name, f"{paths.blocks} do not return the residual")
     return Structure(
         paths=paths._replace(final_norm=head.final_norm),
         residual=residual,
@@ -202,18 +205,22 @@ def _best_run(shell: Shell, paths: Paths, name: str) -> _Run:
         try:
             run.logits = shell.run(tokens, run.on_block).logits
         except Exception as error:  # the model's own code, given what it may not expect
-            errors.append(" ".join(repr(error).split()))
+            errors.append(" ".join(str(error).split()))
             continue
         if run.calls and run.keeps_shapes:
             runs.append(run)
             if run.is_chained:
                 return run
     if not runs:
-        raise ModelError(
-            f"{name} is not supported, since it does not pass text through one list of blocks"
-            + (f": {errors[0]}" if errors else ".")
-        )
+        raise _no_blocks(name, errors[0] if errors else f"{paths.blocks} change its shape")
     return runs[0]
+
+
+def _no_blocks(name: str, cause: str) -> ModelError:
+    return ModelError(
+        f"{name} is not supported, since it does not pass one residual through one list of "
+        f"blocks, and so has no layers ({cause})."
+    )
 
 
 def _sizes_of(block: nn.Module) -> BlockSizes:
@@ -224,6 +231,8 @@ def _sizes_of(block: nn.Module) -> BlockSizes:
 
 def _layout_of(hidden: Tensor) -> Residual:
     sizes = list(hidden.shape)
+    if not {_BATCH, _LENGTH} <= set(sizes):
+        raise ValueError("its blocks are given more rows than it has tokens")
     axes = sizes.index(_BATCH), sizes.index(_LENGTH)
     return Residual(axes, tuple(size for axis, size in enumerate(sizes) if axis not in axes))
 

@@ -9,6 +9,7 @@ import torch
 import tailrace
 from tailrace import Edit, ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.models.twin import twin_config
 from tailrace.kernels.options import project_options
 from tests.capture.questions import questions
 from tests.causal.reference import make_saes
@@ -197,6 +198,13 @@ def test_logits_that_no_one_residual_decides_have_no_lens(checkpoint, tmp_path):
     assert store.scores()["scores"][0].as_py() == pytest.approx(expected, abs=1e-4)
     with pytest.raises(ModelError, match="more than its last block's output"):
         tailrace.lens(store)
+
+
+@pytest.mark.parametrize("kind", ["xlm", "reformer"])
+def test_a_model_with_no_layers_to_number_is_refused(tmp_path, kind):
+    twin_config(kind).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="has no layers"):
+        tailrace.load(tmp_path)
 
 
 def test_the_context_of_a_model_that_states_none(checkpoint):
