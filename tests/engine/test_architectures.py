@@ -1,5 +1,6 @@
 """Architectures that differ, through every job, against hooks on eager transformers."""
 
+import pickle
 from typing import NamedTuple
 
 import numpy as np
@@ -148,6 +149,15 @@ def test_streaming_reads_a_few_blocks_at_a_time(checkpoint, kind):
     assert len(streamed.schedule.weights.blocks) == 1
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "bert"])
+def test_a_worker_gets_the_same_model_from_a_pickle(checkpoint, kind):
+    model = tailrace.load(checkpoint(kind), device="cpu")
+    copied, head = pickle.loads(pickle.dumps((model.checkpoint, model.checkpoint.head())))
+    last = tailrace.load(copied, device="cpu").residuals([PROMPT], copied.depth)[0]
+    expected = load_eager(checkpoint(kind))(torch.tensor([PROMPT])).logits[0, -1:]
+    assert relative_error(project_options(last, head), expected) < 1e-4
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "bert"])
 def test_on_a_gpu_however_often_it_is_asked(checkpoint, kind):
@@ -177,7 +187,7 @@ def test_half_precision_weights_also_run_in_float32(checkpoint, tmp_path, kind):
         ("openai-gpt", {}, "none"),
         ("modernbert-decoder", {"pad_token_id": 2}, "own"),  # a norm, and then more
         ("opt", {"word_embed_proj_dim": 32, "do_layer_norm_before": False}, "own"),
-        ("gemma3n_text", {}, "own"),  # its residual is several streams
+        ("hy_v4", {}, "own"),  # its residual is several streams
     ],
 )
 def test_the_head_is_the_models_own(checkpoint, kind, settings, norm):

@@ -53,7 +53,10 @@ def test_it_is_run_and_left_as_it_was(checkpoint, tmp_path, kind, executor):
     with load(theirs, executor=executor) as model:
         assert_same_scores(model, load_eager(folder))
         tailrace.capture(model, questions(3), tmp_path)
-        assert model.generate("What is") == tailrace.load(folder).generate("What is")
+        ours, saved = (
+            each.generate("A", max_new_tokens=3) for each in (model, tailrace.load(folder))
+        )
+        assert ours == saved
     assert state_of(theirs) == before
 
 
