@@ -116,7 +116,8 @@ def as_basis(directions: Tensor, part: Shape) -> Tensor | None:
         raise ModelError("A direction to project out is zero, so it points nowhere.")
     _, sizes, basis = torch.linalg.svd(matrix / norms, full_matrices=False)
     # A direction that repeats others, up to float32's rounding, adds nothing.
-    return basis[sizes > 1e-6 * sizes[0]].float()[None].contiguous()
+    kept: Tensor = basis[sizes > 1e-6 * sizes[0]]
+    return kept.float()[None].contiguous()
 
 
 def stack_changes(changes: Sequence[Change]) -> Change:

@@ -54,7 +54,7 @@ def attention_pattern(
         float32=float32,
     )
     [output] = model.run([request])
-    weights = output.activations[z].float().unflatten(0, (len(forks), length))
+    weights: Tensor = output.activations[z].float().unflatten(0, (len(forks), length))
     if mixing == "gated":
         weights = weights[:-1] / weights[-1]
         weights /= weights.sum(-1, keepdim=True)

@@ -43,7 +43,7 @@ class Reading:
     pooled: bool = False  # whether a prompt gives one row, the float32 mean of those
 
     def sites(
-        self, model: RunsRequests, sites: list[Site], edits: Sequence[Edit], float32: bool
+        self, model: RunsRequests, sites: Sequence[Site], edits: Sequence[Edit], float32: bool
     ) -> dict[Site, Tensor]:
         """Each site's rows [rows, *shape], one prompt's after another's."""
         results: dict[Site, Tensor] = {}
@@ -129,7 +129,7 @@ def _by_prompt(tokens: Any, prompts: Sequence[Encoded]) -> list[Sequence[int]]:
         return [[at for at, role in own if role == "assistant"] for own in roles]
     listed = [-1] if given == "last" else given if isinstance(given, list) else [given]
     listed = list(map(as_plain, listed))
-    lists = listed if listed and isinstance(listed[0], list) else [listed] * len(prompts)
+    lists: list[Any] = listed if listed and isinstance(listed[0], list) else [listed] * len(prompts)
     is_valid = all(isinstance(own, list) and all(map(is_whole, own)) for own in lists)
     require(is_valid and len(lists) == len(prompts), "tokens", tokens, _TOKENS)
     return lists

@@ -28,7 +28,7 @@ class Columns(NamedTuple):
 
     def of(self, x: Tensor) -> Tensor:
         """A view [..., groups, stop - start] of `x` [..., d_out]."""
-        return x.unflatten(-1, (self.groups, -1))[..., self.start : self.stop]
+        return torch.unflatten(x, -1, (self.groups, -1))[..., self.start : self.stop]
 
 
 class NormForm(NamedTuple):

@@ -213,13 +213,19 @@ class Batch:
         layers, nodes, sources = self.plan.changes.copies
         if not len(nodes):
             return
+        places = np.arange(len(layers))
+        if len(self.nodes) < len(self.plan.ends):  # a sweep has far more copies than one batch's
+            start, stop = self.nodes.start, self.nodes.stop
+            is_ours = ((start <= nodes) & (nodes < stop)) | ((start <= sources) & (sources < stop))
+            places = is_ours.nonzero()[0]
+            layers, nodes, sources = self.plan.changes.copies.select(places)
         sources, targets = self._row_of[sources], self._row_of[nodes]
         has_source, has_target, spare = sources >= 0, targets >= 0, self.n_rows - 1
         within = _by_layer(has_source & has_target, layers, sources, targets)
         self.copies = self._moves("copies", within, spare)
         if (has_source != has_target).any():
             # A base that is in an earlier batch than its fork leaves its row in a buffer.
-            numbers = np.arange(len(layers)) - layers.searchsorted(layers)
+            numbers = places - self.plan.changes.copies.layers.searchsorted(layers)
             arriving = _by_layer(has_target & ~has_source, layers, numbers, targets)
             leaving = _by_layer(has_source & ~has_target, layers, sources, numbers)
             self.imports = self._moves("in", arriving, spare)
