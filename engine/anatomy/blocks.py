@@ -101,20 +101,25 @@ def examine_block(number: int, trace: Trace) -> BlockSites:
     places = module_places(trace, number + 1)
     found = {call.path: FoundSite(call, {}) for call in finder.calls if call.path in places}
     for name in filter(hooks.__contains__, HOOKS):
-        site, (call, fields) = str(Hook(number, name)), hooks[name]
-        found[site] = hooks[name]
-        fields = {"shape": found[site].value.data.shape[-1:], **fields}
-        fields["shape"] = tuple(fields["shape"])
-        order = call.start if found[site].is_input else call.end
-        places[site] = Place(path=call.path, layer=number + 1, order=order, **fields)
+        site = str(Hook(number, name))
+        found[site] = one = hooks[name]
+        fields = {"shape": tuple(one.value.data.shape[-1:]), **one.fields}
+        order = one.call.start if one.is_input else one.call.end
+        places[site] = Place(path=one.call.path, layer=number + 1, order=order, **fields)
     if own.output is not None and own.output.data.shape[:2] == (BATCH, TOKENS):
+        mixed = (places.get(str(Hook(number, name))) for name in ("attn.hook_z", "hook_attn_out"))
+        mixed_at = next((place.order for place in mixed if place), own.end)
         gradients = gradients_of(own.output, [one.value for one in found.values()])
         for site, gradient in zip(found, gradients, strict=True):
-            by_token = reached_by(places[site].rows(gradient)).any(-1)
-            # An input is written back as the module's own, so it is always used.
-            editable = bool(by_token.any()) or found[site].is_input
-            reaches = bool(by_token[:-1].any()) or not by_token.any()
-            places[site] = replace(places[site], editable=editable, reaches_later_tokens=reaches)
+            place = places[site]
+            by_token = reached_by(place.rows(gradient)).any(-1)
+            places[site] = replace(
+                place,
+                # An input is written back as the module's own, so it is always used.
+                editable=bool(by_token.any()) or found[site].is_input,
+                # What comes before the mixer is taken to, whatever these few tokens showed.
+                reaches_later_tokens=place.order < mixed_at or bool(by_token[:-1].any()),
+            )
     return BlockSites(
         path=own.path,
         places=places,

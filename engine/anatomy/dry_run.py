@@ -152,6 +152,9 @@ class _Recorder(TorchFunctionMode):
                     table[name] = self._stand_in(empty)
         if type(getattr(module, "chunk_size", None)) is int:  # a scan pads its tokens to a chunk
             vars(module)["chunk_size"] = 16
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "attention_chunk_size", None):  # the last token must see the others
+            config.attention_chunk_size = max(config.attention_chunk_size, TOKENS)
 
     def _stand_in(self, empty: Tensor) -> Tensor:
         if not empty.is_floating_point():

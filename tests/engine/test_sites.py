@@ -1,5 +1,7 @@
 """Reading, editing and differentiating at every site, against hooks on eager transformers."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,7 +14,7 @@ from tailrace.engine.tree.graphs import WARM_PASSES
 from tailrace.engine.tree.plan import Planner
 from tailrace.engine.tree.stage import Stage
 from tests.engine.plain_hooks import as_plain, hooked_sites
-from tests.engine.reference import branching, every_token, score, with_graphs
+from tests.engine.reference import blocks_in, branching, every_token, score, with_graphs
 from tests.gpus import GPUS
 from tests.models import D_MODEL, DEPTH, load_eager
 
@@ -190,6 +192,24 @@ def test_gradients_come_back_through_a_chain_of_stages(checkpoint):
     for stage, state in reversed(states.items()):
         gradient = stage.backward(state, gradient)
     assert_gradients(eager, request, Output.merge(state.output for state in states.values()))
+
+
+def test_tokens_after_an_edit_of_a_heads_output_skip_its_block(pair):
+    model, rows = pair("llama")[0], []
+    edits = {
+        head: [Edit(site="blocks.1.attn.hook_z", positions=2, heads=head, scale=0)]
+        for head in range(4)
+    }
+    request = Request(
+        sequences=[[5, 6, 7, 8, 9, 10]] * 4, scored=[(n, 5) for n in edits], edits=edits
+    )
+    with ExitStack() as hooks:
+        for block in list(blocks_in(model).values())[:3]:
+            count = block.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
+            hooks.enter_context(count)
+        model.run_one(request)
+    # The base alone; then each fork's edited token too; then the forks, and keys for them.
+    assert rows == [5, 5 + 4, 2 + 4 * 3]
 
 
 @st.composite
