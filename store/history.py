@@ -68,7 +68,6 @@ class History:
         draft = self._segment(layout, header.input)
         draft.publish_nodes({layout.key: header.metadata()})
         draft.restore(contents)
-        root.require_version_2()
         entry = {"layout": layout.stored(), "input": header.input, "whole": self._find_whole()}
         while len(self.segments) == number:  # an entry of a rival's `finish` adds no segment
             was_open = not self.ended

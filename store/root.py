@@ -7,7 +7,6 @@ from functools import cached_property
 from numbers import Integral
 from typing import Self
 
-from tailrace.store import manifest
 from tailrace.store.errors import StoreError
 from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
@@ -78,14 +77,6 @@ class Root:
                 return
             self.shape_log.append(new)
             vars(self).pop("_axes", None)
-
-    def require_version_2(self) -> None:
-        """Make earlier releases refuse the store, as they would read only its first segment."""
-        if self.header.format_version < manifest.FORMAT_VERSION:
-            self.files.replace(
-                self.header.layout.key, *manifest.encode_json(self.header.metadata())
-            )
-            self.header = SegmentHeader.read(self.files)
 
     @cached_property
     def shape_log(self) -> Log:

@@ -197,7 +197,7 @@ class SegmentHeader:
         )
 
     def metadata(self) -> dict[str, Any]:
-        """The group's zarr.json, in the newest format."""
+        """The group's zarr.json, as a new segment has it."""
         attributes = {
             "format_version": manifest.FORMAT_VERSION,
             "description": _DESCRIPTION,

@@ -103,10 +103,6 @@ class LocalFiles:
     def open(self, key: str) -> BinaryIO:
         return (self._root / key).open("rb")
 
-    def replace(self, key: str, content: bytes) -> None:
-        with self._writing():
-            write_whole(self._root / key, content)
-
     def remove(self, key: str) -> None:
         with self._writing():
             (self._root / key).unlink(missing_ok=True)

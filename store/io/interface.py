@@ -45,9 +45,6 @@ class Files(Protocol):
     def publish(self, contents: Mapping[str, Content]) -> list[str]:
         """Durably create each file unless it exists. Returns the keys that did exist."""
 
-    def replace(self, key: str, content: bytes) -> None:
-        """Overwrite a file in one step. Only a migration may."""
-
     def remove(self, key: str) -> None: ...
 
     def sweep(self) -> None:

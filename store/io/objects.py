@@ -86,9 +86,6 @@ class ObjectFiles:
         created = ahead(lambda key: self._create(key, contents[key]), keys, self.threads)
         return [key for key, done in zip(keys, created, strict=True) if not done]
 
-    def replace(self, key: str, content: bytes) -> None:
-        self._server.request(lambda b: b.writer.put(self._prefix + key, content), writing=True)
-
     def remove(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._server.request(lambda b: b.writer.delete(self._prefix + key), key, writing=True)

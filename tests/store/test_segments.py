@@ -1,6 +1,5 @@
 """A store of several segments, and several stores as one, read like a store that was made whole."""
 
-import json
 import pickle
 import shutil
 from dataclasses import replace
@@ -400,15 +399,12 @@ def test_a_map_that_may_depend_on_all_rows_is_not_extended(tmp_path):
     assert both.mapped("rows").path.startswith(f"{tmp_path}/b/results/rows+")
 
 
-def test_a_released_store_is_appended_to_and_then_refused_by_that_release(tmp_path):
+def test_a_released_store_is_appended_to_and_none_of_its_bytes_changes(tmp_path):
     path = shutil.copytree(Path(__file__).parent / "version_1/mapped", tmp_path / "store")
-    store, before, root = Store(path), snapshot(path), "activations.zarr/zarr.json"
+    store, before = Store(path), snapshot(path)
     append(store, 30)
-    assert json.loads((path / root).read_text())["attributes"]["format_version"] == 2
-    assert {
-        name for name, hashed in snapshot(path).items() if before.get(name, hashed) != hashed
-    } == {root}
     store = fill(Store(path))
     result = store.map(lambda rows, x: x[:, 0] * (rows >= 70), name="first", layers=3, version="1")
     assert np.array_equal(result.array(), expected(store, 3)[:, 0].float())  # old rows were kept
     assert store.items["honest"].null_count == 99 and store.verify() == []
+    assert before.items() < snapshot(path).items()
