@@ -37,7 +37,7 @@ def lens_sweep(lens, rows, layers=None, positions=None):
     import pandas as pd
     from transformer_lens import patching
 
-    clean, corrupted, by_pair = _task(lens, rows)
+    clean, corrupted, by_pair = lens_task(lens, rows)
 
     def difference(logits):
         return by_pair(logits).mean()
@@ -57,7 +57,7 @@ def lens_sweep(lens, rows, layers=None, positions=None):
 @torch.no_grad()
 def lens_heads(lens, rows):
     """`effect(block, head, position)` [pairs], by a hook such as its sweeps are made of."""
-    clean, corrupted, difference = _task(lens, rows)
+    clean, corrupted, difference = lens_task(lens, rows)
     _, cache = lens.run_with_cache(clean, names_filter=lambda name: name.endswith("hook_z"))
     plain = difference(lens(corrupted))
 
@@ -74,7 +74,7 @@ def lens_heads(lens, rows):
     return effect
 
 
-def _task(lens, rows):
+def lens_task(lens, rows):
     """The clean and corrupted ids, and the function from logits to each pair's difference."""
     clean, corrupted = (
         lens.to_tokens([row[name] for row in rows], prepend_bos=False)

@@ -13,7 +13,6 @@ from tailrace.jobs.capture.rows import Sequences
 from tailrace.jobs.core.context import open_results
 from tailrace.store.results import Results
 from tests.capture.questions import questions
-from tests.causal.ioi import ioi_pairs, lens_sweep, load_lens
 from tests.causal.reference import change, effects_of, scores_of
 from tests.engine.reference import hooked_pass, score
 from tests.models import D_MODEL, DEPTH, FAMILIES, load_eager, relative_error, save_model
@@ -268,16 +267,6 @@ def test_small_patches_have_their_effect_in_bfloat16(checkpoint):
     expected, _ = hooked_grid(load_eager(folder), model.tokenizer, PAIRS[0], [-3, -2])
     found = grid(tailrace.patch(model, pairs=pa.Table.from_pylist(PAIRS), positions=[-3, -2]), 0)
     assert relative_error(found.flatten(), expected.flatten()) < 0.01
-
-
-def test_the_indirect_object_sweep_equals_transformer_lens():
-    pytest.importorskip("transformer_lens")
-    model = tailrace.load("gpt2", device="cpu")
-    (row,), layers = ioi_pairs(1), [0, 7, 10]
-    expected = lens_sweep(load_lens(), [row], layers, positions=[4, 10, 11, 14])
-    result = tailrace.patch(model, pairs=[row], layers=layers, positions=[4, 10, 11, 14])
-    torch.testing.assert_close(grid(result, 0), expected, atol=1e-3, rtol=1e-4)
-    assert expected[0, 1] > 3 and expected[2, 3] > 3  # the repeated name early, the end late
 
 
 def test_a_donor_keeps_its_items_passage(checkpoint, tmp_path):
