@@ -16,7 +16,7 @@ class IoiSettings(Settings, ModelSettings):
     model: ModelOrName
     """A hub name, a folder or a loaded model. The paper's is gpt2."""
     _: KW_ONLY
-    sample: Count = 48
+    sample: Count = 32
     """How many pairs are path patched. The logit difference is measured on all 240."""
     out: Location | None = None
     """Save the results in this folder, so that the same call resumes."""

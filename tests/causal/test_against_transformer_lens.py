@@ -30,7 +30,7 @@ def test_heads_and_mlps(both):
     assert together[6,] == pytest.approx(float(effect(block, 6)), abs=1e-4)
     assert last[1,] == pytest.approx(float(effect(block, 1, -1)), abs=1e-4)
 
-    clean, corrupted, difference = lens_task(lens, ROWS)
+    clean, _, difference = lens_task(lens, ROWS)
     hook = "blocks.2.hook_mlp_out", lambda x, hook: 0 * x
     expected = difference(lens.run_with_hooks(clean, fwd_hooks=[hook])) - difference(lens(clean))
     found = tailrace.patch(model, pairs=ROWS, site="mlp_out", blocks=2, donor="zero").details

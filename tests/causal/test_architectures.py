@@ -46,7 +46,7 @@ def test_an_mlps_edges_sum_to_its_own_attribution(checkpoint, kind):
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "mamba"])
 def test_a_model_with_no_graph_is_still_patched_and_attributed(checkpoint, kind):
     model, row = tailrace.load(checkpoint(kind)), PAIRS[1]
-    with pytest.raises(tailrace.ModelError, match="no graph of edges.*has no attn.hook_q"):
+    with pytest.raises(tailrace.ModelError, match=r"no graph of edges.*has no attn.hook_q"):
         tailrace.circuit(model, pairs=[row])
     clean, corrupted = (-model.score(row[x], [" C", " A"]).diff() for x in ("clean", "corrupted"))
     split = tailrace.logit_attribution(model, pairs=[row])
