@@ -204,12 +204,10 @@ class Model(RunningModel):
             norm: Apply the final norm, bias and soft cap, as the model does to its last layer.
                 Without them the result is the product with the unembedding, which is linear.
         """
-        x, d_model = (
-            torch.as_tensor(vectors).detach().to("cpu", torch.float32),
-            self.checkpoint.d_model,
-        )
+        require(is_list(vectors), "vectors", vectors, "a tensor")
+        x = torch.as_tensor(vectors).detach().to("cpu", torch.float32)
         head = self._head if flag("norm", norm) else replace(self._head, bias=None, softcap=None)
-        width = d_model if norm else head.unembed.shape[1]
+        width = self.checkpoint.d_model if norm else head.unembed.shape[1]
         require(x.shape[-1:] == (width,), "the shape of vectors", list(x.shape), f"[..., {width}]")
         rows = head.normalize(x.reshape(-1, width)) if norm else x.reshape(-1, width)
         firsts = range(0, len(head.unembed), _TOKENS_WIDENED)

@@ -1,14 +1,14 @@
 """A stage: consecutive layers of a model on one device, and its part of a pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from tailrace.engine.errors import ModelError
+from tailrace.engine.computing import computing_on, no_room
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.weights import Weights
 from tailrace.engine.tree.backward import Tape
@@ -21,8 +21,9 @@ from tailrace.engine.tree.plan import Plan, split
 from tailrace.engine.tree.predict import predict
 from tailrace.engine.tree.state import Empty, OutputBuffers, PassState
 from tailrace.kernels.checks import out_of_memory
-from tailrace.kernels.precision import full_float32
 from tailrace.kernels.tree_attention import to_device
+
+_MORE_ROOM = "Set --memory below what is free, or use more --stages."
 
 
 class Stage:
@@ -154,9 +155,8 @@ class Stage:
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
-            cuts = self._make_room(
-                state, nodes
-            )  # only now, since the error held the failed tensors
+            # Only now, since the error held the failed tensors.
+            cuts = self._make_room(state, nodes)
         pieces, done = [], 0
         for start, stop in pairwise(cuts):
             count = plan.count_rows(range(start, stop))
@@ -180,7 +180,7 @@ class Stage:
         self.max_rows.pop((plan.dtype, plan.gradients), None)  # the batches were not at fault
         before, state.output = state.output, state.output.cpu()
         if state.output is before:
-            raise self._no_room()
+            raise no_room(self.device, _MORE_ROOM)
         return uncut
 
     def _run_nodes(
@@ -199,19 +199,6 @@ class Stage:
         batch.indices.tensor = to_device(batch.indices.joined(), self.device)
         return self._run_batch(state, batch, hidden)
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        """The same arithmetic whatever modes the caller has set, and our error for no memory."""
-        try:
-            with torch.inference_mode(False), torch.no_grad(), full_float32():
-                yield
-        except (RuntimeError, MemoryError) as error:
-            if not out_of_memory(error):
-                raise
-            raise self._no_room() from None
-
-    def _no_room(self) -> ModelError:
-        return ModelError(
-            f"{self.device} is out of memory even for the smallest batch. "
-            "Set --memory below what is free, or use more --stages."
-        )
+    def computing(self) -> AbstractContextManager[None]:
+        """The modes in which this stage's tensor work is done."""
+        return computing_on(self.device, _MORE_ROOM)

@@ -1,6 +1,8 @@
 """Reading, editing and differentiating at every site, against hooks on eager transformers."""
 
+from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
@@ -195,7 +197,7 @@ def test_gradients_come_back_through_a_chain_of_stages(checkpoint):
 
 
 def test_tokens_after_an_edit_of_a_heads_output_skip_its_block(pair):
-    model, rows = pair("llama")[0], []
+    model, rows = pair("llama")[0], Counter()
     edits = {
         head: [Edit(site="blocks.1.attn.hook_z", positions=2, heads=head, scale=0)]
         for head in range(4)
@@ -204,12 +206,12 @@ def test_tokens_after_an_edit_of_a_heads_output_skip_its_block(pair):
         sequences=[[5, 6, 7, 8, 9, 10]] * 4, scored=[(n, 5) for n in edits], edits=edits
     )
     with ExitStack() as hooks:
-        for block in list(blocks_in(model).values())[:3]:
-            count = block.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
-            hooks.enter_context(count)
+        for layer in (1, 2, 3):
+            count = partial(lambda layer, _, args: rows.update({layer: args[0].shape[1]}), layer)
+            hooks.enter_context(blocks_in(model)[layer].register_forward_pre_hook(count))
         model.run_one(request)
-    # The base alone; then each fork's edited token too; then the forks, and keys for them.
-    assert rows == [5, 5 + 4, 2 + 4 * 3]
+    # The base's 5 tokens; each fork's edited token too; then the shared 2, and 3 for each fork.
+    assert rows == {1: 5, 2: 5 + 4, 3: 2 + 4 * 3}
 
 
 @st.composite
