@@ -8,6 +8,8 @@ from tailrace.store import manifest
 from tailrace.store.io.files import LocalFiles
 from tailrace.store.io.location import Location
 
+_FORMAT_VERSION = 1  # of the record, which does not change with a store's format
+
 
 def claim_folder(
     out: Location,
@@ -21,7 +23,7 @@ def claim_folder(
     The fingerprints of `model`, which is a store or a checkpoint, are recorded with them.
     """
     files = LocalFiles(str(out))
-    record = {"format_version": manifest.FORMAT_VERSION, **settings}
+    record = {"format_version": _FORMAT_VERSION, **settings}
     if model is not None:
         record |= fingerprints_as_recorded(model, manifest.read_json(files, name))
     manifest.claim(files, name, record, what)
