@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import tailrace
 from tailrace import Edit, ModelError
 from tests.engine.plain_hooks import hooked_sites
+from tests.gpus import GPUS
 from tests.models import D_MODEL, DEPTH, relative_error
 
 TEXTS = ["Question: What is the capital of France?", "Question: What is 2 + 2?", "A B"]
@@ -310,3 +311,23 @@ def test_every_method_takes_messages(pair):
         ),
     ):
         assert torch.equal(ask(messages, chat=True), ask(TEXTS[0], chat=True))
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+@pytest.mark.parametrize("device", GPUS[:1])
+def test_a_gpu_reads_and_edits_sites_as_the_cpu_does(checkpoint, device, executor):
+    cpu, gpu = (
+        tailrace.load(checkpoint(), dtype="float32", device=name, executor=executor)
+        for name in ("cpu", device)
+    )
+    edits = [
+        Edit(site=Z, positions=[[1], [2], [0]], heads=1, donor=1),
+        Edit(site="blocks.*.ln2.hook_normalized", positions="all", project_out=VECTOR),
+        Edit(site=["model.embed_tokens", "model.norm"], fn=torch.tanh),
+    ]
+    for ask in (
+        lambda model: model.activations(TEXTS, "blocks.3.attn.hook_k", edits=edits).popitem()[1],
+        lambda model: model.logits(TEXTS, edits=edits),
+        lambda model: model.attention(TEXTS[0], 2, edits=edits[1:]),
+    ):
+        assert relative_error(ask(gpu), ask(cpu)) < 1e-4
