@@ -106,6 +106,7 @@ class Intake:
             "begins": begins,
             "streamed": self._streamed,
             "reading": self._reading,
+            "format": self.settings.format,
             "files": [end._asdict() for end in ends.values()],
         }
 
@@ -191,7 +192,9 @@ class Intake:
         if self._appends:
             return bool(alike)
         is_quick = source.is_small and len(self.store.segments) == 1  # and says what differs
-        return not is_quick and alike[:1] == self._past[:1] and keys >= alike[0].ends.keys()
+        if is_quick or alike[:1] != self._past[:1]:
+            return False
+        return alike[0].note["format"] == self.settings.format and keys >= alike[0].ends.keys()
 
     def _read_whole(self, source: Source, held: dict[InputFile, FileEnd]) -> Iterator[ItemBatch]:
         settings, is_of_files = self.settings, not source.in_memory

@@ -1,50 +1,41 @@
 """`capture`: run a model over items, and keep its activations in a store."""
 
-import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import TypeAlias
 
 import pyarrow as pa
-import torch
 
 from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.sites import Site, in_order
 from tailrace.jobs.capture.conveyor import Conveyor
 from tailrace.jobs.capture.identity import (
-    identity_of,
-    provenance_of,
     require_precise_edits,
     require_same_prompts,
     require_same_rules,
 )
 from tailrace.jobs.capture.intake import Intake
 from tailrace.jobs.capture.pieces import Piece, PieceMaker, Tokenised
+from tailrace.jobs.capture.recipe import CaptureRecipe
 from tailrace.jobs.capture.reducers import Reducer, Reducers
 from tailrace.jobs.capture.requests import SegmentWork
-from tailrace.jobs.capture.rows import RowMap, chosen_sites
+from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.capture.settings import CaptureSettings
-from tailrace.jobs.capture.shards import Pace, choose_shard_rows, fill
-from tailrace.jobs.capture.stored import head_of
+from tailrace.jobs.capture.shards import Pace, fill
 from tailrace.jobs.capture.stored import repair as repair  # until the command has moved
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.models import closing_own, resolve_model
-from tailrace.jobs.core.progress import waiting
+from tailrace.jobs.core.progress import progress_bar, waiting
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import Items, source_of
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.data.source import Source
 from tailrace.store.errors import OvertakenError
-from tailrace.store.identity import Identity, Provenance
 from tailrace.store.io.files import check_space
 from tailrace.store.io.location import Location
-from tailrace.store.schema import dtype_name
-from tailrace.store.segment import SegmentContents
 
 ReducersFor: TypeAlias = Callable[[Checkpoint], Sequence[Reducer]]
 
@@ -111,6 +102,8 @@ class Prepared:
     @cached_property
     def rows(self) -> RowMap:
         """The rows of `items`."""
+        if self._held_first and self._held_first.items is self._opening:
+            return self._held_first.rows
         only = self._checked[0] if len(self._checked) == 1 else None
         is_at_hand = only is not None and only.batch.items is self._opening
         tokens = only.tokens if only and is_at_hand else self._maker.tokens(self._opening)
@@ -119,21 +112,9 @@ class Prepared:
     def checked(self) -> "Prepared":
         """Refuse what can be refused without the weights."""
         settings, store, whole = self.settings, self.intake.store, self.intake.whole
-        if vllm := self.model.vllm:
-            vllm.check_runs(edited=bool(settings.edits), sites=self._sites_read)
-            if settings.upcast and self.model.needs_float32():
-                raise InputError("--backend vllm cannot upcast. Pass --dtype float32.")
+        self._recipe.check()
         if settings.date and not (settings.chat or "messages" in self.items.column_names):
             raise InputError("--date is for a chat template, so it needs --chat or messages.")
-        if not (self._shapes or self.reducers.all):
-            raise InputError(
-                "there is nothing to keep. Pass --layers, --sites, --saes or --probes."
-            )
-        if self.format == "text" and any(x.positions == "generated" for x in settings.edits):
-            raise InputError(
-                'positions="generated" would change nothing, since no token follows these prompts.'
-                "\nUse it with tailrace.generate, or edit other positions."
-            )
         for edit in (edit for edit in settings.edits if edit.differs_by_item):
             if store and settings.append and self._checked and not self.intake.n_held:
                 raise InputError("an edit with a list of positions for each item cannot append.")
@@ -141,8 +122,8 @@ class Prepared:
             for item, length in enumerate(self.rows.prompts.sizes.tolist() if whole else ()):
                 edit.on_prompt(length, item)
         if store and self.intake.first_items is None:
-            store.require_identity(self._identity)
-            require_same_prompts(store, self._provenance)
+            store.require_identity(self._recipe.identity)
+            require_same_prompts(store, self._recipe.provenance)
             self._maker.require_same_ids(store)
         _ = self._checked if self.intake.first_items is None else self._held_first
         return self
@@ -178,21 +159,21 @@ class Prepared:
         if first is not None:
             if not self.settings.upcast:
                 require_precise_edits(self.model, self.settings, first.rows)
-            check_space(self.path, first.rows.n_rows * self._row_bytes(self._shapes))
+            check_space(self.path, first.rows.n_rows * self._recipe.row_bytes(self._recipe.shapes))
             if self.model.vllm:  # if it cannot start, no store is left that is tied to it
                 _ = self.model.schedule
         if store and (first := self._held_first):
-            require_same_rules(store, self._identity_of(first.rows), first.rows)
+            require_same_rules(store, self._recipe.identity_for(first.rows), first.rows)
         if first is not None:
-            opened = Store.create(self.path, **self._contents(first))
+            opened = Store.create(self.path, **self._recipe.contents(first))
             if store is None and len(opened.segments) > 1:
                 raise OvertakenError(f"another writer is capturing into {opened.path}.")
             store = store or opened
         assert store is not None
         self.model.placement.require_visible(store)
-        new = self._shapes.keys() - set(store.sites)
-        check_space(self.path, store.n_rows * self._row_bytes(new))
-        store.add_sites(self._shapes)
+        new = self._recipe.shapes.keys() - set(store.sites)
+        check_space(self.path, store.n_rows * self._recipe.row_bytes(new))
+        store.add_sites(self._recipe.shapes)
         return store
 
     def _works(
@@ -205,10 +186,9 @@ class Prepared:
         unchecked = [] if first else [part.segments[0].number for part in store.unchecked_parts()]
         yield from (self._stored_work(store, number) for number in unchecked)
         for piece in pieces:
-            check_space(self.path, piece.rows.n_rows * self._row_bytes(store.sites))
+            check_space(self.path, piece.rows.n_rows * self._recipe.row_bytes(store.sites))
             earlier = None if piece.note["begins"] else store.segments[-1].layout.shard_rows
-            contents = self._contents(piece, pace, earlier)
-            contents["compression"] = store.compression
+            contents = self._recipe.contents(piece, pace, earlier)
             yield self._work(store.add_segment(**contents), piece.rows, piece.rows_to_come)
         checked = range(0 if first else min(unchecked, default=n_known))
         yield from (self._stored_work(store, number) for number in checked)
@@ -223,31 +203,6 @@ class Prepared:
         checkpoint, edits = self.model.checkpoint, self.settings.edits
         return SegmentWork(part, checkpoint, edits, self.reducers, rows=rows, rows_to_come=to_come)
 
-    def _contents(
-        self, piece: Piece, pace: Pace | None = None, earlier: int | None = None
-    ) -> SegmentContents:
-        checkpoint, rows = self.model.checkpoint, piece.rows
-        # Any layer may be added later.
-        row_bytes = max(map(self._row_bytes, [self._sites_read, range(checkpoint.depth)]))
-        return {
-            "items": piece.items.table,
-            "tokens": rows.table,
-            "rows": rows.record_batches(),
-            "n_rows": rows.n_rows,
-            "d_model": checkpoint.d_model,
-            "dtype": dtype_name(self._dtype),
-            "shard_rows": choose_shard_rows(rows, row_bytes, pace, earlier),
-            "head": head_of(checkpoint, rows),
-            "provenance": self._provenance,
-            "identity": self._identity_of(rows),
-            "compression": self.settings.compression,
-            "note": piece.note,
-            "ended": piece.ended,
-            "unhashed": piece.items.added,
-        }
-
-    # The input
-
     @cached_property
     def _maker(self) -> PieceMaker:
         store = self.intake.store
@@ -258,9 +213,10 @@ class Prepared:
     def _checked(self) -> list[Tokenised]:
         """The batches that are tokenised before anything is written."""
         intake = self.intake
-        return list(
-            map(self._maker.tokenised, islice(intake.batches, None if intake.is_small else 1))
-        )
+        if not (intake.is_small and intake.whole):
+            return list(map(self._maker.tokenised, islice(intake.batches, 1)))
+        with progress_bar("tokenising", len(intake.whole.table), unit="items") as bar:
+            return [self._maker.tokenised(batch, bar.update) for batch in intake.batches]
 
     @cached_property
     def _opening(self) -> Items:
@@ -269,7 +225,8 @@ class Prepared:
             return found
         assert intake.store is not None  # it has them all
         first = intake.store.segments[0]
-        return Items(first.table("items").read(), first.layout.identity["format"], str)
+        format = self.settings.format or first.layout.identity["format"]
+        return Items(first.table("items").read(), format, str)
 
     @cached_property
     def _held_first(self) -> Piece | None:
@@ -279,43 +236,13 @@ class Prepared:
         rows = self._maker.rows(self._maker.tokens(items), items.format)
         return Piece(items, rows, {}, ended=True, rows_to_come=0)
 
-    # What is kept
-
     @cached_property
-    def _shapes(self) -> dict[Site, tuple[int, ...]]:
-        """The sites to store, each with the shape of its rows."""
-        settings, store, checkpoint = self.settings, self.intake.store, self.model.checkpoint
-        has_others = self.reducers.all or (store and settings.append)
-        sites = chosen_sites(settings, checkpoint, all_by_default=not has_others)
-        return {x: checkpoint.sites.shape(x) for x in [*sites, *(store.sites if store else ())]}
-
-    @property
-    def _sites_read(self) -> list[Site]:
-        return in_order([*self._shapes, *(reducer.site for reducer in self.reducers.all)])
-
-    @cached_property
-    def _dtype(self) -> torch.dtype:
-        return torch.float32 if self.settings.pool or self._identity["upcast"] else self.model.dtype
-
-    def _row_bytes(self, sites: Iterable[Site]) -> int:
-        return self._dtype.itemsize * sum(
-            math.prod(self.model.checkpoint.sites.shape(x)) for x in sites
+    def _recipe(self) -> CaptureRecipe:
+        return CaptureRecipe(
+            model=self.model,
+            settings=self.settings,
+            reading=self._maker.data,
+            reducers=self.reducers,
+            format=self.format,
+            store=self.intake.store,
         )
-
-    @cached_property
-    def _identity(self) -> Identity:
-        store = self.intake.store
-        # A store goes on in the precision that it began with.
-        upcast = bool(store and store.identity["upcast"])
-        if self.settings.upcast:
-            upcast = self.model.needs_float32()
-        return identity_of(self.model, self.settings, self.format, store, upcast=upcast)
-
-    def _identity_of(self, rows: RowMap) -> Identity:
-        return self._identity | {"token_ids": rows.fingerprint()}
-
-    @cached_property
-    def _provenance(self) -> Provenance:
-        data = self.settings.data
-        name = os.fspath(data) if isinstance(data, str | os.PathLike) else None
-        return provenance_of(self.model, name, self._maker.data, self.settings)

@@ -1,6 +1,6 @@
 """From batches of items to the contents of segments: tokenising, and where to cut."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -65,15 +65,17 @@ class PieceMaker:
 
     def tokens(self, items: Items) -> pa.Table:
         """The items' ids. One that the model or the settings cannot take is refused."""
-        is_long = len(items.table) > 4096
-        tokens = self._tokenizer.with_progress(items) if is_long else self._tokenizer(items)
+        return self._checked(items, self._tokenizer.with_progress(items))
+
+    def tokenised(self, batch: ItemBatch, count: Callable[[int], object] = int) -> Tokenised:
+        """Likewise, with no progress bar of its own. `count` is told of items as they are done."""
+        return Tokenised(batch, self._checked(batch.items, self._tokenizer(batch.items, count)))
+
+    def _checked(self, items: Items, tokens: pa.Table) -> pa.Table:
         require_means(items, tokens, self.settings)
         for edit in self.settings.edits:
             self.checkpoint.sites.check_edit(edit, int(Lists(tokens["prompt"]).sizes.min()))
         return tokens
-
-    def tokenised(self, batch: ItemBatch) -> Tokenised:
-        return Tokenised(batch, self.tokens(batch.items))
 
     def rows(self, tokens: pa.Table, format: str, lead: Ints | None = None) -> RowMap:
         """`lead` is the context that earlier documents have left unfilled."""

@@ -112,7 +112,9 @@ class _HubFile:
             else:
                 sheets = self._rows.read(portion)
                 del self._rows  # so that its first rows are let go
-            yield from map(_from_a_split, sheets)
+            # With a path, its numeric answers are settled as a file's are.
+            for sheet in sheets:
+                yield replace(sheet, path=Path(self.name), options_used={"split", "subset"})
 
     def _open(self) -> Any:
         from datasets.utils.file_utils import xopen
@@ -128,7 +130,3 @@ class _HubFile:
                 "datasets.load_dataset(…, streaming=True), and pass that."
             )
         return ObjectRows(rows.shard(n_files, self.index), self.name)
-
-
-def _from_a_split(sheet: Sheet) -> Sheet:
-    return replace(sheet, options_used={"split", "subset"})

@@ -177,6 +177,9 @@ def test_many_questions_are_settled_whole_and_scored_in_segments(model, tmp_path
     request.getfixturevalue("everything_is_large")
     store = tailrace.capture(model, data, tmp_path / "s", layers=[4], format="cloze")
     assert len(store.segments) > 1
+    for options in ({}, {"format": "letters"}, {"format": "letters", "append": True}):
+        with pytest.raises(StoreError, match="differ"):
+            tailrace.capture(model, data, tmp_path / "s", **options)
     assert_same(store, expected, ["prompt", "answer"])
     for ours, theirs in zip(*(x.scores().to_pylist() for x in (store, expected)), strict=True):
         assert ours == theirs | {"scores": pytest.approx(theirs["scores"], abs=1e-4)}
