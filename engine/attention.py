@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from tailrace.engine.errors import ModelError
 from tailrace.engine.mixing import Mixer, current_mixer, refuse_dropped
 from tailrace.engine.request import Ints
-from tailrace.engine.tree.mixer import Queries, TreeMixer
+from tailrace.engine.tree_mixer import Queries, TreeMixer
 from tailrace.kernels.attention_call import AttentionCall, Reach
 
 _NAME = "tailrace_tree"

@@ -15,8 +15,8 @@ from torch import Tensor
 from tailrace.engine.mixing import Mixing
 from tailrace.engine.request import Ints
 from tailrace.engine.tree.batch import Batch
-from tailrace.engine.tree.mixer import Queries, Table
 from tailrace.engine.tree.token_tree import runs
+from tailrace.engine.tree_mixer import Queries, Table
 from tailrace.kernels.tree_attention import to_device
 
 

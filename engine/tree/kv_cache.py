@@ -15,8 +15,8 @@ from torch import Tensor
 from tailrace.engine.mixing import Mixer, Mixing
 from tailrace.engine.tree.batch import Batch, Step
 from tailrace.engine.tree.carrying import Carried, Carrier
-from tailrace.engine.tree.mixer import DenseQueries, DenseTree, Queries, Table, TreeMixer
 from tailrace.engine.tree.plan import Plan
+from tailrace.engine.tree_mixer import DenseQueries, DenseTree, Queries, Table, TreeMixer
 
 _FIRST_SLOTS = 1024
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tailrace.engine.request import Ints
 from tailrace.engine.tree.kv_cache import PrefixPool
-from tailrace.engine.tree.mixer import Queries, Table
 from tailrace.engine.tree.token_tree import Tree
+from tailrace.engine.tree_mixer import Queries, Table
 from tailrace.kernels import tree_convolution
 from tailrace.kernels.precision import full_float32
 from tailrace.kernels.recurrence import Rule, Update

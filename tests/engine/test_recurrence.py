@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 from tailrace.engine.mixing import Survey
 from tailrace.engine.tree.kv_cache import PrefixPool
-from tailrace.engine.tree.mixer import DenseQueries, DenseTree, Queries, TreeMixer
 from tailrace.engine.tree.row_states import RowStates
 from tailrace.engine.tree.token_tree import Tree
+from tailrace.engine.tree_mixer import DenseQueries, DenseTree, Queries, TreeMixer
 from tailrace.kernels import recurrence_layout, tree_convolution, tree_recurrence
 from tailrace.kernels.recurrence import Rule, Update
 from tailrace.kernels.recurrence_layout import RecurrenceLayout

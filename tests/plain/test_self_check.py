@@ -13,7 +13,7 @@ from benchmarks.coverage import examine
 from tailrace import ModelError
 from tailrace.engine.models.twin import default_config, twin_config, twin_model, unshrunk
 from tailrace.engine.selfcheck import cache, trials
-from tailrace.engine.tree.mixer import TreeMixer
+from tailrace.engine.tree_mixer import TreeMixer
 from tailrace.kernels.attention_call import Reach
 from tests.models import make_tokenizer
 from tests.plain.making import assert_as_alone, random_prompts, save_twin
