@@ -58,7 +58,7 @@ def test_shards_that_lack_different_things_are_not_mixed(checkpoint, expected, t
         (tmp_path / store.array(layer).key(shard)).unlink()
     requests = watch_requests(model)
     assert_same_store(tailrace.capture(model, DATA, tmp_path, **CAPTURE), expected)
-    assert [(list(r.layers), len(r.taps)) for r in requests] == [([2], 256), ([3], 128), ([3], 128)]
+    assert [(list(r.sites), len(r.taps)) for r in requests] == [([2], 256), ([3], 128), ([3], 128)]
 
 
 def test_sinks_run_side_by_side_while_later_requests_are_computed(one_device):
