@@ -70,7 +70,7 @@ def copy_attention(
     """
 
     def in_tiles(x: Tensor) -> Tensor:
-        return x.unflatten(0, (layout.n_lines, layout.n_tiles, -1))
+        return torch.unflatten(x, 0, (layout.n_lines, layout.n_tiles, -1))
 
     def joined(before: Tensor, *own: Tensor) -> Tensor:
         repeated = before[:, None].expand(-1, layout.n_tiles, -1, -1, -1)

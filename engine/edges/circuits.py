@@ -26,9 +26,9 @@ def measure_circuit(contrast: Contrast, edges: Ints) -> Tensor:
         sources = [source for source in moved if kept[targets, source].any()]
         if not sources:
             return x.float().expand(-1, len(targets), -1, -1)
-        weights = to_device(kept[np.ix_(targets, sources)], runs.device)
+        weights = to_device(kept[targets][:, sources], runs.device)
         stacked = torch.cat([moved[source] for source in sources], 1)
-        return x + (weights @ stacked.flatten(2)).unflatten(2, x.shape[2:])
+        return x + torch.unflatten(weights @ stacked.flatten(2), 2, x.shape[2:])
 
     for block in contrast.blocks:
         number, x = block.number, corrupted[block.number]

@@ -51,7 +51,7 @@ class _BlockForks:
             for shifts in self._shifts(self.block.project(self.x + some)):
                 for part in shifts.split(size + n_targets, 1):
                     found.append(self._measure(self.block.output(x, self.projected + part)))
-        return torch.cat(found, 1).unflatten(1, (-1, n_targets)) - self.unpatched[..., None]
+        return torch.unflatten(torch.cat(found, 1) - self.unpatched, 1, (-1, n_targets))
 
     def into_mlp(self, changes: Tensor) -> Tensor:
         """The effects [lines, sources], given the sources' changes."""

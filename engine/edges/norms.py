@@ -37,8 +37,8 @@ class SplitNorm(NamedTuple):
         """What each row is multiplied by, [..., 1]."""
         if self.eps is None:
             return torch.ones_like(centered[..., :1])
-        mean_square = torch.linalg.vector_norm(centered, dim=-1, keepdim=True) ** 2
-        return (mean_square / centered.shape[-1] + self.eps).rsqrt()
+        norms = torch.linalg.vector_norm(centered, dim=-1, keepdim=True)
+        return torch.rsqrt(norms**2 / centered.shape[-1] + self.eps)
 
     def unit(self, x: Tensor) -> Tensor:
         """`x` normalised, before the weight."""

@@ -81,7 +81,7 @@ class BlockParts:
         q, k, v = ungrouped.chunk(3, -2)
         k, v = (torch.cat(each.unflatten(-2, (-1, self.group)).unbind(-2), 1) for each in (k, v))
         z = runs.attend(self.number, x, q.repeat(1, self.group, 1, 1, 1), k, v).float()
-        by_place = z.unflatten(-2, (-1, self.group)).unflatten(1, (self.group, -1))
+        by_place = torch.unflatten(z.unflatten(-2, (-1, self.group)), 1, (self.group, -1))
         return by_place.diagonal(dim1=1, dim2=-2).movedim(-1, -2).flatten(-3, -2)
 
     def projected(self, z: Tensor) -> Tensor:

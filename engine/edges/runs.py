@@ -155,7 +155,7 @@ class PlainRuns(Runs):
     def run(
         self, layer: int, x: Tensor, sites: Collection[Site] = (), visit: Visit = unchanged
     ) -> Tensor:
-        copies, start, found = x.shape[1], self._start, []
+        copies, start, found = x.shape[1], self._start, list[Tensor]()
 
         def visit_own_rows(site: Site, rows: Tensor) -> Tensor:
             whole = rows.unflatten(0, (1, copies, -1))

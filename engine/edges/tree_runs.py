@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tailrace.engine.anatomy.places import Visit
@@ -87,9 +88,8 @@ class TreeRuns(Runs):
         with suppress(Stopped):
             mixer = _AttentionOnly(partial(_keep_and_stop, kept))
             self._weights.run_block(last + 1, hidden[unscored.rows], unscored.inputs, mixer)
-        return self._block(last, hidden[scored.rows], scored, kept).unflatten(
-            0, (len(x), copies, -1)
-        )
+        output = self._block(last, hidden[scored.rows], scored, kept)
+        return torch.unflatten(output, 0, (len(x), copies, -1))
 
     def through(
         self, blocks: range, x: Tensor, sites: Collection[Site] = (), visit: Visit = unchanged
@@ -108,7 +108,7 @@ class TreeRuns(Runs):
             with all_sites.visiting(module, inner, visit_rows, block=block):
                 hidden = self._block(block, hidden, step)
             hidden = visit_rows(block + 1, hidden)
-        return hidden.unflatten(0, x.shape[:3])
+        return torch.unflatten(hidden, 0, x.shape[:3])
 
     def _block(
         self, block: int, x: Tensor, step: _Step, earlier: Sequence[KeysAndValues] = ()

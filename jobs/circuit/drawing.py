@@ -19,7 +19,7 @@ Edge: TypeAlias = dict[str, Any]  # a row of the summary
 _COLORS = dict(zip("qkv", figures.COLORS, strict=False)) | {None: figures.GREY}
 _INPUTS = {"q": "To a query", "k": "To a key", "v": "To a value", None: "To an MLP or the logits"}
 _BOWS = {"q": 0.07, "k": -0.07, "v": 0.0, None: 0.0}  # so that a head's three edges stay apart
-_NODE_SIZE = (0.3, 0.28)  # half a label's width and height, where neighbours are 1 apart
+_NODE_SIZE = (0.27, 0.25)  # half a label's width and height, where neighbours are 1 apart
 _WIDEST = 5.0  # points
 
 
@@ -40,10 +40,8 @@ def draw_circuit(edges: pa.Table, n_edges: int, unit: str) -> Figure:
         box = {"boxstyle": "round,pad=0.3", "facecolor": fill, "edgecolor": figures.GREY}
         ax.text(x, y, name, ha="center", va="center", size=8, color=figures.INK, bbox=box, zorder=3)
     keys = [Line2D([], [], color=_COLORS[kind], label=text) for kind, text in _INPUTS.items()]
-    keys += [
-        Line2D([], [], color=figures.INK, linestyle=style, label=f"Patching it {verb} the metric")
-        for style, verb in (("-", "lowers"), ("--", "raises"))
-    ]
+    keys.append(Line2D([], [], color=figures.INK, label="Patching it lowers the metric"))
+    keys.append(Line2D([], [], color=figures.INK, linestyle="--", label="Patching it raises it"))
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8)
     heading = f"The strongest {len(rows):,} of {n_edges:,} edges"
     figures.title(ax, f"{heading}. The widest changes the {unit} by {largest:.2g}")
@@ -69,7 +67,7 @@ def _curve(start: Point, end: Point, others: list[Point], least_bow: float) -> A
     """
     along = np.linspace(0, 1, 60)[:, None]
     straight, sideways = (1 - along) * start + along * end, 4 * along * (1 - along) * [1, 0]
-    bows = least_bow + np.array(sorted(np.linspace(-1.5, 1.5, 21), key=abs))
+    bows = least_bow + np.array(sorted(np.linspace(-2, 2, 51), key=abs))
     curves = straight + bows[:, None, None] * sideways
     distances = np.abs(curves[:, :, None] - np.reshape(others, (-1, 2))) / _NODE_SIZE
     crossed = (distances.max(-1) < 1).any(1).sum(-1)

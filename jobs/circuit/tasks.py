@@ -97,7 +97,8 @@ class EdgeJob:
             values = found.pop(number) if results is None else _values(results.read([number]))
             for pair, row in zip(own.pairs, values, strict=True):
                 parts[pair].append(row)
-        return Computed(np.stack(list(map(np.concatenate, parts))), results and results.path)
+        joined = np.stack(list(map(np.concatenate, parts)))
+        return Computed(joined, None if results is None else results.path)
 
     def _run(
         self, label: str, units: Sequence[EdgeUnit], results: Results | None, unit: str

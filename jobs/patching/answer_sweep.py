@@ -8,6 +8,7 @@ from torch import Tensor
 from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
 from tailrace.engine.scoring import SequenceRequest, run_groups
+from tailrace.engine.sites import Site
 from tailrace.jobs.patching.queries import Query
 
 Task: TypeAlias = tuple[Query, Sequence[int]]  # a query, and the choices to hand the algorithm
@@ -18,7 +19,7 @@ class Swept(NamedTuple):
 
     scores: Tensor  # unedited: of the task's choices, or of every choice if layers are tapped
     effects: Tensor  # [the task's choices, layers], Eq. 5
-    residuals: dict[int, Tensor]  # at each tapped layer, every choice's `tapped_span` in turn
+    residuals: dict[Site, Tensor]  # at each tapped layer, every choice's `tapped_span` in turn
 
 
 def sweep(

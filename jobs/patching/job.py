@@ -196,7 +196,8 @@ class _PatchSweep:
         summary = by_cell(details, patched, model.tokenizer)
         title = _TITLES[donor] + (f": {settings.site}" if settings.site else "")
         tokens = tokens_by_position(patched, model.tokenizer)
-        draw = HeatMap(summary, title, f"Effect on {metric.unit}", tokens)
+        effect = "Effect" if settings.method == "exact" else "Estimated effect"
+        draw = HeatMap(summary, title, f"{effect} on {metric.unit}", tokens)
         notes = [] if settings.site is None else [f"Effects are changes in the {metric.unit}."]
         return Result(
             summary, details, inputs, title=title, notes=notes, path=cache.path, draw=draw

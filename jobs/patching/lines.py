@@ -38,7 +38,7 @@ def sum_over_lines(
         by_pair = _lines(model, pairs, metric)
         lines = [line for own in by_pair for line in own]
         owners = np.arange(len(pairs)).repeat([len(own) for own in by_pair])
-        found = {}
+        found: dict[int, Array] = {}
         for indices, contrast in model.contrasts(lines, copies):
             found |= zip(indices, compute(contrast).cpu().double().numpy(), strict=True)
     sums = np.zeros((len(pairs), len(found[0])))

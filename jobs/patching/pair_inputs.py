@@ -11,12 +11,12 @@ import pyarrow as pa
 from tailrace.engine.model import Model
 from tailrace.engine.prompts import Encoded, PromptEncoder, is_one_prompt
 from tailrace.engine.request import Ints
-from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.core.items import FACT, answers
 from tailrace.jobs.core.splits import related_groups
 from tailrace.jobs.data.items import whole_sheets
 from tailrace.jobs.data.settings import Data
-from tailrace.jobs.data.sheet import RowError, Sheet, as_text, excerpt, parsed
+from tailrace.jobs.data.sheet import RowError, Sheet, as_text, parsed
 from tailrace.jobs.patching.donors import donor_prompts
 from tailrace.jobs.patching.ioi_pairs import IOI_NAMES, ioi_rows
 from tailrace.jobs.patching.metrics import PatchMetric

@@ -144,7 +144,8 @@ class Sweep:
             assert patches.own is not None
             rows, part = patches.own[site][cell.patched], self.grid.parts[site][cell.part]
             rows[:, part] = values[:, part]
-        return Edit(site=site, positions=patches.pair.positions[cell.patched], replace=rows)
+        positions = patches.pair.positions[cell.patched].tolist()
+        return Edit(site=site, positions=positions, replace=rows)
 
     def _zeros(self, pair: PromptPair, site: Site) -> Tensor:
         columns = len(pair.positions) if self.grid.by_position else 1
@@ -172,7 +173,7 @@ class Sweep:
             terms = terms[:, 0, self.grid.parts[site]]
         terms = terms.reshape(len(tapped), len(effects), -1).sum(-1).T
         if not self.grid.by_position:
-            return terms.sum(1, keepdim=True)
+            return torch.sum(terms, 1, keepdim=True)
         effects[:, tapped] = terms
         return effects
 

@@ -242,5 +242,5 @@ def _steered(
     """The choices under `edits`. In float32 the unedited ones follow, as their baseline."""
     if float32:
         return [query.line(c, *own, keep=False) for own in (edits, ()) for c in choices]
-    lowest = min(edit.layer for edit in edits)
+    lowest = min(int(layer) for edit in edits for layer in edit.names)
     return [query.line(c, *query.resume(c, lowest), *edits, keep=False) for c in choices]
