@@ -35,6 +35,7 @@ _CONFIG, _GENERATION = "config.json", "generation_config.json"
 # Tailrace 0.2 capped the logits of these types, though transformers does not.
 _ONCE_CAPPED = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gpt_neox", "gpt2")
 _ONCE_CAPPED_IN_VLLM = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss")
+_STRIP_ROWS = 64
 _NOT_PICKLED = ("tokenizer", "skeleton", "empty_blocks", "_stored", "_computed", "_empty_tensors")
 
 
@@ -247,7 +248,12 @@ class Checkpoint:
     def read_into(self, name: str, out: Tensor) -> Tensor:
         """Copy a weight into `out`, which has its shape. The file's pages are then let go."""
         with self._opened(name) as weight:
-            return out.copy_(weight)
+            if out.is_contiguous() or not out.is_cpu:
+                return out.copy_(weight)
+            # A transposing copy, as of GPT-2's maps, is far faster in strips that fit a cache.
+            for strip, rows in zip(out.split(_STRIP_ROWS), weight.split(_STRIP_ROWS), strict=True):
+                strip.copy_(rows)
+            return out
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
         """Some rows of a table, such as the embedding or the unembedding, as stored."""
