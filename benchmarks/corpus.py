@@ -75,7 +75,7 @@ def readout(report, name, path):
     saes = f"{path}-saes"
     training = {"layers": 1, "latents": 64, "k": 4, "epochs": 1}
     call = {
-        "lens": lambda: tailrace.lens(path),
+        "lens": lambda: tailrace.lens(path, tokens=[" yes", " no"]),
         "probe": lambda: tailrace.probe(path, label="odd"),
         "sae train": lambda: tailrace.train_sae(path, saes, **training),
         "sae encode": lambda: tailrace.encode_sae(path, saes),
