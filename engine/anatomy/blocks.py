@@ -182,12 +182,18 @@ class _PartFinder:
         for factor, call in product(factors, reversed(self.inner)):
             assert call.output is not None
             if is_close(factor * call.output.data, added):
-                [gradient] = gradients_of(call.output, [stream])
-                return [_Part(call, factor, stream, bool(reached_by(gradient)[:-1].any()))]
+                return [_Part(call, factor, stream, self._mixes_tokens(call.output, stream))]
         for factor, (terms, result) in product(factors, self.trace.sums):
             if is_close(factor * result.data, added):
                 return [part for x in terms for part in self._parts_of(factor * x.data, stream)]
         return []
+
+    def _mixes_tokens(self, output: Value, stream: Value) -> bool:
+        # Attention over an earlier block's keys reads no other token of its own residual.
+        since = self._made_at(stream)
+        patterns = [one.result for one in self.trace.patterns if one.time >= since]
+        gradient, *by_pattern = gradients_of(output, [stream, *patterns])
+        return bool(reached_by(gradient)[:-1].any()) or any(x.any() for x in by_pattern)
 
     def _find_middle(self, middle: Value) -> None:
         """It is the input of the first module that gets it, if the block adds to that tensor."""
@@ -203,10 +209,11 @@ class _PartFinder:
         assert output.output is not None
         gradients = gradients_of(output.output, [call.output for call in self.inner if call.output])
         # The modules between the residual and this part, in the order in which they ended.
+        since = self._made_at(stream)
         branch = [
             call
             for call, gradient in zip(self.inner, gradients, strict=True)
-            if gradient.any() and call.end > self._made_at(stream)
+            if gradient.any() and call.end > since
         ]
         holders = [call for call in branch if any(x.ndim > 1 for x in call.module.parameters())]
         if not holders:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import tailrace
 from tailrace import Edit, ModelError
+from tailrace.engine.models.twin import twin_config, twin_model
 from tests.engine.plain_hooks import hooked_sites
 from tests.gpus import GPUS
 from tests.models import D_MODEL, DEPTH, relative_error
@@ -124,6 +125,25 @@ def test_a_routers_logits_are_read_but_not_edited(pair):
 def test_a_site_that_is_lacking_is_refused_with_those_there_are(pair, family, site):
     with pytest.raises(ModelError, match=r"(?s)has no site.*hook_attn_out.*modules.*mlp"):
         pair(family)[0].activations("A", site)
+
+
+@torch.no_grad()
+def test_attention_over_an_earlier_blocks_keys_is_not_taken_for_the_mlp():
+    config = twin_config("gemma4_text")
+    config.num_hidden_layers += 1
+    config.layer_types.append("sliding_attention")
+    config.num_kv_shared_layers = 1
+    eager, seen, last = twin_model(config), [], config.num_hidden_layers - 1
+    block = eager.model.layers[last]
+    with (
+        block.post_attention_layernorm.register_forward_hook(lambda *x: seen.append(x[2][0])),
+        block.post_feedforward_layernorm.register_forward_hook(lambda *x: seen.append(x[2][0])),
+    ):
+        eager(torch.tensor([[5, 6, 7]]), use_cache=False)
+    sites = [f"blocks.{last}.hook_attn_out", f"blocks.{last}.hook_mlp_out"]
+    found = tailrace.load(eager).activations([[5, 6, 7]], sites, tokens="all")
+    assert not hasattr(block.self_attn, "k_proj")
+    assert relative_error(torch.stack(list(found.values())), torch.stack(seen)) < 1e-4
 
 
 def test_a_star_is_the_blocks_that_have_the_site(pair):
