@@ -33,7 +33,7 @@ class EdgeGraph:
         for number in range(checkpoint.depth):
             block = checkpoint.sites.block(number)
             lacking = [name for name in NODE_HOOKS if str(Hook(number, name)) not in block.places]
-            if lacking or not block.additive or block.mlp is None:
+            if lacking or not block.additive:
                 why = f"has no {lacking[0]}" if lacking else "is more than a sum of those"
                 raise not_a_graph(checkpoint, number, why)
             heads.append(checkpoint.sites.shape(str(Hook(number, "attn.hook_z")))[0])

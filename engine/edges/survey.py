@@ -5,7 +5,7 @@ They are then checked against the block's own run. A block that they do not add 
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property, reduce
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from tailrace.engine.edges.norms import SplitNorm
 from tailrace.engine.edges.parts import BlockParts, HeadMap
 from tailrace.engine.edges.runs import Record, Runs, site_of
 from tailrace.engine.models.checkpoint import Checkpoint
+from tailrace.engine.sites import hook_of
+from tailrace.kernels.checks import out_of_memory
 
 _PROBE_SIZE = 1024.0  # of the rows that measure a linear map, so that its bias rounds none away
 
@@ -87,32 +89,45 @@ class BlockSurvey:
         return norm, maps
 
     def _mlp(self, *, parallel: bool) -> Callable[[Tensor], Tensor]:
-        assert self._sites.mlp is not None
-        mlp = self._calling(self._sites.mlp)
-        after = self._after(self._place("hook_mlp_out"), self._sites.mlp)
+        steps = [*map(self._calling, self._mlp_paths)]
+        steps.append(self._after(self._place("hook_mlp_out"), *self._mlp_paths))
 
         def with_norm(norm: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-            return lambda x: after(mlp(norm(x))).float()
+            return lambda x: reduce(lambda y, step: step(y), steps, norm(x)).float()
 
         x = self._x if parallel else self._x + self._recorded("hook_attn_out")
         expected = self._recorded("hook_mlp_out")
         try:
             found = min(map(with_norm, self._norms()), key=lambda f: _error(f(x), expected))
-        except TypeError:
+        except (TypeError, RuntimeError) as error:
+            if out_of_memory(error):
+                raise
             raise self._refusal("gives its MLP more than the residual") from None
         self._require(found(x), expected, "does more to its MLP's input than norm it")
         return found
+
+    @cached_property
+    def _mlp_paths(self) -> list[str]:
+        """The MLP's module or, where it has none as in OPT, the modules that it is made of."""
+        sites = self._sites
+        if sites.mlp is not None:
+            return [sites.mlp]
+        start, stop = (self._place(name).order for name in ("hook_attn_out", "hook_mlp_out"))
+        orders = {x.path: x.order for site, x in sites.places.items() if not hook_of(site)}
+        return sorted(
+            (path for path in orders if start < orders[path] <= stop), key=orders.__getitem__
+        )
 
     def _norms(self) -> list[Callable[[Tensor], Tensor]]:
         """Whatever may stand between the residual and attention or the MLP, including nothing."""
         sites = self._sites
         paths = {place.path for place in sites.places.values() if place.shape == self._x.shape[-1:]}
-        apart = [x for x in sorted(paths) if not _overlap(x, sites.attention, sites.mlp)]
+        apart = [x for x in sorted(paths) if not _overlap(x, sites.attention, *self._mlp_paths)]
         return [*map(self._calling, apart), lambda x: x]
 
-    def _after(self, place: Place, branch: str | None) -> Callable[[Tensor], Tensor]:
-        """What makes the site at `place` from the output of the module at the path `branch`."""
-        module = (lambda x: x) if _overlap(place.path, branch) else self._calling(place.path)
+    def _after(self, place: Place, *branch: str | None) -> Callable[[Tensor], Tensor]:
+        """What makes the site at `place` from the output of the modules at the paths `branch`."""
+        module = (lambda x: x) if _overlap(place.path, *branch) else self._calling(place.path)
         return module if place.factor == 1 else lambda x: module(x) * place.factor
 
     def _calling(self, path: str) -> Callable[[Tensor], Tensor]:

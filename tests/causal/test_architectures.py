@@ -30,8 +30,8 @@ def assert_same(found, expected):
     np.testing.assert_allclose(effects(found), effects(expected), atol=3e-5, rtol=1e-4)
 
 
-# A norm that attention and the MLP share; scaled residuals; sinks, windows and experts.
-@pytest.mark.parametrize("kind", ["phi", "granite", "gpt_oss"])
+# A norm that attention and the MLP share; scaled residuals; sinks and experts; no MLP module.
+@pytest.mark.parametrize("kind", ["phi", "granite", "gpt_oss", "opt"])
 def test_an_mlps_edges_sum_to_its_own_attribution(checkpoint, kind):
     model = tailrace.load(checkpoint(kind))
     result = tailrace.circuit(model, pairs=PAIRS, method="eap", best=[10**6])
