@@ -44,10 +44,9 @@ class StoredWeights:
         from transformers.quantizers.auto import AutoHfQuantizer
 
         self.files, self._model, self._name = files, model, files.files.name
-        settings = dequantising(quantization)
-        self._quantizer: Any = settings and AutoHfQuantizer.from_config(
-            settings, pre_quantized=True
-        )
+        self._quantizer: Any = None
+        if settings := dequantising(quantization):
+            self._quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
         self._recipes = self._match(get_model_conversion_mapping(model, None, self._quantizer))
 
     def __contains__(self, name: str) -> bool:
