@@ -7,7 +7,7 @@ from typing import Literal
 from tailrace.engine.settings import ModelSettings
 from tailrace.jobs.core.common_settings import ModelOrName
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.option_types import Count, Natural
+from tailrace.jobs.core.option_types import Count
 from tailrace.jobs.core.worker_settings import WorkerSettings
 from tailrace.jobs.data.settings import Data
 from tailrace.jobs.patching.settings import MetricSettings, PairSettings
@@ -59,12 +59,14 @@ class CircuitSettings(EdgeSettings):
     or from the mean of several (with integrated gradients)."""
     steps: Count | None = None
     """With eap-ig, the points at which the gradient is taken. By default 5."""
-    best: Sequence[Natural] = (100, 300, 1000)
+    best: Sequence[int] = (100, 300, 1000)
     """Measure the faithfulness of the best n edges, for each of these n. By default 100, 300 and
     1000. With 0 alone, none is run."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if min(self.best, default=0) < 0:
+            raise InputError(f"best is {list(self.best)}; use numbers of edges, such as 100 1000.")
         if self.steps is not None and self.method != "eap-ig":
             raise InputError("steps go with --method eap-ig.")
         if self.metric == "kl" and self.n_steps == 1:

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.request import Ints
 from tailrace.engine.sites import HEAD_HOOKS, HOOKS, Site, canonical, hook_of
@@ -89,9 +90,12 @@ def _by_block(checkpoint: Checkpoint, name: str, blocks: Layers | None) -> dict[
         name = f"blocks.*.{_SHORT_NAMES[name]}"
     elif name.isdecimal():
         raise InputError(f"site {name} is a layer of the residual stream. Give it as layers.")
-    elif "." not in name and (near := nearest(name, _SHORT_NAMES)):
-        raise InputError(f"there is no site {name!r}. Did you mean {near!r}?")
-    found = checkpoint.sites.expand(name)
+    try:
+        found = checkpoint.sites.expand(name)
+    except ModelError:
+        if "." in name or (near := nearest(name, _SHORT_NAMES)) is None:
+            raise
+        raise InputError(f"there is no site {name!r}. Did you mean {near!r}?") from None
     if "*" in name:
         named = {b: canonical(name.replace("*", str(b))) for b in range(checkpoint.depth)}
         sites = {block: site for block, site in named.items() if site in found}

@@ -59,7 +59,8 @@ def by_cell(details: pa.Table, patched: PairSet, tokenizer: Any) -> pa.Table:
     table |= interval_columns(values, patched.clusters, chosen, len(means))
     if "gap" in details.column_names:
         gaps = np.bincount(cell, details["gap"].to_numpy()) / counts
-        table["recovered"] = pa.array(means / np.where(gaps, gaps, 1), mask=gaps == 0)
+        shares = means / np.where(gaps, gaps, 1) + 0.0  # the sum turns -0.0 into 0.0
+        table["recovered"] = pa.array(shares, mask=gaps == 0)
     return pa.table(table | {"n": counts})
 
 

@@ -185,6 +185,7 @@ def test_attributions_sum_to_the_logit_difference(pair, family, executor):
     [
         ("circuit", {"method": "eap", "metric": "kl"}, "no gradient"),
         ("circuit", {"steps": 3}, "eap-ig"),
+        ("circuit", {"best": [-1]}, "numbers of edges"),
         ("circuit", {"pairs": [PAIRS[0] | {"corrupted": "a"}]}, "do not line up"),
         ("circuit", {"pairs": [{"clean": "a", "answer": "b"}]}, "no column 'corrupted'"),
         ("path_patch", {"receivers": ["a9.h0"]}, "no receiver"),
