@@ -14,10 +14,12 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as theirs
 
 from benchmarks.timing import print_race, race
 from tailrace.engine.attention import attend_over
-from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence import RecurrenceRule, Update
 from tests.models import relative_error
 
-RULE = Rule(16, 16, 128, 128, delta=True, normalises=True, scale=128**-0.5)  # Qwen3.5-0.8B's
+RULE = RecurrenceRule(
+    16, 16, 128, 128, delta=True, normalises=True, scale=128**-0.5
+)  # Qwen3.5-0.8B's
 CHANNELS, WIDTH = 3 * 16 * 128, 4
 
 

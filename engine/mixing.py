@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tailrace.engine.errors import ModelError
 from tailrace.kernels.attention_call import AttentionCall, Reach
-from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence import RecurrenceRule, Update
 
 # Keywords that a model passes down to every function, and that decide none of their values.
 _IDLE_KEYWORDS = {
@@ -44,7 +44,7 @@ class Mixer(ABC):
         """A causal convolution of each channel of `x` [rows, channels], by [channels, width]."""
 
     @abstractmethod
-    def recur(self, query: Tensor, update: Update, rule: Rule) -> Tensor:
+    def recur(self, query: Tensor, update: Update, rule: RecurrenceRule) -> Tensor:
         """A recurrence's output [rows, heads, d_value], for `query` [rows, key_heads, d_key]."""
 
 
@@ -83,7 +83,7 @@ class Mixing(NamedTuple):
     heads: int = 0
     d_value: int = 0
     reach: Reach = Reach()
-    rule: Rule | None = None
+    rule: RecurrenceRule | None = None
 
     @property
     def size(self) -> int:
@@ -108,7 +108,7 @@ class Survey(Mixer):
         self.calls.append(Mixing("convolution", (channels,), (width - 1, channels)))
         return x.new_zeros(x.shape)
 
-    def recur(self, query: Tensor, update: Update, rule: Rule) -> Tensor:
+    def recur(self, query: Tensor, update: Update, rule: RecurrenceRule) -> Tensor:
         shape, state = (sum(rule.widths),), rule.state_shape
         self.calls.append(Mixing("recurrence", shape, state, rule.heads, rule.d_value, rule=rule))
         return update.value.new_zeros(update.value.shape)

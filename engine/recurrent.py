@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from tailrace.engine.attention import attend_over
 from tailrace.engine.mixing import current_mixer, mixing, refuse_dropped
 from tailrace.kernels import checks
-from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence import RecurrenceRule, Update
 
 _TRIAL_ROWS = 9
 
@@ -84,7 +84,9 @@ def _gated_delta_rule(
     """For inputs that are [1, rows, heads, ...]."""
     refuse_dropped("A gated delta net", others | {"its state": output_final_state or None})
     (_, _, key_heads, d_key), (_, _, heads, d_value) = key.shape, value.shape
-    rule = Rule(heads, key_heads, d_key, d_value, True, use_qk_l2norm_in_kernel, d_key**-0.5)
+    rule = RecurrenceRule(
+        heads, key_heads, d_key, d_value, True, use_qk_l2norm_in_kernel, d_key**-0.5
+    )
     update = Update(*(x.squeeze(0) for x in (key, value, beta, g.float())))
     return current_mixer().recur(query.squeeze(0), update, rule)[None], None
 
@@ -110,7 +112,9 @@ def _state_space_scan(
         dt = dt + dt_bias.to(dt.dtype)
     dt = (F.softplus(dt) if dt_softplus else dt).clamp(*dt_limit)
     (_, heads, d_value), (_, _, key_heads, d_key) = x.shape, B.shape
-    rule = Rule(heads, key_heads, d_key, d_value, delta=False, normalises=False, scale=1.0)
+    rule = RecurrenceRule(
+        heads, key_heads, d_key, d_value, delta=False, normalises=False, scale=1.0
+    )
     update = Update(B.squeeze(0), x, dt, A.float() * dt.float())
     y = current_mixer().recur(C.squeeze(0), update, rule).float()
     return (y if D is None else y + D[:, None] * x.float())[None]

@@ -16,7 +16,7 @@ from tailrace.engine.parallel.placement import Placement
 from tailrace.engine.parallel.schedule import Schedule
 from tailrace.engine.precision import SMALL_EDIT, require_finite, smallest_edit
 from tailrace.engine.request import Ints, Output, Request
-from tailrace.engine.selfcheck.verdict import Verdict
+from tailrace.engine.selfcheck.verdict import ExecutorVerdict
 from tailrace.engine.settings import ModelSettings
 from tailrace.engine.vllm.settings import VllmSettings
 
@@ -72,7 +72,7 @@ class RunningModel:
         return "it was asked for" if self.vllm else self._verdict.reason
 
     @cached_property
-    def _verdict(self) -> Verdict:
+    def _verdict(self) -> ExecutorVerdict:
         return self.placement.verdict(self.checkpoint)
 
     def close(self) -> None:

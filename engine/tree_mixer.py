@@ -15,7 +15,7 @@ from torch import Tensor
 from tailrace.engine.mixing import Mixer
 from tailrace.engine.request import Ints
 from tailrace.kernels.attention_call import AttentionCall, Reach
-from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence import RecurrenceRule, Update
 from tailrace.kernels.recurrence_layout import RecurrenceLayout
 from tailrace.kernels.tree_attention import TreeLayout, dense_attention, tree_attention, tree_bias
 from tailrace.kernels.tree_convolution import (
@@ -33,7 +33,7 @@ from tailrace.kernels.tree_recurrence import dense_recurrence, tree_recurrence
 _MOST_DENSE_PAIRS = 512
 
 
-class Table(NamedTuple):
+class MixerTable(NamedTuple):
     """What every row that the queries depend on has left for one call."""
 
     rows: Tensor
@@ -75,11 +75,11 @@ class Queries:
             )
         return self._windows[width]
 
-    def recurrence(self, query: Tensor, table: Table, rule: Rule) -> Tensor:
+    def recurrence(self, query: Tensor, table: MixerTable, rule: RecurrenceRule) -> Tensor:
         layout = self._layout(table.given, states=False)
         return tree_recurrence(query, table.rows, layout, rule, table.states).outputs
 
-    def states(self, table: Table, rule: Rule) -> Tensor:
+    def states(self, table: MixerTable, rule: RecurrenceRule) -> Tensor:
         """The recurrence's state after each of the rows, [rows, *rule.state_shape]."""
         layout = self._layout(table.given, states=True)
         no_query = table.rows.new_empty(0, rule.key_heads, rule.d_key)
@@ -151,7 +151,7 @@ class DenseQueries:
             self._lags[width] = dense_lags(self.tree.visible, self.tree.positions, self.rows, width)
         return convolve([lag.gather(table) for lag in self._lags[width]], taps_of(weight), bias)
 
-    def recurrence(self, query: Tensor, table: Table, rule: Rule) -> Tensor:
+    def recurrence(self, query: Tensor, table: MixerTable, rule: RecurrenceRule) -> Tensor:
         return dense_recurrence(query, table.rows, self.rows, self.tree.visible, rule)
 
 
@@ -159,7 +159,7 @@ class TreeMixer(Mixer):
     """`leave` takes what the queries' rows leave for a call, and gives that call's whole table."""
 
     def __init__(
-        self, queries: Queries | DenseQueries, leave: Callable[[Tensor], Table] = Table
+        self, queries: Queries | DenseQueries, leave: Callable[[Tensor], MixerTable] = MixerTable
     ) -> None:
         self.queries, self.leave = queries, leave
 
@@ -170,6 +170,6 @@ class TreeMixer(Mixer):
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self.queries.convolution(self.leave(x).rows, weight, bias).to(x.dtype)
 
-    def recur(self, query: Tensor, update: Update, rule: Rule) -> Tensor:
+    def recur(self, query: Tensor, update: Update, rule: RecurrenceRule) -> Tensor:
         table = self.leave(rule.pack(update))
         return self.queries.recurrence(query, table, rule).to(update.value.dtype)

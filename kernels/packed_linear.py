@@ -32,7 +32,7 @@ class LinearMap(NamedTuple):
     bias: Tensor | None = None
 
 
-class _Packed(NamedTuple):
+class _PackedWeight(NamedTuple):
     product: _Product
     rows: range  # for how many it is used
     source: LinearMap  # held, so that no other tensor takes its address
@@ -46,7 +46,7 @@ class PackedWeights:
 
     def __init__(self, maps: Iterable[LinearMap], most_bytes: float) -> None:
         self.nbytes = 0
-        chosen: list[tuple[Callable[[LinearMap], _Packed], LinearMap]] = []
+        chosen: list[tuple[Callable[[LinearMap], _PackedWeight], LinearMap]] = []
         for each in maps:
             pack, width = (_in_float16, 2) if _fits_float16(each.weight) else (_in_float32, 4)
             if self.nbytes + width * each.weight.numel() <= most_bytes and _passes(pack):
@@ -95,24 +95,24 @@ def _fits_float16(weight: Tensor) -> bool:
     return True
 
 
-def _in_float16(source: LinearMap) -> _Packed:
+def _in_float16(source: LinearMap) -> _PackedWeight:
     operations = torch.ops.quantized
     bias = None if source.bias is None else source.bias.float()
     # Packing clamps its input in place, which leaves weights that fit float16 as they are.
     packed = operations.linear_prepack_fp16(source.weight.float().contiguous(), bias)
     multiply = operations.linear_dynamic_fp16.default
-    return _Packed(lambda x: multiply(x, packed), _FLOAT16_ROWS, source)
+    return _PackedWeight(lambda x: multiply(x, packed), _FLOAT16_ROWS, source)
 
 
-def _in_float32(source: LinearMap) -> _Packed:
+def _in_float32(source: LinearMap) -> _PackedWeight:
     operations, usual_rows = torch.ops.mkldnn, 32
     bias = None if source.bias is None else source.bias.float()
     packed = operations._reorder_linear_weight(source.weight.float().contiguous(), usual_rows)
     multiply = operations._linear_pointwise.default
-    return _Packed(lambda x: multiply(x, packed, bias, "none", [], ""), _FLOAT32_ROWS, source)
+    return _PackedWeight(lambda x: multiply(x, packed, bias, "none", [], ""), _FLOAT32_ROWS, source)
 
 
-def _passes(pack: Callable[[LinearMap], _Packed]) -> bool:
+def _passes(pack: Callable[[LinearMap], _PackedWeight]) -> bool:
     """Whether this build of torch has the route, and it equals the plain product."""
     like = torch.empty(0, dtype=torch.float32, device="cpu")
     if pack is _in_float16:

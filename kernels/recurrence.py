@@ -6,8 +6,9 @@ Each head has a float32 state S [d_key, d_value]. A token does this to it, and t
     S += rate * key ⊗ (value - key @ S)     # without the delta rule, rate * key ⊗ value
     output = scale * query @ S
 
-`step` does that for one token. `Tile` does the same for many rows at once, by matrix products
-(Yang et al. 2024, arXiv 2412.06464). Its rows may branch, since only a mask says which come first.
+`step` does that for one token. `RecurrenceTile` does the same for many rows at once, by matrix
+products (Yang et al. 2024, arXiv 2412.06464). Its rows may branch, since only a mask says which
+come first.
 """
 
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Update(NamedTuple):
     log_decay: Tensor  # [..., heads], float32, and at most 0
 
 
-class Rule(NamedTuple):
+class RecurrenceRule(NamedTuple):
     """A recurrence's sizes, and its variant."""
 
     heads: int
@@ -74,7 +75,7 @@ class Rule(NamedTuple):
         return x * (scale * torch.rsqrt(norms.square() + NORM_EPS))
 
 
-def step(state: Tensor, query: Tensor, update: Update, rule: Rule) -> Tensor:
+def step(state: Tensor, query: Tensor, update: Update, rule: RecurrenceRule) -> Tensor:
     """Take one token of each sequence. `state` [sequences, *rule.state_shape] is changed in place.
 
     `query` is [sequences, key_heads, d_key], and the output [sequences, heads, d_value].
@@ -90,7 +91,7 @@ def step(state: Tensor, query: Tensor, update: Update, rule: Rule) -> Tensor:
     return (out * rule.scale).to(update.value.dtype)
 
 
-class Tile:
+class RecurrenceTile:
     """Several tiles of rows, each of which follows one state.
 
     `rows` is [tiles, size, width], packed. `visible` [tiles, size, size] is 1 where the second row
@@ -98,7 +99,9 @@ class Tile:
     None at the start of a sequence. Inside, tensors are [tiles, key_heads, group, size, ...].
     """
 
-    def __init__(self, rows: Tensor, visible: Tensor, before: Tensor | None, rule: Rule) -> None:
+    def __init__(
+        self, rows: Tensor, visible: Tensor, before: Tensor | None, rule: RecurrenceRule
+    ) -> None:
         self.rule, update = rule, rule.unpack(rows)
         self.before = None if before is None else before.unflatten(1, (rule.key_heads, -1))
         self.key = rule.normalised(self._by_head(update.key).contiguous())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tailrace.kernels import checks
-from tailrace.kernels.recurrence import Rule, Tile, Update, step
+from tailrace.kernels.recurrence import RecurrenceRule, RecurrenceTile, Update, step
 from tailrace.kernels.recurrence_layout import Chains, RecurrenceLayout, TileGroup
 
 
@@ -21,7 +21,11 @@ class Recurred(NamedTuple):
 
 
 def tree_recurrence(
-    query: Tensor, table: Tensor, layout: RecurrenceLayout, rule: Rule, given: Tensor | None = None
+    query: Tensor,
+    table: Tensor,
+    layout: RecurrenceLayout,
+    rule: RecurrenceRule,
+    given: Tensor | None = None,
 ) -> Recurred:
     """For `query` [queries, key_heads, d_key]. `given` holds the states of `layout.given`."""
     needs_gradient = query.requires_grad or table.requires_grad
@@ -31,7 +35,7 @@ def tree_recurrence(
 
 
 def step_rows(
-    states: Tensor, rows: slice | Tensor, query: Tensor, update: Update, rule: Rule
+    states: Tensor, rows: slice | Tensor, query: Tensor, update: Update, rule: RecurrenceRule
 ) -> Tensor:
     """As `step`, for the sequences whose states are these `rows` of `states`."""
     if states.is_cuda and _kernel_passes(update.value, rule):
@@ -44,7 +48,11 @@ def step_rows(
 
 
 def by_triton(
-    query: Tensor, table: Tensor, layout: RecurrenceLayout, rule: Rule, given: Tensor | None
+    query: Tensor,
+    table: Tensor,
+    layout: RecurrenceLayout,
+    rule: RecurrenceRule,
+    given: Tensor | None,
 ) -> Recurred:
     from tailrace.kernels.tree_recurrence_triton import launch
 
@@ -57,7 +65,7 @@ def by_triton(
 
 
 def step_by_triton(
-    states: Tensor, rows: slice | Tensor, query: Tensor, update: Update, rule: Rule
+    states: Tensor, rows: slice | Tensor, query: Tensor, update: Update, rule: RecurrenceRule
 ) -> Tensor:
     """Each sequence is a chain of one row, which leaves its state where it found it."""
     from tailrace.kernels.tree_recurrence_triton import launch
@@ -69,7 +77,7 @@ def step_by_triton(
     return launch(query, rule.pack(update), states, chains, [range(len(rows))], rule)
 
 
-def _kernel_passes(like: Tensor, rule: Rule) -> bool:
+def _kernel_passes(like: Tensor, rule: RecurrenceRule) -> bool:
     """Whether the Triton kernel for this rule and this precision equals PyTorch on the device."""
 
     def trial() -> checks.Comparison:
@@ -98,7 +106,11 @@ def _kernel_passes(like: Tensor, rule: Rule) -> bool:
 
 
 def _in_tiles(
-    query: Tensor, table: Tensor, layout: RecurrenceLayout, rule: Rule, given: Tensor | None
+    query: Tensor,
+    table: Tensor,
+    layout: RecurrenceLayout,
+    rule: RecurrenceRule,
+    given: Tensor | None,
 ) -> Recurred:
     numbers, outputs = layout.tiling.states, []
     wanted = table.new_empty(len(numbers), *rule.state_shape, dtype=torch.float32)
@@ -129,20 +141,22 @@ def _in_tiles(
     return Recurred(out.view(-1, rule.heads, rule.d_value), wanted)
 
 
-def _tile_of(group: TileGroup, table: Tensor, states: Tensor | None, rule: Rule) -> Tile:
+def _tile_of(
+    group: TileGroup, table: Tensor, states: Tensor | None, rule: RecurrenceRule
+) -> RecurrenceTile:
     rows = table.index_select(0, group.rows).unflatten(0, group.visible.shape[:2])
     if states is None or not len(group.before):
-        return Tile(rows, group.visible, None, rule)
-    return Tile(rows, group.visible, states.index_select(0, group.before), rule)
+        return RecurrenceTile(rows, group.visible, None, rule)
+    return RecurrenceTile(rows, group.visible, states.index_select(0, group.before), rule)
 
 
 def dense_recurrence(
-    query: Tensor, table: Tensor, places: Tensor, visible: Tensor, rule: Rule
+    query: Tensor, table: Tensor, places: Tensor, visible: Tensor, rule: RecurrenceRule
 ) -> Tensor:
     """As `tree_recurrence`, with a small tree as one tile. Its shapes suit a CUDA graph.
 
     `places` are the queries' rows, and `visible` is [rows, rows]. All of `table` must be finite.
     """
     spread = query.new_zeros(len(table), *query.shape[1:]).index_copy(0, places, query)
-    out = Tile(table[None], visible[None].float(), None, rule).outputs(spread[None])
+    out = RecurrenceTile(table[None], visible[None].float(), None, rule).outputs(spread[None])
     return out[0].transpose(0, 1).index_select(0, places).to(table.dtype)

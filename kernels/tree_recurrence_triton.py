@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace.kernels.recurrence import NORM_EPS, Rule
+from tailrace.kernels.recurrence import NORM_EPS, RecurrenceRule
 from tailrace.kernels.recurrence_layout import Chains
 
 _SLICE_NUMBERS = 1024  # of the state, which is 32 registers in each thread
@@ -89,7 +89,7 @@ def launch(
     states: Tensor,
     chains: Chains,
     depths: Sequence[range],
-    rule: Rule,
+    rule: RecurrenceRule,
 ) -> Tensor:
     """The output [queries, heads, d_value]. `states` is read and written as `chains` says.
 

@@ -105,7 +105,8 @@ def public_functions():
 def test_no_public_function_hides_its_keywords():
     def hides(function):
         parameters = inspect.signature(function).parameters.values()
-        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        rest = [x for x in parameters if x.kind is x.VAR_KEYWORD]
+        return any("Unpack[" not in str(x.annotation) for x in rest)  # which declares each one
 
     assert not list(filter(hides, public_functions()))
 

@@ -14,7 +14,7 @@ from tailrace.engine.models.shell import BlockCall, BlockInputs, map_tensors
 from tailrace.engine.models.weights import Weights
 from tailrace.kernels import checks
 from tailrace.kernels.attention_call import AttentionCall
-from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence import RecurrenceRule, Update
 from tailrace.kernels.replay import NotReplayable, Recorder
 
 # With more rows, or with buffers that need more memory, the products take nearly all the time.
@@ -110,7 +110,7 @@ class _RecordedMixer(Mixer):
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._leave(lambda: current_mixer().convolve(x, weight, bias))
 
-    def recur(self, query: Tensor, update: Update, rule: Rule) -> Tensor:
+    def recur(self, query: Tensor, update: Update, rule: RecurrenceRule) -> Tensor:
         return self._leave(lambda: current_mixer().recur(query, update, rule))
 
     def _leave(self, call: Callable[[], Tensor]) -> Tensor:

@@ -30,7 +30,7 @@ from tailrace.engine.tree.stage import Stage
 from tailrace.kernels.attention_call import AttentionCall, Reach
 from tailrace.kernels.decode_attention import DecodeLayout, SharedKeys, decode_attention
 from tailrace.kernels.log_probs import vocabulary_logits
-from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence import RecurrenceRule, Update
 from tailrace.kernels.sampling import Sampling, draw
 from tailrace.kernels.tree_attention import to_device
 
@@ -275,7 +275,7 @@ class _StepMixer(Mixer):
         place = self.layer, next(self._calls), self.rows.seats
         return self.stage.states.convolve(*place, x, weight, bias)
 
-    def recur(self, query: Tensor, update: Update, rule: Rule) -> Tensor:
+    def recur(self, query: Tensor, update: Update, rule: RecurrenceRule) -> Tensor:
         place = self.layer, next(self._calls), self.rows.seats
         return self.stage.states.recur(*place, query, update, rule)
 

@@ -49,7 +49,7 @@ class EmptyBlocks:
         return Shell(self.skeleton, paths, tensor_for, towers=towers, copies=self.configs)
 
 
-class BlockSurvey(NamedTuple):
+class MixerSurvey(NamedTuple):
     """Each block's calls to its mixer, by layer, and why some block cannot run on a tree."""
 
     mixings: dict[int, tuple[Mixing, ...]]
@@ -57,12 +57,12 @@ class BlockSurvey(NamedTuple):
 
 
 @torch.no_grad()
-def survey_blocks(blocks: EmptyBlocks) -> BlockSurvey:
+def survey_blocks(blocks: EmptyBlocks) -> MixerSurvey:
     """Run one block of each kind on the meta device, as the model calls it."""
     structure = blocks.structure
     mixings: dict[int, tuple[Mixing, ...]] = dict.fromkeys(range(1, len(structure.blocks) + 1), ())
     if structure.loop_fault:
-        return BlockSurvey(mixings, structure.loop_fault)
+        return MixerSurvey(mixings, structure.loop_fault)
     shell = blocks.shell(lambda _, empty: stand_in(empty))
     rows = torch.arange(_SURVEYED_ROWS, device="cpu")
     by_kind: dict[Hashable, tuple[Mixing, ...]] = {}
@@ -75,16 +75,16 @@ def survey_blocks(blocks: EmptyBlocks) -> BlockSurvey:
                 by_kind[kind] = _survey(blocks.make(layer), *alone[1:])
             mixings[layer] = by_kind[kind]
     except ModelError as error:
-        return BlockSurvey(mixings, str(error).rstrip("."))
+        return MixerSurvey(mixings, str(error).rstrip("."))
     except Exception as error:  # the model's own code, given what it may not expect
         reason = " ".join(str(error).split()).rstrip(".")
         fault = (
             f"its blocks cannot run one by one on a tree's rows ({type(error).__name__}: {reason})"
         )
-        return BlockSurvey(mixings, _OWN_MIXING if "'Reach'" in reason else fault)
+        return MixerSurvey(mixings, _OWN_MIXING if "'Reach'" in reason else fault)
     if not any(mixings.values()):
-        return BlockSurvey(mixings, _OWN_MIXING)
-    return BlockSurvey(mixings, None)
+        return MixerSurvey(mixings, _OWN_MIXING)
+    return MixerSurvey(mixings, None)
 
 
 def _kind_of(block: nn.Module, call: Any) -> Hashable:

@@ -15,7 +15,7 @@ from torch import Tensor
 from tailrace.engine.anatomy.model_sites import ModelSites
 from tailrace.engine.errors import ModelError
 from tailrace.engine.mixing import Mixing
-from tailrace.engine.models.blocks import BlockSurvey, EmptyBlocks, survey_blocks
+from tailrace.engine.models.blocks import EmptyBlocks, MixerSurvey, survey_blocks
 from tailrace.engine.models.config import context_of, quantization_of, read_config, text_config
 from tailrace.engine.models.hub import ModelFiles
 from tailrace.engine.models.lora import ADAPTER_CONFIG, Adapter, LowRankUpdates
@@ -127,7 +127,7 @@ class Checkpoint:
         return self._survey.mixings
 
     @cached_property
-    def _survey(self) -> BlockSurvey:
+    def _survey(self) -> MixerSurvey:
         return survey_blocks(self.empty_blocks)
 
     @cached_property

@@ -33,7 +33,7 @@ _PLAIN_SETTINGS = {
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-class Update(NamedTuple):
+class LoraUpdate(NamedTuple):
     """What an adapter adds to one linear map: `scale * lora_B @ lora_A`."""
 
     key: str  # the module's name in the adapter's file
@@ -68,7 +68,7 @@ class Adapter:
         self.files = ModelFiles(name, None, marker=ADAPTER_CONFIG)
         self.name = self.files.name
         self.config = self.files.json(ADAPTER_CONFIG)
-        self.modules: dict[str, Update] = {}  # by the module's bare name, once it is attached
+        self.modules: dict[str, LoraUpdate] = {}  # by the module's bare name, once it is attached
 
     def attach(self, model_name: str, config: Any, structure: Structure) -> None:
         """Find what it does to a model, and refuse it unless its file is what PEFT would load."""
@@ -110,7 +110,9 @@ class Adapter:
         for name, module in adapted.named_modules():
             if key := keys.get(f"{bare_name(name)}.lora_A.weight"):
                 scale = module.scaling[adapted.active_adapter]
-                self.modules[bare_name(name)] = Update(key.removesuffix(".lora_A.weight"), scale)
+                self.modules[bare_name(name)] = LoraUpdate(
+                    key.removesuffix(".lora_A.weight"), scale
+                )
 
     def factors(self, path: str) -> LowRank | None:
         """The update to the linear map at `path` in float32, if it has one."""

@@ -12,7 +12,7 @@ from tailrace.engine.models.checkpoint import Checkpoint
 _ROWS_PER_READ = 64  # the pages round each row are mapped too, until the file is closed
 
 
-class Table:
+class LazyTable:
     """A table that is read on first use: all of it if `whole`, and else the rows that are used."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, like: Tensor, whole: bool) -> None:
@@ -49,7 +49,7 @@ class EmbeddingWeight:
     It gives a table's rows in `dtype`. While `is_blank` it gives zeros, and reads nothing.
     """
 
-    def __init__(self, table: Table, dtype: torch.dtype) -> None:
+    def __init__(self, table: LazyTable, dtype: torch.dtype) -> None:
         self.table, self.dtype, self.is_blank = table, dtype, False
         self.device, self.shape = table.like.device, table.shape
 

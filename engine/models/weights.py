@@ -15,7 +15,7 @@ from tailrace.engine.models.experts import is_experts, waits_for_counts
 from tailrace.engine.models.fused import fuse
 from tailrace.engine.models.projections import load_projections
 from tailrace.engine.models.shell import BlockInputs, Shell
-from tailrace.engine.models.tables import EmbeddingWeight, Table
+from tailrace.engine.models.tables import EmbeddingWeight, LazyTable
 from tailrace.kernels.head import Head
 from tailrace.kernels.precision import full_float32
 
@@ -45,7 +45,7 @@ class Weights:
             raise ModelError(f"{checkpoint.name} cannot run by blocks: {checkpoint.whole_only}.")
         self.checkpoint, self.dtype, self._whole_tables = checkpoint, dtype, whole_tables
         self.like = torch.empty(0, device=device, dtype=dtype)
-        self._tables: dict[str, Table] = {}
+        self._tables: dict[str, LazyTable] = {}
         self._entrances: dict[torch.dtype, _Entrance] = {}
         positions = torch.tensor([1, 7, 100], device=device) % checkpoint.context
         self._sample = self._inputs(positions * 0, positions, torch.float32, blank=True)
@@ -151,11 +151,11 @@ class Weights:
                 return cos.cpu(), sin.cpu()
         return None
 
-    def _table(self, name: str) -> Table:
+    def _table(self, name: str) -> LazyTable:
         """Tied tables are one."""
         name = self.checkpoint.holder(name)
         if name not in self._tables:
-            self._tables[name] = Table(self.checkpoint, name, self.like, self._whole_tables)
+            self._tables[name] = LazyTable(self.checkpoint, name, self.like, self._whole_tables)
         return self._tables[name]
 
 

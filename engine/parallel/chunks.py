@@ -13,7 +13,7 @@ from tailrace.engine.decode.generation import Completion, Continuation, Decoding
 CHUNK_SEQUENCES = 1024
 
 
-class Chunk(NamedTuple):
+class SequenceChunk(NamedTuple):
     """Consecutive sequences of a generation."""
 
     continuations: list[Continuation]
@@ -23,14 +23,14 @@ class Chunk(NamedTuple):
 
 def cut_chunks(
     continuations: Iterable[Continuation], decoding: Decoding, n_replicas: int
-) -> Iterator[Chunk]:
+) -> Iterator[SequenceChunk]:
     """Even chunks, at least one for each replica. The input is read a round of them ahead."""
     unread, index = iter(continuations), 0
     while some := list(islice(unread, n_replicas * CHUNK_SEQUENCES)):
         size, start = -(-len(some) // n_replicas), 0
         while start < len(some):
             stop = _between_prompts(some, start + size, start + size + size // 2)
-            yield Chunk(some[start:stop], decoding, index + start)
+            yield SequenceChunk(some[start:stop], decoding, index + start)
             start = stop
         index += len(some)
 

@@ -19,7 +19,7 @@ import torch
 
 from tailrace.engine.decode.generation import Completion, Continuation, Decoding
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.chunks import CHUNK_SEQUENCES, Chunk, cut_chunks
+from tailrace.engine.parallel.chunks import CHUNK_SEQUENCES, SequenceChunk, cut_chunks
 from tailrace.engine.parallel.memory import OUTPUTS_IN_FLIGHT, Budget
 from tailrace.engine.parallel.schedule import InProcess, OneDevice, PlainDevice
 from tailrace.engine.parallel.writers import Delivery, Writers
@@ -75,7 +75,7 @@ class _Replicated(InProcess):
         self.loading = []
         super().close()  # type: ignore[safe-super]
 
-    def _share(self, chunks: Iterable[Chunk]) -> Generator[Completion, None, None]:
+    def _share(self, chunks: Iterable[SequenceChunk]) -> Generator[Completion, None, None]:
         """Give each chunk to a replica that is loaded and free."""
         self._start_loading()
         stopped, free = threading.Event(), SimpleQueue[InProcess]()
@@ -88,7 +88,7 @@ class _Replicated(InProcess):
         for loading in self.loading:
             loading.add_done_callback(join)
 
-        def write(chunk: Chunk) -> list[Completion]:
+        def write(chunk: SequenceChunk) -> list[Completion]:
             replica = free.get()
             try:
                 completions = replica.complete_here(*chunk)

@@ -22,7 +22,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tailrace.engine.decode.generation import Completion, Continuation, Decoding
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel import cluster
-from tailrace.engine.parallel.chunks import Chunk, cut_chunks, merge_completions
+from tailrace.engine.parallel.chunks import SequenceChunk, cut_chunks, merge_completions
 from tailrace.engine.parallel.cluster import ClusterError
 from tailrace.engine.parallel.link import LinkLost, forget
 from tailrace.engine.parallel.memory import Arrangement
@@ -48,7 +48,7 @@ class _Lost(Exception):
 class _Job:
     """Work that goes to one replica whole, and to another if that one is lost."""
 
-    work: list[Request] | Chunk
+    work: list[Request] | SequenceChunk
     results: list[Any] | None = None  # outputs or completions
     error: BaseException | None = None
     wanted: bool = True
@@ -107,7 +107,9 @@ class RaySchedule:
     ) -> Generator[Completion, None, None]:
         return self._results(cut_chunks(continuations, decoding, self.n_replicas))
 
-    def _results(self, groups: Iterator[list[Request] | Chunk]) -> Generator[Any, None, None]:
+    def _results(
+        self, groups: Iterator[list[Request] | SequenceChunk]
+    ) -> Generator[Any, None, None]:
         jobs: deque[_Job] = deque()
         room = self._jobs_per_replica * self.arrangement.replicas
         try:
@@ -238,7 +240,7 @@ class RayReplica:
     def send(self, job: _Job) -> None:
         with (
             nullcontext(job.work)
-            if isinstance(job.work, Chunk)
+            if isinstance(job.work, SequenceChunk)
             else self._planned(job.work) as work
         ):
             packed = ray.put(cluster.pack(work))
@@ -263,7 +265,7 @@ class RayReplica:
             task in self.unfinished for task in self.in_flight[0].tasks
         ):
             job, tasks = self.in_flight[0]
-            merge = merge_completions if isinstance(job.work, Chunk) else Output.merge
+            merge = merge_completions if isinstance(job.work, SequenceChunk) else Output.merge
             job.results = [merge(parts) for parts in zip(*ray.get(tasks), strict=True)]
             self.in_flight.popleft()
             count += 1

@@ -16,7 +16,7 @@ from tailrace.engine.parallel.local_replicas import LocalReplicas, PlainReplicas
 from tailrace.engine.parallel.memory import Arrangement, Budget, Sizes
 from tailrace.engine.parallel.schedule import OneDevice, PlainDevice, Schedule
 from tailrace.engine.parallel.streaming import Streaming
-from tailrace.engine.selfcheck.verdict import Verdict, verdict_for
+from tailrace.engine.selfcheck.verdict import ExecutorVerdict, verdict_for
 from tailrace.engine.settings import PlacementSettings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -79,7 +79,7 @@ class Placement(PlacementSettings):
             raise ModelError(f"The precision is one of {', '.join(DTYPES)}, not {name}.")
         return DTYPES[name]
 
-    def verdict(self, checkpoint: Checkpoint) -> Verdict:
+    def verdict(self, checkpoint: Checkpoint) -> ExecutorVerdict:
         """The model's executor, and the reason for it. One that is not causal is refused."""
         verdict = verdict_for(checkpoint, self.executor)
         if verdict.executor == "plain" and (self.stages or 1) > 1:
@@ -213,7 +213,7 @@ class Placement(PlacementSettings):
         return found if self.memory is None else min(found, _usable(parse_bytes(self.memory)))
 
 
-def _cannot_split(checkpoint: Checkpoint, verdict: Verdict, advice: str) -> ModelError:
+def _cannot_split(checkpoint: Checkpoint, verdict: ExecutorVerdict, advice: str) -> ModelError:
     return ModelError(
         f"{checkpoint.name} runs on the plain executor, because {verdict.reason}.\n"
         f"That keeps the whole model on one device. {advice}"

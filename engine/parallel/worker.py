@@ -13,7 +13,7 @@ from tailrace.engine.decode.generation import Completion
 from tailrace.engine.decode.on_tree import complete_on
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.chunks import Chunk
+from tailrace.engine.parallel.chunks import SequenceChunk
 from tailrace.engine.parallel.cluster import ClusterError, unpack
 from tailrace.engine.parallel.link import Link
 from tailrace.engine.parallel.memory import Arrangement
@@ -91,7 +91,7 @@ class Worker:
         self._in_step.acquire()
         runner = self.runner
         results: Sequence[Output | Delivery | Completion]
-        if isinstance(work, Chunk):
+        if isinstance(work, SequenceChunk):
             results = list(self._complete(work))
         elif isinstance(runner, PlainDevice):
             results = [self._writers.submit(runner.executor.run(x), x.sink) for x in work]
@@ -102,7 +102,7 @@ class Worker:
         self._in_step.release()
         return results
 
-    def _complete(self, chunk: Chunk) -> Iterable[Completion]:
+    def _complete(self, chunk: SequenceChunk) -> Iterable[Completion]:
         """The stages of a pipeline all run the same loop, and so need no driver between steps."""
         if isinstance(self.runner, PlainDevice):
             return self.runner.complete_here(*chunk)

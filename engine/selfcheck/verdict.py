@@ -25,14 +25,14 @@ Executor: TypeAlias = Literal["tree", "plain"]
 _PASSED = "it matched the model's own forward pass on a tiny twin"
 
 
-class Verdict(NamedTuple):
+class ExecutorVerdict(NamedTuple):
     """An executor, and the reason for it as a clause that can follow "because"."""
 
     executor: Executor
     reason: str
 
 
-def verdict_for(checkpoint: Checkpoint, wanted: Executor | None = None) -> Verdict:
+def verdict_for(checkpoint: Checkpoint, wanted: Executor | None = None) -> ExecutorVerdict:
     """The `wanted` executor, or by default the tree if the model has earned it.
 
     A model that is not causal is refused, and so is the tree for a model that has not earned it.
@@ -41,13 +41,13 @@ def verdict_for(checkpoint: Checkpoint, wanted: Executor | None = None) -> Verdi
         raise ModelError(f"executor is tree or plain, not {wanted!r}.")
     reason = "it was asked for" if wanted == "plain" else _why_not_tree(checkpoint)
     if reason is None:
-        return Verdict("tree", _PASSED)
+        return ExecutorVerdict("tree", _PASSED)
     habits_of(checkpoint)
     if wanted == "tree":
         raise ModelError(
             f"{checkpoint.name} cannot run on the tree, because {reason}.\nLeave out --executor."
         )
-    return Verdict("plain", reason)
+    return ExecutorVerdict("plain", reason)
 
 
 def habits_of(checkpoint: Checkpoint) -> Habits:

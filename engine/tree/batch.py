@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tailrace.engine.request import Ints
 from tailrace.engine.sites import Site
-from tailrace.engine.tree.indices import NO_MOVES, Indices, Lists, Moves, columns_of
+from tailrace.engine.tree.indices import NO_MOVES, Indices, MoveLists, Moves, columns_of
 from tailrace.engine.tree.padding import (
     pad_copies,
     pad_steps,
@@ -189,7 +189,7 @@ class Batch:
         for kind, mask in masks.items():
             counts, rows = columns_of(mask)
             if len(rows):
-                lists = Lists(self._phases, counts, rows, rows)
+                lists = MoveLists(self._phases, counts, rows, rows)
                 lists = pad_steps(lists, self.n_rows - 1) if self.padded else lists
                 self._step_rows[kind] = self.indices.add_moves(kind, lists)
 
@@ -199,14 +199,14 @@ class Batch:
         saves = saves and saves.reversed()
         self.saves = self._moves("saves", saves, SPARE_SLOT)
 
-    def _cached(self, slots: Ints) -> Lists | None:
+    def _cached(self, slots: Ints) -> MoveLists | None:
         """For each phase, rows of the pool and the live rows of the KV cache that they hold."""
         own = slots[self.nodes.start : self.nodes.stop]
         if not len(which := (own >= 0).nonzero()[0]):
             return None
         rows = which + self.n_ancestors
         counts, live = columns_of(self._live[:, rows])
-        return Lists(self._phases, counts, (own[which] + 1)[live], rows[live])
+        return MoveLists(self._phases, counts, (own[which] + 1)[live], rows[live])
 
     def _index_copies(self) -> None:
         self.copies = self.imports = self.exports = NO_MOVES
@@ -265,7 +265,7 @@ class Batch:
         # Each row that predicts a token is unembedded once, however many tokens follow it.
         is_scored = np.bincount(targets.sources) > 0
         rows = np.flatnonzero(is_scored)
-        scored = Lists(last, np.array([len(rows)]), rows, rows)
+        scored = MoveLists(last, np.array([len(rows)]), rows, rows)
         self.scored_rows = self._unembedded("scored", scored, self.n_rows - 1)
         among_scored = targets._replace(sources=(is_scored.cumsum() - 1)[targets.sources])
         if self.padded:
@@ -275,7 +275,7 @@ class Batch:
         tokens, size = plan.target_tokens[targets.targets], len(self.targets.lists.sources)
         self.target_tokens = self._add("target tokens", tokens, size)
 
-    def _unembedded(self, name: str, lists: Lists | None, spare: int) -> Moves:
+    def _unembedded(self, name: str, lists: MoveLists | None, spare: int) -> Moves:
         """The move of some rows to the unembedding."""
         if lists is None or not len(lists.sources):
             return NO_MOVES
@@ -292,15 +292,15 @@ class Batch:
             array = np.concatenate([array, np.full(size - len(array), fill)])
         return self.indices.add(name, array)
 
-    def _moves(self, name: str, lists: Lists | None, spare: int) -> Moves:
+    def _moves(self, name: str, lists: MoveLists | None, spare: int) -> Moves:
         if lists is None or not len(lists.sources):
             return NO_MOVES
         return self.indices.add_moves(name, pad_copies(lists, spare) if self.padded else lists)
 
 
-def _by_layer(which: np.ndarray, layers: Ints, sources: Ints, targets: Ints) -> Lists:
+def _by_layer(which: np.ndarray, layers: Ints, sources: Ints, targets: Ints) -> MoveLists:
     """The pairs where the mask `which` is true, in a list for each of the ascending `layers`."""
     counts = np.bincount(layers[which])
     present = np.flatnonzero(counts)
     names = [(layer,) for layer in present.tolist()]
-    return Lists(names, counts[present], sources[which], targets[which])
+    return MoveLists(names, counts[present], sources[which], targets[which])

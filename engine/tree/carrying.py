@@ -16,17 +16,17 @@ from tailrace.engine.mixing import Mixing
 from tailrace.engine.request import Ints
 from tailrace.engine.tree.batch import Batch
 from tailrace.engine.tree.token_tree import runs
-from tailrace.engine.tree_mixer import Queries, Table
+from tailrace.engine.tree_mixer import MixerTable, Queries
 from tailrace.kernels.tree_attention import to_device
 
 
 class Carried(NamedTuple):
     """Part of one table, for the next batch."""
 
-    table: Table
+    table: MixerTable
     places: Tensor | None  # the positions of its rows, unless it has them all
 
-    def put_into(self, rows: Tensor) -> Table:
+    def put_into(self, rows: Tensor) -> MixerTable:
         if self.places is None:
             rows[: len(self.table.rows)] = self.table.rows
         else:
@@ -53,11 +53,13 @@ class Carrier:
         self._joints = np.flatnonzero(np.diff(ends[self._path], append=0))
         self._choices: dict[tuple[int, Mixing], _Choice] = {}
 
-    def take(self, layer: int, mixing: Mixing, table: Table) -> Carried:
+    def take(self, layer: int, mixing: Mixing, table: MixerTable) -> Carried:
         batch = self.batch
         if mixing.kind == "attention":
             assert batch.onward is not None
-            return Carried(Table(table.rows.index_select(0, batch.indices[batch.onward])), None)
+            return Carried(
+                MixerTable(table.rows.index_select(0, batch.indices[batch.onward])), None
+            )
         # A fork that starts at a later layer has left nothing here, and nor has its subtree.
         live = batch.live(layer)
         key = int(live[self._path].sum()), mixing
@@ -66,7 +68,7 @@ class Carrier:
         choice, states = self._choices[key], None
         if mixing.rule is not None and choice.joints:
             states = choice.states.states(table, mixing.rule)
-        kept = Table(table.rows.index_select(0, choice.rows), choice.joints, states)
+        kept = MixerTable(table.rows.index_select(0, choice.rows), choice.joints, states)
         return Carried(kept, choice.places)
 
     def _choose(self, length: int, mixing: Mixing, live: np.ndarray) -> _Choice:

@@ -19,7 +19,7 @@ from tailrace.engine.sites import Site
 from tailrace.engine.tree.token_tree import runs
 
 
-class Lists(NamedTuple):
+class MoveLists(NamedTuple):
     """Lists of (source, target) pairs, one after another, and the sites that use each list."""
 
     sites: Sequence[Sequence[Site]]  # ranges or tuples
@@ -27,22 +27,22 @@ class Lists(NamedTuple):
     sources: Ints
     targets: Ints
 
-    def reversed(self) -> "Lists":
+    def reversed(self) -> "MoveLists":
         """The moves back."""
         return self._replace(sources=self.targets, targets=self.sources)
 
-    def padded(self, counts: Ints, spare: int) -> "Lists":
+    def padded(self, counts: Ints, spare: int) -> "MoveLists":
         """Each list made as long as its entry in `counts`. An empty list must stay empty."""
         if len(counts) == 1:  # the usual case, in a third of the time
             sources, targets = self.sources[:1].repeat(counts), np.array([spare]).repeat(counts)
             sources[: len(self.sources)], targets[: len(self.sources)] = self.sources, self.targets
-            return Lists(self.sites, counts, sources, targets)
+            return MoveLists(self.sites, counts, sources, targets)
         firsts = self.counts.cumsum() - self.counts
         real = runs(counts.cumsum() - counts, self.counts)
         sources = self.sources.take(firsts, mode="clip").repeat(counts)
         targets = np.full(len(sources), spare)
         sources[real], targets[real] = self.sources, self.targets
-        return Lists(self.sites, counts, sources, targets)
+        return MoveLists(self.sites, counts, sources, targets)
 
 
 class Indices:
@@ -61,7 +61,7 @@ class Indices:
         self._size += len(array)
         return slice(self._size - len(array), self._size)
 
-    def add_moves(self, name: str, lists: Lists) -> "Moves":
+    def add_moves(self, name: str, lists: MoveLists) -> "Moves":
         """Returns the lists as moves, which can be read once `tensor` is set."""
         self.signature.append((tuple(lists.sites), tuple(lists.counts.tolist())))
         sources = self.add(name, lists.sources)
@@ -103,7 +103,7 @@ class Moves:
     """A move for each site that has one."""
 
     indices: Indices
-    lists: Lists
+    lists: MoveLists
     first_source: int
     first_target: int
     _made: dict[range, Move] = field(default_factory=dict)
@@ -141,4 +141,4 @@ def columns_of(mask: np.ndarray) -> tuple[Ints, Ints]:
 
 
 _NONE = np.empty(0, np.int64)
-NO_MOVES = Moves(Indices(), Lists((), _NONE, _NONE, _NONE), 0, 0)
+NO_MOVES = Moves(Indices(), MoveLists((), _NONE, _NONE, _NONE), 0, 0)

@@ -16,7 +16,7 @@ from tailrace.engine.mixing import Mixer, Mixing
 from tailrace.engine.tree.batch import Batch, Step
 from tailrace.engine.tree.carrying import Carried, Carrier
 from tailrace.engine.tree.plan import Plan
-from tailrace.engine.tree_mixer import DenseQueries, DenseTree, Queries, Table, TreeMixer
+from tailrace.engine.tree_mixer import DenseQueries, DenseTree, MixerTable, Queries, TreeMixer
 
 _FIRST_SLOTS = 1024
 
@@ -98,19 +98,19 @@ class KVCache:
                 self.hand_on(layer, call, batch, self.fetch(layer, call, batch))
         return BlockKV(self, layer, batch)
 
-    def fetch(self, layer: int, call: int, batch: Batch) -> Table:
+    def fetch(self, layer: int, call: int, batch: Batch) -> MixerTable:
         """One call's table, with the rows from earlier batches and plans filled in."""
         # Under a dense mask every row is multiplied, so none may hold a stale NaN.
         make = torch.zeros if batch.padded else torch.empty
         shape = batch.n_kv_rows, *self.pool.mixings[layer][call].shape
         rows = make(shape, dtype=batch.plan.dtype, device=self.device)
         carried = self.ancestors.get((layer, call))
-        table = Table(rows) if carried is None else carried.put_into(rows)
+        table = MixerTable(rows) if carried is None else carried.put_into(rows)
         if loads := batch.loads.at(layer):
             loads.copy(self.pool.layers[layer][call], rows)
         return table
 
-    def hand_on(self, layer: int, call: int, batch: Batch, table: Table) -> None:
+    def hand_on(self, layer: int, call: int, batch: Batch, table: MixerTable) -> None:
         """Keep what the next batch and later plans need."""
         if batch.onward:
             self._carrier = self._carrier or Carrier(batch, self.device)
@@ -148,7 +148,7 @@ class BlockKV:
 
     def __init__(self, cache: KVCache, layer: int, batch: Batch) -> None:
         self.cache, self.layer, self.batch = cache, layer, batch
-        self.tables: dict[int, Table] = {}  # by the number of the call
+        self.tables: dict[int, MixerTable] = {}  # by the number of the call
         self._handed_on: set[int] = set()
 
     def __call__(self, step: Step) -> Mixer:
@@ -163,13 +163,13 @@ class BlockKV:
     def move_to(self, device: torch.device) -> None:
         for call, (rows, given, states) in self.tables.items():
             states = None if states is None else states.to(device)
-            self.tables[call] = Table(rows.to(device), given, states)
+            self.tables[call] = MixerTable(rows.to(device), given, states)
 
-    def _add(self, step: Step, call: int, new: Tensor) -> Table:
+    def _add(self, step: Step, call: int, new: Tensor) -> MixerTable:
         cache, layer, batch = self.cache, self.layer, self.batch
         new = new.to(batch.plan.dtype)
         if step.whole and batch.n_rows == batch.n_kv_rows:
-            self.tables[call] = table = Table(new)
+            self.tables[call] = table = MixerTable(new)
         else:
             if call not in self.tables:
                 self.tables[call] = cache.fetch(layer, call, batch)

@@ -8,7 +8,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from tailrace.engine.tree.indices import Lists
+from tailrace.engine.tree.indices import MoveLists
 
 MOST_ROWS = 1024
 # Under 64 rows, a GPU waits for the weights however few there are.
@@ -34,12 +34,12 @@ def padded_copies(count: int) -> int:
     return size
 
 
-def pad_copies(lists: Lists, spare: int) -> Lists:
+def pad_copies(lists: MoveLists, spare: int) -> MoveLists:
     size = padded_copies(max(lists.counts.tolist()))
     return lists.padded(np.sign(lists.counts) * size, spare)
 
 
-def pad_steps(lists: Lists, spare: int) -> Lists:
+def pad_steps(lists: MoveLists, spare: int) -> MoveLists:
     """For the rows that go through each run of blocks.
 
     A sweep over layers gains as many rows at every block. Its sizes lie on a line from the first

@@ -9,10 +9,10 @@ from torch import Tensor
 from tailrace.engine.request import Ints
 from tailrace.engine.tree.kv_cache import PrefixPool
 from tailrace.engine.tree.token_tree import Tree
-from tailrace.engine.tree_mixer import Queries, Table
+from tailrace.engine.tree_mixer import MixerTable, Queries
 from tailrace.kernels import tree_convolution
 from tailrace.kernels.precision import full_float32
-from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence import RecurrenceRule, Update
 from tailrace.kernels.tree_attention import to_device
 from tailrace.kernels.tree_recurrence import step_rows
 
@@ -53,7 +53,7 @@ class RowStates:
         for (layer, call), states in self.states.items():
             table = self.pool.layers[layer][call].index_select(0, in_pool)
             if rule := self.pool.mixings[layer][call].rule:
-                states.index_copy_(0, targets, queries.states(Table(table), rule))
+                states.index_copy_(0, targets, queries.states(MixerTable(table), rule))
                 continue
             for lag, earlier in enumerate(queries.windows(states.shape[1]).lags, 1):
                 states[:, -lag].index_copy_(0, targets, earlier.gather(table))
@@ -80,7 +80,13 @@ class RowStates:
         return out
 
     def recur(
-        self, layer: int, call: int, rows: slice | Tensor, query: Tensor, update: Update, rule: Rule
+        self,
+        layer: int,
+        call: int,
+        rows: slice | Tensor,
+        query: Tensor,
+        update: Update,
+        rule: RecurrenceRule,
     ) -> Tensor:
         """As `Mixer.recur`, for the next token of each of `rows`."""
         return step_rows(self.states[layer, call], rows, query, update, rule)

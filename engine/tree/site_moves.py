@@ -11,7 +11,7 @@ import numpy as np
 
 from tailrace.engine.request import Ints
 from tailrace.engine.sites import Site
-from tailrace.engine.tree.indices import NO_MOVES, Lists, Moves, columns_of
+from tailrace.engine.tree.indices import NO_MOVES, MoveLists, Moves, columns_of
 from tailrace.engine.tree.plan import Plan
 from tailrace.engine.tree.rounds import BySite
 
@@ -46,7 +46,7 @@ class SiteMoves:
         plan: Plan,
         rows: Rows,
         spare_tap: int,
-        add: Callable[[str, Lists | None, int], Moves],
+        add: Callable[[str, MoveLists | None, int], Moves],
     ) -> None:
         self.rows = rows
         # For each of the plan's rounds: from its entries to rows, and from donors' rows to entries.
@@ -80,7 +80,7 @@ class SiteMoves:
         """Whether any of these rows is edited or read there."""
         return any(site in moves for moves in (self.reads, *self.edits, *self.donors))
 
-    def _lists(self, by_site: BySite) -> Lists | None:
+    def _lists(self, by_site: BySite) -> MoveLists | None:
         """From each number to its node's row, for the nodes that have one."""
         sites, lists, nodes, numbers = by_site
         lines = np.array([self.rows.lines.get(site, -1) for site in sites])[lists]
@@ -90,14 +90,14 @@ class SiteMoves:
         counts = np.bincount(lists[here])
         present = counts.nonzero()[0]
         names = [(sites[place],) for place in present.tolist()]
-        return Lists(names, counts[present], numbers[here], rows[here])
+        return MoveLists(names, counts[present], numbers[here], rows[here])
 
 
-def in_batch(sites: Sequence[Sequence[Site]], rows: list[Ints]) -> Lists | None:
+def in_batch(sites: Sequence[Sequence[Site]], rows: list[Ints]) -> MoveLists | None:
     """From each list of `rows`, in which -1 is another batch's: ours, and their places in it."""
     if not rows:
         return None
     stacked = np.array(rows)
     ours = stacked >= 0
     counts, places = columns_of(ours)
-    return Lists(sites, counts, stacked[ours], places)
+    return MoveLists(sites, counts, stacked[ours], places)

@@ -16,7 +16,7 @@ from tailrace.engine.decode.generation import Completion
 from tailrace.engine.decode.rows import Row
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.chunks import Chunk
+from tailrace.engine.parallel.chunks import SequenceChunk
 from tailrace.engine.request import Output, Request
 from tailrace.engine.sites import Site
 from tailrace.engine.tree.plan import Plan, Planner
@@ -66,7 +66,7 @@ class Launch:
         self._require_plain(request.sites, changed=changed, float32=request.float32)
         return Planner(self.checkpoint, self.dtype, batch_rows=2**31, cache_rows=0).plan(request)
 
-    def checked(self, chunk: Chunk) -> Chunk:
+    def checked(self, chunk: SequenceChunk) -> SequenceChunk:
         """The same chunk of a generation, unless vLLM cannot write it."""
         decoding, changed = chunk.decoding, any(each.edits for each in chunk.continuations)
         self._require_plain(decoding.sites, changed=changed, float32=decoding.float32)
@@ -109,7 +109,7 @@ class VllmReplica:
                 raise part
         return Output.merge(parts)
 
-    async def complete(self, chunk: Chunk) -> list[Completion]:
+    async def complete(self, chunk: SequenceChunk) -> list[Completion]:
         """The chunk's completions. Their layers are read in a second pass, once they are whole."""
         writing, key = Writing(self.launch.checkpoint, chunk), next(self._keys)
         for row in writing.rows:

@@ -18,7 +18,7 @@ from tailrace.engine.decode.generation import Completion, Continuation, Decoding
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.parallel import cluster
-from tailrace.engine.parallel.chunks import Chunk, cut_chunks
+from tailrace.engine.parallel.chunks import SequenceChunk, cut_chunks
 from tailrace.engine.parallel.cluster import ClusterError
 from tailrace.engine.parallel.memory import RequestSize
 from tailrace.engine.parallel.placement import Placement, parse_bytes
@@ -64,7 +64,7 @@ class VllmSchedule:
             for actor in actors:
                 ray.kill(actor)  # vLLM's workers end when their parent does
 
-    def _results(self, works: Iterable[Plan | Chunk]) -> Generator[Any, None, None]:
+    def _results(self, works: Iterable[Plan | SequenceChunk]) -> Generator[Any, None, None]:
         if self._session != cluster.session():
             self._start()
         tasks: deque[Any] = deque()
@@ -144,7 +144,7 @@ class _Host:
                     self.replica = VllmReplica(self.launch)
                     await self.replica.check_head()
             with self._explained("failed"):
-                if isinstance(work, Chunk):
+                if isinstance(work, SequenceChunk):
                     return await self.replica.complete(work)
                 return await self.replica.run(work)
         except Exception as error:  # Ray prints what is raised, if the caller has stopped asking

@@ -9,14 +9,14 @@ from tailrace.engine.decode.generation import Completion
 from tailrace.engine.decode.rows import Row
 from tailrace.engine.decode.stopping import StopRules
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.chunks import Chunk
+from tailrace.engine.parallel.chunks import SequenceChunk
 from tailrace.engine.request import Output, Request
 
 
 class Writing:
     """The rows of one chunk, as vLLM gives them their tokens."""
 
-    def __init__(self, checkpoint: Checkpoint, chunk: Chunk) -> None:
+    def __init__(self, checkpoint: Checkpoint, chunk: SequenceChunk) -> None:
         self.decoding, self.rules = chunk.decoding, StopRules(checkpoint, chunk.decoding)
         self.rows = [
             Row(

@@ -29,7 +29,7 @@ from tailrace.store.segment_list import SegmentList
 _STATELESS = (type(threading.Lock()), type(threading.RLock()))
 
 
-class Reach(NamedTuple):
+class FunctionReach(NamedTuple):
     """What a function can get at."""
 
     digest: str
@@ -38,7 +38,7 @@ class Reach(NamedTuple):
     texts: set[str]  # among its constants and values
 
 
-def reach(function: object) -> Reach:
+def reach(function: object) -> FunctionReach:
     """Follow its code, defaults, closure and the globals it names, and the same of what it calls.
 
     Installed libraries are followed no further than the function or class that is named.
@@ -48,7 +48,9 @@ def reach(function: object) -> Reach:
     values = [value for value, _ in walk.known.values()]
     stores = [value for value in values if isinstance(value, SegmentList)]
     codes = [value for value in values if isinstance(value, types.CodeType)]
-    return Reach(hashed, stores, {name for code in codes for name in code.co_names}, walk.texts)
+    return FunctionReach(
+        hashed, stores, {name for code in codes for name in code.co_names}, walk.texts
+    )
 
 
 def digest(function: object) -> str:

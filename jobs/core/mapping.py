@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.function_hash import Reach, digest, reach
+from tailrace.jobs.core.function_hash import FunctionReach, digest, reach
 from tailrace.jobs.core.map_settings import MapSettings, Readout
 from tailrace.jobs.core.runner import map_units
 from tailrace.store import manifest
@@ -239,7 +239,7 @@ class _MapWork:
             ) from None
 
 
-def _growing_parts(function: Reach) -> list[dict[str, Any]]:
+def _growing_parts(function: FunctionReach) -> list[dict[str, Any]]:
     """The labels, sites and segments that a function reads from each store that it holds.
 
     A store gains those without a change to the function's digest.

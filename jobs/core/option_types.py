@@ -142,3 +142,10 @@ def _words(kind: Any) -> list[str]:
 def _quoted_name(kind: Any) -> str | None:
     text = kind.__forward_arg__ if isinstance(kind, ForwardRef) else kind
     return text.rpartition(".")[2] if isinstance(text, str) else None
+
+
+def listed(value: Any) -> list[Any]:
+    """An option that is one path or value, several or None, as a list."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]

@@ -14,12 +14,12 @@ from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
 from tailrace.engine.sites import Site
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.option_types import listed
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.generate.settings import SweepSettings
 from tailrace.jobs.probe.direction import Probe, load_probe
 from tailrace.jobs.probe.token_scores import SavedScores
-from tailrace.jobs.reduce.job import listed
 from tailrace.jobs.reduce.reducers import open_probes
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.features import features

@@ -22,6 +22,7 @@ from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.items import interval_notes
 from tailrace.jobs.core.layers import parse_layers, site_column
 from tailrace.jobs.core.models import closing_own, resolve_model
+from tailrace.jobs.core.option_types import listed
 from tailrace.jobs.core.progress import progress_bar
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.settings import public
@@ -32,7 +33,6 @@ from tailrace.jobs.core.summary import Row, columns
 from tailrace.jobs.generate.directions import Direction, Monitor, direction_of, monitor_of
 from tailrace.jobs.generate.job import Generation
 from tailrace.jobs.generate.settings import GenerateSettings, SweepSettings
-from tailrace.jobs.reduce.job import listed
 from tailrace.store.segment import site_words
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ _NOTES = (
 )
 
 
-class _Cell(NamedTuple):
+class _Condition(NamedTuple):
     """One condition of the sweep."""
 
     direction: str  # given, random or none
@@ -98,7 +98,7 @@ def steering_sweep(settings: SweepSettings) -> Result:
 
 def _conditions(
     settings: SweepSettings, model: Model, direction: Direction
-) -> Iterator[tuple[_Cell, list[Edit]]]:
+) -> Iterator[tuple[_Condition, list[Edit]]]:
     sites: Sequence[Site] = [] if direction.site is None else [direction.site]
     if settings.steer_layers is not None:
         if direction.head is not None:
@@ -108,17 +108,17 @@ def _conditions(
         sites = parse_layers(settings.steer_layers, model.checkpoint.depth)
     noise = np.random.default_rng([settings.seed, 1]).standard_normal(len(direction.vector))
     random = torch.from_numpy(noise / np.linalg.norm(noise)).float()
-    yield _Cell("none", None, 0.0), []
+    yield _Condition("none", None, 0.0), []
     assert isinstance(settings.strengths, tuple)
     for kind, vector in {"given": direction.vector, "random": random}.items():
         for site in sites:
             for strength in settings.strengths:
                 edit = direction.edit(model, site, strength * vector, settings.positions)
-                yield _Cell(kind, site, strength), [edit]
+                yield _Condition(kind, site, strength), [edit]
 
 
 def _generating(
-    settings: SweepSettings, model: Model, direction: Direction, cells: dict[_Cell, list[Edit]]
+    settings: SweepSettings, model: Model, direction: Direction, cells: dict[_Condition, list[Edit]]
 ) -> GenerateSettings:
     """What is steered by also scores each token."""
     shared = {field.name for field in fields(GenerateSettings)} & vars(settings).keys()
@@ -186,7 +186,7 @@ def _request(rows: GeneratedRows, items: range, sites: list[Site], float32: bool
     )
 
 
-def _row(cell: _Cell, key: str, details: pa.Table, measures: list[str], groups: Array) -> Row:
+def _row(cell: _Condition, key: str, details: pa.Table, measures: list[str], groups: Array) -> Row:
     """Samples of one prompt are resampled together."""
     own = np.asarray(pc.equal(details["condition"], cell.name))
     values = [np.asarray(details[name])[own] for name in measures]

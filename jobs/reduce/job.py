@@ -7,6 +7,7 @@ from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.jobs.capture.job import prepare
 from tailrace.jobs.capture.reducers import Reducer
 from tailrace.jobs.capture.settings import CaptureSettings
+from tailrace.jobs.core.option_types import listed
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
 
@@ -26,10 +27,3 @@ def reducers_for(saes: Any, probes: Any, checkpoint: Checkpoint) -> list[Reducer
     from tailrace.jobs.reduce.reducers import reducers_of  # SciPy is slow to import
 
     return reducers_of(listed(saes), listed(probes), checkpoint)
-
-
-def listed(given: Any) -> list[Any]:
-    """One, several or none, as a list."""
-    if given is None:
-        return []
-    return list(given) if isinstance(given, list | tuple) else [given]

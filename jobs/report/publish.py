@@ -1,8 +1,6 @@
 """Writing a report's folder: its page, tables and figures."""
 
-import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tailrace.jobs.report.page import Picture
 from tailrace.store.io.files import LocalFiles, open_files, write_whole
@@ -10,12 +8,6 @@ from tailrace.store.io.location import Location
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-def listed(value: Any) -> list[Any]:
-    """One path or value, or several, as a list."""
-    many = isinstance(value, Sequence) and not isinstance(value, str | os.PathLike)
-    return list(value) if many else [value]
 
 
 def publish_figure(

@@ -5,7 +5,6 @@ the threads, so a request there would hang, and would take the parent's replies.
 the library has a state of its own.
 """
 
-import importlib
 import importlib.util
 import os
 import shutil
@@ -26,7 +25,9 @@ def fresh_obstore() -> Any:
         if _inherited:
             _load_copy()
             _inherited = False
-        return importlib.import_module("obstore.store")
+        import obstore.store
+
+        return obstore.store
 
 
 def _load_copy() -> None:

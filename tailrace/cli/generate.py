@@ -40,12 +40,11 @@ def _sweep(typed: Typed) -> Report:
     SweepSettings(**typed)  # as above
     from tailrace.jobs.core.figures import render
     from tailrace.jobs.generate.sweep import steering_sweep
-    from tailrace.store.io.files import open_files
+    from tailrace.jobs.report.publish import replace_files
 
     result = steering_sweep(**typed)
-    files = open_files(f"{result.path}/results")
-    files.replace(PLOT, render(result.plot(), "png"))
-    return result.report() | {"plot": f"{files.path}/{PLOT}"}
+    folder = replace_files(f"{result.path}/results", {PLOT: render(result.plot(), "png")})
+    return result.report() | {"plot": f"{folder}/{PLOT}"}
 
 
 COMMANDS = [

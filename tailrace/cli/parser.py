@@ -37,13 +37,13 @@ _START = """\
   tailrace lens runs/base"""
 
 
-class Call(NamedTuple):
+class ParsedCommand(NamedTuple):
     run: Callable[[Typed], Report]
     typed: Typed
     as_json: bool
 
 
-def parse(argv: Sequence[str]) -> Call:
+def parse(argv: Sequence[str]) -> ParsedCommand:
     """What a command line asks for. Help, or a slip, ends in `SystemExit`."""
     parsed = vars(make_parser().parse_args(argv))
     run, as_json = parsed.pop("run"), parsed.pop("json", False)
@@ -51,7 +51,7 @@ def parse(argv: Sequence[str]) -> Call:
     for group in parsed.values():
         for name, value in group.items():
             typed[name.removeprefix(NEGATED)] = False if name.startswith(NEGATED) else value
-    return Call(run, typed, as_json)
+    return ParsedCommand(run, typed, as_json)
 
 
 def all_commands() -> list[Command]:

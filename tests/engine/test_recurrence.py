@@ -11,7 +11,7 @@ from tailrace.engine.tree.row_states import RowStates
 from tailrace.engine.tree.token_tree import Tree
 from tailrace.engine.tree_mixer import DenseQueries, DenseTree, Queries, TreeMixer
 from tailrace.kernels import recurrence_layout, tree_convolution, tree_recurrence
-from tailrace.kernels.recurrence import Rule, Update
+from tailrace.kernels.recurrence import RecurrenceRule, Update
 from tailrace.kernels.recurrence_layout import RecurrenceLayout
 from tests.engine.reference import branching
 from tests.models import relative_error
@@ -20,8 +20,8 @@ pytest.importorskip("triton")
 from tests.kernels.compiling import ARCHS, compiling, interpreting
 
 RULES = {
-    "delta net": Rule(4, 2, 8, 12, delta=True, normalises=True, scale=0.3),
-    "state space": Rule(4, 1, 6, 8, delta=False, normalises=False, scale=1.0),
+    "delta net": RecurrenceRule(4, 2, 8, 12, delta=True, normalises=True, scale=0.3),
+    "state space": RecurrenceRule(4, 1, 6, 8, delta=False, normalises=False, scale=1.0),
 }
 ROUTES = ["tiles", "small tiles", "dense", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -190,7 +190,10 @@ def test_the_convolutions_kernel_equals_float64():
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(
     "rule",
-    [Rule(32, 16, 128, 128, True, True, 0.1), Rule(32, 1, 256, 128, False, False, 1.0)],
+    [
+        RecurrenceRule(32, 16, 128, 128, True, True, 0.1),
+        RecurrenceRule(32, 1, 256, 128, False, False, 1.0),
+    ],
     ids=["Qwen3.5", "Falcon-H1"],
 )
 def test_the_kernels_compile_without_spills(arch, rule):

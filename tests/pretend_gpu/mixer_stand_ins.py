@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tailrace.kernels.recurrence import Rule, step
+from tailrace.kernels.recurrence import RecurrenceRule, step
 
 
 def convolve_rows(*arguments: Any, HAS_BIAS: bool, **constants: Any) -> None:
@@ -17,7 +17,7 @@ def walk_chain(*arguments: Any, **constants: Any) -> None:
     """It is not told its grid, so the launch of the first depth walks every chain, in order."""
     query, table, states, out, offsets, befores, rows, queries, afters, first, scale = arguments
     names = "HEADS", "KEY_HEADS", "D_KEY", "D_VALUE", "DELTA", "NORMALISES"
-    rule = Rule._make([*(constants[name] for name in names), scale])
+    rule = RecurrenceRule._make([*(constants[name] for name in names), scale])
     for chain, before in enumerate(() if first else befores.tolist()):
         state = states[before][None].clone() if before >= 0 else torch.zeros(1, *rule.state_shape)
         for entry in range(offsets[chain], offsets[chain + 1]):

@@ -59,7 +59,7 @@ def test_help_fits_80_columns_and_has_each_flag(command, monkeypatch, capsys):
 def test_only_what_is_typed_reaches_the_job():
     line = "capture --chat m d s --sample 3 --template {question}\\nA: --vllm-options {} --json"
     _, typed, as_json = parse(line.split())
-    assert as_json and typed == {"model": "m", "data": "d", "path": "s"} | {
+    assert as_json and typed == {"model": "m", "data": ["d"], "path": "s"} | {
         "chat": True,
         "sample": 3,
         "template": "{question}\nA:",

@@ -25,6 +25,7 @@ DATA = [
 @pytest.fixture(scope="module")
 def done(checkpoint, tmp_path_factory):
     out, events = tmp_path_factory.mktemp("study"), []
+    assert tailrace.load(checkpoint()).executor == "tree"  # the self-check has stages of its own
     start, close = Stage.__init__, Model.close
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Stage, "__init__", lambda *a, **k: events.append("load") or start(*a, **k))

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tailrace.engine.decode.generation import Continuation, Decoding
 from tailrace.engine.errors import ModelError
 from tailrace.engine.models.checkpoint import Checkpoint
-from tailrace.engine.parallel.chunks import Chunk
+from tailrace.engine.parallel.chunks import SequenceChunk
 from tailrace.engine.request import Request
 from tailrace.engine.vllm.replica import ISOLATION, Launch, VllmReplica
 from tests.models import CONTEXT, FAMILIES, eager_pass, load_eager, relative_error
@@ -97,7 +97,7 @@ def writes_as_transformers_does(folder):
     with started(folder) as replica:
 
         def complete(continuations, **changes):
-            chunk = Chunk(continuations, replace(decoding, **changes), 7)
+            chunk = SequenceChunk(continuations, replace(decoding, **changes), 7)
             return asyncio.run(replica.complete(chunk))
 
         greedy = complete([Continuation(prompt=ids) for ids in prompts])

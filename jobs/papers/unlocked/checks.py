@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.items import FACT, column
+from tailrace.jobs.core.option_types import listed
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.columns import TYPES
-from tailrace.jobs.report.publish import listed
 from tailrace.store.names import find_column
 
 

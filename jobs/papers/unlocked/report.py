@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.option_types import listed
 from tailrace.jobs.core.progress import progress_bar, waiting
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.settings import public
@@ -27,7 +28,7 @@ from tailrace.jobs.papers.unlocked.predictions import (
 from tailrace.jobs.papers.unlocked.reading import in_brief
 from tailrace.jobs.papers.unlocked.sections import study_page
 from tailrace.jobs.papers.unlocked.settings import ReportSettings
-from tailrace.jobs.report.publish import listed, publish_figure, replace_files
+from tailrace.jobs.report.publish import publish_figure, replace_files
 from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
 

@@ -7,6 +7,7 @@ from typing import Any
 from tailrace.engine.model import Model
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.models import resolve_model
+from tailrace.jobs.core.option_types import listed
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.methods.registry import choose_methods
@@ -18,7 +19,6 @@ from tailrace.jobs.papers.mechelk.evaluate.run import EvaluationRun
 from tailrace.jobs.papers.mechelk.evaluate.settings import EvaluateSettings, SplitSettings
 from tailrace.jobs.papers.mechelk.evaluate.trials import all_methods
 from tailrace.jobs.papers.mechelk.settings import MechELKSettings
-from tailrace.jobs.report.publish import listed
 from tailrace.jobs.sae.load import open_saes
 
 
