@@ -15,6 +15,7 @@ import torch
 
 from tailrace.engine.decode.generation import Completion, Decoding
 from tailrace.engine.model import Model
+from tailrace.engine.plain.lengths import LengthGroups
 from tailrace.engine.request import Output
 from tailrace.engine.sites import Site, in_order
 from tailrace.jobs.capture.commit import RequestCommit, ShardCommit, ShardReduction
@@ -114,6 +115,8 @@ class Generation:
             part = self.store.part(0)
         else:
             part = self.store.add_segment(**contents | {"compression": self.store.compression})
+        if self._outgrows_its_angles(start, completions):
+            return  # `run` then reads each whole sequence, as a capture or a resume would
         reducers, sites = self.reducers, list(self.shapes)
         results = [part.row_results(each.name, each.settings) for each in reducers.all]
         commits = [
@@ -134,6 +137,15 @@ class Generation:
             for site in list(completions[0].activations)
         }
         RequestCommit(commits)(Output(activations=activations))
+
+    def _outgrows_its_angles(self, start: int, completions: Sequence[Completion]) -> bool:
+        """Whether a sequence's rotary scaling changed after its first new token was read."""
+        inputs, group = self.inputs, LengthGroups.of(self.model.checkpoint.config).group
+        lengths = inputs.rows.prompts.sizes[start + np.arange(len(completions)) // inputs.per_input]
+        return any(
+            group(length + 1) != group(length + len(completion.ids))
+            for length, completion in zip(lengths.tolist(), completions, strict=True)
+        )
 
     def _contents(self, start: int, completions: Sequence[Completion]) -> SegmentContents:
         checkpoint, inputs = self.model.checkpoint, self.inputs

@@ -12,6 +12,7 @@ from tailrace import Edit, InputError, StoreError
 from tailrace.cli.main import main
 from tailrace.jobs.generate import job
 from tests.gpus import GPUS
+from tests.models import load_eager, save_model
 
 PROMPTS = [f"Tell me about {topic}" for topic in ("rivers", "the old mill", "a", "rain", "it all")]
 VECTOR = 3 * torch.randn(48, generator=torch.Generator().manual_seed(0))
@@ -146,6 +147,17 @@ def test_a_conversation_with_tools_and_a_column_of_our_name(model, tmp_path):
     assert generated["completion"].to_pylist() == model.generate(
         [x["messages"] for x in items], max_new_tokens=5
     )
+
+
+def test_vectors_are_one_pass_even_where_rotary_scaling_sets_in(tmp_path):
+    rotary = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 8.0}
+    folder = save_model(tmp_path / "model", max_position_embeddings=8, rope_parameters=rotary)
+    model = tailrace.load(folder, device="cpu")
+    store = tailrace.generate(model, ["abcd"], tmp_path / "store", max_new_tokens=9, layers=[3])
+    prompt, new = model.encode("abcd")[0].tolist(), store.items["completion_ids"][0].as_py()
+    assert len(prompt) < 8 < len(prompt + new)
+    whole = forward(load_eager(folder), prompt + new, len(prompt), 0).hidden_states[3]
+    torch.testing.assert_close(store.read(3), whole[0, len(prompt) :], atol=1e-4, rtol=1e-4)
 
 
 def test_readouts_work_on_it(store, probe):
