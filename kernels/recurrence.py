@@ -146,4 +146,4 @@ class RecurrenceTile:
 
     def _by_head(self, x: Tensor) -> Tensor:
         """From [tiles, size, heads or key_heads, ...]."""
-        return x.unflatten(2, (self.rule.key_heads, -1)).movedim(1, 3)
+        return torch.unflatten(x, 2, (self.rule.key_heads, -1)).movedim(1, 3)

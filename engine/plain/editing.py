@@ -38,7 +38,7 @@ class BatchEdits:
         donors: Sequence[Donors],
     ) -> None:
         # By site, and then by an edit's turn among its line's edits there, which keeps their order.
-        self._by_site: dict[Site, dict[tuple[int, str], _Application]] = defaultdict(dict)
+        self._by_site: dict[Site, dict[tuple[int, int], _Application]] = defaultdict(dict)
         for own, start, own_donors in zip(edits, starts, donors, strict=True):
             turns: Counter[Site] = Counter()
             for edit, rows in own:

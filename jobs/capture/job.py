@@ -1,4 +1,4 @@
-"""`capture`: run a model over items, and keep its activations in a store."""
+"""The work of `capture`: run a model over items, and keep its activations in a store."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +28,6 @@ from tailrace.jobs.capture.stored import repair as repair  # until the command h
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.progress import progress_bar, waiting
-from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import Items, source_of
 from tailrace.jobs.data.settings import DataSettings
@@ -40,12 +39,6 @@ from tailrace.store.io.location import Location
 ReducersFor: TypeAlias = Callable[[Checkpoint], Sequence[Reducer]]
 
 _BATCHES_AHEAD = 2
-
-
-@public(CaptureSettings)
-def capture(settings: CaptureSettings) -> Store:
-    """Run a model over data, into a store. The same call resumes, and can add layers or sites."""
-    return prepare(settings).run()
 
 
 def prepare(

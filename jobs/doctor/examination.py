@@ -191,7 +191,7 @@ class Examination:
 
     def capture(self) -> Iterator[DoctorRow]:
         """Every token at every layer, into a real store, after a capture that warms up."""
-        from tailrace.jobs.capture.job import capture  # the other steps run without pyarrow
+        from tailrace.jobs.reduce.job import capture  # the other steps run without pyarrow
 
         def run(name: str, count: int) -> None:
             texts = self.checkpoint.texts([_PROMPT_TOKENS - 1] * count, seed=count)

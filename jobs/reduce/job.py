@@ -14,7 +14,7 @@ from tailrace.jobs.core.store import Store
 
 @public(CaptureSettings)
 def capture(settings: CaptureSettings) -> Store:
-    """Run a model over data, into a store. The same call resumes, and can add layers."""
+    """Run a model over data, into a store. The same call resumes, and can add layers or sites."""
     return prepare(
         settings, reducers_for=partial(reducers_for, settings.saes, settings.probes)
     ).run()

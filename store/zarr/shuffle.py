@@ -32,7 +32,7 @@ class BlockShuffle:
         lined = (blocks[:, None] * size + np.arange(size)).ravel()
         lined = np.sort(lined[places[0] % size :][: len(places)])
         if self._listed is not None:
-            return self._listed[lined]
+            return np.asarray(self._listed[lined])
         lined += self._shifts[np.searchsorted(self._places, lined, side="right") - 1]
         return lined
 

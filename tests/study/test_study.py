@@ -131,6 +131,7 @@ def test_a_study_runs_when_the_lens_can_read_no_item(checkpoint, tmp_path, undra
         ([{**DATA[0], "answer": "B"}, *DATA[1:]], {}, "item 0 differs in its answer"),
         (DATA, {"format": "cloze"}, "formats are"),
         (DATA, {"layers": "1-2"}, "own answers"),
+        (DATA, {"tokens": [-2]}, "last token"),
         (DATA, {"layers": 4}, "before the last"),
     ],
 )

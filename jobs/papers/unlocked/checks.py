@@ -24,7 +24,7 @@ def interleave(base: Any, tuned: Any) -> list[Any]:
     return [each for pair in zip(bases, tuneds, strict=True) for each in pair]
 
 
-def check_study(format: str, items: pa.Table, tokens: str | None, pool: str | None) -> None:
+def check_study(format: str, items: pa.Table, tokens: object, pool: str | None) -> None:
     """Refuse anything but answered questions with choices, read at the prompt's last token."""
     others = ", ".join(name for name in items.column_names if name not in TYPES) or "none"
     if format == "text":
@@ -38,7 +38,7 @@ def check_study(format: str, items: pa.Table, tokens: str | None, pool: str | No
             "a study needs the right answers, and no column has them. Name it with "
             f"--answer-column (other columns: {others})."
         )
-    if pool or tokens == "assistant":
+    if pool or tokens not in ("last", "all"):
         raise InputError("a study reads the prompt's last token. Leave out --pool and --tokens.")
 
 
