@@ -147,15 +147,10 @@ class _PartFinder:
             self._find_parts(self.block.input)
 
     def _find_parts(self, start: Value) -> None:
-        """Follow the residual through the block's sums, and see what is added to it."""
-        stream = start
-        parts: list[_Part] = []
-        for (first, second), result in self.trace.sums:
-            for here, added in ((first, second), (second, first)):
-                if is_same(here, stream) or (parts and self._is_normed(here, stream)):
-                    parts += self._parts_of(added.data, here)
-                    stream = result
-                    break
+        """Name what is added to the residual, and find the sites that lie between those parts."""
+        if self.block.output is not None and self.block.output.edge is None:
+            return  # it runs with no gradients, so nothing shows which part mixes tokens
+        parts = self._added_to(start)
         mixers = [part for part in parts if part.mixes_tokens]
         # What comes after the MLP, such as an input for each layer, is neither of the two.
         others = [part for part in parts if not part.mixes_tokens]
@@ -171,6 +166,23 @@ class _PartFinder:
             self._find_middle(others[0].stream)
         if others:
             self._find_mlp(others)
+
+    def _added_to(self, start: Value) -> list[_Part]:
+        """Follow the residual through the block's sums, and see what is added to it."""
+        stream, is_all_known = start, True
+        parts: list[_Part] = []
+        for (first, second), result in self.trace.sums:
+            for here, added in ((first, second), (second, first)):
+                if is_same(here, start):  # any earlier sum was only a branch's input, as in Zamba
+                    parts, is_all_known = [], True
+                elif not (is_same(here, stream) or (parts and self._is_normed(here, stream))):
+                    continue
+                found = self._parts_of(added.data, here)
+                # After a term that no module explains, a mixer is not the block's only one.
+                parts += [part for part in found if is_all_known or not part.mixes_tokens]
+                stream, is_all_known = result, is_all_known and bool(found)
+                break
+        return parts
 
     def _is_normed(self, value: Value, stream: Value) -> bool:
         """Whether it is the residual after a norm, as it goes on in a block like BERT's."""

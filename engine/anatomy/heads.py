@@ -47,6 +47,9 @@ class HeadFinder:
         heads = math.prod(pattern.data.shape[:-2]) // BATCH
         if not out.input or out.input.data.shape[-1] % heads:
             return
+        later = [call.output for call in inside[:-1] if call.start > softmax.time and call.output]
+        if any(gradients_of(output, [pattern])[0].any() for output in later):
+            return  # the heads have been mixed by an earlier map, so this input is not theirs
         self.attention, d_value = attention, out.input.data.shape[-1] // heads
         self.hooks["attn.hook_z"] = FoundSite(out, {"side": "input", "shape": (heads, d_value)})
         projections = [call for call in inside if call.end <= softmax.time]

@@ -146,6 +146,28 @@ def test_attention_over_an_earlier_blocks_keys_is_not_taken_for_the_mlp():
     assert relative_error(torch.stack(list(found.values())), torch.stack(seen)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("kind", "hook"),
+    [
+        ("longcat_flash", "hook_attn_out"),  # two attentions, and experts that span both
+        ("hrm_text", "hook_mlp_out"),  # its blocks run with no gradients
+        ("deepseek_v4", "attn.hook_z"),  # two output projections, one after the other
+    ],
+)
+def test_another_tensor_is_not_taken_for_a_site(kind, hook):
+    model = tailrace.load(twin_model(twin_config(kind)))
+    with pytest.raises(ModelError, match="has no site"):
+        model.activations([[5, 6, 7]], f"blocks.0.{hook}")
+
+
+def test_what_only_feeds_a_mixer_is_not_taken_for_its_output():
+    model = tailrace.load(twin_model(twin_config("zamba2")))
+    depth = model.checkpoint.depth
+    found = model.activations([[5, 6, 7]], [0, "blocks.*.hook_attn_out", depth])
+    last = found.pop(depth)
+    assert len(found) == 1 + depth and relative_error(sum(found.values()), last) < 1e-4
+
+
 def test_a_star_is_the_blocks_that_have_the_site(pair):
     found = pair("qwen3_5_text")[0].activations("A B", "blocks.*.attn.hook_z")
     assert list(found) == ["blocks.3.attn.hook_z"]
