@@ -5,17 +5,16 @@ from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, Union
 
 from tailrace.engine.settings import Device
-from tailrace.jobs.core.common_settings import JobSettings, StoreModelSettings
+from tailrace.jobs.core.common_settings import JobSettings, StoreModelSettings, StoreOrPath
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.option_types import Count, Layers, Natural, Positive, Within
 from tailrace.jobs.core.settings import Settings
 from tailrace.jobs.core.worker_settings import WorkerSettings
-from tailrace.store.io.location import Location
 
 if TYPE_CHECKING:
     from tailrace.jobs.core.result import Result
 
-TunedLens: TypeAlias = Union[Location, "Result"]
+TunedLens: TypeAlias = Union[StoreOrPath, "Result"]
 
 
 @dataclass(frozen=True, kw_only=True)

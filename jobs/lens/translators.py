@@ -1,5 +1,6 @@
 """A tuned lens as it is saved: an affine map for each layer, in a folder of results."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -11,16 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tailrace.jobs.core.common_settings import StoreOrPath
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import require_same_model
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.splits import Relations
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.core.store import Store
+from tailrace.jobs.core.store import Store, is_store, open_store
 from tailrace.jobs.lens.settings import TunedLens
 from tailrace.kernels.hashing import digest
 from tailrace.store.io.files import open_files
-from tailrace.store.io.location import Location
 from tailrace.store.results import RECORD, Results
 
 READOUT = "translators"
@@ -70,21 +71,29 @@ class Translators:
         return lambda x: F.linear(x.float(), weight.view(len(bias), -1), bias)
 
 
-def _folder(path: Location) -> Location:
-    """A lens's own folder, or that of the store's only lens from the latest algorithm."""
-    if not Store.exists(path):
-        return path
-    files = open_files(f"{open_files(path).path}/results")
-    versions = {
-        name: Results(f"{files.path}/{name}").settings.get("algorithm", 0)
-        for name in files.folders("")
+def _folder(source: StoreOrPath) -> str:
+    """A lens's own folder, or that of a store's only lens from the latest algorithm.
+
+    One that was trained on the store as it is now comes before those from before an append.
+    """
+    if isinstance(source, str | os.PathLike) and not is_store(source):
+        return str(source)
+    store = open_store(source)
+    files = open_files(store.results_folder)
+    lenses = (
+        Results(f"{files.path}/{name}")
+        for name in sorted(files.folders(""))
         if name.startswith(f"{READOUT}-") and files.exists(f"{name}/{RECORD}")
+    )
+    ranks = {
+        str(x.path): (x.settings.get("algorithm", 0), x.store["fingerprint"] == store.fingerprint)
+        for x in lenses
     }
-    names = sorted(name for name in versions if versions[name] == max(versions.values()))
-    if len(names) != 1:
-        advice = f"Name one, as {files.path}/{names[0]}" if names else "Make one with train-lens"
-        raise InputError(f"{path} has {len(names)} tuned lenses. {advice}.")
-    return f"{files.path}/{names[0]}"
+    best = [path for path in ranks if ranks[path] == max(ranks.values())]
+    if len(best) != 1:
+        advice = f"Name one, as {best[0]}" if best else "Make one with train-lens"
+        raise InputError(f"{store.path} has {len(best)} tuned lenses. {advice}.")
+    return best[0]
 
 
 def translator_table(layer: int, **arrays: Array) -> pa.Table:
