@@ -145,7 +145,10 @@ class Segment:
         layout = self.layout
         remedy = "Run the capture that made this store again: it keeps every valid shard."
         if self.number:
-            remedy = f"Restore {layout.prefix} from a copy, or capture into a new path."
+            remedy = (
+                f"Restore {layout.prefix} from a copy. Or delete this file, if it is there, and "
+                "run the capture that added it again."
+            )
         n_rows = layout.n_rows if name == "rows" else layout.n_items
         key = f"{layout.prefix}{name}.parquet"
         return TableFile(self.root.files, key, layout.checksum, remedy, n_rows)
@@ -190,6 +193,15 @@ class Segment:
         present = ahead(files.exists, keys, files.threads)
         if absent := [key for key, there in zip(keys, present, strict=True) if not there]:
             files.publish({key: manifest.encode_json(nodes[key]) for key in absent})
+
+    def restore_header(self, provenance: Provenance) -> None:
+        """Write a later segment's attributes again, if they are lost or are another's."""
+        try:
+            self.read_provenance()
+        except StoreError:
+            header = SegmentHeader(layout=self.layout, provenance=provenance, input=self.input)
+            self.root.files.remove(self.layout.key)
+            self.publish_nodes({self.layout.key: header.metadata()})
 
     def restore(self, given: SegmentTables) -> None:
         """Write the head and the tables that are given, where they are missing or corrupt."""

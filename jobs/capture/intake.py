@@ -4,6 +4,7 @@ A small input is read and checked whole. A large one is read a batch at a time, 
 store's notes say that it stopped.
 """
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
@@ -11,7 +12,14 @@ from typing import Any, NamedTuple, Self
 
 import pyarrow.compute as pc
 
-from tailrace.jobs.capture.past import FileEnd, PastInput, held_files, holder_of, past_inputs
+from tailrace.jobs.capture.past import (
+    FileEnd,
+    PastInput,
+    file_within,
+    held_files,
+    holder_of,
+    past_inputs,
+)
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import (
@@ -31,10 +39,11 @@ from tailrace.jobs.data.source import BATCH_ROWS, SMALL_BYTES, FileSheet, InputF
 from tailrace.store import manifest
 from tailrace.store.errors import StoreError
 from tailrace.store.history import refusal
-from tailrace.store.segment import TABLES
+from tailrace.store.segment import TABLES, Segment
 
 ONE_SEGMENT_ITEMS = 1 << 15  # with more, later segments can have larger shards
 _NOT_OF_READING = ("shots_from", "date", "format")  # the store has them elsewhere, or cannot
+_TABLES_WAIT_S = 3.0
 _TO_APPEND = "To add them after its own, pass append=True (--append)."
 
 
@@ -76,14 +85,13 @@ class Intake:
         self._past = past_inputs(store)
         self._open = self._past[-1] if store and not store.ended else None
         # Only the first segment can be left without tables, and only its own input can mend it.
-        first = store.segments[0] if store else None
-        self._is_damaged = bool(first and any(first.table(x).problem(deep=True) for x in TABLES))
+        self._is_damaged = bool(store and _lacks_tables(store.segments[0], patient=append))
         self._appends = append and store is not None and not self._is_damaged
         batches = self._find(source, read_whole)
         if (batch := next(batches, None)) and self._open and not self.n_held:
             raise StoreError(
                 f"{self._path} has not reached the end of {self._open.name or 'its last input'}."
-                "\nFinish that first with the same call, or give the rest up: store.finish()."
+                "\nLet that capture finish, or run it again. To give its rest up: store.finish()."
             )
         self.opening = batch.items if batch else None
         self.batches: Iterator[ItemBatch] = chain([batch] if batch else [], batches)
@@ -134,13 +142,33 @@ class Intake:
         unmarked = past and not past[0].note and (not self._appends or past[0].name == self.name)
         must_be_whole = read_whole or unmarked or settings.sample
         with waiting("reading"):
-            if was_streamed or (not must_be_whole and comes_in_batches(source, settings)):
+            is_large = not (was_streamed or must_be_whole) and comes_in_batches(source, settings)
+            if was_streamed or (is_large and not self._repeats_unmarked(source, held)):
                 return self._stream(source, held)
             if self._holds_all(source, held, alike):
                 return iter(())
         return self._read_whole(source, held)
 
     # A large input
+
+    def _repeats_unmarked(self, source: Source, held: dict[InputFile, FileEnd]) -> bool:
+        """Whether it begins as a store from before notes does, though under another name.
+
+        If it begins as an input that was read with other options, it is refused. They may have
+        changed no item, and marks made with them cannot be gone on from.
+        """
+        others = [x for x in self._past if x.note.get("reading") != self._reading]
+        if not (self._appends and others) or source.files[0] in held:
+            return False
+        opening = batch_items(source.files[0].first_sheet(), self.settings, source, sourced=False)
+        same = next((each for each in others if each.begins_like(opening.table)), None)
+        if same and same.ends:
+            differ = manifest.differences(same.note["reading"], self._reading)
+            raise StoreError(
+                f"{self._path} has these items already, read with other options: "
+                f"{'; '.join(differ)}.\nGive the same options, to add only what is new."
+            )
+        return bool(same and not same.note)
 
     def _stream(self, source: Source, held: dict[InputFile, FileEnd]) -> Iterator[ItemBatch]:
         self._streamed, sourced = True, source.has_several or self.name is not None
@@ -244,11 +272,17 @@ class Intake:
             self.first_items = items
             return len(items.table)
         own = items.table.drop_columns(list(items.added))
-        holder = holder_of(own, self.name, self._past if self._appends else [first])
+        of_files = isinstance(self.source, Source) and not self.source.in_memory
+        holder = holder_of(own, self._past if self._appends else [first], of_files=of_files)
         if holder is None:
-            if self._appends:
-                return 0
-            raise self._other_items()
+            if not self._appends:
+                raise self._other_items()
+            if items.added and not first.note and (file := file_within(items.table, first)):
+                raise StoreError(
+                    f"{self._path} has the items of {file} already, from Tailrace 0.2, which "
+                    "kept no list of files.\nAppend only the new files."
+                )
+            return 0
         if holder is self._open:
             self.n_held = holder.n_items
         elif holder.n_items < len(own) and not self._appends:
@@ -263,6 +297,16 @@ class Intake:
             f"{self._path} holds another capture. The items differ: it has {source}, as they "
             f"were.\nUse a new path. {_TO_APPEND}"
         )
+
+
+def _lacks_tables(first: Segment, *, patient: bool) -> bool:
+    """If `patient`, a writer that has only just begun the store is given time to write them."""
+    deadline = time.monotonic() + _TABLES_WAIT_S * patient
+    while problems := {first.table(name).problem(deep=True) for name in TABLES} - {None}:
+        if problems != {"missing"} or time.monotonic() >= deadline:
+            return True
+        time.sleep(0.05)
+    return False
 
 
 def _rest(

@@ -21,10 +21,10 @@ from tailrace.jobs.capture.pieces import Piece, PieceMaker, Tokenised
 from tailrace.jobs.capture.recipe import CaptureRecipe
 from tailrace.jobs.capture.reducers import Reducer, Reducers
 from tailrace.jobs.capture.requests import SegmentWork
+from tailrace.jobs.capture.restore import restore_segment
 from tailrace.jobs.capture.rows import RowMap
 from tailrace.jobs.capture.settings import CaptureSettings
 from tailrace.jobs.capture.shards import Pace, fill
-from tailrace.jobs.capture.stored import repair as repair  # until the command has moved
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.progress import progress_bar, waiting
@@ -32,7 +32,7 @@ from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import Items, source_of
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.data.source import Source
-from tailrace.store.errors import OvertakenError
+from tailrace.store.errors import OvertakenError, StoreError
 from tailrace.store.io.files import check_space
 from tailrace.store.io.location import Location
 
@@ -158,9 +158,7 @@ class Prepared:
         if store and (first := self._held_first):
             require_same_rules(store, self._recipe.identity_for(first.rows), first.rows)
         if first is not None:
-            opened = Store.create(self.path, **self._recipe.contents(first))
-            if store is None and len(opened.segments) > 1:
-                raise OvertakenError(f"another writer is capturing into {opened.path}.")
+            opened = self._create(first)
             store = store or opened
         assert store is not None
         self.model.placement.require_visible(store)
@@ -168,6 +166,20 @@ class Prepared:
         check_space(self.path, store.n_rows * self._recipe.row_bytes(new))
         store.add_sites(self._recipe.shapes)
         return store
+
+    def _create(self, first: Piece) -> Store:
+        """Begin the store or mend its first segment. Another writer may have begun it meanwhile."""
+        is_new = self.intake.store is None
+        overtaken = OvertakenError(f"another writer is capturing into {self.path}.")
+        try:
+            opened = Store.create(self.path, **self._recipe.contents(first))
+        except StoreError:
+            if is_new and self.settings.append and Store.exists(self.path):
+                raise overtaken from None
+            raise
+        if is_new and len(opened.segments) > 1:
+            raise overtaken
+        return opened
 
     def _works(
         self, store: Store, first: Piece | None, pieces: Iterator[Piece], pace: Pace
@@ -187,6 +199,7 @@ class Prepared:
         yield from (self._stored_work(store, number) for number in checked)
 
     def _stored_work(self, store: Store, number: int) -> SegmentWork:
+        restore_segment(store, number, self.intake, self._maker, self._recipe)
         part = store.part(number)
         to_come = store.n_rows - part.first_row - part.n_rows if store.ended else None
         rows = self._held_first.rows if number == 0 and self._held_first else None

@@ -4,18 +4,22 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tailrace.jobs.core.store import Store
+from tailrace.jobs.data.items import SOURCE_COLUMN
 from tailrace.jobs.data.marks import ChangedError, Portion
 from tailrace.jobs.data.sheet import Mark
 from tailrace.jobs.data.source import BATCH_ROWS, InputFile, Source
 from tailrace.store.segment import Segment
 from tailrace.store.tables import column_digests
+
+_ASKED = ["prompt", "choices"]  # the columns that say what the model was given
 
 
 class FileEnd(NamedTuple):
@@ -61,6 +65,12 @@ class PastInput:
             for file in files
         }
 
+    def begins_like(self, items: pa.Table) -> bool:
+        """Whether its first items have these prompts, as far as both go."""
+        first = self.segments[0]
+        count = min(len(items), first.layout.n_items)
+        return _asked(first.table("items").take(range(count), _ASKED)) == _asked(items[:count])
+
 
 def past_inputs(store: Store | None) -> list[PastInput]:
     """A store's inputs, in order."""
@@ -79,8 +89,8 @@ def held_files(
 ) -> dict[InputFile, FileEnd]:
     """How much these inputs hold of each of a source's files that they have met.
 
-    Files may have moved. Without `append` the source is the first input, so its files are known by
-    their order. With it they are known by their names and contents.
+    Files may have been moved, copied or linked to. Without `append` the source is the first input,
+    so its files are known by their order. With it they are known by their names and contents.
     """
     ends = {key: end for past in inputs for key, end in past.ends.items()}
     held = {file: ends[file.key] for file in source.files if file.key in ends}
@@ -89,25 +99,27 @@ def held_files(
         first = list(inputs[0].ends) if inputs else []
         in_order = {file: ends[key] for file, key in zip(source.files, first, strict=False)}
         return held if keys.issuperset(first) else in_order
-    gone = defaultdict(list)
-    for key, end in ends.items():
-        if key not in keys and (path := Path(key)).is_absolute() and not path.exists():
-            gone[path.name].append(end)
-    for file in source.files:
-        if file not in held and (namesakes := gone.get(Path(file.key).name)):
+    elsewhere = [end for key, end in ends.items() if key not in keys and Path(key).is_absolute()]
+    by_stamp, by_name = {end.stamp: end for end in elsewhere}, defaultdict(list)
+    for end in elsewhere:
+        by_name[Path(end.key).name].append(end)
+    for file in (file for file in source.files if file not in held):
+        if file.stamp in by_stamp:  # the very file, by another path
+            held[file] = by_stamp[file.stamp]
+        elif namesakes := by_name.get(Path(file.key).name):
             end = max(namesakes, key=lambda end: _shared_parts(end.key, file.key))
             if _begins_with(file, end):
                 held[file] = end
     return held
 
 
-def holder_of(table: pa.Table, name: str | None, inputs: Sequence[PastInput]) -> PastInput | None:
+def holder_of(table: pa.Table, inputs: Sequence[PastInput], *, of_files: bool) -> PastInput | None:
     """The input that is these items, or is the part of them that was captured before a stop."""
     digests = cache(lambda start, count: column_digests(table.slice(start, count)))
 
     def holds(past: PastInput) -> bool:
         # A file from before notes has no mark, so that is how it is known to have grown.
-        may_be_part = not past.segments[-1].ended or (name and name == past.name and not past.note)
+        may_be_part = not past.segments[-1].ended or (of_files and not past.note)
         if not (past.n_items == len(table) or (past.n_items < len(table) and may_be_part)):
             return False
         first = past.segments[0].first_item
@@ -117,6 +129,23 @@ def holder_of(table: pa.Table, name: str | None, inputs: Sequence[PastInput]) ->
         )
 
     return next(filter(holds, inputs), None)
+
+
+def file_within(items: pa.Table, past: PastInput) -> str | None:
+    """One of these items' files, if an input's first segment has all of its prompts in a row."""
+    stored = past.segments[0].table("items").take(range(past.segments[0].layout.n_items), _ASKED)
+    first = 0
+    for file, group in groupby(items[SOURCE_COLUMN].to_pylist()):
+        own = items.slice(first, len(list(group)))
+        place = pc.index(stored["prompt"], own["prompt"][0].as_py()).as_py()
+        if place >= 0 and _asked(stored.slice(place, len(own))) == _asked(own):
+            return str(file)
+        first += len(own)
+    return None
+
+
+def _asked(items: pa.Table) -> list[list[Any]]:
+    return [items[name].to_pylist() for name in _ASKED]
 
 
 def _shared_parts(one: str, other: str) -> int:

@@ -84,6 +84,10 @@ class PieceMaker:
             return PackedRows.after(lead, tokens, self.settings.pack)
         return rows_of_tokens(tokens, format, self.settings)
 
+    def tail_of(self, part: Store) -> Ints | None:
+        """The context that a stored segment has left unfilled, if contexts are packed."""
+        return _tail(stored_rows(part)) if self.settings.pack else None
+
     def require_same_ids(self, store: Store) -> None:
         """Refuse a tokenizer or a chat template by which the store's own items get other ids."""
         some = range(min(_COMPARED_ITEMS, store.segments[0].layout.n_items))
@@ -98,9 +102,8 @@ class PieceMaker:
 
     def pieces(self, batches: Iterable[Tokenised], intake: Intake) -> Iterator[Piece]:
         """Where an input is cut depends only on its items, and on where an error stopped it."""
-        n_before, lead, share = intake.n_held, None, None
-        if self.settings.pack and intake.store and n_before:
-            lead = _tail(stored_rows(intake.store.part(-1)))
+        n_before, share = intake.n_held, None
+        lead = self.tail_of(intake.store.part(-1)) if intake.store and n_before else None
         for gathered in self._gather(batches, n_before):
             own = [each.batch for each in gathered]
             items = join_items([batch.items for batch in own])

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from tailrace.engine.errors import ModelError
 from tailrace.engine.sites import Site, canonical, expand, in_order
@@ -28,10 +28,18 @@ if TYPE_CHECKING:
 
     from tailrace.jobs.core.mapping import Mapped
     from tailrace.store.faults import Fault
+    from tailrace.store.segment import SegmentContents
 
 
 class Store(WritableStore):
     """An activation store: its activations and tables, with its labels and its jobs' results."""
+
+    @classmethod
+    def create(cls, path: Location, **contents: Unpack[SegmentContents]) -> Self:
+        """Make or reopen a store, but not at a path that lists stores, which it would hide."""
+        if _several(path) is not None and is_store(path):
+            raise StoreError(f"{path} lists several stores. Give the one to add to.")
+        return super().create(path, **contents)
 
     @property
     def sites(self) -> list[Site]:

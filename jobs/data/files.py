@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -50,7 +51,7 @@ def open_source(data: Data, settings: FileSettings, names: Iterable[str] = ()) -
     local = partial(_local_file, settings, HEADINGS | set(map(column_key, names)))
     if not isinstance(data, str | os.PathLike):
         if _lists_files(data):
-            return Source([local(Path(str(x)).expanduser()) for x in data], has_several=True)
+            return Source(list(map(local, _listed_files(data))), has_several=True)
         rows = ObjectRows(data)
         _refuse_paths(rows.head)
         if getattr(settings, "sample", None):  # which counts the rows before it takes some
@@ -94,6 +95,16 @@ def _read_built_in(name: str, file: InputFile, portion: Portion) -> Iterator[She
         facts = _local_file(FileSettings(), HEADINGS, Path(file.key)).read(Portion())
         return mark_items(name, [fact_questions(*facts)], portion)
     return (replace(sheet, name=name) for sheet in file.read(portion))
+
+
+def _listed_files(names: Iterable[Any]) -> list[Path]:
+    paths = [Path(str(name)).expanduser() for name in names]
+    path, count = Counter(path.resolve() for path in paths).most_common(1)[0]
+    if count > 1:
+        raise InputError(
+            f"{path} is listed {count} times, and so would its items be. Give it once."
+        )
+    return paths
 
 
 def _matched_files(pattern: str, matches: list[Path]) -> list[Path]:

@@ -3,12 +3,15 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
 import tailrace
 from tailrace import Edit, InputError, StoreError
 from tailrace.cli.main import main
+from tailrace.jobs.capture.job import prepare
+from tailrace.jobs.capture.settings import CaptureSettings
 from tests.capture.corpora import Stop, assert_same, documents, files_of, stop_after, write
 from tests.capture.questions import questions
 
@@ -65,6 +68,29 @@ def test_only_new_files_and_new_rows_are_added(model, whole, tmp_path, request, 
     assert store.items["source_file"][-1].as_py() == str(moved / "a.csv")
 
 
+@pytest.mark.parametrize("large", [False, True])
+def test_files_by_another_path_or_with_idle_options_are_not_added_again(
+    model, whole, tmp_path, request, large
+):
+    if large:
+        request.getfixturevalue("everything_is_large")
+    write(tmp_path / "c/a.jsonl", FIRST)
+    second, path = write(tmp_path / "c/b.jsonl", SECOND), tmp_path / "s"
+    tailrace.capture(model, second.parent, path, layers=[2])
+    (link := tmp_path / "link.jsonl").symlink_to(second)
+    assert tailrace.capture(model, link, path, append=True).n_items == 80
+    with pytest.raises(StoreError, match="prompt_column") if large else nullcontext():
+        tailrace.capture(model, second.parent, path, append=True, prompt_column="text")
+    copy = shutil.copytree(second.parent, tmp_path / "copy")
+    third = write(copy / "c.jsonl", THIRD)
+    with pytest.raises(InputError, match="listed 2 times"):
+        tailrace.capture(model, [third, third], path, append=True)
+    assert_same(tailrace.capture(model, copy, path, append=True), whole)
+    namesake = write(tmp_path / "other/a.jsonl", documents(40, seed=3))
+    assert tailrace.capture(model, namesake, path, append=True).n_items == 160
+    assert tailrace.capture(model, namesake, path, append=True, prompt_column="n").n_items == 200
+
+
 def test_another_model_or_other_settings_are_refused(checkpoint, model, tmp_path):
     tailrace.capture(model, FIRST, tmp_path / "s", layers=[2])
     retokenised = shutil.copytree(checkpoint(), tmp_path / "model")
@@ -109,6 +135,33 @@ def test_writers_that_race_add_each_input_once(checkpoint, model, tmp_path, requ
     store = tailrace.open(tmp_path / "s")
     expected = sorted(each["text"] for each in FIRST + SECOND + THIRD)
     assert sorted(store.items["prompt"].to_pylist()) == expected and store.info()["complete"]
+
+
+def test_writers_that_race_to_begin_a_store_both_add_to_it(model, tmp_path):
+    late = prepare(CaptureSettings(model, SECOND, tmp_path, layers=[2], append=True))
+    tailrace.capture(model, FIRST, tmp_path, layers=[2], append=True)
+    assert late.run().items["prompt"].to_pylist() == [each["text"] for each in FIRST + SECOND]
+
+
+def test_a_list_of_stores_is_not_made_a_store(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, records in {"a": FIRST, "b": SECOND}.items():
+        tailrace.capture(model, records, name, layers=[2])
+    with pytest.raises(StoreError, match="several stores"):
+        tailrace.capture(model, THIRD, "a,b", append=True)
+    assert tailrace.open("a,b").n_items == 80
+
+
+def test_an_appended_segment_that_is_lost_is_written_again_by_its_own_call(model, whole, tmp_path):
+    inputs, path = [FIRST, write(tmp_path / "b.csv", SECOND), THIRD], tmp_path / "s"
+    for data in inputs:
+        items = tailrace.capture(model, data, path, layers=[2], append=True).items
+    shutil.rmtree(min(path.glob("segments/*")))
+    with pytest.raises(StoreError, match="missing"):
+        tailrace.capture(model, THIRD, path, append=True)
+    store = tailrace.capture(model, inputs[1], path, append=True)
+    assert_same(store, whole)
+    assert store.items.equals(items) and not store.verify()
 
 
 def test_the_command_appends(checkpoint, tmp_path):

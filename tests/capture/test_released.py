@@ -1,6 +1,7 @@
 """A store of version 0.2 resumes, repairs and takes layers by its own rules, or is refused."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import tailrace
 from tailrace import StoreError
 from tailrace.cli.main import main
+from tests.capture.corpora import write
 from tests.capture.make_released import CAPTURES
 from tests.models import relative_error
 
@@ -65,3 +67,17 @@ def test_a_store_whose_edit_was_added_twice_takes_no_new_rows(released, capsys):
     assert repair(released, "named-twice") == 1
     assert "twice" in capsys.readouterr().err
     assert tailrace.open(released / "named-twice").read(1).shape[0] == 2
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_an_append_adds_only_what_follows_the_stores_own_items(released, request, large):
+    old = CAPTURES["plain"][0]
+    new = [{**old[0], "question": f"Is {n} new?"} for n in range(5)]
+    if large:
+        request.getfixturevalue("everything_is_large")
+    write(released / "c/b.jsonl", old), write(released / "c/a.jsonl", new)
+    append = partial(tailrace.capture, released / "model", path=released / "plain", append=True)
+    with pytest.raises(StoreError, match=r"items of .*b\.jsonl already"):
+        append(data=released / "c")
+    store = append(data=write(released / "grown.jsonl", old + new))
+    assert store.items["question"].to_pylist() == [each["question"] for each in old + new]

@@ -161,6 +161,20 @@ def test_a_first_segment_that_was_left_without_tables_is_mended(
     assert_same(tailrace.capture(model, data, tmp_path / "s", **KEEP), whole)
 
 
+@pytest.mark.parametrize("keep", [KEEP, {"layers": [1], "pack": 16}])
+def test_later_segments_that_are_lost_are_written_again(model, everything_is_large, tmp_path, keep):
+    data = write(tmp_path / "a.jsonl.gz", DOCUMENTS)
+    expected = tailrace.capture(model, data, tmp_path / "whole", **keep)
+    path = shutil.copytree(tmp_path / "whole", tmp_path / "s")
+    folders = sorted(path.glob("segments/*"))
+    (folders[0] / "items.parquet").unlink()
+    for folder in folders[2:]:
+        shutil.rmtree(folder)
+    store = tailrace.capture(model, data, path, **keep)
+    assert_same(store, expected, ["prompt", "n", "source_file"])
+    assert not store.verify()
+
+
 def test_a_sample_is_the_one_that_the_whole_would_give(model, tmp_path, request):
     expected = tailrace.capture(model, DOCUMENTS, tmp_path / "whole", sample=40, seed=3, **KEEP)
     request.getfixturevalue("everything_is_large")
