@@ -51,16 +51,19 @@ class FusedMLP(nn.Module):
     gate_up_proj: nn.Module
     down_proj: nn.Module
 
-    def __init__(self, original: nn.Module) -> None:
+    def __init__(self, original: nn.Module, activation: str) -> None:
+        """It keeps each of the original's modules under its name, since any may be a site."""
         super().__init__()
-        for name in _MLP_MAPS:
+        for name in (*_MLP_MAPS, activation):
             self.add_module(name, original.get_submodule(name))
-        self.act_fn = nn.SiLU()
+        self._activation = activation
 
     def forward(self, x: Tensor) -> Tensor:
-        skipped = self.gate_proj, self.up_proj, self.act_fn
+        activation = self._modules[self._activation]
+        assert activation is not None
+        skipped = self.gate_proj, self.up_proj, activation
         if any(module._forward_hooks or module._forward_pre_hooks for module in skipped):
-            neurons = self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+            neurons = activation(self.gate_proj(x)) * self.up_proj(x)
         else:
             neurons = gate.swiglu(self.gate_up_proj(x))
         y: Tensor = self.down_proj(neurons)
@@ -119,6 +122,9 @@ def _as_gelu(module: nn.Module) -> nn.GELU | None:
 def _as_swiglu_mlp(module: nn.Module) -> FusedMLP | None:
     if not all(type(getattr(module, name, None)) is nn.Linear for name in _MLP_MAPS):
         return None
+    others = [name for name, _ in module.named_children() if name not in _MLP_MAPS]
+    if len(others) != 1:
+        return None
     # Small square stand-ins for the weights, since the real ones would take as long as a pass.
     weights = {
         name: _noise(8, 8, seed=seed) if name.endswith("weight") else _noise(8, seed=seed)
@@ -134,7 +140,8 @@ def _as_swiglu_mlp(module: nn.Module) -> FusedMLP | None:
     gate_and_up = torch.cat([project("gate_proj", x), project("up_proj", x)], -1)
     expected = project("down_proj", gate.reference(gate_and_up))
     matches = _matches(lambda: functional_call(module, weights, x), expected)
-    return FusedMLP(module) if matches else None
+    is_activation = _matches(lambda: module.get_submodule(others[0])(x), F.silu(x))
+    return FusedMLP(module, others[0]) if matches and is_activation else None
 
 
 def _rotates_as_we_do(forward: Any, angles: tuple[Tensor, Tensor], d_head: int) -> bool:

@@ -74,6 +74,7 @@ def test_the_parts_sum_to_the_residual_and_a_self_patch_changes_nothing(pair, fa
     ("family", "path"),
     [
         ("llama", "model.layers.1.mlp.act_fn"),
+        ("llama4_text", "model.layers.1.feed_forward.shared_expert.activation_fn"),
         ("llama", "model.layers.1.self_attn"),
         ("gemma3_text", "model.layers.2.self_attn.q_norm"),
         ("gemma3_text", "model.embed_tokens"),
@@ -88,7 +89,7 @@ def test_any_module_is_read_and_edited_by_its_path(pair, family, path, executor)
 
     def double_second_token(_, __, output):
         x = (output[0] if isinstance(output, tuple) else output).clone()
-        rows = x[0].transpose(0, 1) if path.endswith("q_norm") else x[0]
+        rows = x[0].transpose(0, 1) if path.endswith("q_norm") else x.flatten(0, -2)
         rows[1] *= 2
         seen.append(rows)
         return (x, *output[1:]) if isinstance(output, tuple) else x
