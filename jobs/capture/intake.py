@@ -23,8 +23,8 @@ from tailrace.jobs.capture.past import (
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.data.items import (
+    BatchReader,
     Items,
-    batch_items,
     comes_in_batches,
     reading,
     sample_batches,
@@ -160,7 +160,7 @@ class Intake:
         others = [x for x in self._past if x.note.get("reading") != self._reading]
         if not (self._appends and others) or source.files[0] in held:
             return False
-        opening = batch_items(source.files[0].first_sheet(), self.settings, source, sourced=False)
+        opening = BatchReader(source, self.settings, sourced=False).opening
         same = next((each for each in others if each.begins_like(opening.table)), None)
         if same and same.ends:
             differ = manifest.differences(same.note["reading"], self._reading)
@@ -181,17 +181,16 @@ class Intake:
             self._require_first_input(source, held)
             place = source.files.index(going_on[0]) if self.n_held else len(source.files)
             may_add = set(source.files[place:])
+        reader = BatchReader(source, self.settings, sourced)
         if self._is_damaged:
-            sheet = source.files[0].first_sheet()
-            self.first_items = batch_items(sheet, self.settings, source, sourced=sourced)
+            self.first_items = reader(source.files[0].first_sheet())
 
         def batch_of(read: FileSheet) -> ItemBatch:
             if read.file not in may_add:
                 raise StoreError(
                     f"{read.sheet.name} has items that {self._path} lacks.\n{_TO_APPEND}"
                 )
-            items = batch_items(read.sheet, self.settings, source, sourced=sourced)
-            return ItemBatch(items, [_end_of(read, held)], read.share, is_last=False)
+            return ItemBatch(reader(read.sheet), [_end_of(read, held)], read.share, is_last=False)
 
         columns = self.store.captured_columns if self.store and self.n_held else ()
         return _with_endings(map(batch_of, source.read(_rest(source, held, BATCH_ROWS), columns)))

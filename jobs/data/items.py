@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from tailrace.store.names import find_column
 
 DOCUMENTS_PER_BATCH = 4096
 SOURCE_COLUMN = "source_file"
+_FREE_ANSWER = "input_answer"  # where an answer that picks no choice is kept
 _FIRST_COLUMNS = ("prompt", "choices", "answer", "question")
 _OPTIONS_FOR = {
     "delimiter": "CSV, TSV and .txt files",
@@ -102,23 +104,41 @@ def whole_items(sheets: Iterable[Sheet], settings: DataSettings, *, sourced: boo
     return items
 
 
-def batch_items(sheet: Sheet, settings: DataSettings, source: Source, *, sourced: bool) -> Items:
-    """The items of one batch of a source that `comes_in_batches`."""
-    items = items_of([sheet], settings, sourced=sourced)
-    if items.format != "text":
-        row = next(row for row, choices in enumerate(sheet.columns["choices"]) if choices)
-        raise sheet.error(row, "it has choices, and the first items have none. Remove them.")
-    if source.is_of_one_kind:  # or another file might use the option
-        _refuse_unused(settings, DataSettings, sheet.options_used)
-    return items
+@dataclass(frozen=True)
+class BatchReader:
+    """Gives the items of each batch of a source that `comes_in_batches`."""
+
+    source: Source
+    settings: DataSettings
+    sourced: bool  # each item names its file
+
+    @cached_property
+    def opening(self) -> Items:
+        """The items of the source's first batch."""
+        return self._items(self.source.files[0].first_sheet())
+
+    def __call__(self, sheet: Sheet) -> Items:
+        # Free answers stay free in a batch where all happen to be whole numbers or letters.
+        is_unsettled = sheet.has("answer") and not sheet.has(_FREE_ANSWER)
+        if is_unsettled and _FREE_ANSWER in self.opening.table.column_names:
+            sheet.put(_FREE_ANSWER, sheet.take("answer"))
+        return self._items(sheet)
+
+    def _items(self, sheet: Sheet) -> Items:
+        items = items_of([sheet], self.settings, sourced=self.sourced)
+        if items.format != "text":
+            row = next(row for row, choices in enumerate(sheet.columns["choices"]) if choices)
+            raise sheet.error(row, "it has choices, and the first items have none. Remove them.")
+        if self.source.is_of_one_kind:  # or another file might use the option
+            _refuse_unused(self.settings, DataSettings, sheet.options_used)
+        return items
 
 
 def sample_batches(source: Source, settings: DataSettings, *, sourced: bool = False) -> Items:
     """The sample that the whole source would give. Its rows are counted, and then read again."""
     order = _draw(sum(map(len, source.sheets(BATCH_ROWS))), settings)
     wanted, parts, first = np.sort(order), [], 0
-    for sheet in source.sheets(BATCH_ROWS):
-        items = batch_items(sheet, settings, source, sourced=sourced)
+    for items in map(BatchReader(source, settings, sourced), source.sheets(BATCH_ROWS)):
         start, stop = np.searchsorted(wanted, [first, first + len(items.table)])
         if start < stop:
             parts.append(_taken(items, wanted[start:stop] - first))

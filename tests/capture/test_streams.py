@@ -199,6 +199,14 @@ def test_many_questions_are_settled_whole_and_scored_in_segments(model, tmp_path
         assert ours == theirs | {"scores": pytest.approx(theirs["scores"], abs=1e-4)}
 
 
+def test_free_answers_stay_in_one_column(model, everything_is_large, tmp_path):
+    answers = [*["Lima"] * 8, *range(8), "A"]
+    records = [{**each, "answer": x} for each, x in zip(DOCUMENTS, answers, strict=False)]
+    store = tailrace.capture(model, write(tmp_path / "a.jsonl", records), tmp_path / "s", **KEEP)
+    assert store.items["input_answer"].to_pylist() == list(map(str, answers))
+    assert store.items["answer"].null_count == len(answers)
+
+
 def test_conversations_in_some_batches_shift_no_role(model, tmp_path, request):
     talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
     data = write(tmp_path / "a.jsonl", [*DOCUMENTS[:20], {"messages": talk}, *DOCUMENTS[20:40]])
