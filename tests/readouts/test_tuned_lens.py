@@ -85,3 +85,13 @@ def test_training_that_diverges_is_an_error(trained, tmp_path):
 def test_unfit_stores_are_refused(checkpoint, tmp_path, options, message):
     with pytest.raises(tailrace.InputError, match=message):
         tailrace.train_lens(tailrace.capture(checkpoint(), TEXTS[:3], tmp_path, **options))
+
+
+def test_a_store_or_a_list_of_them_names_its_own_lens(checkpoint, tmp_path):
+    paths = [tmp_path / "a", tmp_path / "b"]
+    for path, texts in zip(paths, [TEXTS[:35], TEXTS[35:]], strict=True):
+        tailrace.capture(checkpoint(), texts, path, tokens="all", layers=[2, 4])
+    store = tailrace.open(paths[0])
+    lenses = [(source, tailrace.train_lens(source, steps=1)) for source in (store, paths)]
+    for source, result in lenses:
+        assert Translators.open(source, store, [2]).results.path == result.path
