@@ -18,7 +18,6 @@ from tailrace.jobs.data.source import BATCH_ROWS, SMALL_BYTES, InputFile, Source
 _IN_PYTHON = "the data"
 _SCALARS = {str, int, float, bool, type(None)}
 _ROW_BYTES = 32  # what a row counts for beside its values
-_NAMING_ROWS = 256  # rows that have no name are known by this many at their start
 
 
 class ObjectRows:
@@ -121,7 +120,8 @@ def object_source(rows: ObjectRows) -> Source:
     """The source of an object's rows."""
     if rows.size() <= SMALL_BYTES:
         return Source([InputFile(key=rows.name, read=rows.read, size=rows.size)], in_memory=True)
-    opening = zlib.crc32(repr(rows.head[:_NAMING_ROWS]).encode())
+    # Rows have no name, so their first batch stands for one. Mending a later row keeps it.
+    opening = zlib.crc32(repr(next(batched(rows.head, BATCH_ROWS, weight))).encode())
     # `datasets` gives a table a new fingerprint with each change. A stream has none.
     stamp = getattr(rows.data, "_fingerprint", None) if rows.is_data_set else None
     key = f"{rows.name} {opening:08x}"

@@ -12,6 +12,7 @@ from tailrace import Edit, InputError, StoreError
 from tailrace.cli.main import main
 from tailrace.jobs.capture.job import prepare
 from tailrace.jobs.capture.settings import CaptureSettings
+from tailrace.jobs.data import objects
 from tests.capture.corpora import Stop, assert_same, documents, files_of, stop_after, write
 from tests.capture.questions import questions
 
@@ -135,6 +136,18 @@ def test_writers_that_race_add_each_input_once(checkpoint, model, tmp_path, requ
     store = tailrace.open(tmp_path / "s")
     expected = sorted(each["text"] for each in FIRST + SECOND + THIRD)
     assert sorted(store.items["prompt"].to_pylist()) == expected and store.info()["complete"]
+
+
+def test_an_appended_iterator_goes_on_once_its_bad_row_is_mended(
+    model, whole, everything_is_large, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(objects, "SMALL_BYTES", 800)  # so the bad row is among those read ahead
+    tailrace.capture(model, FIRST, tmp_path, layers=[2])
+    with pytest.raises(InputError, match="item 8"):
+        tailrace.capture(
+            model, iter([*SECOND[:8], {"text": ""}, *SECOND[9:]]), tmp_path, append=True
+        )
+    assert_same(tailrace.capture(model, iter(SECOND + THIRD), tmp_path, append=True), whole)
 
 
 def test_writers_that_race_to_begin_a_store_both_add_to_it(model, tmp_path):
