@@ -186,11 +186,18 @@ class InMemory(Checkpoint):
         return departure(self.model, self.whole_config, self._lora)
 
     def _stamp_now(self) -> list[Any]:
-        """What changes when a weight is replaced or written to, and costs no read of any."""
+        """What changes when a weight is replaced or written to, and costs no read of a large one.
+
+        The head's vectors are read: the engine has copies of them, which a write through `.data`
+        would leave behind.
+        """
+        form, bias = self.structure.head, f"{self.paths.unembedding}.bias"
+        names = [plain_name(name) for name in (form.weight, form.bias, bias) if name]
         weights = (x for module in self._given_modules for x in module._parameters.values())
         return [
             [(x.data_ptr(), x.is_inference() or x._version) for x in weights if x is not None],
             [module.merged for module in self._given_wrappers],
+            [_checksum(self._tensors[name].detach()) for name in names if name in self._tensors],
         ]
 
     def _stored_tensors(self) -> dict[str, Tensor]:
@@ -201,8 +208,7 @@ class InMemory(Checkpoint):
 
     def _sums(self) -> list[int]:
         """A checksum of each tensor, which takes one read of it where it lies."""
-        words = (_bytes_of(x) for x in self._stored_tensors().values())
-        return [int((x.view(torch.int64) if _is_aligned(x) else x).sum()) for x in words]
+        return list(map(_checksum, self._stored_tensors().values()))
 
     @cached_property
     def _hashed(self) -> tuple[dict[str, str | None], list[int]]:
@@ -281,6 +287,11 @@ def _copy_of(model: Any, convert: Callable[[Tensor], Tensor], attention: str) ->
 
 def _bytes_of(x: Tensor) -> Tensor:
     return x.reshape(-1).view(torch.uint8)
+
+
+def _checksum(x: Tensor) -> int:
+    data = _bytes_of(x)
+    return int((data.view(torch.int64) if _is_aligned(data) else data).sum())
 
 
 def _is_aligned(data: Tensor) -> bool:

@@ -72,6 +72,17 @@ def test_no_weight_is_copied(checkpoint, kind):
     }
 
 
+def test_a_write_through_data_is_followed_or_refused(checkpoint):
+    theirs = load_eager(checkpoint())
+    model = load(theirs)
+    assert_same_scores(model, theirs)
+    theirs.model.layers[1].mlp.down_proj.weight.data.zero_()
+    assert_same_scores(model, theirs)
+    theirs.model.norm.weight.data *= 2
+    with pytest.raises(ModelError, match="has changed"):
+        model.logits([IDS])
+
+
 @pytest.mark.gpu
 def test_a_model_on_a_gpu_stays_there(checkpoint, tmp_path):
     theirs = load_eager(checkpoint()).to("cuda:0")
