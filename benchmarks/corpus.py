@@ -73,10 +73,10 @@ def readout(report, name, path):
     import tailrace
 
     saes = f"{path}-saes"
-    training = {"layers": 1, "latents": 64, "k": 4, "epochs": 1}
+    training = {"layers": 1, "latents": 64, "k": 4, "epochs": 1, "tokens": 1_000_000}
     call = {
         "lens": lambda: tailrace.lens(path, tokens=[" yes", " no"]),
-        "probe": lambda: tailrace.probe(path, label="odd"),
+        "probe": lambda: tailrace.probe(path, label="odd", pool="mean"),
         "sae train": lambda: tailrace.train_sae(path, saes, **training),
         "sae encode": lambda: tailrace.encode_sae(path, saes),
     }[name]

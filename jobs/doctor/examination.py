@@ -191,11 +191,14 @@ class Examination:
 
     def capture(self) -> Iterator[DoctorRow]:
         """Every token at every layer, into a real store, after a capture that warms up."""
-        from tailrace.jobs.reduce.job import capture  # the other steps run without pyarrow
+        # The other steps run without pyarrow.
+        from tailrace.jobs.capture.job import prepare
+        from tailrace.jobs.capture.settings import CaptureSettings
 
         def run(name: str, count: int) -> None:
             texts = self.checkpoint.texts([_PROMPT_TOKENS - 1] * count, seed=count)
-            store = capture(self.model, texts, self.folder / f"{name}-{self.device}", tokens="all")
+            path = self.folder / f"{name}-{self.device}"
+            store = prepare(CaptureSettings(self.model, texts, path, tokens="all")).run()
             store.read(_DEPTH, range(_PROMPT_TOKENS))
 
         prompts = 4 * self.rows // _PROMPT_TOKENS
