@@ -1,4 +1,5 @@
 import functools
+from unittest import mock
 
 import pytest
 
@@ -16,14 +17,18 @@ _MORE_FAMILIES = {
 
 
 @pytest.fixture(scope="session")
-def pair(checkpoint):
+def pair(checkpoint, tmp_path_factory):
     """`pair(family)` is our model, and stock transformers with the same weights."""
 
     @functools.cache
+    def save(family):
+        """Not through `checkpoint`, whose models of these names other tests share."""
+        with mock.patch.dict(models.FAMILIES, _MORE_FAMILIES):
+            return models.save_model(tmp_path_factory.mktemp(family), family)
+
+    @functools.cache
     def load(family="llama", device="cpu", executor=None):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(models, "FAMILIES", _MORE_FAMILIES | models.FAMILIES)
-            folder = checkpoint(family)
+        folder = save(family) if family in _MORE_FAMILIES else checkpoint(family)
         return tailrace.load(folder, device=device, executor=executor), load_eager(folder)
 
     return load

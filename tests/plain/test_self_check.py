@@ -93,7 +93,7 @@ def test_state_that_leaks_between_branches_is_caught(twin, own_cache, monkeypatc
 
 
 def test_a_model_that_looks_ahead_is_refused(tmp_path):
-    folder = save_twin(tmp_path, "xlm", causal=False)
+    folder = save_twin(tmp_path, "electra", is_decoder=False)
     with pytest.raises(ModelError, match="is not a causal model"):
         tailrace.load(folder, device="cpu")
 
@@ -102,7 +102,7 @@ def test_without_a_twin_the_model_itself_is_tried(twin, tmp_path, own_cache, mon
     def unshrinkable(_):
         raise ModelError("Its config cannot be shrunk.")
 
-    looks_ahead = save_twin(tmp_path / "model", "xlm", causal=False)
+    looks_ahead = save_twin(tmp_path / "model", "electra", is_decoder=False)
     monkeypatch.setattr(trials, "twin_config", unshrinkable)
     model = tailrace.load(twin("phi3"), device="cpu")
     assert (model.executor, model.executor_reason) == ("plain", "Its config cannot be shrunk")

@@ -332,6 +332,7 @@ def test_ctrl_c_stops_every_thread_and_a_rerun_fits_only_the_rest(tmp_path, monk
         if layer == 3:
             while len(list((tmp_path / "store").glob("results/*/*.parquet"))) < 2:
                 time.sleep(0.01)
+            time.sleep(0.2)  # a signal that comes just as a wait begins does not end that wait
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             with contextlib.suppress(CancelledError):
                 for _ in range(2000):
