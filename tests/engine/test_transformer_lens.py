@@ -34,8 +34,11 @@ def test_reads_patterns_and_edits_equal_transformer_lens(name):
         x[0, 3:, heads] *= 0.5
         return x
 
+    # Late in the model. Halving SmolLM2's residual in block 9 makes the logits 30 to 100 times
+    # as sensitive to rounding, in transformers too.
+    block = 3 * model.checkpoint.depth // 4
     for hook in HOOKS:
-        site, heads = f"blocks.9.{hook}", [1, 2] if hook.startswith("attn") else None
+        site, heads = f"blocks.{block}.{hook}", [1, 2] if hook.startswith("attn") else None
         edit = tailrace.Edit(site=site, positions=range(3, len(ids)), heads=heads, scale=0.5)
         hooks = [(site, partial(halve, heads=heads or slice(None)))]
         expected = theirs.run_with_hooks(tokens, fwd_hooks=hooks)[0, -1:]
