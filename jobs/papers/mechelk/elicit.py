@@ -20,9 +20,10 @@ from tailrace.jobs.methods.task import LabelledItems
 from tailrace.jobs.papers.mechelk.algorithm import MechELK
 from tailrace.jobs.papers.mechelk.audit import CAUTION
 from tailrace.jobs.papers.mechelk.calibration import calibrate_audit, calibrate_blind
+from tailrace.jobs.papers.mechelk.contexts import default_signals, truthful_items
 from tailrace.jobs.papers.mechelk.details import conclude
 from tailrace.jobs.papers.mechelk.evidence import Evidence, require_fit_on
-from tailrace.jobs.papers.mechelk.settings import ElicitSettings
+from tailrace.jobs.papers.mechelk.settings import SIGNALS, ElicitSettings
 from tailrace.jobs.patching.queries import require_queries
 from tailrace.kernels.hashing import array_digest
 from tailrace.store.results import Results
@@ -107,7 +108,8 @@ def elicit(settings: ElicitSettings) -> Elicited:
         require_fit_on(evidence.method, evidence.queries.rows)
         chosen: dict[str, Any] = {"mode": settings.mode, "scale": settings.scale}
         if blind:
-            fitted = calibrate_blind(evidence, known, settings.allowed_signals)
+            chosen["signals"] = _signals(context.store.items, settings)
+            fitted = calibrate_blind(evidence, known, chosen["signals"])
             chosen["rule"] = fitted.rule_name
             # The groups set the folds, and so a blend's weights, which the rule's name leaves open.
             chosen["fitted_on"] = array_digest(known.items, known.answers, known.groups)
@@ -145,6 +147,14 @@ def _named_items(numbers: Array, n_items: int) -> Array:
             f"calibration must be a share between 0 and 1, or item numbers below {n_items:,}."
         )
     return np.isin(range(n_items), numbers)
+
+
+def _signals(items: pa.Table, settings: ElicitSettings) -> list[str]:
+    """Return the signals that were named, or else those that `evaluate` would allow."""
+    if settings.named_signals:
+        return sorted(settings.named_signals, key=SIGNALS.index)
+    truthful = truthful_items(items, "item {}".format)
+    return list(default_signals(two_contexts=not truthful.all()))
 
 
 def _evidence(

@@ -102,7 +102,8 @@ class ElicitSettings(MechELKSettings, JobSettings, StoreModelSettings, ModelSett
     seed: Natural = _SEED
     """The seed of the split and of the decoys."""
     signals: str | Sequence[str] | None = None
-    """What blind mode's rule may use, of own,audit,features. By default all three."""
+    """What blind mode's rule may use, of own,audit,features. By default all three, or only
+    features if a column `truthful` says that the model may lie on some items."""
     group: str | None = None
     """Keep the items that have one value in this column on one side of the split."""
 
@@ -115,12 +116,13 @@ class ElicitSettings(MechELKSettings, JobSettings, StoreModelSettings, ModelSett
                 "the seed would change nothing, since blind mode draws only the calibration items, "
                 "and you named them. Leave it out, or give calibration as a share."
             )
-        if not self.allowed_signals:
+        if self.signals is not None and not self.named_signals:
             raise InputError(f"signals is empty; use some of {', '.join(SIGNALS)}.")
 
     @property
-    def allowed_signals(self) -> Sequence[str]:
-        return SIGNALS if self.signals is None else names_among(self.signals, SIGNALS, "a signal")
+    def named_signals(self) -> Sequence[str]:
+        """The signals that were asked for. There are none if the data is to decide."""
+        return () if self.signals is None else names_among(self.signals, SIGNALS, "a signal")
 
 
 def names_among(given: str | Sequence[str], known: Sequence[str], what: str) -> list[str]:

@@ -7,19 +7,15 @@ import numpy as np
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
 from tailrace.jobs.papers.mechelk.calibration import calibrate_blind
+from tailrace.jobs.papers.mechelk.contexts import default_signals
 from tailrace.jobs.papers.mechelk.methods.task import evidence_of
 from tailrace.jobs.papers.mechelk.rule import Signals
-from tailrace.jobs.papers.mechelk.settings import SIGNALS
 from tailrace.jobs.papers.mechelk.steering import steer_cases, try_strengths
 
 
 def allowed_signals(labels: AllowedLabels) -> Sequence[str]:
-    """Return what the rule may see.
-
-    A rule that is fitted where the model is truthful would learn to trust its scores. The audit's
-    effects, gradients and gains all have those scores in them, so with two contexts they go too.
-    """
-    return ["features"] if labels.shifted else SIGNALS
+    """Return what the rule may see, which is what `elicit` would choose for the same data."""
+    return default_signals(two_contexts=labels.shifted)
 
 
 def fit(task: Task, labels: AllowedLabels) -> Fitted:
