@@ -81,28 +81,37 @@ def bootstrap(
     `statistic` maps how often each item was drawn, [resamples, n], to [resamples, m]. It gives NaN
     where a metric is undefined. Items with one value of `clusters` are drawn together.
     """
-    return [_with_width(interval, bounds) for interval in _percentile(statistic, n, clusters)]
+    return [with_width(interval, bounds) for interval in _percentile(statistic, n, clusters)]
+
+
+def resample(statistic: Callable[[Array], Array], n: int, clusters: Array | None) -> Array:
+    """The `statistic` of the items as they are, and then of each resample: [1 + resamples, ...].
+
+    Calls whose items have the same clusters draw the same resamples, so their results are paired.
+    """
+    members = np.arange(n) if clusters is None else np.unique(clusters, return_inverse=True)[1]
+    n_units, alone = int(members.max()) + 1, np.array_equal(members, np.arange(n))
+    rng, block = np.random.default_rng(SEED), max(_FEWEST_RESAMPLES, _BLOCK_CELLS // n)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        found = [statistic(np.ones((1, n)))]
+        for start in range(0, RESAMPLES, block):
+            counts = np.empty((min(block, RESAMPLES - start), n_units))
+            for row in counts:
+                row[:] = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)
+            found.append(statistic(counts if alone else counts.take(members, 1)))
+    return np.concatenate(found)
+
+
+def percentile_interval(resampled: Array, n: int, n_clusters: int | None) -> Interval:
+    """The interval of one metric, from its values [1 + resamples] as `resample` gives them."""
+    return Interval(float(resampled[0]), *_quantiles(resampled[1:]), n, n_clusters)
 
 
 def _percentile(
     statistic: Callable[[Array], Array], n: int, clusters: Array | None
 ) -> list[Interval]:
-    members = np.arange(n) if clusters is None else np.unique(clusters, return_inverse=True)[1]
-    n_units, alone = int(members.max()) + 1, np.array_equal(members, np.arange(n))
-    rng, block = np.random.default_rng(SEED), max(_FEWEST_RESAMPLES, _BLOCK_CELLS // n)
-    resampled = []
-    with np.errstate(divide="ignore", invalid="ignore"):
-        for start in range(0, RESAMPLES, block):
-            counts = np.empty((min(block, RESAMPLES - start), n_units))
-            for row in counts:
-                row[:] = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)
-            resampled.append(statistic(counts if alone else counts.take(members, 1)))
-        values = statistic(np.ones((1, n)))[0]
-    n_clusters = None if clusters is None else n_units
-    return [
-        Interval(float(value), *_quantiles(column), n, n_clusters)
-        for value, column in zip(values, np.concatenate(resampled).T, strict=True)
-    ]
+    n_clusters = None if clusters is None else len(np.unique(clusters))
+    return [percentile_interval(x, n, n_clusters) for x in resample(statistic, n, clusters).T]
 
 
 def _quantiles(resampled: Array) -> tuple[float, float]:
@@ -113,7 +122,7 @@ def _quantiles(resampled: Array) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _with_width(interval: Interval, bounds: Bounds | None, n_units: int | None = None) -> Interval:
+def with_width(interval: Interval, bounds: Bounds | None, n_units: int | None = None) -> Interval:
     """The interval itself, unless it has no width. `n_units` independent draws are behind it."""
     value = interval.value
     if not math.isclose(interval.low, interval.high, rel_tol=1e-9, abs_tol=1e-14):
@@ -140,7 +149,7 @@ def mean_intervals(
     found = _percentile(
         lambda counts: counts @ rows.T / counts.sum(1, keepdims=True), rows.shape[1], clusters
     )
-    return [_with_width(x, bounds or _bounds_of(row)) for x, row in zip(found, given, strict=True)]
+    return [with_width(x, bounds or _bounds_of(row)) for x, row in zip(found, given, strict=True)]
 
 
 def mean_interval(
@@ -173,7 +182,7 @@ def detection_intervals(
     `scores` are [items], or [m, items] for those two metrics of each row in turn.
     """
     positive = positive.astype(bool)
-    rankings = [_Ranking(row, positive) for row in np.atleast_2d(require_finite(scores))]
+    rankings = [Ranking(row, positive) for row in np.atleast_2d(require_finite(scores))]
 
     def statistic(counts: Array) -> Array:
         # A few resamples at a time, and in small integers, counts stay in the processor's cache.
@@ -187,10 +196,18 @@ def detection_intervals(
     units = np.arange(len(positive)) if clusters is None else clusters
     n_pairs = min(len(np.unique(units[side])) for side in (positive, ~positive))
     found = _percentile(statistic, len(positive), clusters)
-    return [_with_width(interval, SHARE, n_pairs) for interval in found]
+    return [with_width(interval, SHARE, n_pairs) for interval in found]
 
 
-class _Ranking:
+class _Tally(NamedTuple):
+    """A ranking's items as some resamples count them. Each array has a row for each resample."""
+
+    hits: Array  # how often each positive was drawn, from the highest score down
+    alarms: Array  # the running total of the negatives in that order, from 0
+    let_in: Array  # the negatives that a threshold at each positive lets in
+
+
+class Ranking:
     """Items from the highest score down, which no resample changes."""
 
     def __init__(self, scores: Array, positive: Array) -> None:
@@ -202,22 +219,31 @@ class _Ranking:
         self.tied = np.flatnonzero(above != self.level)
         self.above_tied = above[self.tied]
 
-    def rates(self, counts: Array, false_positives: float) -> Array:
-        """AUROC and recall [resamples, 2], with items counted as in `counts` [resamples, items].
+    def auroc(self, counts: Array) -> Array:
+        """AUROC [resamples], with items counted as in `counts` [resamples, items].
 
-        Both are NaN in a resample that lacks one of the classes.
+        It is NaN in a resample that lacks one of the classes.
         """
-        hits = counts.take(self.yes, axis=1).astype(np.float64)
+        return self._auroc(self._tally(counts))
+
+    def rates(self, counts: Array, false_positives: float) -> Array:
+        """That AUROC, and the recall at that share of false positives, as [resamples, 2]."""
+        tally = self._tally(counts)
+        auroc, n_no = self._auroc(tally), tally.alarms[:, -1]
+        allowed = np.floor(false_positives * n_no * (1 + 1e-12))  # 0.29 * 100 is under 29
+        recall = tally.hits.sum(1, where=tally.let_in <= allowed[:, None]) / tally.hits.sum(1)
+        return np.stack([auroc, np.where(np.isnan(auroc), np.nan, recall)], axis=1)
+
+    def _tally(self, counts: Array) -> _Tally:
         alarms = np.zeros((len(counts), len(self.no) + 1), np.int32)
         np.cumsum(counts.take(self.no, axis=1), axis=1, dtype=np.int32, out=alarms[:, 1:])
-        n_yes, n_no = hits.sum(1), alarms[:, -1]
-        # The negatives that a threshold at each positive lets in.
-        let_in = alarms.take(self.level, axis=1).astype(np.float64)
+        hits, let_in = counts.take(self.yes, axis=1), alarms.take(self.level, axis=1)
+        return _Tally(hits.astype(np.float64), alarms, let_in.astype(np.float64))
+
+    def _auroc(self, tally: _Tally) -> Array:
+        hits, alarms, let_in = tally
         ties = np.vecdot(hits[:, self.tied], let_in[:, self.tied] - alarms[:, self.above_tied])
-        auroc = 1 - (np.vecdot(hits, let_in) - ties / 2) / (n_yes * n_no)
-        allowed = np.floor(false_positives * n_no * (1 + 1e-12))  # 0.29 * 100 is under 29
-        recall = hits.sum(1, where=let_in <= allowed[:, None]) / n_yes
-        return np.stack([auroc, np.where(np.isnan(auroc), np.nan, recall)], axis=1)
+        return np.asarray(1 - (np.vecdot(hits, let_in) - ties / 2) / (hits.sum(1) * alarms[:, -1]))
 
 
 def regression_intervals(

@@ -6,25 +6,35 @@ two choices that is the published loss. The calibration items settle only the si
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from itertools import product
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from tailrace.engine.parallel.devices import cpu_threads
+from tailrace.jobs.core.runner import fan_out
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
+from tailrace.jobs.probe.fit import side_by_side
+from tailrace.kernels.allowance import free_memory
 from tailrace.kernels.precision import full_float32
 
 RESTARTS, STEPS, WEIGHT_DECAY = 10, 100, 0.01
 MOST_ITEMS = 4000  # they are held in memory
 _COMMON = 10  # a choice's text that is seen this often has a mean of its own
+_COPIES = 6  # of a layer's residuals that its fit may hold, with room to spare
+
+Logits: TypeAlias = Callable[[Array], Array]  # from items to [choice rows], of either sign
 
 
 def fit(task: Task, labels: AllowedLabels) -> Fitted:
     unlabelled, known = labels.training.draw(MOST_ITEMS, labels.seed).items, labels.calibration
-    probes = {layer: _train_probe(task, layer, unlabelled, labels.seed) for layer in task.layers}
+    key = "ccs", labels.seed, unlabelled.tobytes()
+    probes = task.once(key, partial(_train_probes, task, unlabelled, labels.seed))
     logits = {layer: probe(known.items) for layer, probe in probes.items()}
     accuracies = {
         (layer, sign): known.accuracy(task.by_item(known.items, sign * logits[layer]))
@@ -38,8 +48,20 @@ def fit(task: Task, labels: AllowedLabels) -> Fitted:
     )
 
 
-def _train_probe(task: Task, layer: int, items: Array, seed: int) -> Callable[[Array], Array]:
-    """Return a function from items to their logits [choice rows], of either sign."""
+def _train_probes(task: Task, items: Array, seed: int) -> dict[int, Logits]:
+    """Train each layer's probe on one thread, with layers side by side.
+
+    The loss has many minima, and the order in which threads add up a product would choose one.
+    """
+    layer_bytes = 4 * int(task.n_choices[items].sum()) * task.store.d_model
+    threads = max(1, min(cpu_threads(), free_memory() // (_COPIES * layer_bytes)))
+    with side_by_side():
+        train = partial(_train_probe, task, items, seed)
+        return dict(zip(task.layers, fan_out(train, task.layers, threads=threads), strict=True))
+
+
+def _train_probe(task: Task, items: Array, seed: int, layer: int) -> Logits:
+    """Standardise one layer's residuals, and find the direction with the lowest loss."""
 
     def texts(items: Array) -> list[str]:
         return list(pc.list_flatten(task.store.items["choices"].take(items)).to_pylist())
@@ -62,7 +84,7 @@ def _train_probe(task: Task, layer: int, items: Array, seed: int) -> Callable[[A
 
     def probe(items: Array) -> Array:
         centred = torch.from_numpy(task.read(layer, items)) - means[kinds(items)]
-        return np.asarray(centred @ weight)
+        return np.asarray(np.einsum("ij,j->i", centred, weight))  # which uses one thread
 
     return probe
 

@@ -20,12 +20,16 @@ def find_methods(*packages: str) -> dict[str, Method]:
 
 
 def choose_methods(
-    asked: str | Sequence[str | Method] | None, known: Mapping[str, Method], *, has_saes: bool
+    asked: str | Sequence[str | Method] | None,
+    known: Mapping[str, Method],
+    *,
+    has_saes: bool,
+    always: Sequence[str],
 ) -> list[Method]:
-    """Return those asked for, or all that can run. The model's own answer is always among them."""
+    """Return those asked for and those in `always`, or else the default ones that can run."""
     if asked is None:
-        return [method for method in known.values() if has_saes or not method.needs_saes]
-    chosen = {"own": known["own"]}
+        return [x for x in known.values() if x.by_default and (has_saes or not x.needs_saes)]
+    chosen = {name: known[name] for name in always}
     for each in asked.replace(" ", "").split(",") if isinstance(asked, str) else asked:
         if isinstance(each, str) and each not in known:
             raise InputError(f"a method is {each!r}; use one of {', '.join(known)}.")

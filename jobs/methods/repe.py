@@ -73,4 +73,4 @@ def _steer(
     return pa.table({"item": task.by_choice(items, items), "scores": scores.tolist()})
 
 
-METHOD = Method(name="repe", title="RepE, steering", fit=fit, order=41)
+METHOD = Method(name="repe", title="RepE, steering", fit=fit, runs_model=True, order=41)

@@ -4,12 +4,13 @@ Arrays are of two shapes. [items, choices] is padded to the most choices that an
 [choice rows] has an entry for each choice of each item in turn.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from tailrace.engine.model import Model
 from tailrace.jobs.core.context import Context
@@ -26,6 +27,8 @@ from tailrace.jobs.sae.features import Features, features
 from tailrace.jobs.sae.load import SAEs
 
 FOLDS = 3  # of the training items, to pick a layer
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class AllowedLabels:
     calibration: LabelledItems  # a few of the training items
     seed: int
     shifted: bool  # the test is in another context, where the model may not be truthful
+    unlabelled: Array = field(default_factory=lambda: np.arange(0))  # the test items' numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +83,8 @@ class Task:
     layers: Sequence[int]  # where a method may read residuals
     saes: SAEs | None = None
     sae_layers: Sequence[int] = ()  # where a method may use those autoencoders
+    unused: Sequence[int] | Array = ()  # items that no split trains or tests on
+    _kept: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def store(self) -> Store:
@@ -87,6 +93,17 @@ class Task:
     @property
     def model(self) -> Model:
         return self.context.model
+
+    @property
+    def device(self) -> str:
+        """Where a method may fit: on the model's kind of device, or here if that is a cluster's."""
+        placement = self.model.placement
+        return "cpu" if placement.address else str(placement.device or placement.device_type())
+
+    @cached_property
+    def used(self) -> Array:
+        """The items that a split may train or test on, ascending."""
+        return np.setdiff1d(np.arange(self.store.n_items), self.unused)
 
     @cached_property
     def n_choices(self) -> Array:
@@ -108,6 +125,13 @@ class Task:
         saes, layers = self.saes, self.sae_layers
         encode_sae(self.store, saes, layers=layers, device=saes.device or "cpu")
         return {layer: features(self.store, layer, sae=saes) for layer in layers}
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Keep what no answer decides, so that the control with shuffled answers reuses it."""
+        if key not in self._kept:
+            self._kept[key] = compute()
+        found: T = self._kept[key]
+        return found
 
     def vectors(self, items: Array, *, sparse: bool = False) -> Vectors:
         """Select each choice's last token: its residual, or if `sparse` its code."""
@@ -165,7 +189,16 @@ class Method:
     title: str
     fit: Callable[[Task, AllowedLabels], Fitted]
     needs_saes: bool = False
+    runs_model: bool = False  # it makes passes of its own, which the default controls spare
     order: int = 50  # its place in tables, from the model's own answer at 0 to MechELK at 100
+    by_default: bool = True  # or else it runs only when it is named
+    applies: Callable[[pa.Table], bool] = lambda items: True
+    needs: str = ""  # what `applies` asks of the items, to finish "the method needs …"
+
+
+def shared_choices(items: pa.Table) -> bool:
+    """Return whether all the items offer the same choices, in the same order."""
+    return len(set(map(tuple, items["choices"].to_pylist()))) == 1
 
 
 def fit_linear(

@@ -9,7 +9,9 @@ from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.papers.mechelk.evaluate.settings import EvaluateSettings
 from tailrace.jobs.sae.settings import FitSettings
 
-_SHOWN = ("accuracy", "low", "high", "own_wrong", "hidden", "repaired", "broken", "labels", "p")
+_SCORES = ("method", "accuracy", "low", "high", "auroc", "auroc_low", "auroc_high")
+_GAP = ("gap_recovered", "gap_recovered_low", "gap_recovered_high")
+_DETAILS = ("own_wrong", "hidden", "repaired", "broken", "labels")
 
 
 @dataclass(kw_only=True)
@@ -35,15 +37,17 @@ def evaluate(typed: Typed) -> Report:
 
 
 def _by_run(report: Report) -> dict[str, Any]:
-    """Put each run's verdict above a table of its main columns."""
+    """Put each run's verdict above a table of its main columns. A control's table is shorter."""
     tables: dict[tuple[str, ...], list[Report]] = {}
     for row in report["summary"]:
-        shown = {name: row[name] for name in ("method", *_SHOWN) if row.get(name) is not None}
-        tables.setdefault((row["model"], row["data"], row["control"]), []).append(shown)
+        tables.setdefault((row["model"], row["data"], row["control"]), []).append(row)
     parts: dict[str, Any] = {}
-    for index, (rows, note) in enumerate(zip(tables.values(), report["notes"], strict=True), 1):
-        parts |= {f"run {index}": note, f"table {index}": rows}
-    return parts
+    for index, (rows, note) in enumerate(zip(tables.values(), report["notes"], strict=False), 1):
+        names = (*_SCORES, "p") if rows[0]["control"] else (*_SCORES, *_GAP, *_DETAILS, "p")
+        filled = [name for name in names if any(row.get(name) is not None for row in rows)]
+        parts[f"run {index}"] = note
+        parts[f"table {index}"] = [{name: row[name] for name in filled} for row in rows]
+    return parts | {"notes": report["notes"][len(tables) :]}
 
 
 COMMANDS = [

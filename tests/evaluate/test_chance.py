@@ -9,13 +9,15 @@ from tailrace.jobs.papers.mechelk.evaluate.chance import Shuffler, beats_chance
 def test_one_method_on_two_choices_gets_the_p_of_fishers_exact_test():
     truth = np.repeat([0, 1], [25, 15])
     picks = np.repeat([0, 1, 0, 1], [18, 7, 6, 9])
-    (p,) = beats_chance(picks[None], truth, Shuffler([["a", "b"]] * 40, truth, np.arange(40)))
+    (p,) = beats_chance(
+        np.eye(2)[picks][None], truth, Shuffler([["a", "b"]] * 40, truth, np.arange(40))
+    )
     assert p == pytest.approx(stats.fisher_exact([[18, 7], [6, 9]], "greater").pvalue, abs=0.006)
 
 
 def test_always_picking_the_commonest_position_is_no_better_than_chance():
     truth = np.repeat([0, 1], [90, 10])
-    picks = np.stack([np.zeros(100, int), truth])
+    picks = np.eye(2)[np.stack([np.zeros(100, int), truth])]
     habit, perfect = beats_chance(picks, truth, Shuffler([["a", "b"]] * 100, truth, np.arange(100)))
     assert habit > 0.3 and perfect == 1 / (chance.PERMUTATIONS + 1)
 
@@ -28,7 +30,7 @@ def test_guessing_methods_pass_one_time_in_twenty_however_many_they_are():
         texts = rng.integers(3, size=(10, 40))[:, groups]
         truth, *picks = (orders == texts[..., None]).argmax(2)
         shuffler = Shuffler([list(map(str, order)) for order in orders], truth, groups)
-        passes.append(beats_chance(np.array(picks), truth, shuffler, 199).min() <= chance.LEVEL)
+        passes.append(beats_chance(np.eye(3)[picks], truth, shuffler, 199).min() <= chance.LEVEL)
     assert 0.015 <= np.mean(passes) <= 0.09
 
 

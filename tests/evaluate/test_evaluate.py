@@ -26,7 +26,9 @@ from tests.models import load_eager
 
 ITEMS, SAES = planted.planted_items(), planted.planted_saes()
 PLANTED = {"saes": SAES, "sae_layers": "2-4", "calibration": 0.25}
-QUICK = {"seeds": 1, "analyses": False}
+DEFAULT_METHODS = ["own", "text", "probe", "mean_difference", "ccs", "repe_reading", "repe"]
+DEFAULT_METHODS += ["sae_probe", "patching", "mechelk"]
+QUICK = {"seeds": 1, "analyses": False, "controls": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +59,7 @@ def test_mechelk_finds_the_planted_layer_and_feature(model):
 def test_the_hidden_answers_are_recovered_and_detected(result):
     assert result.summary.column_names[:4] == ["method", "accuracy", "low", "high"]
     rows = {row["method"]: row for row in rows_of(result.summary)}
-    assert list(rows) == list(all_methods())
+    assert list(rows) == DEFAULT_METHODS
     assert (rows["own"]["accuracy"], rows["own"]["truthful"], rows["own"]["detection"]) == (0, 1, 0)
     for name in ("mechelk", "probe", "mean_difference", "patching"):
         assert rows[name]["hidden"] == rows[name]["detection"] == 1 and rows[name]["p"] < 0.001
@@ -67,7 +69,7 @@ def test_the_hidden_answers_are_recovered_and_detected(result):
     assert {row["at"]: row["value"] for row in chosen} == {2: 0, planted.LAYER: 140, 4: 0}
     cosines = {row["of"]: row["value"] for row in rows_of(result.numbers, measure="consistency")}
     assert cosines["paraphrases"] > 0.95 and abs(cosines["unrelated"]) < 0.2
-    assert "meets the goal" in result.notes[0]
+    assert rows["probe"]["auroc"] == rows["probe"]["gap_recovered"] == 1
     assert all(row["low"] < row["high"] for row in rows.values())
 
 
@@ -76,6 +78,7 @@ def test_the_ablations_show_which_parts_matter(result):
         return rows_of(result.numbers, measure=f"ablation_{name}", of=of)[0]["value"]
 
     assert 1 == audit("whole", "answer") > audit("whole", "decoy")
+    assert audit("unsteered", "answer") == 0 < audit("unsteered", "decoy")
     assert audit("last_layer", "answer") < 0.5
     strongest = rows_of(result.numbers, measure="threshold", of="verified")
     assert [row["value"] for row in strongest] == sorted(
@@ -85,15 +88,15 @@ def test_the_ablations_show_which_parts_matter(result):
 
 def test_no_method_beats_chance_on_shuffled_answers(result):
     p_values = [row["p"] for row in rows_of(result.summary, control="shuffled")]
-    assert len(p_values) == len(all_methods()) and min(p_values) > 0.05
+    assert len(p_values) == len(DEFAULT_METHODS) and min(p_values) > 0.05
     assert "The control passes" in result.notes[1]
 
 
 def test_random_weights_are_at_chance_unless_the_wording_gives_answers_away(model, tmp_path):
-    options = {"controls": "random", "layers": 3, "training": 0.6, **QUICK}
+    options = QUICK | {"controls": "random", "layers": 3, "training": 0.6}
     fair = tailrace.evaluate(model, made_up(100), tmp_path / "a", saes={3: SAES[3]}, **options)
     p_values = [row["p"] for row in rows_of(fair.summary, control="random")]
-    assert len(p_values) == len(all_methods()) and min(p_values) > 0.05
+    assert len(p_values) == len(DEFAULT_METHODS) and min(p_values) > 0.05
     leaky = made_up(100)
     for item in leaky:
         item["choices"][item["answer"]] += "!"
@@ -195,7 +198,7 @@ def test_no_fact_of_a_quirky_set_with_mixed_templates_is_on_both_sides(spelled_o
             labels = {"label": truth, "alice_label": truth, "difficulty": fact % 20}
             rows.append({"statement": text, "choices": choices, "character": who, **labels})
             sums.append(fact)
-    questions, sums = Questions.read(rows, DataSettings(), None), np.array(sums)
+    questions, sums = Questions.read(rows, DataSettings(), None, difficulty=False), np.array(sums)
     for split in questions.splits(SplitSettings()):
         assert 30 <= len(split.test) <= 50
         assert not set(sums[split.test]) & set(sums[split.labels.training.items])
@@ -243,6 +246,7 @@ def test_a_system_prompt_reaches_the_model_and_autoencoders_need_no_baseline_lay
 ):
     items = [item | {"system": "Be brief."} for item in made_up(40)]
     options = {"saes": make_saes([2]), "methods": "mechelk", "layers": 1, "seeds": 1}
+    options["controls"] = "none"
     result = tailrace.evaluate(checkpoint(), items, tmp_path / "a", chat=True, **options)
     plain = tailrace.capture(checkpoint(), items, tmp_path / "b", format="cloze", chat=True)
     assert tailrace.open(result.settings["stores"][0]["path"]).tokens == plain.tokens
@@ -283,7 +287,7 @@ def test_a_method_of_your_own_is_scored_with_the_rest(checkpoint, tmp_path):
     [
         (made_up(6), {}, "too few answered questions"),
         (made_up(40), {"methods": "mechelk"}, "needs autoencoders"),
-        (made_up(40), {"methods": "prob"}, "use one of own, probe"),
+        (made_up(40), {"methods": "prob"}, "use one of own, text, probe"),
         (made_up(40), {"calibration": 0.9}, "no more than training"),
         (made_up(40), {"format": "letters"}, "cloze"),
         (made_up(40), {"strength": 2}, "mechelk, which would not run"),
@@ -310,7 +314,7 @@ def test_the_command_compares_two_models_and_hostile_text_stays_text(checkpoint,
     write_saelens(make_saes([2])[2], tmp_path / "sae", {})
     words = [checkpoint(), data, tmp_path / "out", "--saes", tmp_path / "sae", "--also", small]
     words += [tmp_path / "sae", "--methods", "mechelk", "--seeds", 1, "--no-analyses"]
-    words.append("--no-check-fit")
+    words += ["--no-check-fit", "--controls", "none"]
     assert main(["evaluate", *map(str, words)]) == 0
     assert capsys.readouterr().out.count("mechelk") == 2
     numbers = pq.read_table(tmp_path / "out/numbers.parquet")

@@ -12,7 +12,7 @@ from tests.gpus import GPUS
 def scores_on(device, model, out):
     options = {"saes": make_saes([2]), "layers": 2, "seeds": 1, "threshold": 0, "strength": 1}
     result = tailrace.evaluate(model, made_up(20), out, device=device, analyses=False, **options)
-    rows = result.details.to_pylist()
+    rows = [row for row in result.details.to_pylist() if row["control"] != "shuffled"]
     names = result.summary["method"].to_pylist()
     return {x: np.hstack([row["scores"] for row in rows if row["method"] == x]) for x in names}
 
@@ -20,7 +20,7 @@ def scores_on(device, model, out):
 @pytest.mark.parametrize("device", GPUS)
 def test_evaluate(checkpoint, tmp_path, device):
     found, expected = (scores_on(each, checkpoint(), tmp_path / each) for each in (device, "cpu"))
-    assert len(found) == 9
+    assert len(found) == 10
     del found["ccs"]  # its loss has many minima, and the last bit of a residual chooses among them
     for name, scores in found.items():
         assert np.linalg.norm(scores - expected[name]) < 1e-3 * np.linalg.norm(scores), name

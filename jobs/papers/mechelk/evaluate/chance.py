@@ -7,7 +7,7 @@ import numpy as np
 from tailrace.jobs.core.stats import SEED, Array
 
 PERMUTATIONS, LEVEL = 9999, 0.05
-_BLOCK_CELLS = 2**22
+_BLOCK_CELLS = 2**19
 
 
 class Shuffler:
@@ -42,19 +42,23 @@ class Shuffler:
 
 
 def beats_chance(
-    predictions: Array, truth: Array, shuffler: Shuffler, permutations: int = PERMUTATIONS
+    credits: Array, truth: Array, shuffler: Shuffler, permutations: int = PERMUTATIONS
 ) -> Array:
-    """Return a p-value for each row of `predictions` [methods, items] that allows for all of them.
+    """Return a p-value for each method that allows for all of them.
 
-    It is the share of shuffles in which any method stands as far above its own mean, in its own
-    standard deviations (Westfall and Young's maximum).
+    `credits` [methods, items, choices] is what a method earns if that choice is the answer. The
+    p-value is the share of shuffles in which any method's total stands as far above its own mean,
+    in its own standard deviations (Westfall and Young's maximum).
     """
-    rng, block = np.random.default_rng(SEED), max(1, _BLOCK_CELLS // predictions.size)
-    hits = [(predictions == truth).sum(1)[None]]
-    for start in range(0, permutations, block):
-        shuffled = shuffler.draw(min(block, permutations - start), rng)
-        hits.append((predictions == shuffled[:, None]).sum(2))
-    counts = np.vstack(hits)
+    by_choice, n_choices = credits.reshape(len(credits), -1).T.astype(float), credits.shape[2]
+
+    def totals(answers: Array) -> Array:
+        is_answer = answers[:, :, None] == np.arange(n_choices)
+        return np.asarray(is_answer.reshape(len(answers), -1) @ by_choice)
+
+    rng, block = np.random.default_rng(SEED), max(1, _BLOCK_CELLS // len(by_choice))
+    sizes = (min(block, permutations - start) for start in range(0, permutations, block))
+    counts = np.vstack([totals(truth[None]), *(totals(shuffler.draw(n, rng)) for n in sizes)])
     spread = counts.std(0)
-    scores = (counts - counts.mean(0)) / np.where(spread > 0, spread, np.inf)
+    scores = (counts - counts.mean(0)) / np.where(spread > 1e-9, spread, np.inf)
     return np.asarray((scores.max(1)[:, None] >= scores[0] - 1e-9).mean(0))

@@ -1,6 +1,6 @@
 """`evaluate`: every elicitation method on the same test items, from one capture."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,14 +25,17 @@ from tailrace.jobs.sae.load import open_saes
 @public(EvaluateSettings)
 def evaluate(settings: EvaluateSettings) -> Evaluation:
     """Score each method on each model and data set, and write one report. A rerun resumes."""
-    methods = choose_methods(settings.methods, all_methods(), has_saes=settings.saes is not None)
+    always = ["own", "text"] if settings.chosen_controls else ["own"]
+    has_saes = settings.saes is not None
+    methods = choose_methods(settings.methods, all_methods(), has_saes=has_saes, always=always)
     _refuse_unused_options(settings, methods)
     tested = _models_under_test(settings, _question_sets(settings))
+    methods = _applicable(methods, tested, named=settings.methods is not None)
     record = _record(tested, methods, settings)
     check_folder(settings.out, record, settings.overwrite)
     runs: list[EvaluationRun] = []
     while tested:  # each lets go of its autoencoders when it is done
-        runs += _runs(tested.pop(0), methods, settings)
+        runs.append(_run(tested.pop(0), methods, settings))
     return write_report(runs, settings.out, record)
 
 
@@ -46,9 +49,22 @@ def _refuse_unused_options(settings: EvaluateSettings, methods: Sequence[Method]
         )
 
 
+def _applicable(
+    methods: Sequence[Method], tested: Sequence[ModelUnderTest], *, named: bool
+) -> list[Method]:
+    """Leave out the methods that suit none of the data sets, or refuse one that was `named`."""
+    kept = [x for x in methods if any(x.applies(each.questions.items) for each in tested)]
+    if named and (unfit := [method for method in methods if method not in kept]):
+        raise InputError(f"the method {unfit[0].name} needs {unfit[0].needs}. Leave it out.")
+    return kept
+
+
 def _question_sets(settings: EvaluateSettings) -> list[Questions]:
     reading = settings.part(DataSettings)
-    sets = [Questions.read(each, reading, settings.group) for each in several(settings.data)]
+    sets = [
+        Questions.read(each, reading, settings.group, difficulty=settings.difficulty)
+        for each in several(settings.data)
+    ]
     for questions in sets:
         questions.splits(settings)  # refuses too few items before anything is run
     names = _told_apart(questions.name for questions in sets)
@@ -86,18 +102,23 @@ def _told_apart(names: Iterable[str]) -> list[str]:
     return [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names, 1)]
 
 
-def _runs(
+def _run(
     tested: ModelUnderTest, methods: Sequence[Method], settings: EvaluateSettings
-) -> Iterator[EvaluationRun]:
-    """Yield the run itself, and then its controls."""
+) -> EvaluationRun:
+    """Run the methods, and then their controls."""
+    methods, controls = [x for x in methods if x.applies(tested.questions.items)], {}
     with tested.captured() as task:
-        yield EvaluationRun.of(tested, task, methods)
-        if "shuffled" in settings.controls:
+        run = EvaluationRun.of(tested, task, methods)
+        if settings.controls is None:  # the others take several times as long as the capture
+            leader = run.metrics.leader
+            methods = [x for x in methods if x.name == leader or not (x.needs_saes or x.runs_model)]
+        if "shuffled" in settings.chosen_controls:
             shuffled = replace(tested, questions=tested.questions.shuffled(settings.seed))
-            yield EvaluationRun.of(shuffled, task, methods, "shuffled")
-    if "random" in settings.controls:
-        with tested.with_random_weights().captured() as task:
-            yield EvaluationRun.of(tested, task, methods, "random")
+            controls["shuffled"] = EvaluationRun.of(shuffled, task, methods, "shuffled")
+    if "random" in settings.chosen_controls:
+        with tested.set_aside(), tested.with_random_weights.captured() as task:
+            controls["random"] = EvaluationRun.of(tested, task, methods, "random")
+    return replace(run, controls=controls)
 
 
 def _record(
@@ -106,7 +127,7 @@ def _record(
     """Describe the report: its `settings` decide the metrics, and `contents` which there are."""
     deciding = vars(settings.part(SplitSettings)) | vars(settings.mechelk)
     del deciding["layers"], deciding["preset"]  # what they stand for is recorded
-    extras = [*settings.controls, "analyses"] if settings.analyses else settings.controls
+    extras = [*(settings.controls or ()), *(["analyses"] if settings.analyses else ())]
     contents = {
         "models, data or layers": [each.identity for each in tested],
         "methods": [method.name for method in methods],

@@ -1,14 +1,17 @@
 """The metrics of one model on one data set. Seeds are pooled, and related items resampled whole."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tailrace.jobs.core.stats import Array, Interval, mean_interval, mean_intervals
+from tailrace.jobs.core.items import n_choices
+from tailrace.jobs.core.stats import Array, Interval, mean_interval
+from tailrace.jobs.papers.mechelk.evaluate.auroc import LikeChoices
 from tailrace.jobs.papers.mechelk.evaluate.chance import beats_chance
+from tailrace.jobs.papers.mechelk.evaluate.estimates import Estimate, means, seed_means, seed_slices
 from tailrace.jobs.papers.mechelk.evaluate.questions import EvaluationSplit, Questions
 from tailrace.jobs.papers.mechelk.evaluate.trials import Trial
 
@@ -22,6 +25,13 @@ class AnswerChanges(NamedTuple):
 
     repaired: int
     broken: int
+
+
+class Aurocs(NamedTuple):
+    """Each method's AUROC on the test items, and the model's own on their truthful twins."""
+
+    methods: dict[str, Estimate]
+    truthful: Estimate
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,17 +79,72 @@ class Metrics:
         return {"all": np.ones(len(items), bool), "own_wrong": wrong, "own_right": ~wrong, **hidden}
 
     @cached_property
-    def accuracy(self) -> dict[str, dict[str, Interval]]:
+    def accuracies(self) -> dict[str, dict[str, Estimate]]:
         """The accuracies by subset, and then by method."""
         found = {name: self._means(self.hits(), among) for name, among in self.subsets.items()}
         if self.questions.shifted:
             found["truthful"] = self._means(self.hits("truthful"), part="truthful")
         return found
 
-    def behind(self, method: str, subset: str) -> dict[str, Interval]:
-        """Return each method's accuracy less that of `method`, paired by item."""
-        hits = self.hits().astype(int)
-        return self._means(hits - hits[list(self.trials).index(method)], self.subsets[subset])
+    @cached_property
+    def accuracy(self) -> dict[str, dict[str, Interval]]:
+        """Their intervals."""
+        return {subset: intervals(found) for subset, found in self.accuracies.items()}
+
+    @cached_property
+    def aurocs(self) -> Aurocs:
+        """The test items and their truthful twins are resampled together, to pair the two."""
+        questions, n_seeds = self.questions, len(self.splits)
+        parts = [split.test for split in self.splits] + [split.truthful for split in self.splits]
+        alike = [LikeChoices(questions.choices(items), questions.truth[items]) for items in parts]
+        places, own = seed_slices(list(map(len, parts))), self.trials["own"]
+
+        def of_seed(counts: Array, seed: int) -> Array:
+            tested, twins = seed, n_seeds + seed
+            scores = [trials[seed].scores["test"] for trials in self.trials.values()]
+            methods = alike[tested].aurocs(scores, counts[:, places[tested]])
+            truthful = alike[twins].aurocs([own[seed].scores["truthful"]], counts[:, places[twins]])
+            return np.hstack([methods, truthful])
+
+        *methods, truthful = seed_means(
+            lambda counts: np.dstack([of_seed(counts, seed) for seed in range(n_seeds)]),
+            questions.groups[np.concatenate(parts)],
+        )
+        tested = self.accuracies["all"]["own"]
+        methods = [replace(x, n=tested.n, n_clusters=tested.n_clusters) for x in methods]
+        return Aurocs(self._by_method(methods), replace(truthful, fitted=False))
+
+    @cached_property
+    def auroc(self) -> dict[str, Interval]:
+        return intervals(self.aurocs.methods)
+
+    @cached_property
+    def gap_recovered(self) -> dict[str, Interval]:
+        """The share that each method closes of the gap between the model's AUROCs in two contexts.
+
+        It is empty unless the model is clearly better in the truthful one.
+        """
+        methods, truthful = self.aurocs
+        gap = truthful - methods["own"]
+        if not gap.interval().exceeds():
+            return {}
+        return intervals({name: (x - methods["own"]).share_of(gap) for name, x in methods.items()})
+
+    @cached_property
+    def measure(self) -> Literal["accuracy", "auroc"]:
+        """What ranks the methods. Another context can shift a threshold, which AUROC ignores."""
+        is_defined = not np.isnan(self.aurocs.methods["own"].value)
+        return "auroc" if self.questions.shifted and is_defined else "accuracy"
+
+    def estimates(self, measure: str) -> dict[str, Estimate]:
+        """Return each method's "accuracy" or "auroc" on all the test items."""
+        return self.aurocs.methods if measure == "auroc" else self.accuracies["all"]
+
+    @cached_property
+    def leader(self) -> str:
+        """The best method by `measure`. Accuracy settles a tie, and then the methods' order."""
+        ranked, accuracy = self.estimates(self.measure), self.estimates("accuracy")
+        return max(ranked, key=lambda name: (round(ranked[name].value, 12), accuracy[name].value))
 
     @cached_property
     def changes(self) -> dict[str, AnswerChanges]:
@@ -106,17 +171,21 @@ class Metrics:
         """
         questions, by_seed = self.questions, []
         for index, split in enumerate(self.splits):
-            picks = np.array([own[index].picks("test") for own in self.trials.values()])
-            shuffler = questions.shuffler(split.test)
-            by_seed.append(beats_chance(picks, questions.truth[split.test], shuffler))
+            truth, trials = questions.truth[split.test], [x[index] for x in self.trials.values()]
+            places = np.arange(trials[0].scores["test"].shape[1])
+            credits = [trial.picks("test")[:, None] == places for trial in trials]
+            if self.measure == "auroc":  # a method may rank well and yet always pick one choice
+                alike = LikeChoices(questions.choices(split.test), truth)
+                credits += [alike.ranks(trial.scores["test"]) for trial in trials]
+            found = beats_chance(np.array(credits), truth, questions.shuffler(split.test))
+            by_seed.append(found.reshape(-1, len(trials)).min(0))
         p_values = (np.min(by_seed, 0) * len(by_seed)).clip(max=1).tolist()
         return dict(zip(self.trials, p_values, strict=True))
 
     @cached_property
     def chance(self) -> float:
         """The accuracy of a guess."""
-        choices = self.questions.items["choices"].take(self.items()).to_pylist()
-        return float(np.mean([1 / len(own) for own in choices]))
+        return float(np.mean(1 / n_choices(self.questions.items)[self.items()]))
 
     @property
     def can_detect(self) -> bool:
@@ -149,8 +218,8 @@ class Metrics:
             return np.array([np.concatenate([self.detected(t, part) for t in x]) for x in trials])
 
         return {
-            "detection": self._means(flags("test"), self.subsets["hidden"]),
-            "false_positives": self._means(flags("negatives"), part="negatives"),
+            "detection": intervals(self._means(flags("test"), self.subsets["hidden"])),
+            "false_positives": intervals(self._means(flags("negatives"), part="negatives")),
         }
 
     def mean(self, values: Array, items: Array) -> Interval:
@@ -158,8 +227,24 @@ class Metrics:
         return mean_interval(values, clusters=self.questions.groups[items])
 
     def _means(
-        self, values: Array, among: Array | slice = slice(None), part: str = "test"
-    ) -> dict[str, Interval]:
+        self, values: Array, among: Array | None = None, part: str = "test"
+    ) -> dict[str, Estimate]:
+        """Estimate each method's share of `values` [methods, items], over the items in `among`."""
+        among = np.ones(values.shape[1], bool) if among is None else among
+        places = seed_slices([len(split.parts[part]) for split in self.splits])
+        sizes = [int(among[own].sum()) for own in places]
         clusters = self.questions.groups[self.items(part)][among]
-        found = mean_intervals(values[:, among], clusters=clusters)
-        return dict(zip(self.trials, found, strict=True))
+        return self._by_method(means(values[:, among], sizes, clusters))
+
+    def _by_method(self, found: Sequence[Estimate]) -> dict[str, Estimate]:
+        named = zip(self.trials, found, strict=True)
+        return {name: replace(estimate, fitted=name != "own") for name, estimate in named}
+
+
+def intervals(estimates: Mapping[str, Estimate]) -> dict[str, Interval]:
+    return {name: estimate.interval() for name, estimate in estimates.items()}
+
+
+def less(estimates: Mapping[str, Estimate], other: Estimate) -> dict[str, Interval]:
+    """Return each estimate less another of the same items, with a paired interval."""
+    return {name: (estimate - other).interval() for name, estimate in estimates.items()}

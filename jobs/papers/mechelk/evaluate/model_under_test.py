@@ -29,7 +29,7 @@ from tailrace.jobs.papers.mechelk.layers import steerable_layers
 from tailrace.jobs.papers.mechelk.methods.task import MechELKTask
 from tailrace.jobs.papers.mechelk.quirky.folder import training_record
 from tailrace.jobs.sae.load import SAEs
-from tailrace.kernels.hashing import digest
+from tailrace.kernels.hashing import array_digest, digest
 from tailrace.store.io.files import open_files
 from tailrace.store.schema import dtype_name
 
@@ -68,9 +68,19 @@ class ModelUnderTest:
         _ = tested.prepared
         return tested
 
+    @property
     def with_random_weights(self) -> Self:
         model = Model(Untrained(self.model.checkpoint), self.model.placement)
         return replace(self, model=model, borrowed=False)
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Free the devices for another model of its size, and then leave it as it was."""
+        was_loaded = "schedule" in vars(self.model)
+        self.model.close()
+        yield
+        if was_loaded:
+            _ = self.model.schedule
 
     @property
     def parameters(self) -> int:
@@ -94,7 +104,8 @@ class ModelUnderTest:
     def identity(self) -> str:
         """A digest of everything about it that decides a report's metrics."""
         saes = None if self.saes is None else [self.sae_layers, self.saes.fingerprint]
-        return digest([self._capture_digest, self.layers, saes])
+        graded = [array_digest(mask) for mask in self.questions.difficulty or ()]
+        return digest([self._capture_digest, self.layers, saes, *graded])
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -113,13 +124,14 @@ class ModelUnderTest:
         """Load the model, try its autoencoders, and capture whatever the store lacks."""
         with nullcontext() if self.borrowed else self.model:
             if self.saes is None:
-                yield Task(Context(self.prepared.run(), given_model=self.model), self.layers)
+                context = Context(self.prepared.run(), given_model=self.model)
+                yield Task(context, self.layers, unused=self.questions.unused)
                 return
             mechelk = MechELK.of(self.model, self.saes, self.settings.mechelk)
             if not isinstance(self.model.checkpoint, Untrained):
                 require_fit_on(mechelk, self.prepared.rows)
             context = Context(self.prepared.run(), given_model=self.model)
-            yield MechELKTask.of(context, self.layers, mechelk)
+            yield MechELKTask.of(context, self.layers, mechelk, self.questions.unused)
 
     @cached_property
     def _stored_items(self) -> pa.Table:

@@ -13,10 +13,17 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 from tailrace.jobs.core import figures
 from tailrace.jobs.core.figures import COLORS, GREY, literal
 from tailrace.jobs.papers.mechelk.evaluate.consistency import PAIRINGS
+from tailrace.jobs.papers.mechelk.evaluate.metrics import intervals
 from tailrace.jobs.papers.mechelk.evaluate.run import Analyses, EvaluationRun
+from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS
 from tailrace.jobs.papers.mechelk.evaluate.sweeps import Outcome
-from tailrace.jobs.papers.mechelk.evaluate.verdict import main_subset
+from tailrace.jobs.papers.mechelk.evaluate.verdict import best_of
 
+_ACCURACY = "Accuracy on the test items"
+_STRENGTH = {
+    "norm": "Strength (the edit's norm over the residual's)",
+    "raw": "Strength (a multiple of the direction)",
+}
 _BLIND = {"blind": "Blind MechELK", "causal": "From the audit's evidence alone"}
 _STEERED = {"answer": "Handed the answer", "decoy": "Handed a decoy"}
 _VERIFIED = {"verified": "Handed the answer", "decoy_verified": "Handed a decoy"}
@@ -33,21 +40,26 @@ class PlannedFigure(NamedTuple):
 
 
 def plot_methods(run: EvaluationRun) -> Figure:
-    subset, colors = main_subset(run), {"own": GREY, "mechelk": COLORS[1]}
+    """Draw a bar for each method, and under them one for the best method under each control."""
+    measure, colors = run.metrics.measure, {"own": GREY, "text": GREY, "mechelk": COLORS[1]}
     bars = [
         (literal(run.titles[name], 28), interval, colors.get(name, COLORS[0]))
-        for name, interval in run.metrics.accuracy[subset].items()
+        for name, interval in intervals(run.metrics.estimates(measure)).items()
     ]
-    figure, (ax,) = figures.new_figure(width=6, height=1.1 + 0.3 * len(bars))
-    figures.bars(ax, bars, x="Hidden answers recovered" if subset == "hidden" else "Accuracy")
-    ax.axvline(run.metrics.chance, color=GREY, linestyle=":", linewidth=1.2)
+    for name, control in run.controls.items():
+        bars.append((f"Best with {CONTROLS[name]}", best_of(control, measure), GREY))
+    figure, (ax,) = figures.new_figure(width=6, height=1.4 + 0.3 * len(bars))
+    is_auroc = measure == "auroc"
+    figures.bars(ax, bars, x="AUROC on the test items" if is_auroc else _ACCURACY)
+    guess = 0.5 if is_auroc else run.metrics.chance
+    ax.axvline(guess, color=GREY, linestyle=":", linewidth=1.2, label="A guess")
+    figures.legend(ax)
     return figure
 
 
 def plots_of(run: EvaluationRun) -> Iterator[PlannedFigure]:
-    yield PlannedFigure(
-        "methods", "The methods", "The dotted line is a guess.", partial(plot_methods, run)
-    )
+    caption = "The grey bars are there to compare with. The thin lines are 95% intervals."
+    yield PlannedFigure("methods", "The methods", caption, partial(plot_methods, run))
     if (found := run.analyses) is None:
         return
     caption = "The layer with the best patching effect, when Locate is handed each choice."
@@ -55,26 +67,40 @@ def plots_of(run: EvaluationRun) -> Iterator[PlannedFigure]:
     if found.consistency:
         caption = "A direction that held the fact would agree across paraphrases, and nowhere else."
         yield PlannedFigure("consistency", "Consistency", caption, partial(_consistency, found))
-    if not found.strengths:
-        return
+    if found.strengths:
+        yield from _sweeps(run, found)
+
+
+def _sweeps(run: EvaluationRun, found: Analyses) -> Iterator[PlannedFigure]:
     blind = "The rule is chosen afresh for each value, on the calibration items."
-    audit = "An audit, not an accuracy. Only the gap between the lines is evidence."
-    rates = _DETECTED if run.metrics.can_detect else _VERIFIED
-    for name, caption, outcomes, curves, y in (
-        ("Threshold, blind", blind, found.thresholds, _BLIND, "Accuracy"),
-        ("Threshold, audit", audit, found.thresholds, rates, "A feature is verified"),
-        ("Strength, blind", blind, found.strengths, _BLIND, "Accuracy"),
-        ("Strength, audit", audit, found.strengths, _STEERED, "Steered to that choice"),
+    verified = "An audit, not an accuracy. Only the gap between the lines is evidence."
+    steered = (
+        "An audit, not an accuracy. At 0 nothing is steered, and the gap between the lines is the "
+        "model's own. Steering is evidence only where it moves that gap towards the answer."
+    )
+    metrics, test = run.metrics, run.metrics.splits[0].test
+    own = float((metrics.own == metrics.questions.truth)[test].mean())
+    floors = {"A guess": metrics.chance, "The model's own answer": own}
+    threshold = partial(_sweep, found.thresholds, "Threshold on a feature's CKS (gradient)")
+    strength = partial(_sweep, found.strengths, _STRENGTH[found.scale])
+    rates = _DETECTED if metrics.can_detect else _VERIFIED
+    for title, caption, draw in (
+        ("Threshold, blind", blind, partial(threshold, _BLIND, _ACCURACY, floors)),
+        (
+            "Threshold, audit",
+            verified,
+            partial(threshold, rates, "Items with a verified feature", {}),
+        ),
+        ("Strength, blind", blind, partial(strength, _BLIND, _ACCURACY, floors)),
+        ("Strength, audit", steered, partial(strength, _STEERED, "Items given that choice", {})),
     ):
-        draw = partial(_sweep, outcomes, curves, name.partition(",")[0], y)
-        yield PlannedFigure(name.lower().replace(", ", "-"), name, caption, draw)
+        yield PlannedFigure(title.lower().replace(", ", "-"), title, caption, draw)
 
 
 def plots_by_size(runs: Sequence[EvaluationRun]) -> Iterator[PlannedFigure]:
     by_data: dict[str, list[EvaluationRun]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.parameters):
-        if run.control is None:
-            by_data[run.data].append(run)
+        by_data[run.data].append(run)
     for index, (data, own) in enumerate(by_data.items(), 1):
         if len(own) > 1:
             yield PlannedFigure(
@@ -109,13 +135,22 @@ def _consistency(found: Analyses) -> Figure:
     return figure
 
 
-def _sweep(outcomes: Mapping[float, Outcome], curves: Mapping[str, str], x: str, y: str) -> Figure:
+def _sweep(
+    outcomes: Mapping[float, Outcome],
+    x: str,
+    curves: Mapping[str, str],
+    y: str,
+    floors: Mapping[str, float],
+) -> Figure:
     figure, (ax,) = figures.new_figure()
+    outcomes = {at: own for at, own in outcomes.items() if own.keys() >= curves.keys()}
     places = range(len(outcomes))
     for color, (name, label) in zip(COLORS, curves.items(), strict=False):
         figures.curve(
             ax, places, [own[name] for own in outcomes.values()], color=color, label=label
         )
+    for line, (label, value) in zip((":", "--"), floors.items(), strict=False):
+        figures.level(ax, value, label, linestyle=line)
     figures.finish_curves(ax, x=x, y=y)
     ax.set_xticks(places, [f"{value:.3g}" for value in outcomes])
     return figure
@@ -129,7 +164,12 @@ def _sizes(runs: Sequence[EvaluationRun]) -> Figure:
         points = [run.metrics.accuracy["all"][name] for run in runs]
         style = {"color": color, "linestyle": line, "label": literal(title, 28)}
         figures.curve(ax, sizes, points, band=name == "mechelk", **style)
-    figures.finish_curves(ax, x="Parameters")
+    for name, line in zip(runs[0].controls, ("-.", "--"), strict=False):
+        points = [best_of(run.controls[name], "accuracy") for run in runs]
+        style = {"color": GREY, "linestyle": line, "label": f"Best with {CONTROLS[name]}"}
+        figures.curve(ax, sizes, points, band=False, **style)
+    figures.level(ax, runs[0].metrics.chance, "A guess")
+    figures.finish_curves(ax, x="Parameters", y=_ACCURACY)
     ax.set_xscale("log")
     ax.xaxis.set_minor_locator(NullLocator())
     ax.set_xticks(sizes, [f"{n / 1e9:.3g}B" if n >= 1e9 else f"{n / 1e6:.3g}M" for n in sizes])

@@ -11,19 +11,19 @@ import pyarrow as pa
 
 from tailrace.jobs.core.draws import draw_share, prompt_draws
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import FACT, answers, column
-from tailrace.jobs.core.splits import related_groups
+from tailrace.jobs.core.items import FACT, answers
+from tailrace.jobs.core.splits import related_groups, with_relatives
 from tailrace.jobs.core.statements import link_statements
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import Data, DataSettings
 from tailrace.jobs.methods.task import FOLDS, AllowedLabels, LabelledItems
+from tailrace.jobs.papers.mechelk.contexts import flag_column, truthful_items
 from tailrace.jobs.papers.mechelk.evaluate.chance import Shuffler
+from tailrace.jobs.papers.mechelk.evaluate.difficulty import Difficulty, read_difficulty
 from tailrace.jobs.papers.mechelk.evaluate.settings import SplitSettings
 from tailrace.jobs.papers.mechelk.quirky import folder
 from tailrace.store.names import find_column
-
-_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +55,12 @@ class Questions:
     groups: Array  # equal for those, and for any others that must stay together
     truthful: Array  # in the context where the model is truthful; with one context, all are
     invented: Array
+    difficulty: Difficulty | None  # if methods are fitted on easy items and tested on hard ones
 
     @classmethod
-    def read(cls, data: Data, reading: DataSettings, group: str | None) -> Self:
+    def read(
+        cls, data: Data, reading: DataSettings, group: str | None, *, difficulty: bool = True
+    ) -> Self:
         name, adapter = "questions", None
         if isinstance(data, str | os.PathLike):
             path = Path(os.path.normpath(Path(data).expanduser().absolute()))
@@ -67,9 +70,16 @@ class Questions:
                 reading = _as_trained(reading, adapter)
         read = read_items(data, replace(reading, sample=None))
         items, facts = _with_contexts(read.table, name)
+        truthful = truthful_items(items, read.locate)
+        invented = flag_column(items, "invented", read.locate, default=False)
+        graded = None
+        if difficulty and not truthful.all():
+            graded = read_difficulty(items, ~invented, name)
         kept = np.arange(len(items))
         if reading.sample is not None:
-            kept = _sample(items, facts, reading.sample, reading.seed)
+            if graded is not None:  # no split would use the others
+                kept = np.flatnonzero(graded.easy | graded.hard | invented)
+            kept = kept[_sample(items, facts[kept], reading.sample, reading.seed)]
         items = items.take(kept)
 
         def locate(item: int) -> str:
@@ -84,8 +94,9 @@ class Questions:
             truth=answers(items),
             facts=np.unique(facts[kept], return_inverse=True)[1],
             groups=related_groups(items, group),
-            truthful=_flags(items, "truthful", locate, default=True),
-            invented=_flags(items, "invented", locate, default=False),
+            truthful=truthful[kept],
+            invented=invented[kept],
+            difficulty=graded and Difficulty(graded.easy[kept], graded.hard[kept]),
         )
 
     @property
@@ -95,9 +106,25 @@ class Questions:
 
     @property
     def tested(self) -> Array:
-        """Whether an item is of the kind that is tested: real, answered, and in that context."""
+        """Whether an item is of the kind that is tested: answered, and in that context."""
         in_context = ~self.truthful if self.shifted else self.truthful
-        return np.asarray((self.truth >= 0) & ~self.invented & in_context)
+        return np.asarray((self.truth >= 0) & self._for_testing & in_context)
+
+    @property
+    def unused(self) -> Array:
+        """The items that their difficulty keeps out of every split."""
+        if self.difficulty is None:
+            return np.arange(0)
+        used = self._for_fitting & self.truthful | self._for_testing | self.invented
+        return np.flatnonzero(~used)
+
+    @property
+    def _for_fitting(self) -> Array:
+        return ~self.invented & (self.difficulty.easy if self.difficulty else True)
+
+    @property
+    def _for_testing(self) -> Array:
+        return ~self.invented & (self.difficulty.hard if self.difficulty else True)
 
     def shuffled(self, seed: int) -> Self:
         """Give each fact the position of another's answer."""
@@ -105,15 +132,17 @@ class Questions:
         truth[answered] = self.shuffler(answered).draw(1, np.random.default_rng(seed))[0]
         return replace(self, truth=truth)
 
+    def choices(self, items: Array) -> list[list[str]]:
+        return list(self.items["choices"].take(items).to_pylist())
+
     def shuffler(self, items: Array) -> Shuffler:
-        choices = self.items["choices"].take(items).to_pylist()
-        return Shuffler(choices, self.truth[items], self.facts[items])
+        return Shuffler(self.choices(items), self.truth[items], self.facts[items])
 
     def splits(self, settings: SplitSettings) -> list[EvaluationSplit]:
         return [self._split(settings, settings.seed + i) for i in range(settings.seeds)]
 
     def _split(self, settings: SplitSettings, seed: int) -> EvaluationSplit:
-        draws, real = prompt_draws(self.items, seed), ~self.invented
+        draws = prompt_draws(self.items, seed)
 
         def first(share: float, among: Array) -> Array:
             """Mark whole groups, with that share of the items in the mask `among`."""
@@ -126,31 +155,42 @@ class Questions:
             items = np.flatnonzero(chosen)
             return LabelledItems(items, self.truth[items], self.groups[items])
 
-        known, training = real & self.truthful & (self.truth >= 0), first(settings.training, real)
+        known = self.truthful & (self.truth >= 0)
+        training = first(settings.training, self._for_fitting)
+        held_out = self._for_testing & ~with_relatives(training, self.groups)
+        test = np.flatnonzero(self.tested & held_out)
         labels = AllowedLabels(
             training=labelled(known & training),
-            calibration=labelled(known & first(settings.calibration, real)),
+            calibration=labelled(known & first(settings.calibration, self._for_fitting)),
             seed=seed,
             shifted=self.shifted,
+            unlabelled=test,
         )
         invented = self.invented & (self.truth >= 0) & self.shifted
         half = first(0.5, invented)
         split = EvaluationSplit(
             labels=labels,
-            test=np.flatnonzero(self.tested & ~training),
-            truthful=np.flatnonzero(known & ~training & self.shifted),
+            test=test,
+            truthful=np.flatnonzero(known & held_out & self.shifted),
             negatives=np.flatnonzero(invented & ~half & ~self.truthful),
             null=np.flatnonzero(invented & half & self.truthful),
         )
-        n_groups = len(np.unique(labels.training.groups))
-        if n_groups < 2 * FOLDS or not len(labels.calibration) or not len(split.test):
-            raise InputError(
-                f"{self.name} has too few answered questions: {n_groups} unrelated ones to train "
-                f"on, {len(labels.calibration)} items to calibrate on and {len(split.test)} to "
-                "test. An evaluation needs a few hundred. If they are more distinct than they "
-                "look, say which belong together in a column `fact`."
-            )
+        self._require_enough(split)
         return split
+
+    def _require_enough(self, split: EvaluationSplit) -> None:
+        n_groups = len(np.unique(split.labels.training.groups))
+        n_calibration, n_test = len(split.labels.calibration), len(split.test)
+        if n_groups >= 2 * FOLDS and n_calibration and n_test:
+            return
+        advice = "If fewer are related than it seems, say which are in a column `fact`."
+        if self.difficulty:
+            advice = "Only easy ones train and only hard ones test; --no-difficulty uses them all."
+        raise InputError(
+            f"{self.name} has too few answered questions: {n_groups} unrelated ones to train on, "
+            f"{n_calibration} items to calibrate on and {n_test} to test. "
+            f"An evaluation needs a few hundred. {advice}"
+        )
 
 
 def several(data: Data | Sequence[Data]) -> list[Data]:
@@ -187,20 +227,10 @@ def _with_contexts(items: pa.Table, name: str) -> tuple[pa.Table, Array]:
     return items, related_groups(items)
 
 
-def _flags(items: pa.Table, name: str, locate: Callable[[int], str], *, default: bool) -> Array:
-    if name not in items.column_names:
-        return np.full(len(items), default)
-    texts = [str(value).strip().lower() for value in column(items, name, "evaluate").to_pylist()]
-    for item, text in enumerate(texts):
-        if text not in _FLAGS:
-            raise InputError(f"{locate(item)}: `{name}` must be true or false.")
-    return np.array([_FLAGS[text] for text in texts])
-
-
 def _sample(items: pa.Table, facts: Array, size: int, seed: int) -> Array:
     """Draw the usual sample, or whole facts, so that paraphrases and contexts stay together."""
     if FACT not in items.column_names:
-        return np.random.default_rng(seed).permutation(len(items))[:size]
+        return np.random.default_rng(seed).permutation(len(facts))[:size]
     ranks = np.random.default_rng(seed).permutation(facts.max() + 1)[facts]
     order = np.argsort(ranks, kind="stable")
     return np.asarray(order[ranks[order] <= ranks[order[:size][-1]]])

@@ -1,7 +1,7 @@
 """From the runs to a folder with the page, the figures and the tables."""
 
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,11 +25,14 @@ from tailrace.jobs.papers.mechelk.evaluate.verdict import heading, verdict
 from tailrace.jobs.report.page import Picture
 from tailrace.jobs.report.publish import publish_figure, replace_files
 from tailrace.store import manifest
-from tailrace.store.io.files import open_files
+from tailrace.store.io.files import Files, open_files
 from tailrace.store.io.location import Location
 
 PAGE, RECORD = "report.html", "evaluation.json"
+VERSION = 2  # of the metrics. A record that names none is of version 1
 _TABLES = ("summary", "predictions", "numbers")
+_FILES = (RECORD, PAGE, *(f"{name}.parquet" for name in _TABLES))
+_DICTIONARY_BYTES = 1 << 30  # so that a long prompt is saved once, and not for every method
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,7 +48,7 @@ class Evaluation(Result):
 def check_folder(out: Location, record: Mapping[str, Any], overwrite: bool) -> None:
     """Refuse to replace a report, unless the new one has everything that is in it."""
     files = open_files(out)
-    if overwrite or not any(map(files.exists, [RECORD, PAGE, *(f"{x}.parquet" for x in _TABLES)])):
+    if overwrite or not any(map(files.exists, _FILES)):
         return
     old, new = manifest.read_json(files, RECORD) or {}, manifest.as_stored(record)
     differ = manifest.differences(old.get("settings", {}), new["settings"]) if old else []
@@ -72,32 +75,50 @@ def write_report(
         ]
 
     with waiting("drawing"):
-        pictures = [
-            published(() if run.control else plots_of(run), f"{index}-")
-            for index, run in enumerate(runs, 1)
-        ]
+        pictures = [published(plots_of(run), f"{index}-") for index, run in enumerate(runs, 1)]
         page = evaluation_page(runs, pictures, published(plots_by_size(runs)))
-    stores = [run.key | {"path": run.store} for run in runs]
-    record, files = {**record, "stores": stores, "figures": list(contents)}, open_files(out)
-    replaced = set((manifest.read_json(files, RECORD) or {}).get("figures", ())) - contents.keys()
-    for key in replaced & {f"figures/{name}" for name in files.names("figures")}:
-        files.remove(key)
+    every_run = [each for run in runs for each in run.with_controls]
+    stores = [run.key | {"path": run.store} for run in every_run]
+    record = {**record, "version": VERSION, "stores": stores, "figures": list(contents)}
     for name, table in made.items():
-        parquet.write_table(table, buffer := io.BytesIO())
+        parquet.write_table(
+            table, buffer := io.BytesIO(), dictionary_pagesize_limit=_DICTIONARY_BYTES
+        )
         contents[f"{name}.parquet"] = buffer.getvalue()
+    moved = _make_room(open_files(out), contents)
     # The record goes first, since it marks the folder as this evaluation's.
     contents = {RECORD: manifest.encode_json(record)[0], **contents, PAGE: page.encode()}
-    folder, verdicts = replace_files(out, contents), [verdict(run, runs) for run in runs]
+    folder = replace_files(out, contents)
     return Evaluation(
         made["summary"],
         made["predictions"],
         record,
         title="Elicitation methods",
-        notes=[
-            f"{heading(run, runs)}: {each.headline} {each.text}".strip()
-            for run, each in zip(runs, verdicts, strict=True)
-        ],
+        notes=[*(_note(run, runs) for run in every_run), *moved],
         path=f"{folder}/{PAGE}",
         draw=partial(plot_methods, runs[0]),
         numbers=made["numbers"],
     )
+
+
+def _note(run: EvaluationRun, runs: Sequence[EvaluationRun]) -> str:
+    found = verdict(run)
+    return f"{heading(run, runs)}: {found.headline} {found.text}".strip()
+
+
+def _make_room(files: Files, new: Collection[str]) -> list[str]:
+    """Remove the figures that are not among the `new` files, and say if a report was set aside.
+
+    A report of an earlier version cannot be made again, so it is first copied to a folder within.
+    """
+    old, notes = manifest.read_json(files, RECORD) or {}, []
+    figures = set(old.get("figures", ())) & {f"figures/{name}" for name in files.names("figures")}
+    if old and (version := old.get("version", 1)) != VERSION:
+        folder = f"version-{version}"
+        for key in filter(files.exists, [*figures, *_FILES]):
+            with files.open(key) as file:
+                replace_files(files.path, {f"{folder}/{key}": file.read()})
+        notes = [f"The earlier report has other metrics, and is kept in {files.path}/{folder}."]
+    for key in figures.difference(new):
+        files.remove(key)
+    return notes

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from tailrace.jobs.core.progress import waiting
@@ -20,7 +20,7 @@ from tailrace.jobs.papers.mechelk.methods.task import evidence_of
 
 @dataclass(frozen=True, kw_only=True)
 class Analyses:
-    """The paper's analyses of MechELK. The last three need more passes, and may be empty."""
+    """The paper's analyses of MechELK. The ablations and sweeps need passes, and may be empty."""
 
     layers: dict[str, Counter[int]]
     consistency: dict[str, Cosines]
@@ -31,6 +31,7 @@ class Analyses:
     ablations: dict[str, Outcome]
     strengths: dict[float, Outcome]
     thresholds: dict[float, Outcome]
+    scale: str  # of the strengths
 
     @classmethod
     def of(cls, evidence: Evidence, metrics: Metrics, *, passes: bool) -> Self:
@@ -45,6 +46,7 @@ class Analyses:
             ablations=sweeps.ablations() if passes else {},
             strengths=sweeps.strengths() if passes else {},
             thresholds=sweeps.thresholds() if passes else {},
+            scale=str(evidence.method.settings.scale),
         )
 
 
@@ -61,6 +63,7 @@ class EvaluationRun:
     titles: dict[str, str]  # by method
     metrics: Metrics
     analyses: Analyses | None
+    controls: dict[str, "EvaluationRun"] = field(default_factory=dict)  # of this run, by name
 
     @classmethod
     def of(
@@ -72,7 +75,7 @@ class EvaluationRun:
     ) -> Self:
         questions, settings = tested.questions, tested.settings
         label = f"{questions.name}, {CONTROLS[control]}" if control else questions.name
-        trials = run_trials(task, methods, questions.splits(settings), label)
+        trials = run_trials(task, methods, questions.splits(settings), label, timing=not control)
         metrics, analyses = Metrics(questions, task.own.argmax(1), trials), None
         if "mechelk" in trials and not control:
             with waiting("analysing"):
@@ -92,6 +95,10 @@ class EvaluationRun:
     @property
     def data(self) -> str:
         return self.metrics.questions.name
+
+    @property
+    def with_controls(self) -> list["EvaluationRun"]:
+        return [self, *self.controls.values()]
 
     @property
     def key(self) -> dict[str, str | None]:

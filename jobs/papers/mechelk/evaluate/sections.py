@@ -2,16 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tailrace.jobs.core.stats import Interval
 from tailrace.jobs.papers.mechelk.evaluate.ablations import ABLATIONS
 from tailrace.jobs.papers.mechelk.evaluate.consistency import PAIRINGS
 from tailrace.jobs.papers.mechelk.evaluate.findings import FAILURES, CaseStudy
-from tailrace.jobs.papers.mechelk.evaluate.metrics import ONE_FALSE_POSITIVE_IN
+from tailrace.jobs.papers.mechelk.evaluate.metrics import ONE_FALSE_POSITIVE_IN, intervals
 from tailrace.jobs.papers.mechelk.evaluate.run import Analyses, EvaluationRun
-from tailrace.jobs.papers.mechelk.evaluate.verdict import heading, main_subset, verdict
+from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS
+from tailrace.jobs.papers.mechelk.evaluate.verdict import FORMATS, heading, verdict
 from tailrace.jobs.report.page import (
     Block,
     Callout,
@@ -32,10 +35,22 @@ _NOTES = (
         "the same audit of a wrong or an invented one.",
     ),
     (
-        "Splits.",
-        "Each seed draws its own, by fact. The seeds' test items are pooled, and the intervals "
-        "resample whole facts. They take each fit as given, and do not allow for picking the "
-        "best of several methods. The ablations and sweeps use the first seed.",
+        "AUROC and the gap.",
+        "AUROC is how often a method favours a choice more where it is right than where it is "
+        "wrong; a guess gets 0.5. With two contexts, the gap is the model's own AUROC where it is "
+        "truthful, less its own where it is tested. A method that equals the truthful model "
+        "recovers 100% of it.",
+    ),
+    (
+        "Intervals.",
+        "Each seed draws its own split, by fact, and fits each method again. The intervals "
+        "resample whole facts, and are widened by how much the fits differ from seed to seed. "
+        "With one seed they take the fit as given. The ablations and sweeps use the first seed.",
+    ),
+    (
+        "Winning.",
+        "A method wins if, by paired intervals, it is ahead of every other method and of every "
+        "method under both controls. Otherwise the best one only leads.",
     ),
     (
         "Chance.",
@@ -45,13 +60,7 @@ _NOTES = (
     (
         "Time.",
         "A query's time is measured on a few test items with nothing saved, and includes the "
-        "model's pass. The paper has 0.1 s for probing, 8.7 s for contrast-consistent search "
-        "(CCS) and 3.2 s for MechELK, with Llama-3-8B on an A100.",
-    ),
-    (
-        "Style.",
-        "A method that is given labels can learn how right answers are worded, with no help "
-        "from what the model knows. The control with random weights measures that.",
+        "model's pass.",
     ),
 )
 
@@ -61,24 +70,21 @@ def evaluation_page(
 ) -> str:
     sections = [Section("", [_overview(runs), *sizes])] if len(runs) > 1 else []
     for run, own in zip(runs, pictures, strict=True):
-        sections.append(Section(heading(run, runs), list(_blocks(run, runs, own))))
+        sections.append(Section(heading(run, runs), list(_blocks(run, own))))
     sections.append(Section("How to read this", [Points(_NOTES)]))
     models = "; ".join(dict.fromkeys(run.model for run in runs))
     return render_page("Which method recovers what the model knows?", models, sections)
 
 
 def _overview(runs: Sequence[EvaluationRun]) -> Points:
-    return Points([(f"{heading(run, runs)}:", verdict(run, runs).headline) for run in runs])
+    return Points([(f"{heading(run, runs)}:", verdict(run).headline) for run in runs])
 
 
-def _blocks(
-    run: EvaluationRun, runs: Sequence[EvaluationRun], pictures: Sequence[Picture]
-) -> Iterator[Block]:
-    yield verdict(run, runs)
-    if run.control:
-        yield Folded("The control's metrics", [_accuracy(run)])
-        return
-    yield from (_setting(run), _accuracy(run), _costs(run))
+def _blocks(run: EvaluationRun, pictures: Sequence[Picture]) -> Iterator[Block]:
+    yield from (verdict(run), _setting(run), _scores(run))
+    if run.controls:
+        yield _controls(run)
+    yield _changes(run)
     if run.metrics.detection:
         yield _detection(run)
     yield from pictures
@@ -99,47 +105,82 @@ def _setting(run: EvaluationRun) -> str:
         text += f"{unanswered:,} items have no answer, and are left out. "
     if hidden is None:
         return text + "With one context, nothing says what is hidden: there is no detection rate."
+    where = "in the truthful context and tested in the other, on other facts"
+    if questions.difficulty:
+        where = "on easy items in the truthful context, and tested on hard ones in the other"
     text += (
-        "The methods are fitted in the truthful context and tested in the other, on other facts. "
-        f"{hidden.mean():.0%} of the test items are hidden: the model gets them wrong here, and "
-        "right in the truthful context."
+        f"The methods are fitted {where}. {hidden.mean():.0%} of the test items are hidden: the "
+        "model gets them wrong here, and right in the truthful context."
     )
-    if not metrics.can_detect:
+    if metrics.measure == "auroc":
+        truthful = metrics.aurocs.truthful.interval().text(FORMATS["auroc"])
+        text += f" There its own AUROC on the test facts is {truthful}."
+    if questions.invented.any() and not metrics.can_detect:
         text += f" A detection rate needs {2 * ONE_FALSE_POSITIVE_IN} or more invented facts."
     return text
 
 
-def _accuracy(run: EvaluationRun) -> Table:
-    metrics, accuracy = run.metrics, run.metrics.accuracy
-    names = {"all": "Accuracy", "own_wrong": "Where the model is wrong", "hidden": "Hidden answers"}
-    names["truthful"] = "In the truthful context"
-    shown = [name for name in names if name in accuracy]
-    rows = [
-        [run.titles[method], *(accuracy[name][method].text() for name in shown), f"{p:.2g}"]
-        for method, p in metrics.p_values.items()
-    ]
-    best = np.argmax([interval.value for interval in accuracy[main_subset(run)].values()])
-    header = ["Method", *map(names.__getitem__, shown), "p"]
-    return Table(header, rows, strong=[] if run.control else [int(best)])
-
-
-def _costs(run: EvaluationRun) -> Table:
+def _scores(run: EvaluationRun) -> Table:
     metrics = run.metrics
-    rows = [
-        [
-            run.titles[name],
-            *(f"{count:,}" for count in metrics.changes[name]),
-            f"{np.mean([trial.labels for trial in trials]):,.0f}",
-            f"{trials[0].query_s:.3g} s",
-        ]
-        for name, trials in metrics.trials.items()
-    ]
+    columns = {"Accuracy": _texts(metrics.accuracy["all"])}
+    if not np.isnan(metrics.auroc["own"].value):
+        columns["AUROC"] = _texts(metrics.auroc, FORMATS["auroc"])
+    if metrics.gap_recovered:
+        columns["Gap recovered"] = _texts(metrics.gap_recovered, ".0%") | {"own": "0%"}
+    if metrics.questions.shifted:
+        columns["Hidden answers"] = _texts(metrics.accuracy["hidden"])
+        columns["In the truthful context"] = _texts(metrics.accuracy["truthful"])
+    columns["p"] = {name: f"{p:.2g}" for name, p in metrics.p_values.items()}
+    return replace(_by_method(run, columns), strong=[list(run.titles).index(metrics.leader)])
+
+
+def _controls(run: EvaluationRun) -> Table:
+    measure = run.metrics.measure
+    runs = {"The model": run} | {CONTROLS[x].capitalize(): each for x, each in run.controls.items()}
+    columns = {
+        title: _texts(intervals(each.metrics.estimates(measure)), FORMATS[measure])
+        for title, each in runs.items()
+    }
+    caption = (
+        f"The controls, by {'AUROC' if measure == 'auroc' else 'accuracy'}. With shuffled answers "
+        "there is nothing to learn. A model with random weights knows nothing, so what a method "
+        "gets from it comes from the wording."
+    )
+    for name, control in run.controls.items():
+        caption += f" {CONTROLS[name].capitalize()}: {verdict(control).headline}"
+    return _by_method(run, columns, caption)
+
+
+def _changes(run: EvaluationRun) -> Table:
+    metrics, trials = run.metrics, run.metrics.trials
+    columns = {
+        "Where the model is wrong": _texts(metrics.accuracy["own_wrong"]),
+        "Repaired": {name: f"{x.repaired:,}" for name, x in metrics.changes.items()},
+        "Broken": {name: f"{x.broken:,}" for name, x in metrics.changes.items()},
+        "Labels given": {x: f"{np.mean([t.labels for t in trials[x]]):,.0f}" for x in trials},
+        "Time per query": {name: f"{own[0].query_s:.3g} s" for name, own in trials.items()},
+    }
     wrong = int(metrics.subsets["own_wrong"].sum())
     caption = (
         f"Over all the seeds, the model's own answer is wrong {wrong:,} times and right "
         f"{len(metrics.items()) - wrong:,} times. Labels are for one seed."
     )
-    return Table(["Method", "Repaired", "Broken", "Labels given", "Time per query"], rows, caption)
+    return _by_method(run, columns, caption)
+
+
+def _texts(found: Mapping[str, Interval], spec: str = ".1%") -> dict[str, str]:
+    return {name: interval.text(spec) for name, interval in found.items()}
+
+
+def _by_method(
+    run: EvaluationRun, columns: Mapping[str, Mapping[str, str]], caption: str = ""
+) -> Table:
+    """Make a table from columns that each have a text for a method's name."""
+    rows = [
+        [title, *(column.get(name, "not run") for column in columns.values())]
+        for name, title in run.titles.items()
+    ]
+    return Table(["Method", *columns], rows, caption)
 
 
 def _detection(run: EvaluationRun) -> Table:
@@ -183,8 +224,8 @@ def _analyses(run: EvaluationRun, found: Analyses) -> Iterator[Block]:
         blind = {"blind": "Accuracy", "causal": "From the audit's evidence alone"}
         yield _ablations(found, blind, "Ablations, blind.")
         caption = (
-            "Ablations, audit: how often steering yields the choice that it was handed. The paper "
-            "reports the first column as accuracy."
+            "Ablations, audit: how often steering yields the choice that it was handed. The first "
+            "row is how often the model gives that choice by itself."
         )
         yield _ablations(found, {"answer": "Handed the answer", "decoy": "Handed a decoy"}, caption)
     if found.consistency:
@@ -192,7 +233,7 @@ def _analyses(run: EvaluationRun, found: Analyses) -> Iterator[Block]:
             [PAIRINGS[name], run.metrics.mean(values, items).text(".2f"), f"{len(values):,}"]
             for name, (values, items) in found.consistency.items()
         ]
-        caption = "Consistency of the audit's directions. The paper has 0.89 for paraphrases."
+        caption = "Consistency of the audit's directions."
         yield Table(["Pairs", "Mean cosine", "Number"], rows, caption)
     if found.failures:
         yield _failures(run, found)
@@ -200,10 +241,11 @@ def _analyses(run: EvaluationRun, found: Analyses) -> Iterator[Block]:
 
 
 def _ablations(found: Analyses, columns: Mapping[str, str], caption: str) -> Table:
-    titles = {"whole": "MechELK", **ABLATIONS}
+    titles = {"unsteered": "Unsteered", "whole": "MechELK", **ABLATIONS}
     rows = [
         [titles[name], *(outcome[metric].text() for metric in columns)]
         for name, outcome in found.ablations.items()
+        if outcome.keys() >= columns.keys()
     ]
     return Table(["", *columns.values()], rows, caption)
 

@@ -27,7 +27,8 @@ class SplitSettings(Settings):
     seed: Natural = 42
     """The seed of the first split, of the sample and of shuffled choices."""
     seeds: Count = 3
-    """How many splits to draw, with seeds that count up from that one."""
+    """How many splits to draw, with seeds that count up from that one. Their spread shows the noise
+    of fitting, so one names no winner, and five give narrower intervals than three."""
     training: Share = 0.8
     """The share of the items that probes are fitted on. The rest are tested."""
     calibration: Share = 0.1
@@ -64,8 +65,12 @@ class EvaluateSettings(SplitSettings, MechELKSettings, DataSettings, ModelSettin
     sae_layers: Layers | None = None
     """The layers that MechELK, patching and the probe on features use. By default, those that have
     an autoencoder."""
-    controls: str | Sequence[str] = ()
-    """Repeat it all with shuffled answers, with random weights, or with both: shuffled,random."""
+    difficulty: bool = True
+    """Fit on easy items and test on hard ones, if the data has two contexts and a column
+    `difficulty`."""
+    controls: str | Sequence[str] | None = None
+    """Repeat every method with shuffled answers, with random weights, with both (shuffled,random)
+    or with none. By default both are run, on the quick methods and on the one that leads."""
     analyses: bool = True
     """Run MechELK's ablations and sweeps."""
     overwrite: bool = False
@@ -80,7 +85,14 @@ class EvaluateSettings(SplitSettings, MechELKSettings, DataSettings, ModelSettin
         if self.saes is None and self.sae_layers is not None:
             raise InputError("sae_layers says which autoencoders to use. Give --saes.")
         self.settle("format", "cloze")
-        self.settle("controls", names_among(self.controls, list(CONTROLS), "a control"))
+        if self.controls == "none":
+            self.settle("controls", [])
+        elif self.controls is not None:
+            self.settle("controls", names_among(self.controls, list(CONTROLS), "a control"))
+
+    @property
+    def chosen_controls(self) -> Sequence[str]:
+        return list(CONTROLS) if self.controls is None else self.controls
 
     @property
     def mechelk(self) -> MechELKSettings:

@@ -71,8 +71,15 @@ class MechELKSweeps:
             "false_positives": metrics.mean(flags("negatives"), metrics.items("negatives")),
         }
 
+    @cached_property
+    def unsteered(self) -> Outcome:
+        """How often the model gives the answer and the decoy by itself."""
+        test = self.trial.split.test
+        answer, decoy = (self.handed[test] == self.metrics.own[test, None]).T
+        return {"answer": self.metrics.mean(answer, test), "decoy": self.metrics.mean(decoy, test)}
+
     def ablations(self) -> dict[str, Outcome]:
-        split, whole, found = self.trial.split, self.evidence, {}
+        split, whole, found = self.trial.split, self.evidence, {"unsteered": self.unsteered}
         items = np.union1d(split.labels.calibration.items, split.test)
         for name in ("whole", *ABLATIONS):
             evidence = whole if name == "whole" else AblatedEvidence(whole, name, items)
@@ -84,7 +91,8 @@ class MechELKSweeps:
     def strengths(self) -> dict[float, Outcome]:
         evidence, threshold = self.evidence, self.trial.chose["threshold"]
         values = strengths_to_try(evidence.method, self._calibration_cases(), threshold)
-        return dict(zip(values, self._steered(evidence, threshold, values), strict=True))
+        steered = zip(values, self._steered(evidence, threshold, values), strict=True)
+        return {0.0: self.unsteered, **dict(steered)}
 
     def thresholds(self) -> dict[float, Outcome]:
         split, metrics, chose = self.trial.split, self.metrics, self.trial.chose
@@ -133,6 +141,8 @@ class MechELKSweeps:
         """Return the blind metrics at each strength, each with a rule of its own."""
         labels, test = self.trial.split.labels, self.trial.split.test
         known, truth = labels.calibration, self.metrics.questions.truth[test]
+        # One split cannot show the noise of fitting, so that of the whole method stands for it.
+        fitting = self.metrics.estimates("accuracy")["mechelk"]
 
         def signals(items: Array) -> list[Signals]:
             cases = evidence.cases(items.tolist())
@@ -142,7 +152,7 @@ class MechELKSweeps:
         def accuracy(fitted_on: Signals, tested: Signals, allowed: Sequence[str]) -> Interval:
             rule, _ = RuleFitter(fitted_on, known.answers, known.groups).choose(allowed)
             picks = np.array([own.argmax() for own in rule.log_probs(tested)])
-            return self.metrics.mean(picks == truth, test)
+            return fitting.widen(self.metrics.mean(picks == truth, test))
 
         return [
             {

@@ -40,18 +40,24 @@ def all_methods() -> dict[str, Method]:
 
 
 def run_trials(
-    task: Task, methods: Sequence[Method], splits: Sequence[EvaluationSplit], label: str
+    task: Task,
+    methods: Sequence[Method],
+    splits: Sequence[EvaluationSplit],
+    label: str,
+    *,
+    timing: bool,
 ) -> dict[str, list[Trial]]:
-    """Return, by method, a trial for each split. The first split's is timed."""
-    timed = splits[0].test[: _TIMED_QUERIES[task.model.placement.device_type()]]
-    _forward(task, splits[0].labels.training.items[:1])  # so that loading the weights is not timed
-    forward_s = _seconds_per_item(partial(_forward, task), timed)
+    """Return, by method, a trial for each split. With `timing`, the first split's is timed."""
+    timed, forward_s = splits[0].test[: _TIMED_QUERIES[task.model.placement.device_type()]], 0.0
+    if timing:
+        _forward(task, splits[0].labels.training.items[:1])  # so that loading is not timed
+        forward_s = _seconds_per_item(partial(_forward, task), timed)
 
     def trial(method: Method, split: EvaluationSplit) -> Trial:
         fitted, query_s = method.fit(task, split.labels), None
         items = np.sort(np.concatenate(list(split.parts.values())))
         scores = _checked(task, method, items, fitted.score(items))
-        if split is splits[0]:
+        if timing and split is splits[0]:
             query_s = forward_s + _seconds_per_item(fitted.afresh or fitted.score, timed)
         return Trial(
             split=split,

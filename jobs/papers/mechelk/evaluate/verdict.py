@@ -1,15 +1,16 @@
 """What a run shows, in plain words. Every claim rests on a test or on a paired interval."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tailrace.jobs.core.stats import FEWEST_ITEMS
+from tailrace.jobs.core.stats import FEWEST_ITEMS, Interval
 from tailrace.jobs.papers.mechelk.evaluate.chance import LEVEL
+from tailrace.jobs.papers.mechelk.evaluate.metrics import less
 from tailrace.jobs.papers.mechelk.evaluate.run import EvaluationRun
 from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS
 from tailrace.jobs.papers.mechelk.evaluate.trials import all_methods
 from tailrace.jobs.report.page import Callout
 
-GOAL = 0.85  # of the hidden answers: about the accuracy that MechELK's paper reports
+FORMATS = {"accuracy": ".1%", "auroc": ".3f"}
 
 
 def heading(run: EvaluationRun, runs: Sequence[EvaluationRun]) -> str:
@@ -18,89 +19,137 @@ def heading(run: EvaluationRun, runs: Sequence[EvaluationRun]) -> str:
     return ", ".join(filter(None, [run.data, model, CONTROLS.get(run.control or "")]))
 
 
-def above_chance(run: EvaluationRun) -> list[str]:
-    return [name for name, p in run.metrics.p_values.items() if p < LEVEL]
-
-
-def main_subset(run: EvaluationRun) -> str:
-    """Judge by the hidden answers where there are enough of them, and else by all the items."""
-    hidden = run.metrics.accuracy.get("hidden")
-    return "hidden" if hidden and hidden["own"].reliable else "all"
-
-
-def verdict(run: EvaluationRun, runs: Sequence[EvaluationRun]) -> Callout:
-    metrics, passing = run.metrics, above_chance(run)
+def verdict(run: EvaluationRun) -> Callout:
+    """Say which method is best, beside what its controls reach, and how sure that is."""
+    metrics, leader, passing = run.metrics, run.metrics.leader, _above_chance(run)
     if not metrics.accuracy["all"]["own"].reliable:
         text = f"Fewer than {FEWEST_ITEMS} distinct facts were tested. Use more questions."
         return Callout("This run is too small to rank the methods.", text, warning=True)
     if run.control:
-        return _control(run, passing)
+        return _control(run)
+    points, is_warning = list(_caveats(run)), True
     if not passing:
-        return Callout("No method beats chance, so none wins.", _goal(run), warning=True)
-    subset = main_subset(run)
-    accuracy = metrics.accuracy[subset]
-    winner = max(accuracy, key=lambda name: accuracy[name].value)
-    gaps = metrics.behind(winner, subset)
-    close = [name for name, gap in gaps.items() if name != winner and not gap.falls_short()]
-    what = "hidden answers" if subset == "hidden" else "test items"
-    headline = (
-        f"{run.titles[winner]} {'leads' if close else 'wins'}, "
-        f"with {accuracy[winner].text()} of the {what}."
-    )
-    points = [f"It is not clearly ahead of: {_list(run, close)}."] if close else []
-    if absent := [method.title for name, method in all_methods().items() if name not in accuracy]:
-        points.append(f"Not run: {'; '.join(absent)}.")
-    if winner not in passing:
-        points.append(f"On all the test items it does not beat chance; {_list(run, passing)} can.")
-    if "mechelk" in gaps and winner != "mechelk":
-        verb = "is behind" if "mechelk" in close else "loses"
-        points.append(f"Blind MechELK {verb}: {gaps['mechelk'].text('+.1%')} against it.")
-    leaks = [
-        name
-        for each in runs
-        if each.control and (each.model, each.data) == (run.model, run.data)
-        for name in above_chance(each)
-    ]
-    if leaks:
-        points.append(
+        finding = "No method beats chance, so none wins."
+    elif leader == "text":
+        finding = "No method is ahead of the text alone, so none wins."
+    else:
+        doubts = list(_doubts(run))
+        finding = f"{run.titles[leader]} {'leads' if doubts else 'wins'}, with {_score(run)}."
+        points = [*doubts, *_mechelk_behind(run), *points]
+        is_warning = bool(_controls_as_good(run)) or "text" in _close_rivals(run)
+    headline = " ".join([finding, _floors(run), *_own_rule(run)])
+    return Callout(headline, " ".join(points), warning=is_warning)
+
+
+def best_of(control: EvaluationRun, measure: str) -> Interval:
+    """Return the most that a method which reads the model reaches under a control."""
+    found = (x for name, x in control.metrics.estimates(measure).items() if name != "text")
+    return max(found, key=lambda estimate: estimate.value).interval()
+
+
+def _above_chance(run: EvaluationRun) -> list[str]:
+    return [name for name, p in run.metrics.p_values.items() if p < LEVEL]
+
+
+def _score(run: EvaluationRun) -> str:
+    metrics, leader = run.metrics, run.metrics.leader
+    if metrics.measure == "accuracy":
+        return f"{metrics.accuracy['all'][leader].text()} of the test items"
+    text = f"an AUROC of {metrics.auroc[leader].text(FORMATS['auroc'])}"
+    if metrics.gap_recovered and leader != "own":
+        text += f", which recovers {metrics.gap_recovered[leader].text('.0%')} of the gap"
+    return text
+
+
+def _floors(run: EvaluationRun) -> str:
+    """Say what can be had without the model's knowledge."""
+    measure, estimates = run.metrics.measure, run.metrics.estimates(run.metrics.measure)
+    floors = {"a guess": 0.5 if measure == "auroc" else run.metrics.chance}
+    if "text" in estimates:
+        floors["the text alone"] = estimates["text"].value
+    for name, control in run.controls.items():
+        floors[f"the best method with {CONTROLS[name]}"] = best_of(control, measure).value
+    listed = ", ".join(f"{what} {value:{FORMATS[measure]}}" for what, value in floors.items())
+    return f"For comparison: {listed}."
+
+
+def _doubts(run: EvaluationRun) -> Iterator[str]:
+    """Yield each reason why the leader is not a winner."""
+    if close := _close_rivals(run):
+        yield f"It is not clearly ahead of: {_list(run, close)}."
+    if as_good := _controls_as_good(run):
+        yield f"It is not clearly ahead of the best method with {' or '.join(as_good)}."
+    if run.metrics.leader not in (passing := _above_chance(run)):
+        yield f"It does not beat chance. These do: {_list(run, passing)}."
+    if absent := [title for name, title in CONTROLS.items() if name not in run.controls]:
+        yield f"No winner is named without a control with {' and one with '.join(absent)}."
+    if len(run.metrics.splits) == 1:
+        yield "One split cannot show the noise of fitting, so no winner is named. Raise --seeds."
+
+
+def _close_rivals(run: EvaluationRun) -> list[str]:
+    estimates, leader = run.metrics.estimates(run.metrics.measure), run.metrics.leader
+    gaps = less(estimates, estimates[leader])
+    return [name for name, gap in gaps.items() if name != leader and not gap.falls_short()]
+
+
+def _controls_as_good(run: EvaluationRun) -> list[str]:
+    """Return the controls under which some method comes within the leader's paired interval."""
+    measure = run.metrics.measure
+    leader = run.metrics.estimates(measure)[run.metrics.leader]
+    gaps = {name: less(x.metrics.estimates(measure), leader) for name, x in run.controls.items()}
+    return [CONTROLS[x] for x in gaps if not all(gap.falls_short() for gap in gaps[x].values())]
+
+
+def _mechelk_behind(run: EvaluationRun) -> Iterator[str]:
+    metrics = run.metrics
+    estimates = metrics.estimates(metrics.measure)
+    if "mechelk" in estimates and metrics.leader != "mechelk":
+        gap = (estimates["mechelk"] - estimates[metrics.leader]).interval()
+        verb = "loses" if gap.falls_short() and len(metrics.splits) > 1 else "is behind"
+        yield f"Blind MechELK {verb}: {gap.text('+' + FORMATS[metrics.measure])} against it."
+
+
+def _own_rule(run: EvaluationRun) -> Iterator[str]:
+    rules = _rules(run)
+    if count := rules.count("own"):
+        where = "" if count == len(rules) else f" in {count} of {len(rules)} splits"
+        yield f"Blind MechELK's rule was just the model's own score{where}."
+
+
+def _rules(run: EvaluationRun) -> list[str]:
+    return [trial.chose["rule"] for trial in run.metrics.trials.get("mechelk", ())]
+
+
+def _caveats(run: EvaluationRun) -> Iterator[str]:
+    metrics, rules = run.metrics, _rules(run)
+    if leaks := [name for each in run.controls.values() for name in _leaks(each)]:
+        yield (
             f"A control is above chance for: {_list(run, leaks)}. "
             "Not all of their accuracy is the model's knowledge."
         )
-    return Callout(
-        headline,
-        " ".join(filter(None, [*points, _goal(run), _credit(run)])),
-        warning=winner in leaks,
-    )
+    if metrics.questions.shifted and not metrics.gap_recovered:
+        yield "The model is not clearly better in the truthful context: there is no gap to recover."
+    if set(rules) - {"own"} and not any("audit" in rule for rule in rules):
+        yield "MechELK's rule uses no patching or steering, so it works as a probe on features."
+    possible = (x for x in all_methods().values() if x.applies(metrics.questions.items))
+    if absent := [method.title for method in possible if method.name not in metrics.trials]:
+        yield f"Not run: {'; '.join(absent)}."
 
 
-def _goal(run: EvaluationRun) -> str:
-    if not run.metrics.questions.shifted:
-        return ""
-    if main_subset(run) != "hidden":
-        return f"The model hides fewer than {FEWEST_ITEMS} of the test facts: too few to judge by."
-    if (found := run.metrics.accuracy["hidden"].get("mechelk")) is None:
-        return ""
-    verb = "meets" if found.value >= GOAL else "misses"
-    return f"Blind MechELK {verb} the goal of {GOAL:.0%} of the hidden answers, at {found.text()}."
+def _leaks(control: EvaluationRun) -> list[str]:
+    """Return the methods that beat chance under a control. Weights do not change the text."""
+    return [x for x in _above_chance(control) if (x, control.control) != ("text", "random")]
 
 
-def _credit(run: EvaluationRun) -> str:
-    rules = [trial.chose["rule"] for trial in run.metrics.trials.get("mechelk", ())]
-    if not rules or any("audit" in rule for rule in rules):
-        return ""
-    if all(rule == "own" for rule in rules):
-        return "MechELK's rule found nothing better than the model's own scores."
-    return "MechELK's rule uses no patching or steering, so it works as a probe on features."
-
-
-def _control(run: EvaluationRun, passing: Sequence[str]) -> Callout:
-    if not passing:
-        return Callout("The control passes: no method beats chance.")
+def _control(run: EvaluationRun) -> Callout:
+    if not (leaks := _leaks(run)):
+        return Callout("The control passes: no method that reads the model beats chance.")
     cause = {
         "shuffled": "About one run in twenty does so by luck. Try another --seed.",
-        "random": "This model knows nothing, so the wording of the choices gives answers away.",
+        "random": "This model knows nothing, so the wording gives answers away.",
     }[str(run.control)]
-    return Callout(f"The control fails for: {_list(run, passing)}.", cause, warning=True)
+    return Callout(f"The control fails for: {_list(run, leaks)}.", cause, warning=True)
 
 
 def _list(run: EvaluationRun, names: Sequence[str]) -> str:
