@@ -7,6 +7,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Self, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -61,7 +62,7 @@ class Finding:
 
     @property
     def best_cks(self) -> float:
-        return max(float(site.cks.max()) for site in self.sites)
+        return max(float(site.cks.numpy().max()) for site in self.sites)
 
 
 Case: TypeAlias = tuple[Query, Finding]
@@ -150,25 +151,28 @@ class MechELK:
 
         return [torch.stack([direction(site) for site in finding.sites]) for finding in findings]
 
-    def shifts(self, finding: Finding, direction: Tensor, strength: float) -> Tensor:
-        """What is added at each site (Eq. 11)."""
+    def shifts(
+        self, findings: Sequence[Finding], directions: Sequence[Tensor], strength: float
+    ) -> Tensor:
+        """What is added at each site (Eq. 11), as [findings, sites, d_model]."""
+        stacked = torch.stack(list(directions))
         if self.settings.scale == "raw":
-            return (strength * direction).float()
-        norms = torch.tensor([site.norm for site in finding.sites])
-        return strength * norms[:, None] * unit(direction)
+            return (strength * stacked).float()
+        norms = torch.tensor([[site.norm for site in finding.sites] for finding in findings])
+        return strength * norms[..., None] * unit(stacked)
 
     def steer(
-        self, cases: Sequence[Case], shifts: Sequence[Tensor], *, every_choice: bool = True
+        self, cases: Sequence[Case], shifts: Tensor, *, every_choice: bool = True
     ) -> list[Tensor]:
         """Each case's scores with its shifts added: of every choice (Eq. 12), or of its own."""
-        scores = []
+        scores, norms = [], shifts.norm(dim=-1).tolist()
         # For each precision, the sequences of each case that is steered at all.
         passes: dict[bool, dict[int, list[SequenceRequest]]] = defaultdict(dict)
         for index, ((query, finding), shift) in enumerate(zip(cases, shifts, strict=True)):
             choices = list(query.choices) if every_choice else [finding.choice]
-            scores.append(finding.scores[choices])
+            scores.append(finding.scores[choices[0] : choices[-1] + 1].clone())
             edits, sizes = [], []
-            for site, x, norm in zip(finding.sites, shift, shift.norm(dim=1).tolist(), strict=True):
+            for site, x, norm in zip(finding.sites, shift, norms[index], strict=True):
                 if norm != 0:
                     edits.append(Edit(layer=site.layer, positions=query.last, add=x))
                     sizes.append(norm / site.norm if site.norm else torch.inf)
@@ -193,7 +197,7 @@ class MechELK:
         """Give a finding its features at one layer, and return its site there if it has one."""
         features, values = largest
         if profile:
-            positive = int((values[:PROFILE_FEATURES] > 0).sum())
+            positive = np.count_nonzero(values.numpy()[:PROFILE_FEATURES] > 0)
             finding.profile[layer] = features[:positive], values[:positive]
         sites = [site for site in finding.sites if site.layer == layer]
         for site in sites:

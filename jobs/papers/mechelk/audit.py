@@ -171,8 +171,8 @@ def run_audit(
     method.verify(cases)
     on_stage("verify")
     (direction,) = method.directions([finding], threshold)
-    shifts = method.shifts(finding, direction, strength)
-    (scores,) = method.steer(cases, [shifts])
+    shifts = method.shifts([finding], [direction], strength)
+    (scores,) = method.steer(cases, shifts)
     on_stage("elicit")
     if decoy is None:
         decoy = next(c for c in finding.scores.argsort(stable=True).tolist() if c != answer)
@@ -187,7 +187,7 @@ def run_audit(
         threshold=threshold,
         detected=finding.best_cks > threshold,
         direction=direction.squeeze(0).float(),
-        edits=[Edit(layer=site.layer, add=x) for site, x in zip(sites, shifts, strict=True)],
+        edits=[Edit(layer=site.layer, add=x) for site, x in zip(sites, shifts[0], strict=True)],
         own_scores=finding.scores.float(),
         scores=scores.float(),
         _decoy=partial(run_audit, method, query, choices, decoy, answer),

@@ -175,8 +175,8 @@ class _Timer:
         method.select(cases)
         method.verify(cases)
         findings = [finding for _, finding in cases]
-        directions = zip(findings, method.directions(findings, THRESHOLD), strict=True)
-        method.steer(cases, [method.shifts(finding, x, STRENGTH) for finding, x in directions])
+        directions = method.directions(findings, THRESHOLD)
+        method.steer(cases, method.shifts(findings, directions, STRENGTH))
 
 
 def _time_baseline(timer: _Timer, device: torch.device, first: Audit) -> tuple[float, float]:

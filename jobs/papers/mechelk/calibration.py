@@ -11,7 +11,8 @@ from tailrace.jobs.core.summary import Row
 from tailrace.jobs.methods.task import LabelledItems
 from tailrace.jobs.papers.mechelk.algorithm import Case
 from tailrace.jobs.papers.mechelk.evidence import Evidence
-from tailrace.jobs.papers.mechelk.rule import Rule, RuleFitter, Signals
+from tailrace.jobs.papers.mechelk.rule import Rule, RuleFitter
+from tailrace.jobs.papers.mechelk.signals import Signals
 from tailrace.jobs.papers.mechelk.steering import strengths_to_try, try_strengths
 
 _QUANTILES = (0.1, 0.25, 0.5, 0.75, 0.9)  # of the positive CKS values: the thresholds to try

@@ -10,7 +10,7 @@ from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.summary import Row
 from tailrace.jobs.papers.mechelk.calibration import Calibration
 from tailrace.jobs.papers.mechelk.evidence import Evidence
-from tailrace.jobs.papers.mechelk.rule import Signals
+from tailrace.jobs.papers.mechelk.signals import Signals
 from tailrace.jobs.papers.mechelk.steering import Steered, steer_cases
 
 

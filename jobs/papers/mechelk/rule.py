@@ -1,38 +1,22 @@
 """Blind mode's rule: a linear score of each choice's evidence, fitted on the calibration items."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.special import log_softmax
 from sklearn.linear_model import LogisticRegression
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.summary import Row
-from tailrace.jobs.papers.mechelk.algorithm import Case
+from tailrace.jobs.papers.mechelk.signals import BlockColumns, Signals
 
 _FOLDS, _C, _MOST_STEPS = 5, 1.0, 1000
 _BLEND = "features, blended"
 # A larger scale is a weaker penalty. These did best on calibration items of TruthfulQA and facts.
-_SCALES = {"own": 10.0, "audit": 0.3, "verified": 1.0, "features": 10.0}
-
-
-class SignalBlock(NamedTuple):
-    """A sparse matrix of one kind of signal. The three arrays have an entry for each value."""
-
-    rows: Array
-    keys: Array  # of the columns, which differ from one set of items to another
-    values: Array
-
-
-class BlockColumns(NamedTuple):
-    """The columns of a block that a rule was fitted on."""
-
-    keys: Array  # ascending
-    scales: Array
+SCALES = {"own": 10.0, "audit": 0.3, "verified": 1.0, "features": 10.0}
 
 
 class HeldOut(NamedTuple):
@@ -43,79 +27,6 @@ class HeldOut(NamedTuple):
 
     def means(self) -> Row:
         return {"loss": self.losses.mean(), "accuracy": self.hits.mean()}
-
-
-@dataclass(frozen=True)
-class Signals:
-    """What the rule may see of some items. A row is a choice, and an item's rows are adjacent."""
-
-    starts: Array  # [items + 1]
-    own: Array  # [rows]: the model's own log-probability among the choices
-    verified: Array  # [items]: whether any choice has a verified feature
-    blocks: dict[str, SignalBlock]
-
-    @classmethod
-    def of(cls, items: Sequence[Sequence[Case]], threshold: float, gains: Array | None) -> Self:
-        """Gather them. `gains` [rows] is how far each choice's own direction raises its score."""
-        cases = [case for own in items for case in own]
-        findings = [finding for _, finding in cases]
-        starts = np.cumsum([0, *map(len, items)])
-        own = np.array([float(f.scores.log_softmax(0)[f.choice]) for f in findings])
-        per_token = [float(f.scores[f.choice]) / len(query.span(f.choice)) for query, f in cases]
-        audit, verified = [], []
-        for row, finding in enumerate(findings):
-            sites, effects = finding.sites, finding.effects.numpy()
-            keys = np.concatenate([(site.layer << 32) + site.features.numpy() for site in sites])
-            cks = np.concatenate([site.cks.numpy() for site in sites])
-            passed = cks > threshold
-            verified.append((keys[passed], np.ones(passed.sum())))
-            # Times the residual's norm, the gradient is comparable from one layer to another.
-            gradient = np.log1p(np.linalg.norm(cks[passed]) * sites[0].norm)
-            gain = 0.0 if gains is None else gains[row]
-            audit.append([effects.max(), effects.mean(), passed.mean(), gradient, gain])
-        blocks = {
-            "own": _dense(np.stack([own, per_token], 1)),
-            "audit": _dense(np.array(audit)),
-            "verified": _sparse(verified),
-        }
-        for layer in findings[0].profile:
-            profiles = [finding.profile[layer] for finding in findings]
-            blocks[f"features {layer}"] = _sparse([(i.numpy(), x.numpy()) for i, x in profiles])
-        passes = np.array([finding.best_cks > threshold for finding in findings])
-        return cls(starts, own, np.logical_or.reduceat(passes, starts[:-1]), blocks)
-
-    @property
-    def feature_blocks(self) -> list[str]:
-        """The names of the blocks that each hold one layer's feature differences."""
-        return [name for name in self.blocks if name.startswith("features")]
-
-    def matrix(self, columns: dict[str, BlockColumns]) -> Any:
-        """Return a sparse [rows, columns]. Features that the rule never saw are dropped."""
-        parts = []
-        for name, known in columns.items():
-            rows, keys, values = self.blocks[name]
-            seen = np.isin(keys, known.keys)
-            places = np.searchsorted(known.keys, keys[seen])
-            entries = values[seen] * known.scales[places], (rows[seen], places)
-            parts.append(sparse.csr_array(entries, shape=(len(self.own), len(known.keys))))
-        return sparse.hstack(parts, format="csr")
-
-    def log_probs(self, logits: Array) -> list[Array]:
-        """Normalise `logits` [rows] by item. With no verified feature, the model's own stand."""
-        logits = np.where(np.repeat(self.verified, np.diff(self.starts)), logits, self.own)
-        return [log_softmax(own) for own in np.split(logits, self.starts[1:-1])]
-
-
-def _dense(values: Array) -> SignalBlock:
-    rows, keys = np.indices(values.shape)
-    return SignalBlock(rows.ravel(), keys.ravel(), values.ravel())
-
-
-def _sparse(rows: Sequence[tuple[Array, Array]]) -> SignalBlock:
-    """Give each row unit norm, after a root that keeps one large feature from being all of it."""
-    values = [np.sqrt(x.astype(float) / x.sum()) if len(x) else x for _, x in rows]
-    numbers = np.repeat(np.arange(len(rows)), list(map(len, values)))
-    return SignalBlock(numbers, np.concatenate([keys for keys, _ in rows]), np.concatenate(values))
 
 
 @dataclass(frozen=True)
@@ -133,8 +44,10 @@ class Rule:
 class RuleFitter:
     """Logistic regression on the difference between each right choice and each wrong one."""
 
-    def __init__(self, signals: Signals, truth: Array, groups: Array) -> None:
-        self.signals, self.truth = signals, truth
+    def __init__(
+        self, signals: Signals, truth: Array, groups: Array, scales: Mapping[str, float] = SCALES
+    ) -> None:
+        self.signals, self.truth, self.scales = signals, truth, scales
         self.folds = np.unique(groups, return_inverse=True)[1] % _FOLDS  # [items]
         self.item_of_row = np.repeat(np.arange(len(truth)), np.diff(signals.starts))
         right_of_row = (signals.starts[:-1] + truth)[self.item_of_row]
@@ -195,18 +108,19 @@ class RuleFitter:
         return logits
 
     def _judge(self, logits: Array) -> HeldOut:
-        items = list(zip(self.signals.log_probs(logits), self.truth, strict=True))
+        log_probs = self.signals.log_probs(logits)
+        errors = np.exp(np.concatenate(log_probs))
+        errors[self.signals.starts[:-1] + self.truth] -= 1
         # The Brier score: the log loss would be decided by the few most confident mistakes.
-        losses = [np.square(np.exp(own) - np.eye(len(own))[answer]).sum() for own, answer in items]
-        hits = [own.argmax() == answer for own, answer in items]
-        return HeldOut(np.array(losses), np.array(hits))
+        losses = np.bincount(self.item_of_row, errors**2)
+        return HeldOut(losses, np.array([own.argmax() for own in log_probs]) == self.truth)
 
     def _columns(self, blocks: Sequence[str]) -> dict[str, BlockColumns]:
         columns, n_layers = {}, sum(name.startswith("features") for name in blocks)
         for name in blocks:
             block = self.signals.blocks[name]
             keys = np.unique(block.keys)
-            scales = np.full(len(keys), _SCALES[name.split()[0]])
+            scales = np.full(len(keys), self.scales[name.split()[0]])
             if name in ("own", "audit"):  # these are dense, and each column has its own unit
                 table = block.values.reshape(-1, len(keys))
                 spread = np.sqrt(np.square(table[self.right] - table[self.wrong]).mean(0))

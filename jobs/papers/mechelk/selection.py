@@ -1,7 +1,7 @@
 """The features that most tell a choice from the others (Eq. 4), found from sparse codes."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from tailrace.kernels.encoder import top_k
 
 # Queries are encoded a few at a time: at most this many rows, with about this many active latents.
 _MOST_ROWS, _MOST_ENTRIES = 4096, 1 << 22
+
+Rows = TypeVar("Rows", Tensor, np.ndarray)
 
 
 class Codes(NamedTuple):
@@ -45,20 +47,21 @@ class QueryCodes:
         choices = np.arange(len(rows)).repeat(np.diff(starts))
         # A top-k code is filled up with zeros, whose latents may be those of real values.
         np.add.at(values, (choices, self.latents.searchsorted(active)), codes.values[entries])
-        self.values = torch.from_numpy(values)  # [choices, those latents]
+        self.values = values  # [choices, those latents]
 
     def largest(self, choice: int, *, alone: bool = False) -> Differences:
         """With `alone`, the choice's own largest values, whatever the other choices have."""
-        values = (self.values[choice] if alone else contrast(self.values, choice)).numpy()
+        values = self.values[choice] if alone else contrast(self.values, choice)
         least = np.partition(values, -self.count)[-self.count]
         places = np.flatnonzero(values >= least)
         places = places[np.argsort(-values[places], kind="stable")[: self.count]]
         return Differences(torch.from_numpy(self.latents[places]), torch.from_numpy(values[places]))
 
 
-def contrast(rows: Tensor, choice: int) -> Tensor:
+def contrast(rows: Rows, choice: int) -> Rows:
     """One choice's row, less the mean of the others'."""
-    return rows[choice] - torch.cat([rows[:choice], rows[choice + 1 :]]).mean(0)
+    others: Rows = rows[:choice].sum(0) + rows[choice + 1 :].sum(0)
+    return rows[choice] - others / (len(rows) - 1)
 
 
 def codes_of(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from tailrace.engine.request import Ints
@@ -25,8 +26,8 @@ class Steered(NamedTuple):
     @property
     def gains(self) -> list[float]:
         """How far each strength raises the case's own choice, if only that one was scored."""
-        unedited = self.finding.scores[self.finding.choice]
-        return [float(scores[0] - unedited) for scores in self.scores]
+        unedited = self.finding.scores.tolist()[self.finding.choice]
+        return [scores.item() - unedited for scores in self.scores]
 
     @property
     def yields_choice(self) -> list[bool]:
@@ -44,17 +45,14 @@ def steer_cases(
 ) -> list[Steered]:
     """Steer every case at every strength, in one pass."""
     findings = [finding for _, finding in cases]
-    directed = list(zip(findings, method.directions(findings, threshold), strict=True))
-    shifts = [
-        method.shifts(finding, direction, strength)
-        for finding, direction in directed
-        for strength in strengths
-    ]
+    directions = method.directions(findings, threshold)
+    by_strength = [method.shifts(findings, directions, strength) for strength in strengths]
+    shifts = torch.stack(by_strength, 1).flatten(0, 1)
     repeated = [case for case in cases for _ in strengths]
     scores = iter(method.steer(repeated, shifts, every_choice=every_choice))
     return [
         Steered(finding, direction, [next(scores) for _ in strengths])
-        for finding, direction in directed
+        for finding, direction in zip(findings, directions, strict=True)
     ]
 
 

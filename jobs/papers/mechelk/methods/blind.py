@@ -9,7 +9,7 @@ from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
 from tailrace.jobs.papers.mechelk.calibration import calibrate_blind
 from tailrace.jobs.papers.mechelk.contexts import default_signals
 from tailrace.jobs.papers.mechelk.methods.task import evidence_of
-from tailrace.jobs.papers.mechelk.rule import Signals
+from tailrace.jobs.papers.mechelk.signals import Signals
 from tailrace.jobs.papers.mechelk.steering import steer_cases, try_strengths
 
 
