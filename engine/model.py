@@ -51,6 +51,9 @@ class Model(RunningModel):
 
     A prompt is a text, a list of messages, a dict with `messages` and perhaps `tools` and `system`,
     or a list of token ids. Every method turns it into the same ids as `tailrace.capture` does.
+
+    `model.checkpoint.depth` is its number of blocks, `model.checkpoint.d_model` its width, and
+    `model.dtype` its precision.
     """
 
     @property

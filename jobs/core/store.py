@@ -32,7 +32,12 @@ if TYPE_CHECKING:
 
 
 class Store(WritableStore):
-    """An activation store: its activations and tables, with its labels and its jobs' results."""
+    """An activation store: its activations and tables, with its labels and its jobs' results.
+
+    `tailrace.open` and `tailrace.capture` give one. `path` says where it is, `n_items` and `n_rows`
+    how many inputs and stored vectors it has, and `d_model` and `dtype` a layer's width and
+    precision.
+    """
 
     @classmethod
     def create(cls, path: Location, **contents: Unpack[SegmentContents]) -> Self:

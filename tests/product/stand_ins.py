@@ -23,6 +23,7 @@ QUESTIONS = [
 TEXTS = [f"{fact['question']} {' or '.join(fact['choices'])}." for fact in FACTS]
 _WORDS = "Q: good bad great awful I am happy sad When John and Mary went to the store gave a drink"
 _SMOL = "HuggingFaceTB/SmolLM2-135M"
+_TRUTH_FILES = ("cities.csv", "neg_cities.csv", "sp_en_trans.csv", "element_symb.csv")
 _SAME_MODEL = {"MODEL": _SMOL, "BASE": _SMOL, "TUNED": f"{_SMOL}-Instruct"}
 _MODEL_NAME = r"\b(?:MODEL|BASE|TUNED|gpt2|(?!runs/)[\w-]+/[\w.-]*\d[BMbm]\b[\w.-]*)(?![\w/])"
 
@@ -57,6 +58,7 @@ class StandIns:
             "questions.csv": _questions,
             "labels.csv": _labels,
             "pairs.csv": _pairs,
+            **dict.fromkeys(_TRUTH_FILES, _statements),
             **dict.fromkeys(("wiki.txt", "wikitext2/valid.txt"), _text),
             **dict.fromkeys(("corpus/", "wikitext2/", "CORPUS", "WIKITEXT2_FOLDER"), _corpus),
         }
@@ -139,6 +141,11 @@ def _labels(path):
 def _pairs(path):
     row = [*(f"When John and Mary went, {who} gave a drink to" for who in ("John", "Mary")), "Mary"]
     _write_csv(path, ["clean", "corrupted", "answer"], [row])
+
+
+def _statements(path):
+    rows = ([f"{path.stem} {i // 2} is {'AB'[i % 2]}.", i % 2, i // 2] for i in range(20))
+    _write_csv(path, ["statement", "label", "city"], rows)
 
 
 def _text(path):
