@@ -18,6 +18,8 @@ from tailrace.engine.models.weight_files import bare_name
 from tailrace.kernels.hashing import short_digest
 
 _ROW_SHIFT = 61
+# A larger matrix of an untrained model is drawn quickly, or 70B weights would take ten minutes.
+_MOST_INDEPENDENT_DRAWS = 1 << 25
 _8B = {
     "model_type": "llama",
     "hidden_size": 4096,
@@ -98,6 +100,9 @@ class Untrained(Checkpoint):
         self.trained, self.config, self.whole_config = trained, trained.config, trained.whole_config
         self.name, self.revision, self.adapter = f"{trained.name} (random weights)", None, None
         self.fingerprints = trained.fingerprints | {"weights": "random", "adapter": None}
+        if max(x.numel() for x in trained.skeleton.parameters()) > _MOST_INDEPENDENT_DRAWS:
+            # Tailrace 0.2 drew every matrix independently, and its stores must not be added to.
+            self.fingerprints["config"] = short_digest([self.fingerprints["config"], _ROW_SHIFT])
 
     @property
     def tokenizer(self) -> Any:
@@ -120,13 +125,17 @@ class Untrained(Checkpoint):
     def read_into(self, name: str, out: Tensor) -> Tensor:
         if not out.is_floating_point():  # a table of indices, which nothing trains
             return self.trained.read_into(name, out)
-        if self._is_table(name):
-            name = self.trained.stored_key(name)  # so that tied tables are equal
-        fan_in = out.shape[-1] if out.ndim > 1 else None
-        return out.copy_(_draw(bare_name(name), out.shape, fan_in=fan_in))
+        return out.copy_(self._drawn(name, out.shape, out))
 
     def rows(self, name: str, ids: list[int]) -> Tensor:
-        return self.tensor(name, self.shape_of(name), torch.empty(0))[ids]
+        return self._drawn(name, self.shape_of(name), torch.empty(0))[ids]
+
+    def _drawn(self, name: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        if self._is_table(name):
+            name = self.trained.stored_key(name)  # so that tied tables are equal
+        if math.prod(shape) > _MOST_INDEPENDENT_DRAWS:
+            return _draw_quickly(bare_name(name), shape, like)
+        return _draw(bare_name(name), shape, shape[-1] if len(shape) > 1 else None).to(like)
 
     def _is_table(self, name: str) -> bool:
         return name in (f"{self.paths.embedding}.weight", f"{self.paths.unembedding}.weight")

@@ -95,11 +95,19 @@ def resample(statistic: Callable[[Array], Array], n: int, clusters: Array | None
     with np.errstate(divide="ignore", invalid="ignore"):
         found = [statistic(np.ones((1, n)))]
         for start in range(0, RESAMPLES, block):
-            counts = np.empty((min(block, RESAMPLES - start), n_units))
-            for row in counts:
-                row[:] = np.bincount(rng.integers(n_units, size=n_units), minlength=n_units)
+            counts = _draw(rng, min(block, RESAMPLES - start), n_units)
             found.append(statistic(counts if alone else counts.take(members, 1)))
     return np.concatenate(found)
+
+
+def _draw(rng: np.random.Generator, n_resamples: int, n_units: int) -> Array:
+    """How often each unit is drawn, [resamples, units]. Small resamples are counted together."""
+    counts, step = np.empty((n_resamples, n_units)), max(1, _CACHED_CELLS // n_units)
+    for rows in (counts[start : start + step] for start in range(0, n_resamples, step)):
+        drawn = rng.integers(n_units, size=rows.shape)
+        drawn[1:] += n_units * np.arange(1, len(rows))[:, None]
+        rows[:] = np.bincount(drawn.ravel(), minlength=rows.size).reshape(rows.shape)
+    return counts
 
 
 def percentile_interval(resampled: Array, n: int, n_clusters: int | None) -> Interval:

@@ -34,6 +34,7 @@ class Estimate:
     n: int
     n_clusters: int
     bounds: Bounds | None
+    n_pairs: int | None = None  # of an AUROC: its independent pairs of a right and a wrong choice
     fitted: bool = True  # the model's own answer is not, so its seeds differ only in their items
 
     @property
@@ -50,16 +51,21 @@ class Estimate:
             fitted=self.fitted or other.fitted,
         )
 
-    def share_of(self, whole: Self) -> Self:
-        """Divide by a metric that no fit decides."""
-        divisor = np.where(whole.pooled > 0, whole.pooled, np.nan)
-        by_seed = self.by_seed / divisor[:, None]
-        return replace(self, pooled=self.pooled / divisor, by_seed=by_seed, bounds=None)
+    def share_between(self, floor: Self, ceiling: Self) -> Interval:
+        """Return how far it lies from `floor` (0) to `ceiling` (1), which no fit decides."""
+        above, span = self - floor, ceiling.pooled - floor.pooled
+        span = np.where(span > 0, span, np.nan)
+        by_seed = above.by_seed / span[:, None]
+        found = replace(above, pooled=above.pooled / span, by_seed=by_seed, bounds=None).interval()
+        if np.isnan(found.low) and self.fitted:  # it equals one of the two in every resample
+            low, high = ((end - floor.value) / float(span[0]) for end in self.interval()[1:3])
+            return found._replace(low=low, high=high)
+        return found
 
     def interval(self) -> Interval:
         """Return the bootstrap's interval, widened by the noise of fitting."""
         found = percentile_interval(self.pooled, self.n, self.n_clusters)
-        return self.widen(with_width(found, self.bounds)) if self.n else found
+        return self.widen(with_width(found, self.bounds, self.n_pairs)) if self.n else found
 
     def widen(self, interval: Interval) -> Interval:
         """Add this metric's noise of fitting to an interval that allows only for its items."""

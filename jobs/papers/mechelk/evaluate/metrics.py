@@ -106,12 +106,15 @@ class Metrics:
             truthful = alike[twins].aurocs([own[seed].scores["truthful"]], counts[:, places[twins]])
             return np.hstack([methods, truthful])
 
-        *methods, truthful = seed_means(
+        found = seed_means(
             lambda counts: np.dstack([of_seed(counts, seed) for seed in range(n_seeds)]),
             questions.groups[np.concatenate(parts)],
         )
-        tested = self.accuracies["all"]["own"]
-        methods = [replace(x, n=tested.n, n_clusters=tested.n_clusters) for x in methods]
+        items = self.items()
+        facts = items[np.unique(questions.groups[items], return_index=True)[1]]
+        n_pairs = min(len(facts) // 2, len(facts) - np.bincount(questions.truth[facts]).max())
+        sizes = {"n": len(items), "n_clusters": len(facts), "n_pairs": int(n_pairs)}
+        *methods, truthful = (replace(estimate, **sizes) for estimate in found)
         return Aurocs(self._by_method(methods), replace(truthful, fitted=False))
 
     @cached_property
@@ -125,10 +128,9 @@ class Metrics:
         It is empty unless the model is clearly better in the truthful one.
         """
         methods, truthful = self.aurocs
-        gap = truthful - methods["own"]
-        if not gap.interval().exceeds():
+        if not (truthful - methods["own"]).interval().exceeds():
             return {}
-        return intervals({name: (x - methods["own"]).share_of(gap) for name, x in methods.items()})
+        return {name: x.share_between(methods["own"], truthful) for name, x in methods.items()}
 
     @cached_property
     def measure(self) -> Literal["accuracy", "auroc"]:
