@@ -62,6 +62,13 @@ class _Tiling:
     biases: list[Tensor]  # [tiles, 1, group * tile, width]: 0 where a key is visible, else -inf
 
 
+class _TileKeys(NamedTuple):
+    """The rows of `kv` that each tile of queries needs."""
+
+    rows: np.ndarray
+    spans: np.ndarray  # [tiles, 2]: where each tile's start and stop in `rows`
+
+
 class _Chain(NamedTuple):
     """A long run of queries, each the parent of the next."""
 
@@ -94,27 +101,38 @@ class TreeLayout:
         visible = self.visible(self.queries, np.arange(len(self.ends)))
         return _as_bias(visible, dtype, self.device)
 
-    def tile_keys(self, tile: int) -> list[np.ndarray]:
-        """For each run of `tile` queries, the rows that any of them may see."""
-        live_ends, tiles = self.ends[self.live], []
-        for start in range(0, len(self.queries), tile):
-            queries = self.queries[start : start + tile]
-            stop = np.searchsorted(self.live, queries[-1], side="right")
-            keys = self.live[:stop][live_ends[:stop] > queries[0]]
+    def tile_keys(self, tile: int) -> _TileKeys:
+        """For each run of `tile` queries, the rows that any of them may see.
+
+        Until some row's subtree ends, each tile sees what the one before it does and more. Such
+        tiles share one list, so a long prompt's lists are as long as itself, and not its square.
+        """
+        starts, live_ends = np.arange(0, len(self.queries), tile), self.ends[self.live]
+        firsts, lasts = self.queries[starts], np.maximum.reduceat(self.queries, starts)
+        lowest = np.minimum.reduceat(self.reach.first(self.positions[self.queries]), starts)
+        ended = np.bincount(live_ends).cumsum()[firsts]
+        lists, spans, size = [], np.zeros((len(starts), 2), np.int64), 0
+        for a, b in pairwise([0, *(np.flatnonzero(np.diff(ended)) + 1).tolist(), len(starts)]):
+            stop = self.live.searchsorted(lasts[b - 1], side="right")
+            keys = self.live[:stop][live_ends[:stop] > firsts[a]]
             if self.reach.most < UNLIMITED:
-                keys = keys[self.positions[keys] >= self.reach.first(self.positions[queries]).min()]
-            tiles.append(keys)
-        return tiles
+                keys = keys[self.positions[keys] >= lowest[a:b].min()]
+                spans[a:b, 0] = np.maximum.accumulate(self.positions[keys]).searchsorted(
+                    lowest[a:b]
+                )
+            spans[a:b, 1] = keys.searchsorted(lasts[a:b], side="right")
+            spans[a:b] += size
+            lists.append(keys)
+            size += len(keys)
+        return _TileKeys(np.concatenate(lists), spans)
 
     @cached_property
     def packed(self) -> list[Tensor]:
-        """The Triton kernel's view: queries, each one's first visible position, every tile's keys,
-        their offsets, ends and positions.
+        """The Triton kernel's view: queries, each one's first visible position, the tiles' keys
+        and spans, and every row's end and position.
         """
-        keys = self.tile_keys(GPU_TILE)
-        offsets = np.cumsum([0, *map(len, keys)])
         firsts = self.reach.first(self.positions[self.queries])
-        arrays = self.queries, firsts, np.concatenate(keys), offsets, self.ends, self.positions
+        arrays = self.queries, firsts, *self.tile_keys(GPU_TILE), self.ends, self.positions
         return all_to_device(arrays, np.int32, self.device)
 
     @cached_property
@@ -149,7 +167,8 @@ class TreeLayout:
         # larger tiles; but a tile also wastes about half its own square.
         depth = min(self.positions[self.queries].mean(), self.reach.most)
         tile = min(count, 32 if depth < 192 else 64 if depth < 1024 else 128)
-        keys = self.tile_keys(tile)
+        listed, spans = self.tile_keys(tile)
+        keys = [listed[start:stop] for start, stop in spans.tolist()]
         padded = np.minimum(np.arange(len(keys) * tile), count - 1).reshape(-1, tile)
         widths = [_round_up(len(rows)) for rows in keys]
         order = sorted(range(len(keys)), key=widths.__getitem__)

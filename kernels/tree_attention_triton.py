@@ -21,7 +21,7 @@ def attend_tile(
     query_rows_ptr,
     firsts_ptr,
     key_rows_ptr,
-    offsets_ptr,
+    spans_ptr,
     ends_ptr,
     positions_ptr,
     n_queries,
@@ -60,8 +60,8 @@ def attend_tile(
         total += 1.0
     out = tl.zeros([BLOCK_Q, BLOCK_VALUE], tl.float32)
     head_ptr = kv_ptr + head // (HEADS // KV_HEADS) * (D_KEY + D_VALUE)
-    stop = tl.load(offsets_ptr + tile + 1)
-    for start in range(tl.load(offsets_ptr + tile), stop, BLOCK_K):
+    stop = tl.load(spans_ptr + 2 * tile + 1)
+    for start in range(tl.load(spans_ptr + 2 * tile), stop, BLOCK_K):
         slots = start + tl.arange(0, BLOCK_K)
         key_rows = tl.load(key_rows_ptr + slots, mask=slots < stop, other=0)
         ends = tl.load(ends_ptr + key_rows, mask=slots < stop, other=0)

@@ -142,6 +142,27 @@ def test_attention_work_grows_with_the_batch_and_not_its_square():
     assert np.divide(pairs(400), pairs(40)).max() < 10.5
 
 
+@pytest.mark.parametrize("reach", [EVERYTHING, Reach(window=20), Reach(chunk=32)])
+@pytest.mark.parametrize("share", [1, 0.3])
+def test_each_tile_lists_the_keys_that_it_sees_and_long_prompts_share_their_list(reach, share):
+    rng = np.random.default_rng(0)
+    stem = rng.integers(0, 9999, 300)
+    tails = [rng.integers(0, 9999, length) for length in (400, 3, 40, 200)]
+    tree = Tree.of([np.r_[stem[:n], tail] for n in (0, 100, 300) for tail in tails])
+    rows = np.arange(len(tree.keys))
+    queries = rows[rng.random(len(rows)) < share]
+    layout = attention_case((1, 1, 16, 16), reach)[2]
+    layout = replace(layout, ends=tree.ends, positions=tree.positions, live=rows, queries=queries)
+    (listed, spans), unseen = layout.tile_keys(8), []
+    for tile, (start, stop) in enumerate(spans):
+        seen = layout.visible(queries[8 * tile :][:8], rows).any(0)
+        assert set(rows[seen]) <= set(listed[start:stop])
+        assert stop - start == len(set(listed[start:stop]))
+        unseen.append(stop - start - seen.sum())
+    assert np.median(unseen) == 0  # the others lie across two branches or chunks
+    assert len(listed) < 4 * len(rows)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(
     ("shape", "extras", "dtype"),

@@ -14,13 +14,13 @@ from tests.pretend_gpu.streams import machine
 
 
 def attend_tile(*arguments: Any, CAPPED: bool, SINKS: bool, TILE: int, **constants: Any) -> None:
-    queries, cache, out, sinks, rows, firsts, keys, offsets, ends, positions = arguments[:10]
+    queries, cache, out, sinks, rows, firsts, keys, spans, ends, positions = arguments[:10]
     scale, cap = arguments[13:]
     heads_per_key = constants["HEADS"] // constants["KV_HEADS"]
     widths = [constants["D_KEY"], constants["D_VALUE"]]
-    for tile in range(len(offsets) - 1):
+    for tile, (start, stop) in enumerate(spans.view(-1, 2).tolist()):
         own = slice(tile * TILE, (tile + 1) * TILE)
-        row, seen = rows[own].long()[:, None], keys[offsets[tile] : offsets[tile + 1]].long()
+        row, seen = rows[own].long()[:, None], keys[start:stop].long()
         k, v = cache[seen].float().repeat_interleave(heads_per_key, 1).split(widths, 2)
         logits = torch.einsum("qhd,khd->hqk", queries[own].float(), k) * scale
         logits = torch.tanh(logits / cap) * cap if CAPPED else logits
