@@ -32,14 +32,15 @@ REAL = "HuggingFaceTB/SmolLM2-135M"
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
-def save_tiny(folder):
+def save_tiny(folder, like=REAL, context=8192):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.AutoConfig.from_pretrained(REAL, **sizes, **heads)
+    config = transformers.AutoConfig.from_pretrained(like, **sizes, **heads)
+    config.max_position_embeddings = context
     torch.manual_seed(0)
     transformers.utils.logging.disable_progress_bar()
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    transformers.PreTrainedTokenizerFast.from_pretrained(REAL).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast.from_pretrained(like).save_pretrained(folder)
 
 
 def words():

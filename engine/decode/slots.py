@@ -8,7 +8,7 @@ import numpy as np
 
 from tailrace.engine.request import Ints
 from tailrace.engine.tree.forks import Forest
-from tailrace.engine.tree.prefix_cache import CacheEntry, PrefixCache, node_key
+from tailrace.engine.tree.prefix_cache import PrefixCache
 from tailrace.engine.tree.token_tree import sort_by_prefix
 
 # What a shared run costs, as the number of keys that one row reads in that time: for its own
@@ -35,7 +35,6 @@ class HeldSlots(PrefixCache):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._holders = np.zeros(0, np.int32)  # how many hold each slot that was ever taken
-        self._entry_in: dict[int, CacheEntry] = {}
         self._of_last_plan = np.zeros(0, np.int64)
 
     @property
@@ -51,6 +50,7 @@ class HeldSlots(PrefixCache):
         """Hold the lowest free slots, so that the pool stays small and runs stay consecutive."""
         if (lacking := count - int(np.count_nonzero(self._holders == 0))) > 0:
             self._holders = np.pad(self._holders, (0, lacking))
+            self._grow(len(self._holders))
         slots = np.flatnonzero(self._holders == 0)[:count]
         self.hold(slots)
         return slots
@@ -62,9 +62,7 @@ class HeldSlots(PrefixCache):
     def release(self, slots: Ints) -> None:
         """Take one holder from each of these distinct slots."""
         self._holders[slots] -= 1
-        for slot in slots[self._holders[slots] == 0].tolist():
-            if entry := self._entry_in.pop(slot, None):
-                del self._entries[entry.key]
+        self._forget(slots[self._holders[slots] == 0])
 
     def release_last_plan(self) -> None:
         """Its nodes are held until the next is made, which so finds a system message still here."""
@@ -73,8 +71,7 @@ class HeldSlots(PrefixCache):
 
     def count_fitting(self, forest: Forest, new_tokens: Sequence[int]) -> int:
         """How many of the forest's first sequences fit, each with room for its new tokens."""
-        counted = np.zeros(len(forest.base_node), bool)
-        counted[list(self.find(forest))] = True
+        counted = self.find(forest) >= 0
         free = self.n_free
         for number, (path, count) in enumerate(zip(forest.tree.paths, new_tokens, strict=False)):
             free -= count
@@ -85,21 +82,12 @@ class HeldSlots(PrefixCache):
                 return number
         return len(new_tokens)
 
-    def update(
-        self, forest: Forest, found: dict[int, CacheEntry], kept: np.ndarray, depths: Ints
-    ) -> Ints:
+    def update(self, forest: Forest, found: Ints, kept: np.ndarray, depths: Ints) -> Ints:
         """Give every node a slot. Returns the slot to save each in, or -1."""
-        entries, is_new = dict(found), np.ones(len(depths), bool)
-        is_new[list(found)] = False
+        slots, is_new = found.copy(), found < 0
         nodes = np.flatnonzero(is_new)
-        for node, slot in zip(nodes.tolist(), self.take(len(nodes)).tolist(), strict=True):
-            entries[node] = entry = CacheEntry(node_key(forest, node, entries), slot)
-            self._entries[entry.key] = self._entry_in[slot] = entry
-        slots, saves = np.empty(len(depths), np.int64), np.full(len(depths), -1)
-        for node, entry in entries.items():
-            slots[node] = entry.slot
-            if (depth := depths.item(node)) > entry.depth:
-                saves[node], entry.depth = entry.slot, depth
+        self._add(forest, slots, nodes, self.take(len(nodes)))
+        saves = self._deepen(slots, depths)
         self.hold(slots[~is_new])
         self.release_last_plan()
         self._of_last_plan, self.placed = slots, Placed(forest, slots, is_new)

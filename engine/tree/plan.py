@@ -196,12 +196,8 @@ class Planner:
     ) -> _Work:
         """Decide what is computed and how deep, and what is loaded from or saved to the cache."""
         tree = forest.tree
-        found = self.cache.find(forest) if cached else {}
-        slots, cached_depth = np.full(len(read), -1), np.zeros(len(read), np.int64)
-        if found:
-            hits = np.array(list(found))
-            slots[hits] = [entry.slot for entry in found.values()]
-            cached_depth[hits] = [entry.depth for entry in found.values()]
+        slots = self.cache.find(forest) if cached else np.full(len(read), -1)
+        cached_depth = self.cache.depths(slots)
 
         kept = np.zeros(len(read), bool)
         if cached and keep is not None:
@@ -228,7 +224,7 @@ class Planner:
             last_kv_layer=last_kv_layer,
             last_output_layer=np.maximum(read, passed),
             load_slots=np.where(computed, -1, slots),
-            save_slots=self.cache.update(forest, found, kept, np.where(computed, last_kv_layer, 0)),
+            save_slots=self.cache.update(forest, slots, kept, np.where(computed, last_kv_layer, 0)),
             changes=changes,
         )
 

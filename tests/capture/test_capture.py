@@ -117,7 +117,7 @@ def test_few_shot_examples_are_computed_once_and_then_let_go(checkpoint, tmp_pat
     store = tailrace.capture(model, questions(300), tmp_path / "store", layers=2, **shots)
     computed = [bool(plan.computed[:100].all()) for plan in plans]
     assert computed[0] and len(computed) > 1 and not any(computed[1:])
-    assert not model.schedule.planner.cache._entries
+    assert not model.schedule.planner.cache.n_tokens
     alone = model.residuals(store.items["prompt"].to_pylist()[::-1], [2])[0].flip(0)
     assert relative_error(store.read(2), alone) < 1e-5
 

@@ -75,7 +75,7 @@ def test_zero_strength_changes_nothing_and_no_prompt_stays_cached(checkpoint):
     model = tailrace.load(checkpoint())
     found = tailrace.audit(model, SAES, PROMPT, ANSWERS["many"], 0, strength=0)
     assert found.detected and torch.equal(found.scores, found.own_scores)
-    assert not model.schedule.planner.cache._entries
+    assert not model.schedule.planner.cache.n_tokens
 
 
 def test_the_prompt_is_computed_once_in_three_passes(checkpoint, monkeypatch):
