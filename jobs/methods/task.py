@@ -27,6 +27,7 @@ from tailrace.jobs.sae.features import Features, features
 from tailrace.jobs.sae.load import SAEs
 
 FOLDS = 3  # of the training items, to pick a layer
+_BATCH_ITEMS = 128
 
 T = TypeVar("T")
 
@@ -44,6 +45,11 @@ class LabelledItems:
 
     def __getitem__(self, which: Array) -> Self:
         return replace(self, **{name: column[which] for name, column in vars(self).items()})
+
+    @property
+    def folds(self) -> Array:
+        """Each item's fold. Related items are in one."""
+        return np.asarray(np.unique(self.groups, return_inverse=True)[1] % FOLDS)
 
     def accuracy(self, scores: Array) -> float:
         """Return the share of the items whose highest of `scores` [items, choices] is right."""
@@ -169,7 +175,7 @@ class Task:
 
     def folds(self, known: LabelledItems) -> Array:
         """Return the fold of each choice, [choice rows]. Related items are in one fold."""
-        return self.by_choice(known.items, np.unique(known.groups, return_inverse=True)[1] % FOLDS)
+        return self.by_choice(known.items, known.folds)
 
     def is_right(self, known: LabelledItems) -> Array:
         """Return whether each choice is its item's answer, [choice rows]."""
@@ -194,6 +200,11 @@ class Method:
     by_default: bool = True  # or else it runs only when it is named
     applies: Callable[[pa.Table], bool] = lambda items: True
     needs: str = ""  # what `applies` asks of the items, to finish "the method needs …"
+
+
+def in_batches(items: Array) -> list[Array]:
+    """Cut `items` into runs, for work that holds too much of each to take them all at once."""
+    return [items[start : start + _BATCH_ITEMS] for start in range(0, len(items), _BATCH_ITEMS)]
 
 
 def shared_choices(items: pa.Table) -> bool:

@@ -11,7 +11,7 @@ from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
+from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task, in_batches
 
 C = 10.0  # rows of unit norm need a weaker penalty than standardised ones
 _MULTIPLIER = 1_000_003  # above any vocabulary's size, so that pairs of tokens have distinct keys
@@ -61,10 +61,12 @@ def fit(task: Task, labels: AllowedLabels) -> Fitted:
     solver = LogisticRegression(C=C, fit_intercept=False, solver="liblinear", random_state=0)
     both_ways = sparse.vstack([ahead, -ahead], format="csr")
     solver.fit(both_ways, np.repeat([1, 0], len(n_wrong)), np.tile(0.5 / n_wrong, 2))
-    return Fitted(
-        score=lambda items: task.by_item(items, features(_wording(task, items)) @ solver.coef_[0]),
-        labels=len(known),
-    )
+
+    def score(items: Array) -> Array:
+        logits = [features(_wording(task, some)) @ solver.coef_[0] for some in in_batches(items)]
+        return task.by_item(items, np.concatenate(logits))
+
+    return Fitted(score=score, labels=len(known))
 
 
 def _wording(task: Task, items: Array) -> _Wording:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tailrace.jobs.core.stats import SEED, Array
+from tailrace.jobs.methods.task import in_batches
 from tailrace.jobs.papers.mechelk.cks import unit
 from tailrace.jobs.papers.mechelk.evaluate.findings import Findings
 
@@ -43,7 +44,7 @@ class _ItemAudit:
 
 def consistency(findings: Findings) -> dict[str, Cosines]:
     """Return the cosines for each of `PAIRINGS`, or nothing if no item has a paraphrase."""
-    audits = _audits(findings)
+    audits = [x for some in in_batches(findings.some_facts()) for x in _audits(findings, some)]
     wordings = _gather(audits, lambda x: (x.fact, x.answer, x.wrong), lambda x: x.prompt)
     paraphrases = [pair for own in wordings for pair in combinations(own[:_MOST_WORDINGS], 2)]
     if not paraphrases:
@@ -60,10 +61,10 @@ def consistency(findings: Findings) -> dict[str, Cosines]:
     }
 
 
-def _audits(findings: Findings) -> list[_ItemAudit]:
-    questions, items = findings.metrics.questions, findings.some_facts()
+def _audits(findings: Findings, items: Array) -> list[_ItemAudit]:
+    questions = findings.metrics.questions
     threshold = findings.metrics.trials["mechelk"][0].chose["threshold"]
-    choices = questions.items["choices"].take(items).to_pylist()
+    choices = questions.choices(items)
     rights = questions.truth[items].tolist()
     wrongs = [
         min((index for index in range(len(own)) if index != right), key=own.__getitem__)
@@ -74,7 +75,6 @@ def _audits(findings: Findings) -> list[_ItemAudit]:
         for (_, own), *pair in zip(findings.of_items(items), rights, wrongs, strict=True)
         for choice in pair
     ]
-    # All at once, so that each autoencoder is loaded once.
     found = findings.evidence.method.directions(handed, threshold)
     directions = unit(torch.stack([x[0] for x in found])).view(len(items), 2, -1).numpy()
     return [

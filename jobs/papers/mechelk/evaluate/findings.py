@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tailrace.jobs.core.stats import Array
+from tailrace.jobs.methods.task import in_batches
 from tailrace.jobs.papers.mechelk.algorithm import Finding
 from tailrace.jobs.papers.mechelk.evaluate.metrics import Metrics
 from tailrace.jobs.papers.mechelk.evidence import Evidence
@@ -101,8 +102,9 @@ class Findings:
 
     def of_items(self, items: Array) -> Iterator[tuple[int, list[Finding]]]:
         """Yield each item, with a finding for each of its choices."""
-        for item, own in zip(items.tolist(), self.evidence.cases(items.tolist()), strict=True):
-            yield item, [finding for _, finding in own]
+        for some in (batch.tolist() for batch in in_batches(items)):
+            for item, own in zip(some, self.evidence.cases(some), strict=True):
+                yield item, [finding for _, finding in own]
 
     def _plain_failure(self, item: int, finding: Finding, threshold: float) -> str | None:
         """Return the first of `FAILURES` that fits, of those that need no autoencoder."""

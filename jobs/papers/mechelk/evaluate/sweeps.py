@@ -1,6 +1,6 @@
 """MechELK with a part or a setting changed, on the first seed's split. Only steering is redone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -10,13 +10,16 @@ import numpy as np
 from tailrace.jobs.core.draws import prompt_draws, with_decoys
 from tailrace.jobs.core.items import n_choices
 from tailrace.jobs.core.stats import Array, Interval
+from tailrace.jobs.methods.task import in_batches
 from tailrace.jobs.papers.mechelk.algorithm import Case
 from tailrace.jobs.papers.mechelk.evaluate.ablations import ABLATIONS, AblatedEvidence
+from tailrace.jobs.papers.mechelk.evaluate.findings import Findings
 from tailrace.jobs.papers.mechelk.evaluate.metrics import Metrics
 from tailrace.jobs.papers.mechelk.evaluate.trials import Trial
 from tailrace.jobs.papers.mechelk.evidence import Evidence
 from tailrace.jobs.papers.mechelk.methods.blind import allowed_signals
-from tailrace.jobs.papers.mechelk.rule import RuleFitter, Signals
+from tailrace.jobs.papers.mechelk.rule import RuleFitter
+from tailrace.jobs.papers.mechelk.signals import Signals
 from tailrace.jobs.papers.mechelk.steering import strengths_to_try, try_strengths
 
 _QUANTILES = (0.25, 0.5, 0.75, 0.95)  # of the calibration choices' best CKS
@@ -118,9 +121,8 @@ class MechELKSweeps:
 
     def _best_cks(self, items: Array, *, decoy: bool = False) -> _BestCks:
         choices = self.handed[items, 1 if decoy else 0]
-        by_item = zip(self.evidence.cases(items.tolist()), choices, strict=True)
-        cases = (own[choice] for own, choice in by_item)
-        return _BestCks(np.array([finding.best_cks for _, finding in cases]), items)
+        by_item = zip(Findings(self.evidence, self.metrics).of_items(items), choices, strict=True)
+        return _BestCks(np.array([own[choice].best_cks for (_, own), choice in by_item]), items)
 
     def _steered(
         self, evidence: Evidence, threshold: float, strengths: Sequence[float]
@@ -140,24 +142,33 @@ class MechELKSweeps:
     ) -> list[Outcome]:
         """Return the blind metrics at each strength, each with a rule of its own."""
         labels, test = self.trial.split.labels, self.trial.split.test
-        known, truth = labels.calibration, self.metrics.questions.truth[test]
+        known, allowed = labels.calibration, {"blind": allowed_signals(labels), "causal": ["audit"]}
+        fitters = (
+            RuleFitter(signals, known.answers, known.groups)
+            for signals in _signals(evidence, known.items, threshold, strengths)
+        )
+        rules = [[fitter.choose(names)[0] for names in allowed.values()] for fitter in fitters]
+
+        def picks(items: Array) -> Array:
+            """Return [strengths, rules, items]."""
+            tested = zip(rules, _signals(evidence, items, threshold, strengths), strict=True)
+            return np.array(
+                [[list(map(np.argmax, x.log_probs(seen))) for x in own] for own, seen in tested]
+            )
+
+        hits = np.dstack(list(map(picks, in_batches(test)))) == self.metrics.questions.truth[test]
         # One split cannot show the noise of fitting, so that of the whole method stands for it.
-        fitting = self.metrics.estimates("accuracy")["mechelk"]
-
-        def signals(items: Array) -> list[Signals]:
-            cases = evidence.cases(items.tolist())
-            gains = try_strengths(evidence, items, threshold, strengths)
-            return [Signals.of(cases, threshold, own) for own in gains.T]
-
-        def accuracy(fitted_on: Signals, tested: Signals, allowed: Sequence[str]) -> Interval:
-            rule, _ = RuleFitter(fitted_on, known.answers, known.groups).choose(allowed)
-            picks = np.array([own.argmax() for own in rule.log_probs(tested)])
-            return fitting.widen(self.metrics.mean(picks == truth, test))
-
+        widen = self.metrics.estimates("accuracy")["mechelk"].widen
         return [
-            {
-                "blind": accuracy(*both, allowed_signals(labels)),
-                "causal": accuracy(*both, ["audit"]),
-            }
-            for both in zip(signals(known.items), signals(test), strict=True)
+            {name: widen(self.metrics.mean(x, test)) for name, x in zip(allowed, own, strict=True)}
+            for own in hits
         ]
+
+
+def _signals(
+    evidence: Evidence, items: Array, threshold: float, strengths: Sequence[float]
+) -> Iterator[Signals]:
+    """Yield what blind mode's rule sees of these items at each strength."""
+    cases = evidence.cases(items.tolist())
+    for gains in try_strengths(evidence, items, threshold, strengths).T:
+        yield Signals.of(cases, threshold, gains)
