@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from tailrace.jobs.papers.unlocked.numbers import OTHER, SAME, Numbers
+from tailrace.jobs.papers.unlocked.numbers import CHANGE, CHANGE_BEYOND_OWN, OTHER, SAME, Numbers
+from tailrace.jobs.papers.unlocked.plots import PLOTS
 from tailrace.jobs.papers.unlocked.reading import findings, verdict
 from tailrace.jobs.papers.unlocked.sections import study_page
 from tests.study.made_up import LAYERS, made_up
@@ -92,8 +93,10 @@ NO_LENS = dict.fromkeys(("lens_of_base", "lens_of_tuned"), [None] * 800)
         ({"n": 40, "base": 0.3, "tuned": 0.35}, "not clearly better than guessing", True),
         ({"n": 12, "probe": 1}, "too small", True),
         (SAME_SCORES, "No item is unlocked", True),
-        ({"base": 0.98, "probe": 1}, "too few to test", True),
-        ({"fact": np.arange(800) // 20 * (np.arange(800) % 20 == 0), "probe": 1}, "too few", True),
+        ({"base": 0.98, "probe": 1}, "probe changes clearly less than the answers", False),
+        ({"base": 0.98, "probe": 0.5}, "probe shows no clear change", False),
+        ({"base": 0.98}, "probe is not clearly better than guessing", False),
+        ({"fact": np.arange(800) // 20 * (np.arange(800) % 20 == 0), "probe": 1}, "75.", False),
         ({"k": 2, "tuned": 0.9, "probe": 0.9}, "two choices", True),
         ({"probe": 0.36}, "does not show", False),  # above 1/4, and no more than 1/3
         ({"probe": 0.52}, "but not clearly more", False),
@@ -107,6 +110,46 @@ def test_the_reading_claims_only_what_the_intervals_support(settings, headline, 
     assert headline in verdict(numbers).headline and verdict(numbers).warning == warning
     page = study_page([numbers], [])
     assert headline in page and "nan%" not in page and "None" not in page
+
+
+def test_the_change_in_a_readout_is_a_paired_difference_between_the_models():
+    pair = made_up(base=0.98, probe=0.8)
+    scores, hits = Numbers(pair).scores["all"], {}
+    for role in ("base", "tuned"):  # layer 6 is the best in every fold
+        hits[role] = np.array(pair.table[f"probe_of_{role}"].to_pylist())[:, 2] == pair.answer
+    change = 1.0 * hits["tuned"] - hits["base"]
+    beyond = change - (1.0 * pair.right["tuned"] - pair.right["base"])
+    draws = np.random.default_rng(42).integers(800, size=(2000, 800))
+    for name, gap in {CHANGE: change, CHANGE_BEYOND_OWN: beyond}.items():
+        expected = [gap.mean(), *np.percentile(gap[draws].mean(1), [2.5, 97.5])]
+        np.testing.assert_allclose(scores["tuned", "probe", OTHER, name][:3], expected, atol=1e-12)
+
+
+def test_a_probe_that_falls_with_the_answers_is_not_said_to_hold_up():
+    own = made_up(base=0.98).ranked["tuned"][:, :1]
+    numbers = Numbers(made_up(base=0.98, probe=0.98, probe_of_tuned=own.repeat(4, 1).tolist()))
+    assert "probe is less accurate after tuning" in verdict(numbers).headline
+    assert "Nothing is concluded from the unlocked items" in verdict(numbers).text
+
+
+def test_a_probe_that_has_seen_the_choice_is_never_set_against_the_lens():
+    letters, cloze = (Numbers(replace(made_up(probe=0.8), format=f)) for f in ("letters", "cloze"))
+    assert "model holds more" in verdict(letters).headline
+    assert "shown each choice, the base model recognises more" in verdict(cloze).headline
+    assert (
+        "model holds more" in verdict(Numbers(replace(made_up(lens=0.8), format="cloze"))).headline
+    )
+
+    def mixed(texts):
+        return [text for text in texts if "lens" in text.lower() and "probe" in text.lower()]
+
+    def panels(numbers):
+        axes = [ax for plot in (PLOTS[0], PLOTS[1], PLOTS[3]) for ax in plot.draw([numbers]).axes]
+        return [str([*ax.get_legend_handles_labels()[1], *ax.get_yticklabels()]) for ax in axes]
+
+    assert len(mixed(panels(letters))) == 3 and mixed(lead for lead, _ in findings(letters))
+    assert len(panels(cloze)) == 6 and not mixed(panels(cloze))
+    assert not mixed(lead for lead, _ in findings(cloze))
 
 
 def test_a_constant_letter_is_not_taken_for_knowledge():

@@ -143,7 +143,7 @@ def _notes(n_items: int, readable: Array, any_related: bool, group: str | None) 
     if shared := int((~readable).sum()):
         notes.append(
             f"The logit lens cannot read {shared:,} of {len(readable):,} items, whose options "
-            "share a first token. A figure that shows the lens leaves them out of every curve."
+            "share a first token. A panel that shows the lens leaves them out of every curve."
         )
     if any_related:
         grouped = f", and items with the same {group}," if group else ""

@@ -12,6 +12,8 @@ from tailrace.jobs.papers.unlocked.predictions import LENSES, ROLES, ModelPair
 
 SAME, OTHER = "same items", "other folds"  # where the best inner layer is picked
 BASELINES = ("chance", "avoiding", "second_choice", "commonest")
+# What tuning does to a readout's accuracy, and that less what it does to the model's own answers.
+CHANGE, CHANGE_BEYOND_OWN = "base", "base_and_own_change"
 # Each set of items, and the model that is read on it.
 READ = {"all": "base", "unlocked": "base", "base_right": "base", "lost": "tuned"}
 NAMES = {
@@ -33,7 +35,20 @@ class Key(NamedTuple):
     model: str | None  # None for a baseline
     readout: str
     layer: int | str | None = None  # or SAME, or OTHER
-    minus: str | None = None  # a baseline, or the "own" or "shuffled" of the model in READ
+    # A baseline, the "own" or "shuffled" of the model in READ, CHANGE or CHANGE_BEYOND_OWN.
+    minus: str | None = None
+
+
+class Vantage(NamedTuple):
+    """Readouts that read the same token, and so may be compared with each other."""
+
+    when: str  # how much they have seen, if that differs between the readouts
+    readouts: tuple[str, ...]
+
+
+_AT_THE_PROMPT = Vantage("", (*LENSES, "probe"))
+_BEFORE_CHOICES = Vantage("before any choice is shown", LENSES)
+_AFTER_CHOICE = Vantage("after reading each choice", ("probe",))
 
 
 @dataclass(frozen=True)
@@ -82,11 +97,27 @@ class Numbers:
         }
         self.mcnemar = mcnemar(tuned.astype(int) - base, pair.clusters)
         masks = {"all": np.ones(self.n, bool), **pair.flipped, "base_right": base}
-        self.scores = {name: _score(pair, mask, READ[name]) for name, mask in masks.items()}
+        self.scores = {name: _score(pair, mask, name) for name, mask in masks.items()}
         self.compared = dict(self.scores)
         for name, mask in masks.items():
             if (mask & pair.readable).any() and (mask & ~pair.readable).any():
-                self.compared[name] = _score(pair, mask & pair.readable, READ[name])
+                self.compared[name] = _score(pair, mask & pair.readable, name)
+
+    @property
+    def vantages(self) -> list[Vantage]:
+        """In `cloze` a lens must recall the answer, while the probe need only recognise it."""
+        if not self.pair.probe_sees_choices:
+            return [_AT_THE_PROMPT]
+        return [_BEFORE_CHOICES, _AFTER_CHOICE] if self.pair.readable.any() else [_AFTER_CHOICE]
+
+    def when(self, readout: str) -> str:
+        """How much of an item this readout has seen, or nothing if all see the same."""
+        same = "probe" if readout == "shuffled" else readout
+        return next(each.when for each in self.vantages if same in each.readouts)
+
+    def seen_from(self, vantage: Vantage, items: str) -> Scores:
+        """The scores on the items that every readout of `vantage` was run on."""
+        return (self.compared if "lens" in vantage.readouts else self.scores)[items]
 
     def widest(self, items: str, role: str, readout: str) -> Scores:
         """The scores with the most items on which this readout was run."""
@@ -135,8 +166,9 @@ def _rows(scores: Scores, items: str) -> Iterator[dict[str, Any]]:
         }
 
 
-def _score(pair: ModelPair, mask: Array, read: str) -> Scores:
-    """Everything on the items of `mask`. The model `read` is set against the baselines."""
+def _score(pair: ModelPair, mask: Array, items: str) -> Scores:
+    """Everything on the items of `mask`, which are those of the set `items` or a part of them."""
+    read = READ[items]  # the model that is set against the baselines
     if not mask.any():
         return Scores(0, {}, {})
     answer, n_choices = pair.answer[mask], pair.n_choices[mask]
@@ -168,11 +200,27 @@ def _score(pair: ModelPair, mask: Array, read: str) -> Scores:
         for name, rival in rivals.items()
         if (key.model, key.readout) != (read, name)
     }
-    # Both calls draw the same resamples. A fixed chance, such as 1/4, gets no interval.
+    changes = _changes(right) if items == "all" else {}
+    # Every call draws the same resamples. A fixed chance, such as 1/4, gets no interval.
     clusters = pair.clusters[mask]
     intervals = mean_intervals(right.values(), clusters=clusters)
     intervals += mean_intervals(differences.values(), clusters=clusters, bounds=DIFFERENCE)
-    return Scores(len(answer), dict(zip(right | differences, intervals, strict=True)), picked)
+    intervals += mean_intervals(changes.values(), clusters=clusters, bounds=(-2.0, 2.0))
+    keys = right | differences | changes
+    return Scores(len(answer), dict(zip(keys, intervals, strict=True)), picked)
+
+
+def _changes(right: dict[Key, Array]) -> dict[Key, Array]:
+    """By item, how each readout differs between the two models, each at its best inner layer."""
+    own = right[Key("tuned", "own")].astype(float) - right[Key("base", "own")]
+    changes = {}
+    for readout in (*LENSES, "probe"):
+        base, tuned = (Key(role, readout, OTHER) for role in ROLES)
+        if base in right and tuned in right:
+            change = right[tuned].astype(float) - right[base]
+            changes[tuned._replace(minus=CHANGE)] = change
+            changes[tuned._replace(minus=CHANGE_BEYOND_OWN)] = change - own
+    return changes
 
 
 def best_layers(hits: Array, folds: Array) -> dict[str, Array]:

@@ -75,6 +75,11 @@ class ModelPair:
     def name(self) -> str:
         return " and ".join(source.short_name for source in self.sources.values())
 
+    @property
+    def probe_sees_choices(self) -> bool:
+        """Whether the probe reads each choice's last token, and not the prompt's as a lens does."""
+        return self.format == "cloze"
+
     @cached_property
     def answer(self) -> Array:
         return answers(self.table)

@@ -6,13 +6,27 @@ from typing import Literal
 import numpy as np
 
 from tailrace.jobs.core.stats import FEWEST_ITEMS, Interval
-from tailrace.jobs.papers.unlocked.numbers import NAMES, OTHER, READ, SAME, Key, Numbers, Scores
+from tailrace.jobs.papers.unlocked.numbers import (
+    CHANGE,
+    CHANGE_BEYOND_OWN,
+    NAMES,
+    OTHER,
+    READ,
+    SAME,
+    Key,
+    Numbers,
+    Scores,
+    Vantage,
+)
 from tailrace.jobs.papers.unlocked.predictions import ROLES
 from tailrace.jobs.report.page import Callout
 
 # "Near chance": even the top of the interval is under this part of the way from chance to perfect.
 _NEAR = 0.1
 _LOPSIDED = 0.35  # by how much one position's share of the picks must pass its share of the answers
+# A weak readout changes little whatever the model does. So to be called steadier than the model's
+# answers, it must reach this share of the base model's own lead over chance.
+_SENSITIVE = 0.8
 _SUPERVISED = " A probe is fitted to right answers, so it can also use patterns of this data set."
 
 
@@ -40,9 +54,22 @@ def skill(numbers: Numbers, role: str) -> Literal["near", "unclear", "above"]:
     return "above" if better else "unclear"
 
 
+def too_few_unlocked(numbers: Numbers) -> bool:
+    """Whether the tuned model knows the task, but gains too few items for the paper's test."""
+    return (
+        numbers.scores["all"].reliable
+        and skill(numbers, "tuned") == "above"
+        and numbers.scores["unlocked"].n > 0
+        and not numbers.scores["unlocked"].reliable
+    )
+
+
 def verdict(numbers: Numbers) -> Callout:
     """The page's headline, with its evidence."""
-    callout = _no_test(numbers) or Callout(*_finding(numbers, "unlocked"))
+    if too_few_unlocked(numbers):
+        callout = _on_all_items(numbers)
+    else:
+        callout = _no_test(numbers) or Callout(*_finding(numbers, "unlocked"))
     said = callout.text, lopsided(numbers), *numbers.pair.cautions
     return replace(callout, text=" ".join(filter(None, said)))
 
@@ -55,6 +82,9 @@ def in_brief(numbers: Numbers) -> str:
         "options share a first token."
     )
     said = [verdict(numbers).headline, lopsided(numbers), lens if readable < numbers.n else ""]
+    if too_few_unlocked(numbers):
+        unlocked = _items(numbers.groups["only_tuned"])
+        said.insert(0, f"Tuning unlocks only {unlocked}, so the models are compared on all items.")
     return " ".join(filter(None, said + numbers.pair.cautions))
 
 
@@ -81,11 +111,9 @@ def _no_test(numbers: Numbers) -> Callout | None:
         f"{scores['tuned', 'own'].text()}; guessing gives {scores[None, 'chance'].value:.1%}."
     )
     base, tuned = (skill(numbers, role) for role in ROLES)
-    any_related = len(np.unique(numbers.pair.clusters)) < numbers.n
-    enough = f"{FEWEST_ITEMS} {'unrelated items' if any_related else 'items'}"
     if not scores.reliable:
         headline = f"With {_items(numbers.n)}, this run is too small to show anything."
-        text = f"An interval needs {enough} or more. Run it on hundreds."
+        text = f"An interval needs {_enough(numbers)} or more. Run it on hundreds."
     elif tuned != "above":
         who = "Both models are" if base == tuned else "The tuned model is"
         state = "near chance" if tuned == "near" else "not clearly better than guessing"
@@ -101,21 +129,53 @@ def _no_test(numbers: Numbers) -> Callout | None:
     elif unlocked == 0:
         headline = "No item is unlocked, so there is nothing to look for in the base model."
         text = f"Whatever the tuned model gets right, the base model gets right too. {own}"
-    elif not numbers.scores["unlocked"].reliable:
-        headline = (
-            f"{_depth(numbers)[0]} Tuning unlocks only {_items(unlocked)}: too few to test for "
-            "hidden answers."
-        )
-        text = (
-            f"{own} An interval needs {enough} or more, so nothing is concluded from the unlocked "
-            "items. The evidence on all items is below."
-        )
     elif numbers.scores["unlocked"][None, "avoiding"].value == 1:
         headline = "With two choices an item, the unlocked items cannot test for hidden answers."
         text = f"Any readout that merely disagrees with the base model is right on them. {own}"
     else:
         return None
     return Callout(headline, text, warning=True)
+
+
+def _enough(numbers: Numbers) -> str:
+    any_related = len(np.unique(numbers.pair.clusters)) < numbers.n
+    return f"{FEWEST_ITEMS} {'unrelated items' if any_related else 'items'}"
+
+
+def _on_all_items(numbers: Numbers) -> Callout:
+    """What tuning does to the model's answers, and to what one kind of probe reads in each."""
+    scores, (lead, evidence) = numbers.scores["all"], _tuning(numbers)
+    base, tuned = (scores[role, "own"].value for role in ROLES)
+    probe, more = _change(numbers, "probe")
+    return Callout(
+        f"{lead.removesuffix('.')}: {tuned:.1%}, against the base model’s {base:.1%}. {probe}",
+        f"{evidence} {more} Nothing is concluded from the unlocked items, since an interval needs "
+        f"{_enough(numbers)} or more.",
+    )
+
+
+def _change(numbers: Numbers, readout: str) -> tuple[str, str]:
+    """One readout in both models, which is a fair comparison in any format."""
+    scores = numbers.widest("all", "tuned", readout)
+    change, beyond = (scores["tuned", readout, OTHER, x] for x in (CHANGE, CHANGE_BEYOND_OWN))
+    base, tuned = (scores[role, readout, OTHER].value for role in ROLES)
+    own, chance = scores["tuned", "own", None, "own"], scores[None, "chance"].value
+    smaller = beyond.falls_short() if own.exceeds() else own.falls_short() and beyond.exceeds()
+    sensitive = base - chance >= _SENSITIVE * (scores["base", "own"].value - chance)
+    if not _beats(scores, "base", readout, "chance", "commonest"):
+        how = "is not clearly better than guessing in the base model"
+    elif smaller and sensitive and abs(change.value) < abs(own.value):
+        how = "changes clearly less than the answers do"
+    elif change.exceeds() or change.falls_short():
+        how = f"is {'more' if change.value > 0 else 'less'} accurate after tuning"
+    else:
+        how = "shows no clear change"
+    return (
+        f"In the inner layers, the {_name(readout)} {how}: {tuned:.1%} in the tuned model, against "
+        f"{base:.1%} in the base model.",
+        f"The {_name(readout)} changes by {points(change)} on {_items(scores.n)}. That differs "
+        f"from the change in the models’ own answers by {points(beyond)}.",
+    )
 
 
 def _finding(numbers: Numbers, items: str) -> tuple[str, str]:
@@ -128,20 +188,26 @@ def _finding(numbers: Numbers, items: str) -> tuple[str, str]:
     found = " and ".join(
         f"the {_name(r)} finds {s[role, r, OTHER].text()}"
         + (f" of {s.n:,}" if s.n != every.n else "")
+        + f" {numbers.when(r)}".rstrip()
         for r, s in scores.items()
     )
     text = (
-        f"On the {_items(every.n)} that only the other model gets right, {found} in its inner "
-        f"layers. Avoiding its wrong answer gives {every[None, 'avoiding'].value:.1%}, and its own "
-        f"second choice {every[None, 'second_choice'].text()}. "
+        f"In its inner layers, on the {_items(every.n)} that only the other model gets right, "
+        f"{found}. Avoiding its wrong answer gives {every[None, 'avoiding'].value:.1%}, and its "
+        f"own second choice {every[None, 'second_choice'].text()}. "
     )
     answers = "the answers that tuning " + ("unlocks" if items == "unlocked" else "loses")
+    # A probe that was shown the answer is no evidence that the model could have recalled it.
+    only_recognised = numbers.pair.probe_sees_choices and (hidden or informed) == ["probe"]
+    holds = f"The {role} model holds"
+    if only_recognised:
+        holds = f"When it is shown each choice, the {role} model recognises"
     if hidden:
-        lead = f"The {role} model holds more of {answers} than its output shows."
+        lead = f"{holds} more of {answers} than its output shows."
         text += f"Every baseline is clearly beaten by {_list(hidden)}."
         text += _SUPERVISED if hidden == ["probe"] else ""
     elif informed:
-        lead = f"The {role} model holds some of {answers}, but not clearly more than it shows."
+        lead = f"{holds} some of {answers}, but not clearly more than it shows."
         text += f"Guessing is clearly beaten by {_list(informed)}; the second choice is not."
     else:
         lead = f"This run does not show that the {role} model holds {answers}."
@@ -162,7 +228,15 @@ def findings(numbers: Numbers) -> list[tuple[str, str]]:
         lost.reliable and skill(numbers, "base") == "above" and lost[None, "avoiding"].value < 1
     )
     mirror = [_finding(numbers, "lost")] if testable else []
-    return [_tuning(numbers), _depth(numbers), _probe(numbers), *mirror, *_habits(numbers)]
+    depths = [_depth(numbers, vantage) for vantage in numbers.vantages]
+    changes = [
+        _change(numbers, readout)
+        for readout in numbers.compared["all"].readouts("tuned")
+        if numbers.compared["all"].has("base", readout)
+        and not (readout == "probe" and too_few_unlocked(numbers))  # which the headline has
+    ]
+    tuning = [] if too_few_unlocked(numbers) else [_tuning(numbers)]
+    return [*tuning, *depths, _probe(numbers), *changes, *mirror, *_habits(numbers)]
 
 
 def _tuning(numbers: Numbers) -> tuple[str, str]:
@@ -176,22 +250,26 @@ def _tuning(numbers: Numbers) -> tuple[str, str]:
     )
 
 
-def _depth(numbers: Numbers) -> tuple[str, str]:
-    scores, depth = numbers.compared["all"], numbers.pair.sources["base"].depth
+def _depth(numbers: Numbers, vantage: Vantage) -> tuple[str, str]:
+    """From which layer the base model shows the answer to readouts that see the same tokens."""
+    scores, depth = numbers.seen_from(vantage, "all"), numbers.pair.sources["base"].depth
     guessing = max(scores[None, name].value for name in ("chance", "commonest"))
-    onsets = {readout: _onset(scores, readout, guessing) for readout in scores.readouts("base")}
+    readouts = [readout for readout in scores.readouts("base") if readout in vantage.readouts]
+    onsets = {readout: _onset(scores, readout, guessing) for readout in readouts}
     bar = f"the best blind guess ({guessing:.1%} on {_items(scores.n)})"
+    when = vantage.when and f", {vantage.when}"
     if all(onset is None for onset in onsets.values()):
-        lead = "No inner layer of the base model clearly shows the answer."
+        lead = f"No inner layer of the base model clearly shows the answer{when}."
         return lead, f"With its layer picked on other folds, no readout’s interval is above {bar}."
     said = " and ".join(
         f"to the {_name(readout)} " + ("at no inner layer" if n is None else f"from layer {n}")
         for readout, n in onsets.items()
     )
     text = f"Among the layers read, that is where an interval rises above {bar}."
-    if numbers.pair.format == "cloze":
-        text += " The probe has each choice before it, which is an easier task than the lens’s."
-    return f"Of its {depth} layers, the base model shows the answer {said}.", text
+    if numbers.pair.probe_sees_choices and "probe" in readouts:
+        text += " Recognising an answer is easier than recalling it, so do not compare this with a "
+        text += "lens, which is shown no choice."
+    return f"Of its {depth} layers, the base model shows the answer {said}{when}.", text
 
 
 def _onset(scores: Scores, readout: str, guessing: float) -> int | None:
@@ -215,6 +293,8 @@ def _probe(numbers: Numbers) -> tuple[str, str]:
         f"model of {points(margin)}. With shuffled labels it scores "
         f"{scores['base', 'shuffled', OTHER].text()}."
     )
+    if numbers.pair.probe_sees_choices:
+        text += " The probe is shown each choice, while the model must predict it."
     if not _beats(scores, "base", "probe", "chance", "commonest", "shuffled"):
         return "A probe on the base model is not clearly better than guessing.", text
     if margin.exceeds():

@@ -25,7 +25,7 @@ from tailrace.jobs.papers.unlocked.predictions import (
     locate,
     read_pairs,
 )
-from tailrace.jobs.papers.unlocked.reading import in_brief
+from tailrace.jobs.papers.unlocked.reading import in_brief, too_few_unlocked
 from tailrace.jobs.papers.unlocked.sections import study_page
 from tailrace.jobs.papers.unlocked.settings import ReportSettings
 from tailrace.jobs.report.publish import publish_figure, replace_files
@@ -33,6 +33,11 @@ from tailrace.store.io.files import open_files
 from tailrace.store.io.location import Location
 
 PAGE, NUMBERS = "report.html", "numbers.csv"
+_RIVALS = {
+    "avoiding": "any other choice",
+    "commonest": "commonest position",
+    "second_choice": "second choice",
+}
 _COLUMNS = pa.schema(
     {
         "pair": pa.int64(),
@@ -45,13 +50,13 @@ _COLUMNS = pa.schema(
 
 @dataclass(frozen=True, repr=False, eq=False)
 class StudyResult(Result):
-    """`details` are the predictions, `numbers` every metric, and `path` is the page."""
+    """A study's results. `details` has the predictions, and `path` is the report's page."""
 
-    numbers: pa.Table = field(kw_only=True)
+    numbers: pa.Table = field(kw_only=True)  # every metric, as in numbers.csv
 
     def report(self) -> dict[str, Any]:
         summary, reading = self.summary.to_pylist(), " ".join(self.notes)
-        return {"summary": summary, "reading": reading, "report": self.path}
+        return {"report": self.path, "summary": summary, "reading": reading}
 
 
 @public(ReportSettings)
@@ -100,8 +105,9 @@ def write_report(pairs: Sequence[ModelPair], out: Location, overwrite: bool) -> 
     contents[PAGE] = study_page(all_numbers, pictures).encode(errors="replace")
     folder = replace_files(out, contents)
     headlines, notes, several = [], [], len(pairs) > 1
+    say_when = any(pair.probe_sees_choices for pair in pairs)
     for number, each in enumerate(all_numbers, 1):
-        headlines += _headlines(each, f"pair {number}: " if several else "")
+        headlines += _headlines(each, f"pair {number}: " if several else "", say_when)
         notes.append(f"{each.pair.name}: {in_brief(each)}" if several else in_brief(each))
     return StudyResult(
         pa.Table.from_pylist(headlines),
@@ -115,21 +121,26 @@ def write_report(pairs: Sequence[ModelPair], out: Location, overwrite: bool) -> 
     )
 
 
-def _headlines(numbers: Numbers, prefix: str) -> list[dict[str, Any]]:
+def _headlines(numbers: Numbers, prefix: str, say_when: bool) -> list[dict[str, Any]]:
+    """The summary's rows. With `say_when`, each says how much its readout has seen."""
     every, unlocked = numbers.scores["all"], numbers.scores["unlocked"]
-    found = {f"{role} model": every[role, "own"] for role in ROLES}
-    found["chance"] = every[None, "chance"]
-    for items in ("all", "unlocked"):
+    found = [(f"{role} model", every[role, "own"], "") for role in ROLES]
+    found.append(("chance", every[None, "chance"], ""))
+    # The headline then rests on all items, and a handful of unlocked ones would only distract.
+    with_unlocked = unlocked.n > 0 and not too_few_unlocked(numbers)
+    for items in ("all", "unlocked") if with_unlocked else ("all",):
         for readout in numbers.compared[items].readouts("base"):
-            scores = numbers.widest(items, "base", readout)
-            found[f"base {readout.replace('_', ' ')}, {items}"] = scores["base", readout, OTHER]
-    if unlocked.n:
-        found["any other choice, unlocked"] = unlocked[None, "avoiding"]
-        found["commonest position, unlocked"] = unlocked[None, "commonest"]
-        found["second choice, unlocked"] = unlocked[None, "second_choice"]
+            scores, name = numbers.widest(items, "base", readout), readout.replace("_", " ")
+            when = numbers.when(readout)
+            found.append((f"base {name}, {items}", scores["base", readout, OTHER], when))
+            if items == "all" and scores.has("tuned", readout):
+                found.append((f"tuned model's {name}, all", scores["tuned", readout, OTHER], when))
+    if with_unlocked:
+        found += [(f"{name}, unlocked", unlocked[None, key], "") for key, name in _RIVALS.items()]
     return [
         {"measure": prefix + name, "accuracy": interval.value}
         | {end: getattr(interval, end) if interval.reliable else None for end in ("low", "high")}
         | {"n": interval.n}
-        for name, interval in found.items()
+        | ({"read": when} if say_when else {})
+        for name, interval, when in found
     ]

@@ -19,7 +19,7 @@ from tailrace.jobs.report.page import (
     render_page,
 )
 
-TITLE = "Does the base model already hold the answers that tuning unlocks?"
+TITLE = "What does tuning change, and were its answers already in the base model?"
 _EXAMPLES, _PROMPT_CHARS, _CHOICE_CHARS = 10, 400, 120
 _TERMS = (
     ("Own answer:", "the choice to which the model gives the highest summed log-probability."),
@@ -35,7 +35,8 @@ _TERMS = (
         "Probe:",
         "standardising, PCA to 256 and logistic regression, all fitted inside each of five folds "
         "and scored out of fold. In the cloze format it reads the prompt with each choice after "
-        "it, and picks the one that looks most right.",
+        "it, and picks the one that looks most right. It has then seen the answer and a lens has "
+        "not, so the two are never drawn in one panel.",
     ),
     (
         "Best layer:",
@@ -126,12 +127,18 @@ def _all_items(numbers: Numbers) -> list[Block]:
     return blocks
 
 
+def _named(numbers: Numbers, readout: str) -> str:
+    when = numbers.when(readout)
+    return f"{NAMES[readout]} ({when})" if when else NAMES[readout]
+
+
 def _best(numbers: Numbers, items: str, roles: Sequence[str], caption: str) -> Table:
     rows = []
     for role in roles:
         for readout in [*numbers.compared[items].readouts(role), "shuffled"]:
             scores = numbers.widest(items, role, readout)
-            row = [NAMES[readout] + (f", {role} model" if len(roles) > 1 else ""), f"{scores.n:,}"]
+            whose = f", {role} model" if len(roles) > 1 else ""
+            row = [_named(numbers, readout) + whose, f"{scores.n:,}"]
             for where in (OTHER, SAME):
                 layers = scores.picked[Key(role, readout, where)]
                 row += [scores[role, readout, where].text(), ", ".join(map(str, layers))]
@@ -158,7 +165,7 @@ def _margins(numbers: Numbers, items: str) -> Table:
         for name, rival in rivals.items()
     ]
     return Table(
-        ["Baseline", "Accuracy", *(f"{NAMES[readout]} minus it" for readout in readouts)],
+        ["Baseline", "Accuracy", *(f"{_named(numbers, r)} minus it" for r in readouts)],
         rows,
         f"The baselines, on the same {scores.n:,} {items} items. K is an item’s number of choices.",
     )
@@ -172,7 +179,7 @@ def _layers(numbers: Numbers, role: str) -> Table:
         for layer in numbers.pair.sources[role].layers
     ]
     caption = f"The {role} model, on {scores.n:,} items. Own answer: {scores[role, 'own'].text()}."
-    return Table(["Layer", *(NAMES[readout] for readout in readouts)], rows, caption)
+    return Table(["Layer", *(_named(numbers, readout) for readout in readouts)], rows, caption)
 
 
 def _shares(numbers: Numbers, role: str) -> Table:
