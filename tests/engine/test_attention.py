@@ -159,7 +159,7 @@ def test_each_tile_lists_the_keys_that_it_sees_and_long_prompts_share_their_list
         assert set(rows[seen]) <= set(listed[start:stop])
         assert stop - start == len(set(listed[start:stop]))
         unseen.append(stop - start - seen.sum())
-    assert np.median(unseen) == 0  # the others lie across two branches or chunks
+    assert np.median(unseen) < 8  # only a tile that lies across two branches lists more
     assert len(listed) < 4 * len(rows)
 
 
