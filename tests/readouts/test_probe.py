@@ -13,7 +13,7 @@ from sklearn.model_selection import KFold, PredefinedSplit, StratifiedKFold, cro
 
 import tailrace
 from tailrace.jobs.core.stats import mean_interval
-from tailrace.jobs.probe import fit, sites, solver, vectors
+from tailrace.jobs.probe import fit, pipeline, sites, solver, vectors
 from tests.readouts.planted import at, exact_pipeline, plant, residuals
 
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=42)
@@ -189,7 +189,7 @@ def test_token_stores_pool_without_the_first_token_and_stream_alike(pool, monkey
     expected = np.bincount(item, logits) / np.bincount(item)
 
     monkeypatch.setattr(fit, "HELD_BYTES", 0)
-    monkeypatch.setattr(fit, "PROJECTED_CELLS", 0)
+    monkeypatch.setattr(pipeline, "PROJECTED_CELLS", 0)
     monkeypatch.setattr(vectors, "BLOCK_BYTES", 4 * 12 * 50)
     read, sizes = sites.read, []
     monkeypatch.setattr(sites, "read", lambda *args: sizes.append(len(args[2])) or read(*args))
@@ -327,8 +327,8 @@ def test_ctrl_c_stops_every_thread_and_a_rerun_fits_only_the_rest(tmp_path, monk
     store = plant(tmp_path / "store", {n: residuals(y, 8, seed=n) for n in (1, 2, 3)}, label=y)
     read, stopped, fitted = fit.ProbeFitter.read, threading.Event(), []
 
-    def endless_at_layer_3(pipeline, layer):
-        blocks = read(pipeline, layer)
+    def endless_at_layer_3(fitter, layer):
+        blocks = read(fitter, layer)
         if layer == 3:
             while len(list((tmp_path / "store").glob("results/*/*.parquet"))) < 2:
                 time.sleep(0.01)
