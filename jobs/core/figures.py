@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from tailrace.jobs.core.stats import FEWEST_ITEMS, Interval
@@ -27,11 +29,13 @@ class _Figure(Figure):
 
 
 def new_figure(
-    panels: int = 1, *, width: float = 5.0, height: float = 3.4
+    panels: int = 1, *, width: float = 5.0, height: float = 3.4, columns: int = 1
 ) -> tuple[Figure, list[Axes]]:
     """Panels of that size in inches, stacked, so that they stay legible on a narrow page."""
-    figure = _Figure(figsize=(width, height * panels), layout="constrained")
-    axes = list(figure.subplots(panels, squeeze=False)[:, 0])
+    rows = -(-panels // columns)
+    figure = _Figure(figsize=(width * columns, height * rows), layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
+    axes = [figure.add_subplot(grid[panel]) for panel in range(panels)]
     for ax in axes:
         ax.spines[["top", "right"]].set_visible(False)
         ax.spines[["left", "bottom"]].set_color(GREY)
@@ -67,6 +71,22 @@ def curve(
 def level(ax: Axes, value: float, label: str, **style: Any) -> None:
     """A horizontal line to compare curves with, such as chance."""
     ax.axhline(value, label=label, **{"color": GREY, "linestyle": ":", "linewidth": 1.2, **style})
+
+
+def color_scale(figure: Figure, ax: Axes | list[Axes], image: AxesImage, unit: str) -> Colorbar:
+    """The key to a heat map's colours, beside it."""
+    scale = figure.colorbar(image, ax=ax, aspect=30)
+    scale.set_label(unit, fontsize=9, color=INK)
+    scale.ax.tick_params(color=GREY, labelcolor=INK, labelsize=9)
+    return scale
+
+
+def mark(scale: Colorbar, value: float, label: str) -> None:
+    """Name a value on a colour scale to compare cells with, such as no effect."""
+    low, high = scale.ax.get_ylim()
+    ticks = [x for x in scale.get_ticks() if low <= x <= high and abs(x - value) > (high - low) / 9]
+    scale.set_ticks([*ticks, value], labels=[*(f"{x:.3g}".replace("-", "−") for x in ticks), label])
+    scale.ax.axhline(value, color=INK, linewidth=1)
 
 
 def finish_curves(ax: Axes, *, x: str = "Layer", y: str = "Accuracy", share: bool = True) -> None:

@@ -1,8 +1,6 @@
 """The logit lens over the whole vocabulary, at each layer and position of one prompt."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,65 +10,68 @@ import torch
 from tailrace.engine.arguments import is_whole, require
 from tailrace.engine.edits import Edit
 from tailrace.engine.model import Model
+from tailrace.engine.parallel.devices import count_gpus, pick_device
+from tailrace.engine.request import Ints
+from tailrace.jobs.core.common_settings import StoreOrPath
+from tailrace.jobs.core.lens_grid import (
+    MOST_COLUMNS,
+    LensGrid,
+    TopTokens,
+    ranked_columns,
+    with_texts,
+)
 from tailrace.jobs.core.result import Result
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_ROWS_PER_PRODUCT = 256  # their logits are held together
-_MOST_DRAWN_POSITIONS = 24
+from tailrace.jobs.core.token_texts import Speller, token_label
+from tailrace.jobs.core.top_tokens import Likeliest, likeliest
+from tailrace.jobs.core.translators import Translators
+from tailrace.kernels.head import Head
+from tailrace.kernels.precision import full_float32
 
 
 def prompt_lens(
-    model: Model, ids: np.ndarray, layers: list[int], top: int, edits: Sequence[Edit]
-) -> Result:
+    model: Model,
+    ids: Ints,
+    head: Head,
+    *,
+    top: int,
+    layers: list[int] | None,
+    tuned: StoreOrPath | Result | None,
+    edits: Sequence[Edit],
+) -> TopTokens:
     """The `top` likeliest next tokens, by each of `layers`, after each of the tokens `ids`."""
-    most = model.checkpoint.vocab_size
+    checkpoint = model.checkpoint
+    device = pick_device(model.placement.device if count_gpus() else "cpu")  # Ray's may have some
+    most, depth = checkpoint.vocab_size, checkpoint.depth
     require(is_whole(top) and 0 < top <= most, "top", top, f"a number from 1 to {most}")
-    rows = torch.cat(list(model.activations([ids], layers, tokens="all", edits=edits).values()))
-    best = [model.unembed(x).softmax(-1).topk(int(top)) for x in rows.split(_ROWS_PER_PRODUCT)]
-    token_ids = torch.cat([x.indices for x in best]).flatten().tolist()
-    texts = {token: model.tokenizer.decode([token]) for token in {*token_ids, *ids.tolist()}}
-    layer, position, rank = np.indices([len(layers), len(ids), top]).reshape(3, -1)
-    details = pa.table(
-        {
-            "layer": np.array(layers)[layer],
-            "position": position,
-            "rank": rank + 1,
-            "token_id": token_ids,
-            "token": [texts[token] for token in token_ids],
-            "probability": torch.cat([x.values for x in best]).flatten().numpy(),
-        }
-    )
-    likeliest = details.filter(pc.field("rank") == 1)
-    last = likeliest.filter(pc.field("position") == len(ids) - 1)
-    return Result(
+    maps = None if tuned is None else Translators.open(tuned, checkpoint, layers or [])
+    layers = layers or (maps.layers if maps else list(range(1, depth + 1)))
+    residuals = model.activations([ids], layers, tokens="all", edits=edits)
+    rows = [residuals[layer].float() for layer in layers]
+    if maps:
+        with full_float32():
+            rows = [maps.at(layer, x.device)(x) for layer, x in zip(layers, rows, strict=True)]
+    found = likeliest(torch.cat(rows), head, int(top), device)
+
+    speller, shape = Speller.of(model.tokenizer), (len(layers), len(ids), int(top))
+    layer, position, _ = np.indices(shape).reshape(3, -1)
+    places = {"layer": np.array(layers)[layer], "position": position}
+    details = with_texts(pa.table(places | ranked_columns(found)), speller)
+    last = details.filter((pc.field("rank") == 1) & (pc.field("position") == len(ids) - 1))
+    shown = slice(-MOST_COLUMNS, None)
+    cut = f"Only the last of the {len(ids):,} positions are shown. The details have all."
+    return TopTokens(
         last.select(["layer", "probability", "token_id", "token"]),
         details,
-        {"model": model.checkpoint.name, "top": int(top), "layers": layers},
-        title="Logit lens: the likeliest next token",
-        draw=partial(_draw, likeliest, layers, [texts[token] for token in ids.tolist()]),
+        {"model": checkpoint.name, "top": int(top), "layers": layers}
+        | {"tuned": maps and maps.fingerprint},
+        title=f"{'Tuned' if maps else 'Logit'} lens: the likeliest next token",
+        notes=[cut] if len(ids) > MOST_COLUMNS else [],
+        grid=LensGrid.of(
+            Likeliest(*(each.reshape(shape)[:, shown] for each in found)),
+            speller,
+            layers=layers,
+            depth=depth,
+            after=list(map(token_label, speller.text(ids)[shown])),
+            following=np.append(ids[1:], -1)[shown],
+        ),
     )
-
-
-def _draw(likeliest: pa.Table, layers: list[int], prompt: list[str]) -> "Figure":
-    """A grid of layers by the last positions, with each one's likeliest token."""
-    from tailrace.jobs.core import figures  # matplotlib is slow to import
-
-    shown = slice(-_MOST_DRAWN_POSITIONS, None)
-    tokens, probabilities = (
-        np.array(likeliest[name].to_pylist(), kind).reshape(len(layers), -1)[:, shown]
-        for name, kind in (("token", object), ("probability", float))
-    )
-    width, height = 2 + 0.7 * tokens.shape[1], 1.4 + 0.24 * len(layers)
-    figure, (ax,) = figures.new_figure(width=width, height=height)
-    image = ax.imshow(probabilities, cmap="Blues", vmin=0, vmax=1, aspect="auto", origin="lower")
-    for (row, column), token in np.ndenumerate(tokens):
-        color = "white" if probabilities[row, column] > 0.6 else figures.INK
-        ax.text(column, row, figures.literal(token, 10), ha="center", va="center", size=7, c=color)
-    labels = [figures.literal(token, 10) for token in prompt[shown]]
-    ax.set_xticks(range(len(labels)), labels, rotation=45, ha="right")
-    ax.set_yticks(range(len(layers)), list(map(str, layers)))
-    ax.set(xlabel="After this token", ylabel="Layer")
-    figure.colorbar(image, label="Probability")
-    return figure

@@ -17,7 +17,12 @@ _SHOWN_ROWS = 100
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result:
-    """`summary` starts with its key (`layer`, `method`), its main figure, `low` and `high`."""
+    """What a job returns: a summary to read, and the details behind it. Both are Arrow tables.
+
+    `summary` starts with its key, such as `layer`, then its main metric, and that metric's 95%
+    interval as `low` and `high`. `details` has the values for each item. Printing a result shows
+    its summary, as a notebook does.
+    """
 
     summary: pa.Table
     details: pa.Table

@@ -21,10 +21,11 @@ from tailrace.jobs.core.splits import Relations
 from tailrace.jobs.core.stats import Array, mean_intervals, require_finite
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.core.summary import Row, columns, details_table, left_out, seen_notes, with_seen
+from tailrace.jobs.core.translators import Translators
 from tailrace.jobs.lens.device import layer_device
 from tailrace.jobs.lens.options import LensOptions, asked_options
 from tailrace.jobs.lens.settings import LensSettings
-from tailrace.jobs.lens.translators import Translators
+from tailrace.jobs.lens.vocabulary import vocabulary_lens
 from tailrace.kernels.options import project_options
 from tailrace.kernels.precision import full_float32
 from tailrace.store.results import Results
@@ -40,12 +41,15 @@ def lens(settings: LensSettings) -> Result:
     """The logit lens: which option each layer favours, and how often that is right.
 
     It reads the prompt's last token. The options are each item's choices, or else `tokens`, whose
-    rows of the unembedding are read from the store's checkpoint. No model is loaded.
+    rows of the unembedding are read from the store's checkpoint. With `top` it lists the likeliest
+    tokens of the whole vocabulary instead, at every stored token. No model is loaded.
     """
     context = Context.of(settings)
     store, layers = context.store, choose_layers(context.store, settings.layers)
-    options = asked_options(context, settings)
     tuned = None if settings.tuned is None else Translators.open(settings.tuned, store, layers)
+    if settings.top is not None:
+        return vocabulary_lens(context, settings, layers, tuned)
+    options = asked_options(context, settings)
     relations = Relations.of_store(store, settings.group)
     readout = LogitLens(store, options, tuned)
     results, items = readout.compute(context, layers, settings.device), readout.spans.item
@@ -178,5 +182,6 @@ def _plot_shares(summary: pa.Table, names: list[str] | None) -> "Figure":
     for place, shares in enumerate(np.transpose(summary["shares"].to_pylist())[:12]):
         name = figures.literal(repr(names[place])) if names else f"Option {place}"
         ax.plot(summary["layer"].to_pylist(), shares, marker="o", markersize=3, label=name)
+    figures.level(ax, 1 / len(summary["shares"][0]), "An even split")
     figures.finish_curves(ax, y="Items on which it leads")
     return figure

@@ -62,7 +62,8 @@ def own_choices(store: Store, context: Context | None = None) -> LensOptions:
     if store.identity["format"] == "text" or store.head is None:
         raise InputError(
             f"{store.path} has no choices for the lens to pick from.\n"
-            "Name the tokens to compare, as in --tokens ' yes' ' no'."
+            "Name the tokens to compare, as in --tokens ' yes' ' no', or list the likeliest of "
+            "all with --top 5."
         )
     first, readable = first_tokens(store)
     rows = np.where(first < 0, -1, np.searchsorted(store.head.tokens.numpy(), first))

@@ -1,6 +1,6 @@
 """The options of the logit lens, and of training a tuned lens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, Union
 
@@ -32,6 +32,11 @@ class LensSettings(HeadSettings, StoreModelSettings, WorkerSettings, JobSettings
     """What the lens chooses between."""
 
     _: KW_ONLY
+    top: Count | None = None
+    """List this many of the whole vocabulary's likeliest tokens at each stored token, in place of
+    comparing choices."""
+    items: str | int | Iterable[int] | None = None
+    """With top: the items to read, by their numbers from 0, as in 3,7,11 or 4-8. By default all."""
     tokens: Sequence[str | int] | None = None
     """Compare these tokens, as in ' yes' ' no', in place of each item's choices. In Python they
     may also be ids."""
@@ -46,6 +51,10 @@ class LensSettings(HeadSettings, StoreModelSettings, WorkerSettings, JobSettings
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.top is None and self.items is not None:
+            raise InputError("--items is for the lens over the whole vocabulary. Give --top too.")
+        if self.top is not None and (self.tokens is not None or self.label is not None):
+            raise InputError("--top reads the whole vocabulary. Leave out --tokens and --label.")
         if self.tokens is not None and not len(self.tokens):
             raise InputError("tokens is empty; use a list of texts or ids, such as ' yes' ' no'.")
         if self.label_values is not None and (

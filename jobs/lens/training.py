@@ -22,8 +22,8 @@ from tailrace.jobs.core.progress import progress_bar
 from tailrace.jobs.core.spans import BLOCK_BYTES, Spans, read
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
+from tailrace.jobs.core.translators import translator_table
 from tailrace.jobs.lens.settings import TranslatorSettings
-from tailrace.jobs.lens.translators import translator_table
 from tailrace.kernels.head import Head
 from tailrace.kernels.precision import full_float32
 

@@ -20,10 +20,10 @@ from tailrace.jobs.core.splits import Relations
 from tailrace.jobs.core.stats import Array, Interval, mean_intervals
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.core.summary import Row, columns
+from tailrace.jobs.core.translators import READOUT
 from tailrace.jobs.lens.device import layer_device
 from tailrace.jobs.lens.settings import TrainLensSettings, TranslatorSettings
 from tailrace.jobs.lens.training import TextSplit, TranslatorTrainer, draw_rows, sample_batches
-from tailrace.jobs.lens.translators import READOUT
 from tailrace.kernels.hashing import array_digest
 from tailrace.store.results import Results
 

@@ -33,7 +33,10 @@ class _Normalized(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class SAE:
-    """values = (u @ W_enc) × gain + b_enc, where u is the normalised input, less `b_dec` if asked.
+    """A sparse autoencoder or a transcoder. `tailrace.load_sae` gives one.
+
+    `n_latents` is its number of latents. Their values are (u @ W_enc) × gain + b_enc, where u is
+    the normalised input, less `b_dec` if asked.
 
     The code keeps the `k` largest positive values, or those above `threshold`, or with neither
     all the positive ones. The reconstruction is code @ W_dec + b_dec. A transcoder's is that of

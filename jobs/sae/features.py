@@ -78,7 +78,7 @@ class Features:
     def begin(cls, store: Store, site: Site, sae: SAE, out: Location | None) -> "Features":
         """Open the codes of `sae`, or start them. Each autoencoder has a folder of its own."""
         name, settings = folder_name(site, sae), folder_settings(site, sae)
-        if begun := _of_autoencoder(store, site, sae, out):
+        if begun := begun_features(store, site, sae, out):
             if begun.complete:  # and so the store may be read-only
                 return begun
             settings = {k: v for k, v in begun.results.settings.items() if k != "unit_rows"}
@@ -159,7 +159,7 @@ def features(settings: FeaturesSettings) -> Features:
     """Open the sparse codes that `encode_sae` or a capture stored for one layer or other site."""
     store, out = open_store(settings.store), settings.out
     site = None if settings.layer is None else canonical(settings.layer)
-    everything = _stored(store, out)
+    everything = stored_features(store, out)
     found = everything
     if settings.sae is not None:
         saes = open_saes(settings.sae, layer=site if isinstance(site, int) else None)
@@ -198,20 +198,22 @@ def _is_named(stored: Site, asked: Site) -> bool:
 
 def find_features(store: Store, sae: SAE, out: Location | None = None) -> Features | None:
     """The codes that `sae` gave the rows of `store`, if they are all there."""
-    found = None if sae.site is None else _of_autoencoder(store, sae.site, sae, out)
+    found = None if sae.site is None else begun_features(store, sae.site, sae, out)
     return found if found and found.complete else None
 
 
-def _of_autoencoder(store: Store, site: Site, sae: SAE, out: Location | None) -> Features | None:
+def begun_features(store: Store, site: Site, sae: SAE, out: Location | None) -> Features | None:
+    """The codes that `sae` gave a site, complete or not."""
     found = _in_folder(store, folder_name(site, sae), out)
     return found if found and found.sae == sae.fingerprint else None
 
 
 def encoded_sites(store: Store, out: Location | None = None) -> list[Site]:
-    return in_order(each.site for each in _stored(store, out))
+    return in_order(each.site for each in stored_features(store, out))
 
 
-def _stored(store: Store, out: Location | None) -> list[Features]:
+def stored_features(store: Store, out: Location | None) -> list[Features]:
+    """The codes of every autoencoder that has any here, complete or not."""
     names = [name for name in store.result_names(out) if name.startswith("sae-")]
     return [found for name in names if (found := _in_folder(store, name, out))]
 

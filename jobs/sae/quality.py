@@ -138,11 +138,12 @@ def measure(
     errors = (masks @ torch.cat(error_norms).double().square()).tolist() if known else [np.nan] * 2
     squares = (masks @ torch.cat(input_norms).square()).tolist()
     everything, usual = map(Variance, counts, errors, squares, totals.cpu().numpy())
-    matrix = sparse.vstack(list(map(_to_csr, codes)), format="csr")
+    matrix = sparse.vstack(list(map(to_csr, codes)), format="csr")
     return Measured(matrix, everything, usual, firing.cpu())
 
 
-def _to_csr(code: Tensor) -> Any:
+def to_csr(code: Tensor) -> Any:
+    """What `SAE.encode` gives, as a SciPy CSR array on the host."""
     rows, latents = code.indices()
     starts = torch.searchsorted(rows, torch.arange(len(code) + 1, device=code.device))
     parts = (code.values(), latents.int(), starts.int())

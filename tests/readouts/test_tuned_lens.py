@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import tailrace
 from tailrace.engine.tree.stage import Stage
-from tailrace.jobs.lens.translators import Translators
+from tailrace.jobs.core.translators import Translators
 from tests import models
 from tests.capture.questions import questions
 from tests.readouts.planted import at

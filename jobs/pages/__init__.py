@@ -1,0 +1,1 @@
+"""Interactive pages that need no network, with their scripts and styles."""

@@ -1,0 +1,1 @@
+"""`view`: a page of a store's items, tokens and latents."""
