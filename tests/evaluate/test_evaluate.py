@@ -25,7 +25,7 @@ from tests.evaluate.made_up import made_up
 from tests.models import load_eager
 
 ITEMS, SAES = planted.planted_items(), planted.planted_saes()
-PLANTED = {"saes": SAES, "sae_layers": "2-4", "calibration": 0.25}
+PLANTED = {"saes": SAES, "layers": "2,3", "sae_layers": "2-4", "calibration": 0.25}
 DEFAULT_METHODS = ["own", "text", "probe", "mean_difference", "ccs", "repe_reading", "repe"]
 DEFAULT_METHODS += ["sae_probe", "patching", "mechelk"]
 QUICK = {"seeds": 1, "analyses": False, "controls": "none"}

@@ -189,3 +189,17 @@ def test_each_ablation_steers_along_its_own_direction(task, eager, name):
     assert finding.sites[0].layer == layer
     (direction,) = ablated.method.directions([finding], threshold=-np.inf)
     assert relative_error(direction[0], weights @ vectors) < 1e-3
+
+
+def test_ccs_gives_the_same_scores_on_any_number_of_threads(checkpoint, tmp_path):
+    """The model is wide enough for a product to be shared out among threads."""
+    model, found = tailrace.load(checkpoint(hidden_size=512, num_hidden_layers=1)), []
+    store = tailrace.capture(model, ITEMS, tmp_path / "s", format="cloze", layers=[0, 1])
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            found.append(fitted(Task(Context(store, given_model=model), [0, 1]), "ccs")[1])
+    finally:
+        torch.set_num_threads(threads)
+    assert (found[0] == found[1]).all()

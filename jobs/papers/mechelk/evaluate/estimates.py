@@ -80,7 +80,9 @@ class Estimate:
         n_seeds = by_seed.shape[1]
         if n_seeds < 2 or not self.fitted:
             return 0.0
-        from_items = (by_seed[1:] - by_seed[0]).var(1, ddof=1)
+        # So few seeds often agree by luck. With `ddof=0`, a little less than the items' part is
+        # taken off, which keeps the coverage of three near 95%.
+        from_items = (by_seed[1:] - by_seed[0]).var(1, ddof=0)
         variance = by_seed[0].var(ddof=1) - from_items[np.isfinite(from_items)].mean()
         # Student's t for a mean of so few fits. But they share most of their labels, so their
         # noise does not all average out, and it never counts for less than one fit's.
