@@ -25,6 +25,7 @@ _MODULES = {
     "lens": "jobs.lens.logit_lens",
     "probe": "jobs.probe.job",
     "load_probe": "jobs.probe.direction",
+    "pca": "jobs.probe.components",
     "train_lens": "jobs.lens.tuned_lens",
     "compare": "jobs.papers.unlocked.compare",
     "report": "jobs.papers.unlocked.report",
@@ -77,6 +78,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.jobs.papers.unlocked.study import study as study
     from tailrace.jobs.patching.job import patch as patch
     from tailrace.jobs.plan.job import plan as plan
+    from tailrace.jobs.probe.components import pca as pca
     from tailrace.jobs.probe.direction import load_probe as load_probe
     from tailrace.jobs.probe.job import probe as probe
     from tailrace.jobs.reduce.job import capture as capture

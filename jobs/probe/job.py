@@ -1,135 +1,121 @@
-"""Linear probes: cross-validated on one store, or fitted on one and scored on another."""
+"""Probes: cross-validated on some stores, or fitted on them and scored on others."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
-
-import numpy as np
 
 from tailrace.engine.sites import Site, canonical
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
-from tailrace.jobs.core.items import interval_notes, label_columns
 from tailrace.jobs.core.layers import choose_sites
+from tailrace.jobs.core.option_types import listed
 from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.settings import public
-from tailrace.jobs.core.splits import grouping_columns
 from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.probe.direction import Probe
-from tailrace.jobs.probe.metrics import Scored
+from tailrace.jobs.probe.experiment import Experiment
 from tailrace.jobs.probe.settings import ProbeSettings
-from tailrace.jobs.probe.sites import Probed, each_head, plot_heads, read_details, with_heads
+from tailrace.jobs.probe.sites import Probed, concatenated, each_head
 from tailrace.jobs.probe.training import TrainingSet
-from tailrace.jobs.probe.vectors import stored_codes, stored_pool
+from tailrace.jobs.probe.transfer import plot_transfer, transfer_matrix
+from tailrace.jobs.probe.vectors import Codes, stored_codes
 from tailrace.jobs.sae.features import encoded_sites
-from tailrace.store.names import find_column
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ProbeResult(Result):
     """A probe's metrics by layer or site. `probe()` gives the probe itself."""
 
-    _training: TrainingSet = field(kw_only=True)
-    _sites: list[Site] = field(kw_only=True)
+    _experiment: Experiment = field(kw_only=True)
 
     def probe(self, layer: Site | None = None, *, head: int | None = None) -> Probe:
-        """The probe fitted on all the training items.
+        """The probe fitted on all the training items, with the control's threshold if any.
 
         Args:
             layer: A layer or another site. By default the one of the summary's that does best in
                 cross-validation on the training store. A test store has no say in it.
             head: Fit on this head of the site alone.
         """
-        training, store = self._training, self._training.context.store
-        if layer is None and head is not None:
-            raise InputError("name the site whose head is meant.")
-        probed = (
-            Probed.of(training.best_layer(self._sites))
-            if layer is None
-            else Probed(canonical(layer), head)
+        training = self._experiment.training
+        key = self._key(layer, head)
+        fitted, (site, head) = self._experiment.fit([key]), Probed.of(key)
+        widths, linear = tuple(training.vectors.widths(key)), fitted.map_at(key)
+        has_shape = len(widths) == 1 and not training.vectors.codes
+        return Probe(
+            site,
+            linear.weights,
+            fitted.reading,
+            fitted.trained_on,
+            head=head,
+            shape=tuple(training.context.store.shape(site)) if has_shape else None,
+            widths=widths if len(widths) > 1 else None,
+            at_mean=linear.at_mean,
+            control=fitted.thresholds.get(key),
         )
+
+    def transfer(self) -> Result:
+        """The transfer matrix: a probe of each training store, and of all, on each test store.
+
+        Each probe is at the layer that does best in cross-validation on its own training items.
+        """
+        return transfer_matrix(self._experiment)
+
+    def _key(self, layer: Site | None, head: int | None) -> Site:
+        """The key of what the user named, which the training store must have."""
+        training, keys = self._experiment.training, self._experiment.keys
+        if layer is None:
+            if head is not None:
+                raise InputError("name the site whose head is meant.")
+            return training.best_layer(keys)
+        if head is None and isinstance(layer, str) and layer in keys:
+            return layer
+        probed, store = Probed(canonical(layer), head), training.context.store
         if codes := training.vectors.codes:
             if probed.key not in codes:
                 raise InputError(f"the probe read features at layers {[*codes]} only.")
         else:
             choose_sites(store, [probed.site])
-            if probed.head is not None and probed.key not in each_head(store, [probed.site]):
-                raise InputError(f"{probed.site} has no head {probed.head}.")
-        fitted = training.fit_whole([probed.key])
-        return Probe(
-            probed.site,
-            fitted.weights_at(probed.key),
-            fitted.reading,
-            fitted.trained_on,
-            head=probed.head,
-            shape=None if codes else tuple(store.shape(probed.site)),
-        )
+            if head is not None and probed.key not in each_head(store, [probed.site]):
+                raise InputError(f"{probed.site} has no head {head}.")
+        return probed.key
 
 
 @public(ProbeSettings)
 def probe(settings: ProbeSettings) -> ProbeResult:
-    """How well a linear probe reads a label from each site: out of fold, or on a test store.
+    """How well a probe reads a label from each site: out of fold, or on one test store or more.
 
     Test items that are related to a training item get predictions, and count in no metric.
     """
     context = Context.of(settings)
+    tests = list({store.path: store for store in map(open_store, listed(settings.test))}.values())
+    control = None if settings.control is None else open_store(settings.control)
+    codes = stored_codes(
+        context.store, settings.sites, settings.layers, settings.features, context.out
+    )
+    keys = _choose_keys(context, settings, codes, [*tests, *([] if control is None else [control])])
+    training = TrainingSet(context, settings.label, settings, codes)
+    experiment = Experiment(training, settings, keys, tests, control)
+    if not tests:
+        result = experiment.cross_validate()
+    elif isinstance(settings.test, list | tuple):
+        result = experiment.score_tests()
+    else:
+        (result,) = experiment.score_each(keys)
+    if len(tests) > 1 or (tests and len(context.store.members()) > 1):
+        summary = result.summary
+        result = replace(result, draw=lambda: plot_transfer(experiment, summary))
+    return ProbeResult(**vars(result), _experiment=experiment)
+
+
+def _choose_keys(
+    context: Context, settings: ProbeSettings, codes: Codes | None, others: list[Store]
+) -> list[Site]:
+    """What each probe reads. By default, the sites that the `others` have too."""
     store, sites, layers = context.store, settings.sites, settings.layers
-    codes = stored_codes(store, sites, layers, settings.features, context.out)
     if settings.per_head and sites is None and layers is None:
         sites = [site for site in store.sites if len(store.shape(site)) == 2] or None
     chosen = list(codes) if codes else choose_sites(store, sites, layers)
-    test = None if settings.test is None else open_store(settings.test)
-    if test is not None and settings.sites is None and layers is None:
-        there = encoded_sites(test, context.out) + encoded_sites(test) if codes else test.sites
+    for other in others if settings.sites is None and layers is None else ():
+        there = encoded_sites(other, context.out) + encoded_sites(other) if codes else other.sites
         chosen = [site for site in chosen if site in there] or chosen
-    if test is not None and not codes:
-        choose_sites(test, chosen)
-    chosen = each_head(store, chosen) if settings.per_head else chosen
-    training = TrainingSet(context, settings.label, settings, codes)
-    if test is None:
-        result = _cross_validate(training, chosen)
-    else:
-        result = _transfer(training, test, chosen, settings)
-    return ProbeResult(**vars(result), _training=training, _sites=chosen)
-
-
-def _cross_validate(training: TrainingSet, layers: list[Site]) -> Result:
-    context, settings, label = training.context, training.settings, training.label
-    results, truth = training.out_of_fold(layers), training.truth[training.items]
-    grouped_by = grouping_columns(context.store, training.group)
-    notes = training.notes() + label.notes() + interval_notes(training.groups)
-    if grouped_by:
-        notes.append(f"Items with the same {' or '.join(grouped_by)} stay in one fold.")
-    if label.kind == "class":
-        class_of_pair, _ = np.unique(np.stack([truth, training.folds]), axis=1)
-        if lone := int((np.unique(class_of_pair, return_counts=True)[1] == 1).sum()):
-            notes.append(f"{lone} of the classes lie in one fold, so are never predicted there.")
-    asked = {"folds": settings.folds, "seed": settings.seed, "group": ["prompt", *grouped_by]}
-    scored = Scored(label, results, truth, training.groups)
-    summary = with_heads(context.summarise(layers, scored.rows))
-    return Result(
-        summary,
-        read_details(results, layers),
-        results.settings | asked | {"layers": layers},
-        title=f"Probe for {label.name!r} on {context.store.path}",
-        notes=notes + training.below_chance(results, layers),
-        path=results.path,
-        draw=partial(plot_heads, summary) if "head" in summary.column_names else None,
-    )
-
-
-def _transfer(
-    training: TrainingSet, test: Store, layers: list[Site], settings: ProbeSettings
-) -> Result:
-    reading, context = training.reading, replace(training.context, store=test)
-    test.require_ended()
-    reading.check_model(test, test.d_model, settings.other_weights)
-    pool = settings.test_pool
-    if pool is None and settings.pool == "last" and not stored_pool(test):
-        pool = "last"
-    codes = stored_codes(test, layers, None, settings.features, context.out)
-    vectors = reading.vectors(test, codes, pool)
-    if find_column(test.columns, reading.label.name):
-        # So that a class that it cannot know is refused at once.
-        reading.label.truth(label_columns(test, reading.label.name))
-    result = training.fit_whole(layers).score(context, vectors)
-    return replace(result, notes=[*result.notes, *(f"In training: {n}" for n in training.notes())])
+    if settings.concatenate:
+        return [concatenated(chosen)]
+    return each_head(store, chosen) if settings.per_head else chosen

@@ -19,13 +19,14 @@ from tailrace.jobs.core.items import (
     column,
     column_name,
     is_text,
-    label_columns,
     n_choices,
+    padded,
 )
 from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.stats import Array, require_finite
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.core.summary import details_table
+from tailrace.jobs.probe.conditions import kept_labels
 from tailrace.jobs.probe.settings import ProbeLabelSettings
 from tailrace.jobs.probe.solver import Target
 from tailrace.store.names import find_column
@@ -48,18 +49,17 @@ class Label:
     classes: list[Any]  # in the order of the probe's outputs; of two, the positive one is last
 
     @classmethod
-    def of(cls, store: Store, name: str | None, settings: ProbeLabelSettings) -> Self:
-        """The column `name`. By default the answer, or `label` if the items have no answers."""
-        items = label_columns(store, name or "label")
+    def of(cls, store: Store, name: str | None, settings: ProbeLabelSettings, kept: Array) -> Self:
+        """The column `name` of the `kept` items. By default the answer, or else `label`."""
+        items = kept_labels(store, name or "label", kept)
         if name is None:
             unanswered = items["answer"].null_count == len(items)
             name = "label" if unanswered and find_column(items.column_names, "label") else "answer"
-        label = cls._of_values(store, column_name(store, name, "label"), settings.task)
+        label = cls._of_values(store, items, column_name(store, name, "label"), settings.task)
         return label if settings.positive is None else label._detecting(settings.positive)
 
     @classmethod
-    def _of_values(cls, store: Store, name: str, task: str | None) -> Self:
-        items = label_columns(store, name)
+    def _of_values(cls, store: Store, items: pa.Table, name: str, task: str | None) -> Self:
         values = column(items, name, "label")
         classes = pc.unique(values.drop_null()).sort().to_pylist()
         if not classes:
@@ -71,7 +71,7 @@ class Label:
             return cls(name, "candidate", [False, True])
         if len(classes) < 2:
             raise InputError(f"every item has the same {name!r}, so there is nothing to predict.")
-        if task == "regress" or (task is None and name != "answer" and _is_quantity(values)):
+        if task == "regress" or (task is None and name != "answer" and is_quantity(values)):
             return cls(name, "number", [])
         if task is None and is_text(values) and (doubt := _doubt(classes)):
             raise InputError(
@@ -112,10 +112,26 @@ class Label:
         """Whether there is a negative and a positive class, and so an AUROC."""
         if self.kind == "choice":
             return sorted(self.classes) == [0, 1]
+        return self.is_binary
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether it is a category with two values, so that a threshold flags the second."""
         return self.kind == "class" and len(self.classes) == 2
 
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The negative and the positive class, as the numbers that `truth` gives."""
+        no, yes = self.classes if self.of_choices else (0, 1)
+        return no, yes
+
+    def margins(self, details: pa.Table) -> Array:
+        """How far each row of `details` favours the positive class over the negative one."""
+        scores, (no, yes) = padded(details["scores"], -np.inf).astype(np.float64), self.sides
+        return np.asarray(scores[:, yes] - scores[:, no])
+
     def notes(self) -> list[str]:
-        if self.kind == "class" and len(self.classes) == 2:
+        if self.is_binary:
             return [f"AUROC and recall are for detecting {self.classes[1]!r}."]
         return [f"{self.name!r} is taken as a quantity."] if self.kind == "number" else []
 
@@ -189,7 +205,7 @@ class Label:
 def _doubt(classes: list[str]) -> str | None:
     """Why these texts may be slips of typing or saving, and not so many classes."""
     numbers = [text.replace(",", ".") for text in classes if re.match(NUMBER, text)]
-    if 2 * len(numbers) > len(classes) and _is_quantity(pa.array(numbers)):
+    if 2 * len(numbers) > len(classes) and is_quantity(pa.array(numbers)):
         if len(numbers) == len(classes):
             return "looks like numbers with a decimal comma, which --task regress reads as such"
         odd = next(text for text in classes if not re.match(NUMBER, text))
@@ -211,7 +227,8 @@ def _with_points(texts: pa.Array) -> pa.Array:
     return pc.replace_substring(texts, ",", ".") if decimal and not dotted else texts
 
 
-def _is_quantity(values: pa.Array) -> bool:
+def is_quantity(values: pa.Array) -> bool:
+    """Whether they are numbers with a fraction or with too many values to be classes."""
     numbers = as_numbers(values.drop_null())
     if numbers is None:
         return False

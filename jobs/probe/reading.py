@@ -3,14 +3,20 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import NamesModel, require_same_model
 from tailrace.jobs.core.items import label_columns, n_choices
 from tailrace.jobs.core.spans import Spans
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
+from tailrace.jobs.probe.centring import require_several_items
+from tailrace.jobs.probe.conditions import kept_labels
 from tailrace.jobs.probe.labels import Label
-from tailrace.jobs.probe.settings import Pool
+from tailrace.jobs.probe.settings import MethodName, Pool
 from tailrace.jobs.probe.vectors import Codes, Vectors, means_include_first_token, stored_pool
+from tailrace.store.names import find_column
 from tailrace.store.segment import site_words
 
 # What an item's last stored token is the last of.
@@ -35,6 +41,15 @@ class ProbeReading:
     group: str | None = None
     ending: Ending | None = None
     first_token: bool = True  # whether its means include a prompt's first token
+    method: MethodName = "logistic"
+    center: bool = False
+    window: int | None = None  # of an attention probe
+
+    @property
+    def title(self) -> str:
+        """What the probe is, to begin a result's title."""
+        kind = "" if self.method == "logistic" else f" ({self.method})"
+        return f"{'Centred probe' if self.center else 'Probe'}{kind} for {self.label.name!r}"
 
     def check_model(self, model: NamesModel, d_model: int, other_weights: bool) -> None:
         if d_model != self.d_model:
@@ -45,9 +60,18 @@ class ProbeReading:
             require_same_model(self.origin, model, "the probe", _OTHER_WEIGHTS)
 
     def vectors(
-        self, store: Store, codes: Codes | None, pool: Pool | None, *, per_token: bool = False
+        self,
+        store: Store,
+        kept: Array,
+        codes: Codes | None,
+        pool: Pool | None,
+        *,
+        per_token: bool = False,
     ) -> Vectors:
-        """One vector for each item or choice of `store`. `pool` is what the user asked for."""
+        """A vector for each `kept` item or choice or, for an attention probe, for each token.
+
+        `pool` is what the user asked for.
+        """
         for layer, code in (codes or {}).items():
             if code.sae != (self.saes or {}).get(str(layer)):
                 raise InputError(
@@ -61,17 +85,31 @@ class ProbeReading:
                 f"this probe picks answers in {format}; capture with --format {format}."
             )
         spans = Spans.of(store, candidates=by_candidate)
+        spans = spans[kept[spans.item]]
         if self.label.of_choices:
             spans = spans[n_choices(label_columns(store))[spans.item] > 0]
         if not len(spans):
             raise InputError(f"{store.path} has no choices for this probe to pick from.")
-        vectors = Vectors(store, spans, self._pool(store, pool, per_token), codes).pooled()
+        vectors = Vectors(store, spans, self._pool(store, pool, per_token), codes)
+        vectors = vectors if self.window else vectors.pooled()
+        if self.center:
+            require_several_items(vectors)
         keeps_first = self.first_token and self.pool != "last"
         return vectors if keeps_first else vectors.without_first_tokens()
+
+    def truth(self, vectors: Vectors) -> Array:
+        """The label of each item of their store; NaN if it has none, or is not among them."""
+        store, label = vectors.store, self.label
+        if not find_column(store.columns, label.name):
+            return np.full(store.n_items, np.nan)
+        scored = np.bincount(vectors.spans.item, minlength=store.n_items) > 0
+        return label.truth(kept_labels(store, label.name, scored))
 
     def notes(self, vectors: Vectors) -> list[str]:
         """Which of an item's tokens were scored, where that is not plain."""
         store = vectors.store
+        if self.window:
+            return [f"Each item's score is that of its highest window of {self.window} tokens."]
         if vectors.pool != ("mean" if self.pool == "none" else self.pool):
             return [f"It was fitted with pool {self.pool}, and scores with pool {vectors.pool}."]
         plain = self.label.of_choices or (stored_pool(store) and ending_of(store) == "text")
@@ -80,6 +118,10 @@ class ProbeReading:
         return []
 
     def _pool(self, store: Store, asked: Pool | None, per_token: bool) -> Pool:
+        if self.window:
+            if asked:
+                raise InputError("an attention probe has its own pooling. Leave out the pool.")
+            return require_tokens(store)
         if stored := require_pool(store, asked):
             of_all = stored == "mean" and store.identity["tokens"] == "all" and self.pool != "last"
             if of_all and means_include_first_token(store) != self.first_token:
@@ -110,6 +152,16 @@ def require_pool(store: Store, asked: Pool | None) -> Pool | None:
             "of each item.\nCapture with --tokens all and no --pool."
         )
     return stored
+
+
+def require_tokens(store: Store) -> Pool:
+    """The pool of an attention probe, if the store has tokens for it to choose among."""
+    if stored := stored_pool(store):
+        raise InputError(
+            f"an attention probe chooses among an item's tokens, and {store.path} has only the "
+            f"{stored} vector of each.\nCapture with --tokens all or assistant, and no --pool."
+        )
+    return "none"
 
 
 def ending_of(store: Store) -> Ending:

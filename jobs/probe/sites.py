@@ -1,13 +1,13 @@
 """What one probe reads: a layer, another site with its heads end to end, or one head of a site.
 
 A head is keyed as `blocks.9.attn.hook_z[6]`. Results show it as two columns, `site` and `head`.
+Several sites that one probe reads end to end are keyed as `12+16`.
 """
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
@@ -19,9 +19,6 @@ from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 from tailrace.store.results import Results
 from tailrace.store.segment import site_words
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class Probed(NamedTuple):
@@ -51,6 +48,17 @@ class Probed(NamedTuple):
 
     def read(self, store: Store, rows: Array) -> Tensor:
         return self.vectors(read(store, self.site, rows))
+
+
+def concatenated(sites: Sequence[Site]) -> Site:
+    """The key of these sites, laid end to end."""
+    return sites[0] if len(sites) == 1 else "+".join(map(str, sites))
+
+
+def parts_of(key: Site) -> list[Probed]:
+    """Each of the sites or heads that a key lays end to end. Most keys have one."""
+    names = key.split("+") if isinstance(key, str) else [key]
+    return [Probed.of(int(name) if str(name).isdecimal() else name) for name in names]
 
 
 def each_head(store: Store, sites: Sequence[Site]) -> list[Site]:
@@ -93,23 +101,3 @@ def with_heads(table: pa.Table) -> pa.Table:
     place = table.column_names.index("site")
     table = table.set_column(place, "site", pa.array(sites).take(encoded.indices))
     return table.add_column(place + 1, "head", pa.array(heads).take(encoded.indices))
-
-
-def plot_heads(summary: pa.Table) -> "Figure":
-    """The main metric of each site and head, as a heat map."""
-    from tailrace.jobs.core import figures
-
-    rows: list[dict[str, Any]] = summary.to_pylist()
-    measure, sites = summary.column_names[2], list(dict.fromkeys(row["site"] for row in rows))
-    grid = np.full((len(sites), 1 + max(row["head"] for row in rows)), np.nan)
-    for row in rows:
-        grid[sites.index(row["site"]), row["head"]] = row[measure]
-    figure, (ax,) = figures.new_figure(width=6.0, height=1.4 + 0.22 * len(sites))
-    chance = rows[0].get("chance")
-    image = ax.imshow(grid, aspect="auto", cmap="Blues", vmin=chance or 0, vmax=1)
-    label = "R²" if measure == "r2" else "Accuracy"
-    figure.colorbar(image, label=f"{label}, from chance" if chance else label)
-    ax.set_yticks(range(len(sites)), [figures.literal(site, 28) for site in sites])
-    ax.set_xticks(range(0, grid.shape[1], -(-grid.shape[1] // 16)))
-    ax.set_xlabel("Head", fontsize=9, color=figures.INK)
-    return figure

@@ -64,11 +64,8 @@ class TokenScorer:
         return score
 
     def table(self, reduced: Mapping[str, Tensor], rows: pa.Table) -> pa.Table:
-        """`score` is a number, or a list with one for each class if there are more than two."""
-        scores = require_finite(reduced["score"].numpy(), "a probe's score")
-        column = pa.array(scores.ravel())
-        if scores.shape[1] > 1:
-            column = pa.ListArray.from_arrays(np.arange(len(scores) + 1) * scores.shape[1], column)
+        """The columns row, item, position and score."""
+        column = score_column(require_finite(reduced["score"].numpy(), "a probe's score"))
         return rows.select(["row", "item", "position"]).append_column("score", column)
 
     def find(self, store: Store, out: Location | None = None) -> RowResults | None:
@@ -108,23 +105,37 @@ class _UnitScorer:
 
 
 class SavedScores:
-    """Reads saved scores by row, for rows that come in ascending order."""
+    """Reads saved scores by row, for rows that come in ascending order.
 
-    def __init__(self, results: RowResults) -> None:
-        self.results = results
-        self._last_read: dict[int, Array] = {}
+    A probe of several sites saves each one's share, and those are summed.
+    """
+
+    def __init__(self, *shares: RowResults) -> None:
+        self.shares = shares
+        self._last_read: list[dict[int, Array]] = [{} for _ in shares]
 
     def read(self, rows: Array) -> Array:
         """[rows, outputs]."""
-        units, places = self.results.locate(rows)
+        return np.asarray(sum(self._share(index, rows) for index in range(len(self.shares))))
+
+    def _share(self, index: int, rows: Array) -> Array:
+        units, places = self.shares[index].locate(rows)
         return np.concatenate(
-            [self._unit(u)[places[units == u]] for u in np.unique(units).tolist()]
+            [self._unit(index, u)[places[units == u]] for u in np.unique(units).tolist()]
         )
 
-    def _unit(self, unit: int) -> Array:
-        if (scores := self._last_read.get(unit)) is None:
-            column = self.results.read_unit(unit)["score"]
+    def _unit(self, index: int, unit: int) -> Array:
+        if (scores := self._last_read[index].get(unit)) is None:
+            column = self.shares[index].read_unit(unit)["score"]
             flat = pc.list_flatten(column) if pa.types.is_list(column.type) else column
             scores = np.asarray(flat).reshape(len(column), -1)
-            self._last_read = {unit: scores}
+            self._last_read[index] = {unit: scores}
         return scores
+
+
+def score_column(scores: Array) -> pa.Array:
+    """From `scores` [rows, outputs]: a number for each row, or a list if there are several."""
+    column = pa.array(scores.astype(np.float32, copy=False).ravel())
+    if scores.shape[1] == 1:
+        return column
+    return pa.ListArray.from_arrays(np.arange(len(scores) + 1) * scores.shape[1], column)

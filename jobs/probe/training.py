@@ -1,9 +1,10 @@
 """Fitting probes on a store's labelled items: out of fold, or on all of them."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,27 +14,33 @@ from tailrace.engine.sites import Site
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.fingerprints import fingerprints_of
-from tailrace.jobs.core.items import column_name, label_columns, n_choices
+from tailrace.jobs.core.items import column_name, n_choices
 from tailrace.jobs.core.layers import site_unit
 from tailrace.jobs.core.progress import waiting
 from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.splits import Relations, assign_folds, grouping_columns, shuffle_within
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.summary import left_out
+from tailrace.jobs.lens.device import layer_device
 from tailrace.jobs.probe.apply import FittedLayers
 from tailrace.jobs.probe.below_chance import below_chance_note, layers_below_chance
-from tailrace.jobs.probe.fit import EVERYTHING, ProbeFitter, side_by_side
+from tailrace.jobs.probe.centring import centring_notes, require_mixed_stores
+from tailrace.jobs.probe.conditions import filter_notes, kept_items, kept_labels
+from tailrace.jobs.probe.fit import ProbeFitter, side_by_side
 from tailrace.jobs.probe.labels import Label
+from tailrace.jobs.probe.layer_fit import LayerFit
 from tailrace.jobs.probe.metrics import chance
-from tailrace.jobs.probe.reading import ProbeReading, ending_of, require_pool
-from tailrace.jobs.probe.settings import Pool, ProbeFitSettings
+from tailrace.jobs.probe.passes import EVERYTHING
+from tailrace.jobs.probe.polarity import read_polarity
+from tailrace.jobs.probe.reading import ProbeReading, ending_of, require_pool, require_tokens
+from tailrace.jobs.probe.settings import MethodName, Pool, ProbeFitSettings
 from tailrace.jobs.probe.sites import read_one
 from tailrace.jobs.probe.solver import Target
 from tailrace.jobs.probe.vectors import Codes, Vectors, means_include_first_token
 from tailrace.kernels.hashing import array_digest
 from tailrace.store.results import Results
 
-VERSION = 2  # of the predictions and the weights that are saved
+VERSION = 3  # of the predictions and the weights that are saved
 
 
 class TrainingSet:
@@ -45,20 +52,31 @@ class TrainingSet:
         label: str | None,
         settings: ProbeFitSettings,
         codes: Codes | None = None,
+        among: Array | None = None,
     ) -> None:
+        """`among` is whether each item may be used, besides meeting the settings' filter."""
         self.context, self.settings = context, settings
         store = context.store
-        self.label = Label.of(store, label, settings)
-        self.columns = label_columns(store, self.label.name)
+        self.kept = kept_items(store, settings.where) & (True if among is None else among)
+        self.label = Label.of(store, label, settings, self.kept)
+        _require_suited(settings.method, self.label)
+        self.columns = kept_labels(store, self.label.name, self.kept)
         self.truth = self.label.truth(self.columns)  # for every item, NaN where it has no label
         self.items = np.flatnonzero(~np.isnan(self.truth))
         self.group = settings.group and column_name(store, settings.group, "group")
-        spans = Spans.of(store, candidates=self.label.kind == "candidate")
-        usual: Pool = "last" if self.label.of_choices else "none"
-        pool = require_pool(store, settings.pool) or settings.pool or usual
-        vectors = Vectors(store, spans[np.isin(spans.item, self.items)], pool, codes)
-        self.vectors = vectors.without_first_tokens()
+        spans, pool = Spans.of(store, candidates=self.label.kind == "candidate"), self._pool()
+
+        def vectors_of(items: Array) -> Vectors:
+            return Vectors(store, spans[items[spans.item]], pool, codes).without_first_tokens()
+
+        self.vectors = vectors_of(~np.isnan(self.truth))
+        self.centre_on = vectors_of(self.kept) if settings.center else None
         self.target = self.label.target(self.truth, self.vectors.spans)
+        self.polarity = None
+        if settings.method == "ttpd":
+            self.polarity = read_polarity(store, settings.polarity, self.items)
+        if settings.center or self.polarity:
+            require_mixed_stores(self.label, self.vectors, self.truth)
         self.reading = ProbeReading(
             label=self.label,
             pool=pool,
@@ -69,7 +87,16 @@ class TrainingSet:
             group=self.group,
             ending=ending_of(store),
             first_token=means_include_first_token(store),
+            method=settings.method,
+            center=settings.center,
+            window=settings.window if settings.method == "attention" else None,
         )
+
+    def _pool(self) -> Pool:
+        store, asked = self.context.store, self.settings.pool
+        if self.settings.method == "attention":
+            return require_tokens(store)
+        return require_pool(store, asked) or asked or ("last" if self.label.of_choices else "none")
 
     @cached_property
     def relations(self) -> Relations:
@@ -88,28 +115,37 @@ class TrainingSet:
             return assign_folds(self.groups, classes, self.settings.folds, self.settings.seed)
 
     def notes(self) -> list[str]:
-        total = self.context.store.n_items
-        notes = left_out(total - len(self.items), total, f"they have no {self.label.name!r}")
+        total = int(self.kept.sum())
+        notes = filter_notes(self.kept, self.settings.where)
+        notes += left_out(total - len(self.items), total, f"they have no {self.label.name!r}")
+        notes += [self.polarity.note] if self.polarity else []
+        if self.centre_on is not None:
+            notes += centring_notes(self.label, self.centre_on, self.truth)
         if self.reading.first_token:
             notes.append("Tailrace 0.2 made these means, with the first token. Capture them again.")
         return notes
 
+    def shuffled(self) -> Self:
+        """The same items with their labels permuted, as a control."""
+        label, items, control = self.label, self.items, copy.copy(self)
+        strata = n_choices(self.columns)[items] if label.of_choices else np.zeros(len(items))
+        control.truth = self.truth.copy()
+        control.truth[items] = shuffle_within(self.truth[items], strata, self.settings.seed)
+        control.target = label.target(control.truth, self.vectors.spans)
+        return control
+
     def out_of_fold(self, layers: Sequence[Site], title: str = "probe") -> Results:
         """Save each item's prediction by the other folds. `title` labels the progress bar."""
-        label, n_options = self.label, n_choices(self.columns)
         record = {"readout": "probe", **self._record(), "folds": array_digest(self.folds)}
         targets, extra = [self.target], {"fold": self.folds}
         if self.settings.shuffled:
-            strata = n_options[self.items] if label.of_choices else np.zeros(len(self.items))
-            control = self.truth.copy()
-            control[self.items] = shuffle_within(control[self.items], strata, self.settings.seed)
-            targets.append(label.target(control, self.vectors.spans))
-            extra["shuffled_truth"] = control[self.items]
-            record["shuffled"] = array_digest(control[self.items])
+            control = self.shuffled()
+            targets.append(control.target)
+            extra["shuffled_truth"] = control.truth[self.items]
+            record["shuffled"] = array_digest(control.truth[self.items])
         results = self.context.results("probe", record, version=VERSION)
-        by_span = self.folds[np.searchsorted(self.items, self.vectors.spans.item)]
-        fitter = self._fitter(by_span, np.unique(self.folds).tolist())
-        predict = partial(_predict_out_of_fold, label, targets, n_options, extra)
+        fitter = self._fitter(self._by_span(self.folds), np.unique(self.folds).tolist())
+        predict = partial(self._layer_fit(targets).out_of_fold, n_choices(self.columns), extra)
         self._run(results, layers, fitter, predict, title)
         return results
 
@@ -143,11 +179,12 @@ class TrainingSet:
         record = {"readout": "probe weights", **self._record()}
         results = self.context.results("probe-weights", record, version=VERSION)
         fitter = self._fitter(np.zeros(len(self.vectors.spans), np.int64), [EVERYTHING])
-        self._run(results, layers, fitter, partial(_fit_weights, self.target), "probe")
+        layer_fit = self._layer_fit([self.target])
+        self._run(results, layers, fitter, layer_fit.whole, "probe")
         return FittedLayers(
             reading=self.reading,
             layers=list(layers),
-            weights_at=partial(_read_weights, results, self.target.width),
+            map_at=partial(layer_fit.read_map, results),
             source=results.settings | {"store": self.context.store.fingerprint},
             trained_on=self.relations.record(self.items),
         )
@@ -158,8 +195,13 @@ class TrainingSet:
 
     def _record(self) -> dict[str, Any]:
         """All that decides the weights, besides the store and the folds."""
+        centre_on, polarity = self.centre_on, self.polarity
         return {
             "label": asdict(self.label),
+            "method": self.settings.method,
+            "window": self.reading.window,
+            "polarity": polarity and array_digest(polarity.values),
+            "centred_on": None if centre_on is None else array_digest(centre_on.spans.item),
             "pool": self.vectors.pool,
             "pca": self.settings.pca,
             "saes": self.reading.saes,
@@ -167,10 +209,24 @@ class TrainingSet:
             "labels": array_digest(self.items, self.target.values),
         }
 
+    def _by_span(self, values: Array) -> Array:
+        """From a value for each labelled item, one for each of its spans."""
+        return np.asarray(values[np.searchsorted(self.items, self.vectors.spans.item)])
+
+    def _layer_fit(self, targets: list[Target]) -> LayerFit:
+        polarity = None if self.polarity is None else self._by_span(self.polarity.values)
+        return LayerFit(
+            reading=self.reading, targets=targets, polarity=polarity, centre_on=self.centre_on
+        )
+
     def _fitter(self, folds: Array, held_out: list[int]) -> ProbeFitter:
-        components, C = self.settings.pca, self.settings.C
         return ProbeFitter(
-            vectors=self.vectors, folds=folds, held_out=held_out, components=components, C=C
+            vectors=self.vectors,
+            folds=folds,
+            held_out=held_out,
+            components=self.settings.pca,
+            C=self.settings.C,
+            device=layer_device(self.settings.device, self.context.workers),
         )
 
     def _run(
@@ -182,7 +238,8 @@ class TrainingSet:
         title: str,
     ) -> None:
         """Layers run side by side on a BLAS thread each, and folds too if cores are left over."""
-        cores = min(cpu_threads(), *(_at(fitter, site).most_at_once() for site in layers))
+        each = (replace(fitter, vectors=fitter.vectors.at(site)) for site in layers)
+        cores = min(cpu_threads(), *(own.most_at_once() for own in each))
         with side_by_side() as stop:
             if not self.context.workers.on_ray:
                 pending = len(set(map(site_unit, layers)) - results.committed())
@@ -190,42 +247,15 @@ class TrainingSet:
             self.context.map_layers(results, layers, partial(work, fitter), title, cores)
 
 
-def _at(fitter: ProbeFitter, site: Site) -> ProbeFitter:
-    """Sites differ in width, and so in how they are best fitted."""
-    return replace(fitter, vectors=fitter.vectors.at(site))
-
-
-def _predict_out_of_fold(
-    label: Label,
-    targets: list[Target],
-    n_options: Array,
-    extra: dict[str, Array],
-    fitter: ProbeFitter,
-    layer: Site,
-) -> pa.Table:
-    """One layer's details. A second target is the shuffled control."""
-    fitter = _at(fitter, layer)
-    vectors, blocks = fitter.vectors, fitter.read(layer)
-    fitted = fitter.fit(blocks, targets)
-    weights = {fold: np.hstack([each[fold] for each in fitted]) for fold in fitter.held_out}
-    outputs = np.empty((len(vectors.spans), len(targets) * targets[0].width))
-    for span, x in vectors.pooled().blocks(layer) if vectors.pool == "none" else blocks():
-        for fold, w in weights.items():
-            held_out = fitter.folds[span] == fold
-            outputs[span[held_out]] = x[held_out] @ w[:-1] + w[-1]
-    details, *control = (
-        label.details(layer, vectors.spans, each, n_options)
-        for each in np.hsplit(outputs, len(targets))
-    )
-    added = extra | ({"shuffled": control[0]["prediction"]} if control else {})
-    return pa.table(dict(zip(details.column_names, details.columns, strict=True)) | added)
-
-
-def _fit_weights(target: Target, fitter: ProbeFitter, layer: Site) -> pa.Table:
-    fitter = _at(fitter, layer)
-    (fitted,) = fitter.fit(fitter.read(layer), [target])
-    return pa.table({"weight": fitted[EVERYTHING].ravel()})
-
-
-def _read_weights(results: Results, width: int, layer: Site) -> Array:
-    return np.asarray(read_one(results, layer)["weight"]).reshape(-1, width)
+def _require_suited(method: MethodName, label: Label) -> None:
+    """Refuse a label that the method has no meaning for."""
+    if method == "mean_difference" and label.kind == "number":
+        raise InputError(
+            f"the method {method} needs classes, and {label.name!r} is a quantity. "
+            "Use --method logistic, which regresses it, or --task classify."
+        )
+    if method in ("ttpd", "attention") and len(label.classes) != 2:
+        raise InputError(
+            f"the method {method} tells two classes apart, and {label.name!r} is not read as two. "
+            "Use --method logistic, or keep two classes with --where."
+        )

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
-from scipy.sparse import csr_array, diags_array, issparse
+from scipy.sparse import csr_array, diags_array, hstack, issparse
 
 from tailrace.engine.sites import Site, expand, in_order
 from tailrace.jobs.core.errors import InputError
@@ -15,13 +16,25 @@ from tailrace.jobs.core.spans import BLOCK_BYTES, Spans, context_starts
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.probe.settings import Pool
-from tailrace.jobs.probe.sites import Probed
+from tailrace.jobs.probe.sites import Probed, parts_of
 from tailrace.jobs.probe.token_scores import SavedScores
 from tailrace.jobs.sae.features import Features, encoded_sites, features
 from tailrace.store.io.location import Location
 
 Block: TypeAlias = tuple[Array, Any]  # each vector's span, and the vectors: dense or sparse
 Codes: TypeAlias = Mapping[Any, Features]  # an autoencoder's stored features, by site
+
+
+class GroupSums(NamedTuple):
+    """The vectors of each of some groups, summed in float64."""
+
+    counts: Array  # [groups]
+    sums: Array  # [groups, width]
+
+    @property
+    def means(self) -> Array:
+        """[groups, width], with zeros for an empty group."""
+        return np.asarray(self.sums / np.where(self.counts > 0, self.counts, 1)[:, None])
 
 
 @dataclass(frozen=True)
@@ -35,12 +48,27 @@ class Vectors:
     scores: SavedScores | None = None  # likewise: a probe's own outputs
     site: Site | None = None  # the one that is about to be read, which decides `width`
     skipped: Array | None = None  # rows inside the spans that are left out, ascending
+    means: Array | None = None  # [stores, width]: what is subtracted from each store's vectors
 
     @property
     def width(self) -> int:
-        if self.codes:
-            return max(code.n_latents for code in self.codes.values())
-        return self.store.d_model if self.site is None else Probed.of(self.site).width(self.store)
+        if self.site is not None:
+            return sum(self.widths(self.site))
+        return max(c.n_latents for c in self.codes.values()) if self.codes else self.store.d_model
+
+    def widths(self, site: Site) -> list[int]:
+        """The width of each of the sites that the key `site` lays end to end."""
+        codes, parts = self.codes, parts_of(site)
+        return [codes[part.key].n_latents if codes else part.width(self.store) for part in parts]
+
+    @cached_property
+    def stores(self) -> Array:
+        """For each span, which of the stores that are read as one it is from."""
+        return store_numbers(self.store, self.spans.item)
+
+    def store_means(self, site: Site) -> GroupSums:
+        """Of each store's spans. A span counts once, however many tokens it has."""
+        return group_sums(self.pooled().blocks(site), self.stores, len(self.store.members()))
 
     def __len__(self) -> int:
         if self.pool != "none":
@@ -80,23 +108,58 @@ class Vectors:
         spans = replace(spans, start=start, stop=stop)
         return replace(self, spans=spans, skipped=inside if len(inside) else None)
 
-    def blocks(self, site: Site) -> Iterator[Block]:
+    def rows(self, size: int) -> Iterator[tuple[Array, Array]]:
+        """Whole spans, about `size` rows at a time: each row's span, and its own number."""
         spans = self.spans.last_rows() if self.pool == "last" else self.spans
-        probed, width = Probed.of(site), self.store.d_model
-        if not (self.codes or self.scores):
-            width = Probed(probed.site).width(self.store)
-        for span, rows in spans.blocks(max(1, BLOCK_BYTES // (4 * width))):
+        for span, rows in spans.blocks(size):
             if self.skipped is not None:
                 kept = self.skipped.take(self.skipped.searchsorted(rows), mode="clip") != rows
                 span, rows = span[kept], rows[kept]
-            if self.scores:
-                x = self.scores.read(rows)
-            elif self.codes:
-                x = self.codes[site].read(rows)
-            else:
-                x = probed.read(self.store, rows).float().numpy()
-            several = self.pool == "mean" and (span[1:] == span[:-1]).any()
-            yield _means(span, x) if several else (span, x)
+            yield span, rows
+
+    def rows_per_block(self, site: Site) -> int:
+        width = self.store.d_model
+        if not (self.codes or self.scores):
+            width = sum(Probed(part.site).width(self.store) for part in parts_of(site))
+        return max(1, BLOCK_BYTES // (4 * width))
+
+    def blocks(self, site: Site) -> Iterator[Block]:
+        for span, rows in self.rows(self.rows_per_block(site)):
+            x = self.read(site, rows)
+            if self.pool == "mean" and (span[1:] == span[:-1]).any():
+                span, x = _means(span, x)
+            if self.means is not None:
+                x = (x - self.means[self.stores[span]]).astype(x.dtype, copy=False)
+            yield span, x
+
+    def read(self, site: Site, rows: Array) -> Any:
+        """[rows, width] for ascending `rows`, neither pooled nor centred."""
+        parts = parts_of(site)
+        if self.scores:
+            return self.scores.read(rows)
+        if self.codes:
+            each = [self.codes[part.key].read(rows) for part in parts]
+            return each[0] if len(each) == 1 else hstack(each, format="csr")
+        each = [part.read(self.store, rows).float().numpy() for part in parts]
+        return each[0] if len(each) == 1 else np.hstack(each)
+
+
+def store_numbers(store: Store, items: Array) -> Array:
+    """For each of `items`, which of the stores that are read as one it is from."""
+    return np.searchsorted([member.first_item for member in store.members()], items, "right") - 1
+
+
+def group_sums(
+    blocks: Iterable[Block], groups: Array, n_groups: int, weights: Array | None = None
+) -> GroupSums:
+    """One pass over dense or sparse `blocks`. `groups` and any `weights` are by span."""
+    counts: Any = 0
+    sums: Any = 0
+    for span, x in blocks:
+        own = np.ones(len(span)) if weights is None else weights[span]
+        members = csr_array((own, (groups[span], np.arange(len(span)))), (n_groups, len(span)))
+        counts, sums = counts + members.sum(1), sums + members @ x
+    return GroupSums(counts, sums.toarray() if issparse(sums) else sums)
 
 
 def stored_pool(store: Store) -> Pool | None:

@@ -25,7 +25,7 @@ def reducers_of(
             reducers.append(CodeReducer(site, opened.read(own_site).to("cpu")))
     for probe in open_probes(probes):
         probe.check_model(checkpoint)
-        reducers.append(probe.scorer)
+        reducers += probe.scorers
     return list({reducer.name: reducer for reducer in reducers}.values())
 
 

@@ -1,11 +1,18 @@
-"""`lens`, `probe`, `apply-probe` and `train-lens`: commands that read a store and load no model."""
+"""`lens`, `probe`, `pca` and their like: commands that read a store and load no model."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tailrace.cli.command import Command, Flag, Report, Typed
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.lens.settings import LensSettings, TrainLensSettings
-from tailrace.jobs.probe.settings import ApplySettings, ProbeSettings
+from tailrace.jobs.probe.settings import ApplySettings, PCASettings, ProbeSettings
+
+if TYPE_CHECKING:
+    from tailrace.jobs.core.result import Result
+
+_PICTURE_KINDS = ("png", "svg", "pdf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +41,22 @@ class SaveProbe:
     """Save the probe, fitted on all of STORE at the layer that does best in cross-validation."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ShowTransfer:
+    """Each training store alone."""
+
+    transfer: bool = False
+    """Also print the transfer matrix: each training store's own probe on each test store."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavePlot:
+    """Keeping the picture."""
+
+    plot: str | None = None
+    """Save the result's picture in this .png, .svg or .pdf file."""
+
+
 @dataclass(frozen=True)
 class SavedProbe:
     probe: str
@@ -53,17 +76,37 @@ def lens(typed: Typed) -> Report:
 def probe(typed: Typed) -> Report:
     from tailrace.jobs.probe import job
 
-    path = typed.pop("save", None)
+    path, picture, transfer = typed.pop("save", None), _picture(typed), typed.pop("transfer", False)
+    if "test" in typed:  # each --test takes one store or more
+        tests = [store for stores in typed["test"] for store in stores]
+        typed["test"] = tests if len(tests) > 1 else tests[0]
+    elif transfer or ("control" in typed and path is None):
+        unused = "--transfer needs --test" if transfer else "--control needs --test or --save"
+        raise InputError(f"{unused}.")
     result = job.probe(**_with_features(typed))
+    report = result.report() | _draw(result, picture)
+    if transfer:
+        matrix = result.transfer()
+        notes = [*report.pop("notes"), *matrix.notes]
+        report |= {"transfer": matrix.summary.to_pylist(), "notes": notes}
     if path is None:
-        return result.report()
+        return report
     fitted = result.probe()
     fitted.save(path)
     place = (
         {"saved_layer": fitted.layer} if fitted.layer is not None else {"saved_site": fitted.site}
     )
     head = {} if fitted.head is None else {"saved_head": fitted.head}
-    return result.report() | {"saved": path, **place, **head}
+    threshold = {"saved_threshold": fitted.threshold} if fitted.control else {}
+    return report | {"saved": path, **place, **head, **threshold}
+
+
+def pca(typed: Typed) -> Report:
+    from tailrace.jobs.probe import components
+
+    picture = _picture(typed)
+    result = components.pca(**typed)
+    return result.report() | _draw(result, picture)
 
 
 def apply_probe(typed: Typed) -> Report:
@@ -79,12 +122,32 @@ def train_lens(typed: Typed) -> Report:
     return tuned_lens.train_lens(**typed).report()
 
 
+def _picture(typed: Typed) -> str | None:
+    """The file that --plot names, checked before any work is done."""
+    path: str | None = typed.pop("plot", None)
+    if path is not None and Path(path).suffix[1:].lower() not in _PICTURE_KINDS:
+        raise InputError(f"--plot is {path!r}; name a .png, .svg or .pdf file.")
+    return path
+
+
+def _draw(result: "Result", path: str | None) -> dict[str, str]:
+    if path is None:
+        return {}
+    from tailrace.jobs.core.figures import render
+    from tailrace.store.io.files import write_whole
+
+    write_whole(path, render(result.plot(), Path(path).suffix[1:].lower()))
+    return {"plot": path}
+
+
 def _with_features(typed: Typed) -> Typed:
     """In Python, `features` is either the switch or the autoencoders."""
     if "saes" in typed:
         typed["features"] = typed.pop("saes")
     return typed
 
+
+_CONDITION = Flag(metavar="CONDITION", repeat=True)
 
 COMMANDS = (
     Command(
@@ -103,10 +166,15 @@ COMMANDS = (
         name="probe",
         summary="how well a linear probe reads a label at each layer",
         run=probe,
-        settings=(ProbeSettings, FeatureFlags, SaveProbe),
+        settings=(ProbeSettings, FeatureFlags, ShowTransfer, SaveProbe, SavePlot),
         flags={
             "positive": Flag(metavar="CLASS", type=str),
-            "test": Flag(metavar="STORE"),
+            "polarity": Flag(metavar="COLUMN"),
+            "where": _CONDITION,
+            "test": Flag(metavar="STORE", type=list[str], repeat=True),
+            "test_where": _CONDITION,
+            "control": Flag(metavar="STORE"),
+            "plot": Flag(metavar="FILE"),
             "saes": Flag(metavar="DIR"),
             "save": Flag(metavar="FILE"),
         },
@@ -116,7 +184,14 @@ COMMANDS = (
         summary="score a store with a saved probe",
         run=apply_probe,
         settings=(SavedProbe, ApplySettings, FeatureFlags),
-        flags={"saes": Flag(metavar="DIR")},
+        flags={"saes": Flag(metavar="DIR"), "where": _CONDITION},
+    ),
+    Command(
+        name="pca",
+        summary="draw a layer's items along its first two principal components",
+        run=pca,
+        settings=(PCASettings, SavePlot),
+        flags={"color": Flag(metavar="COLUMN"), "where": _CONDITION, "plot": Flag(metavar="FILE")},
     ),
     Command(
         name="train-lens",

@@ -69,3 +69,8 @@ def exact_pipeline(pca=256, *, C=1.0, regress=False):
 def at(result, layer, column):
     details = result.details
     return np.array(details.filter(np.asarray(details["layer"]) == layer)[column].to_pylist())
+
+
+def margins(details):
+    """The score of the second of two classes, less that of the first."""
+    return np.diff(details["scores"].to_pylist())[:, 0]

@@ -51,6 +51,17 @@ def test_a_probe_reads_and_steers_there(checkpoint, store, device):
     torch.testing.assert_close((steered - plain).cpu().ravel(), edit.add, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("method", ["ttpd", "attention"])
+def test_each_method_is_fitted_there(store, tmp_path, device, method):
+    store.add_labels({"item": range(40), "label": np.arange(40) % 2, "polarity": np.arange(40) < 9})
+    on_cpu, on_gpu = (
+        tailrace.probe(store, "label", layers=2, method=method, folds=2, device=d, out=tmp_path / d)
+        for d in ("cpu", device)
+    )
+    np.testing.assert_allclose(np.exp(scores(on_gpu)), np.exp(scores(on_cpu)), atol=0.05)
+
+
 @pytest.mark.gpu(count=2)
 @pytest.mark.pretend
 @pytest.mark.parametrize(("device", "used"), [("cpu", []), ("cuda:1", [1])])

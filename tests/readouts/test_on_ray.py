@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -22,7 +24,10 @@ def test_workers_give_the_same_results_as_this_process(
         [tmp_path / "a", tailrace.capture(checkpoint(), items[30:], tmp_path / "b")]
     )
     first = store.read(1)[:, 0]
-    readouts = (tailrace.lens, tailrace.probe)
+    store.add_labels({"item": range(40), "label": np.arange(40) % 2})
+    across = {"method": "mean_difference", "center": True, "concatenate": True}
+    transfer = partial(tailrace.probe, label="label", test=[tmp_path / "b"], **across)
+    readouts = (tailrace.lens, tailrace.probe, partial(transfer, where=f"store={tmp_path / 'a'}"))
     here = [readout(store, out=tmp_path / "here") for readout in readouts]
     # Only the workers can now read a layer, or draw a resample.
     monkeypatch.setattr("tailrace.store.segment_list.SegmentList.read", None)
