@@ -14,12 +14,12 @@ from tailrace.jobs.core.splits import Relations
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.core.summary import left_out
+from tailrace.jobs.core.translators import Translators
 from tailrace.jobs.core.worker_settings import WorkerSettings
 from tailrace.jobs.lens.device import layer_device
 from tailrace.jobs.lens.logit_lens import LogitLens
 from tailrace.jobs.lens.options import first_tokens, own_choices
 from tailrace.jobs.lens.settings import TunedLens
-from tailrace.jobs.lens.translators import Translators
 from tailrace.jobs.papers.unlocked import checks
 from tailrace.jobs.papers.unlocked.predictions import ROLES, SCHEMA, ModelPair, StoreRecord
 from tailrace.jobs.papers.unlocked.report import StudyResult, check_folder, write_report
