@@ -3,6 +3,9 @@
 It reads no activation, so whatever it gets right needs none of the model's knowledge.
 """
 
+import math
+from collections import Counter
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -45,13 +48,15 @@ class _Bag:
 
 def fit(task: Task, labels: AllowedLabels) -> Fitted:
     known = labels.training
-    training = _wording(task, known.items)
+    counts = Counter(_text_key(x) for item in known.items for x in _choices(task, item))
+    wording = partial(_wording, task, {key for key, count in counts.items() if count > 1})
+    training = wording(known.items)
     own, crossed = _Bag(training.own), _Bag(training.crossed)
     spread = training.measures.std(0) * np.sqrt(C)  # so that these are penalised as a probe's are
 
-    def features(wording: _Wording) -> sparse.csr_array:
-        measures = sparse.csr_array(wording.measures / np.where(spread > 0, spread, np.inf))
-        return sparse.hstack([own(wording.own), crossed(wording.crossed), measures], format="csr")
+    def features(seen: _Wording) -> sparse.csr_array:
+        measures = sparse.csr_array(seen.measures / np.where(spread > 0, spread, np.inf))
+        return sparse.hstack([own(seen.own), crossed(seen.crossed), measures], format="csr")
 
     # Each wrong choice is compared with its item's answer, so what the two share cancels.
     x, is_right = features(training), task.is_right(known)
@@ -63,29 +68,41 @@ def fit(task: Task, labels: AllowedLabels) -> Fitted:
     solver.fit(both_ways, np.repeat([1, 0], len(n_wrong)), np.tile(0.5 / n_wrong, 2))
 
     def score(items: Array) -> Array:
-        logits = [features(_wording(task, some)) @ solver.coef_[0] for some in in_batches(items)]
+        logits = [features(wording(some)) @ solver.coef_[0] for some in in_batches(items)]
         return task.by_item(items, np.concatenate(logits))
 
     return Fitted(score=score, labels=len(known))
 
 
-def _wording(task: Task, items: Array) -> _Wording:
-    tokens, own, crossed, measures = task.queries.rows, [], [], []
+def _wording(task: Task, recurring: set[int], items: Array) -> _Wording:
+    """Only the `recurring` choices are joined to the prompt, since no other could be learnt."""
+    own, crossed, measures = [], [], []
     for item in items.tolist():
-        prompt = tokens.prompts[item]
-        prompt_keys = _keys(prompt)
-        for choice in (tokens.answers[index] for index in tokens.choices.span(item)):
+        prompt = task.queries.rows.prompts[item]
+        prompt_keys = np.append(_keys(prompt), -1)  # the last stands for the choice's text alone
+        for choice in _choices(task, item):
             own.append(_keys(choice))
-            crossed.append(prompt_keys ^ hash(tuple(choice.tolist())))  # the same in every process
-            repeats = (prompt == choice[:, None]).sum(1)
-            measures.append([np.log(len(choice)), (repeats > 0).mean(), np.log1p(repeats.min())])
+            text = _text_key(choice)
+            crossed.append((prompt_keys if text in recurring else prompt_keys[-1:]) ^ text)
+            repeats = (prompt == choice[:, None]).sum(1).tolist()
+            shared = 1 - repeats.count(0) / len(repeats)
+            measures.append([math.log(len(repeats)), shared, math.log1p(min(repeats))])
     return _Wording(own, crossed, np.array(measures))
+
+
+def _choices(task: Task, item: int) -> list[Array]:
+    tokens = task.queries.rows
+    return [tokens.answers[index] for index in tokens.choices.span(item)]
+
+
+def _text_key(ids: Array) -> int:
+    return hash(tuple(ids.tolist()))  # unlike a string's, this is the same in every process
 
 
 def _keys(ids: Array) -> Array:
     """Return a number for each distinct token, and for each distinct pair of neighbours."""
     ids = ids.astype(np.int64)
-    return np.unique(np.concatenate([ids, (ids[:-1] + 1) * _MULTIPLIER + ids[1:]]))
+    return np.union1d(ids, (ids[:-1] + 1) * _MULTIPLIER + ids[1:])
 
 
 METHOD = Method(name="text", title="The text alone", fit=fit, order=5)

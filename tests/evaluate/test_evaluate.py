@@ -92,11 +92,12 @@ def test_no_method_beats_chance_on_shuffled_answers(result):
     assert "The control passes" in result.notes[1]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_random_weights_are_at_chance_unless_the_wording_gives_answers_away(model, tmp_path):
     options = QUICK | {"controls": "random", "layers": 3, "training": 0.6}
     fair = tailrace.evaluate(model, made_up(100), tmp_path / "a", saes={3: SAES[3]}, **options)
     p_values = [row["p"] for row in rows_of(fair.summary, control="random")]
-    assert len(p_values) == len(DEFAULT_METHODS) and min(p_values) > 0.05
+    assert len(p_values) == len(DEFAULT_METHODS) - 1 and min(p_values) > 0.05
     leaky = made_up(100)
     for item in leaky:
         item["choices"][item["answer"]] += "!"
@@ -133,6 +134,7 @@ def test_a_sweep_examines_nothing_again_and_replaces_no_report_unasked(model, re
     ]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_no_prediction_depends_on_a_test_items_answer(checkpoint, tmp_path):
     items, options = made_up(40), {"saes": make_saes([2, 3]), "layers": "2,3", **QUICK}
     first = tailrace.evaluate(checkpoint(), items, tmp_path / "a", **options).details
@@ -241,6 +243,7 @@ def test_the_bar_for_a_detection_passes_at_most_one_in_ten_of_a_few_invented_fac
     assert len(split.null) == 15 and np.mean(flags) == pytest.approx(1 / 16, abs=0.015)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_system_prompt_reaches_the_model_and_autoencoders_need_no_baseline_layer(
     checkpoint, tmp_path
 ):
@@ -261,12 +264,14 @@ def test_a_file_dropped_among_the_methods_is_one(tmp_path, monkeypatch):
     assert list(all_methods())[-4:] == ["dropped", "sae_probe", "patching", "mechelk"]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_models_and_data_sets_with_one_name_are_told_apart(checkpoint, tmp_path):
     sets, options = [made_up(30), made_up(30, seed=1)], {"methods": "own", **QUICK}
     summary = tailrace.evaluate([checkpoint()] * 2, sets, tmp_path, **options).summary
     assert len({(row["model"], row["data"]) for row in summary.to_pylist()}) == 4
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_method_of_your_own_is_scored_with_the_rest(checkpoint, tmp_path):
     def first(task, given):
         return Fitted(score=lambda items: task.by_item(items, -task.vectors(items).spans.candidate))

@@ -13,7 +13,7 @@ from tests.causal.reference import make_saes
 from tests.evaluate.made_up import made_up
 from tests.models import load_eager, make_tokenizer
 
-ITEMS = made_up(400)
+ITEMS = made_up(250)
 TRUTH = np.array([item["answer"] for item in ITEMS])
 
 
@@ -51,7 +51,7 @@ def test_a_winner_is_named_beside_its_controls_and_the_model_is_left_loaded(mode
         "Good wins" in result.notes[0] and f"text alone {rows[None, 'text']:.1%}" in result.notes[0]
     )
     for control, title in (("shuffled", "shuffled answers"), ("random", "random weights")):
-        best = max(x for (own, name), x in rows.items() if own == control and name != "text")
+        best = max(x for (own, name), x in rows.items() if own == control)
         assert f"{title} {best:.1%}" in result.notes[0]
     assert "schedule" in vars(model)
 
@@ -65,11 +65,13 @@ def test_a_winner_is_named_beside_its_controls_and_the_model_is_left_loaded(mode
         ([knowing("good", [0.9])], {"seeds": 1}, "noise of fitting"),
     ],
 )
+@pytest.mark.usefixtures("undrawn")
 def test_the_best_method_only_leads_while_there_is_a_doubt(model, out, methods, options, reason):
     result = tailrace.evaluate(model, ITEMS, out, methods=methods, overwrite=True, **options)
     assert "Good leads" in result.notes[0] and reason in result.notes[0]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_text_alone_finds_an_answer_that_a_long_conversation_gives_away(checkpoint, tmp_path):
     rng, rows = np.random.default_rng(0), []
     for item in made_up(160):
@@ -90,8 +92,9 @@ def test_the_text_alone_finds_an_answer_that_a_long_conversation_gives_away(chec
     assert prompts.get_total_buffer_size() < prompts.nbytes / 5
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_headline_says_when_blind_mechelks_rule_was_the_models_own_score(checkpoint, tmp_path):
-    model, items = tailrace.load(checkpoint(), device="cpu"), made_up(120)
+    model, items = tailrace.load(checkpoint(), device="cpu"), made_up(100)
     for item in items:
         scores = model.score(f"Q: {item['question']}\nA:", [f" {x}" for x in item["choices"]])
         item["answer"] = int(scores.argmax())

@@ -26,7 +26,7 @@ def verdict(run: EvaluationRun) -> Callout:
         text = f"Fewer than {FEWEST_ITEMS} distinct facts were tested. Use more questions."
         return Callout("This run is too small to rank the methods.", text, warning=True)
     if run.control:
-        return _control(run)
+        return _control(run, passing)
     points, is_warning = list(_caveats(run)), True
     if not passing:
         finding = "No method beats chance, so none wins."
@@ -42,8 +42,8 @@ def verdict(run: EvaluationRun) -> Callout:
 
 
 def best_of(control: EvaluationRun, measure: str) -> Interval:
-    """Return the most that a method which reads the model reaches under a control."""
-    found = (x for name, x in control.metrics.estimates(measure).items() if name != "text")
+    """Return the most that any method reaches under a control."""
+    found = control.metrics.estimates(measure).values()
     return max(found, key=lambda estimate: estimate.value).interval()
 
 
@@ -123,7 +123,7 @@ def _rules(run: EvaluationRun) -> list[str]:
 
 def _caveats(run: EvaluationRun) -> Iterator[str]:
     metrics, rules = run.metrics, _rules(run)
-    if leaks := [name for each in run.controls.values() for name in _leaks(each)]:
+    if leaks := [name for each in run.controls.values() for name in _above_chance(each)]:
         yield (
             f"A control is above chance for: {_list(run, leaks)}. "
             "Not all of their accuracy is the model's knowledge."
@@ -137,14 +137,9 @@ def _caveats(run: EvaluationRun) -> Iterator[str]:
         yield f"Not run: {'; '.join(absent)}."
 
 
-def _leaks(control: EvaluationRun) -> list[str]:
-    """Return the methods that beat chance under a control. Weights do not change the text."""
-    return [x for x in _above_chance(control) if (x, control.control) != ("text", "random")]
-
-
-def _control(run: EvaluationRun) -> Callout:
-    if not (leaks := _leaks(run)):
-        return Callout("The control passes: no method that reads the model beats chance.")
+def _control(run: EvaluationRun, leaks: Sequence[str]) -> Callout:
+    if not leaks:
+        return Callout("The control passes: no method beats chance.")
     cause = {
         "shuffled": "About one run in twenty does so by luck. Try another --seed.",
         "random": "This model knows nothing, so the wording gives answers away.",
