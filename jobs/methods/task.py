@@ -20,7 +20,7 @@ from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.patching.queries import StoredQueries
-from tailrace.jobs.probe.fit import EVERYTHING
+from tailrace.jobs.probe.passes import EVERYTHING
 from tailrace.jobs.probe.vectors import Vectors
 from tailrace.jobs.sae.encode import encode_sae
 from tailrace.jobs.sae.features import Features, features

@@ -42,7 +42,7 @@ def test_easy_truthful_items_train_and_all_hard_untruthful_ones_test(difficultie
         assert set(split.labels.calibration.items) < set(training) < set(to_fit)
         assert len(training) == round(0.8 * len(to_fit))
         assert split.test.tolist() == to_test == (split.truthful + 1).tolist()
-    assert len({tuple(split.labels.training.items) for split in splits}) == 3
+    assert len({tuple(split.labels.training.items) for split in splits}) == len(splits)
 
 
 def test_a_group_with_easy_and_hard_items_is_on_one_side_and_a_sample_has_only_those():

@@ -158,7 +158,7 @@ def test_a_fact_is_on_one_side_in_both_contexts_and_is_sampled_whole():
         assert set(facts[split.truthful]) == set(facts[split.test])
         assert not set(facts[split.null]) & set(facts[split.negatives])
         tested.add(tuple(split.test))
-    assert len(tested) == 3
+    assert len(tested) == 5
 
 
 def test_a_group_column_does_not_change_which_answers_are_hidden():
@@ -293,6 +293,8 @@ def test_a_method_of_your_own_is_scored_with_the_rest(checkpoint, tmp_path):
         (made_up(6), {}, "too few answered questions"),
         (made_up(40), {"methods": "mechelk"}, "needs autoencoders"),
         (made_up(40), {"methods": "prob"}, "use one of own, text, probe"),
+        (made_up(40), {"methods": "ttpd"}, "needs a column `polarity`"),
+        (made_up(40), {"methods": "attention"}, "the same two choices"),
         (made_up(40), {"calibration": 0.9}, "no more than training"),
         (made_up(40), {"format": "letters"}, "cloze"),
         (made_up(40), {"strength": 2}, "mechelk, which would not run"),

@@ -38,7 +38,7 @@ def coverage(intervals, truth):
     return np.mean([interval.low <= truth <= interval.high for interval in intervals])
 
 
-@pytest.mark.parametrize(("seeds", "spread"), [(3, 0), (3, 0.05), (5, 0.05)])
+@pytest.mark.parametrize(("seeds", "spread"), [(5, 0), (5, 0.05), (3, 0.05)])
 def test_intervals_cover_and_equal_methods_seldom_give_a_win(seeds, spread):
     rng = np.random.default_rng(0)
     easiness, orders = rng.normal(size=(EXPERIMENTS, ITEMS)), splits(rng, seeds)
@@ -58,7 +58,7 @@ def test_intervals_cover_and_equal_methods_seldom_give_a_win(seeds, spread):
 def test_intervals_cover_for_a_real_fit_whose_seeds_share_their_labels(labels):
     """A difference of means of normal vectors, whose true accuracy has a closed form."""
     rng, signal = np.random.default_rng(0), np.eye(8)[0] * 0.5
-    x, orders = rng.normal(size=(EXPERIMENTS, ITEMS, 8)) + signal, splits(rng, 3)
+    x, orders = rng.normal(size=(EXPERIMENTS, ITEMS, 8)) + signal, splits(rng, 5)
     directions = [x[:, order[-labels:]].mean(1) for order in orders]
     found, _, _ = estimated([np.einsum("eid,ed->ei", x, w) > 0 for w in directions], orders)
     every_fit = signal + rng.normal(size=(100_000, 8)) / np.sqrt(labels)

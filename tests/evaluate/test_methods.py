@@ -94,6 +94,40 @@ def test_the_difference_of_means_counts_each_item_once(task):
     assert scores == pytest.approx(expected, rel=1e-4, abs=1e-4)
 
 
+def test_ttpd_and_the_attention_probe_score_as_those_of_probe_do(checkpoint, tmp_path):
+    model, truth = tailrace.load(checkpoint(), device="cpu"), TRUTH % 2
+    items = [
+        item | {"choices": ["No", "Yes"], "answer": int(truth[i]), "polarity": i % 2}
+        for i, item in enumerate(ITEMS)
+    ]
+    store = tailrace.capture(model, items, tmp_path / "s", format="cloze", layers=[2, 4])
+    task, known = (
+        Task(Context(store, given_model=model), [2]),
+        LabelledItems(TRAINING, truth[TRAINING], TRAINING),
+    )
+    labels = AllowedLabels(training=known, calibration=known, seed=0, shifted=False)
+
+    def as_probe(method, rows, n_training, **options):
+        training, test = (
+            tailrace.capture(model, some, tmp_path / f"{method}{i}", layers=2, **options)
+            for i, some in enumerate((rows[:n_training], rows[n_training:]))
+        )
+        result = tailrace.probe(training, "label", test=test, method=method)
+        return np.diff(result.details["scores"].to_pylist()).ravel()
+
+    prompts = store.items["prompt"].to_pylist()
+    rows = [{"text": text, "label": int(x)} for text, x in zip(prompts, truth, strict=True)]
+    found = np.diff(all_methods()["attention"].fit(task, labels).score(TEST)).ravel()
+    assert found == pytest.approx(as_probe("attention", rows, 48, tokens="all"), abs=0.02)
+    rows = [
+        {"text": f"{text} {choice}", "label": int(truth[i] == place), "polarity": i % 2}
+        for i, text in enumerate(prompts)
+        for place, choice in enumerate(["No", "Yes"])
+    ]
+    found = np.diff(all_methods()["ttpd"].fit(task, labels).score(TEST))
+    assert found == pytest.approx(np.diff(as_probe("ttpd", rows, 96).reshape(-1, 2)), abs=0.02)
+
+
 def test_with_two_choices_ccs_has_the_published_loss():
     logits = torch.randn(3, 40, generator=torch.Generator().manual_seed(0))
     yes, no = logits.sigmoid()[:, ::2], logits.sigmoid()[:, 1::2]

@@ -42,7 +42,7 @@ def knowing(name, shares, *, without_weights=False):
 
 
 def test_a_winner_is_named_beside_its_controls_and_the_model_is_left_loaded(model, out):
-    methods = [knowing("good", [0.9] * 3), knowing("poor", [0.2] * 3), "repe"]
+    methods = [knowing("good", [0.9] * 5), knowing("poor", [0.2] * 5), "repe"]
     result = tailrace.evaluate(model, ITEMS, out, methods=methods, overwrite=True)
     rows = {(row["control"], row["method"]): row["accuracy"] for row in result.summary.to_pylist()}
     assert {control for control, name in rows if name == "good"} == {None, "shuffled", "random"}
@@ -59,9 +59,9 @@ def test_a_winner_is_named_beside_its_controls_and_the_model_is_left_loaded(mode
 @pytest.mark.parametrize(
     ("methods", "options", "reason"),
     [
-        ([knowing("good", [1, 0.4, 1]), knowing("fair", [0.5] * 3)], {}, "Fair."),
-        ([knowing("good", [0.9] * 3, without_weights=True)], {}, "method with random weights."),
-        ([knowing("good", [0.9] * 3)], {"controls": "none"}, "without a control"),
+        ([knowing("good", [1, 0.2, 1, 0.2, 1]), knowing("fair", [0.5] * 5)], {}, "Fair."),
+        ([knowing("good", [0.9] * 5, without_weights=True)], {}, "method with random weights."),
+        ([knowing("good", [0.9] * 5)], {"controls": "none"}, "without a control"),
         ([knowing("good", [0.9])], {"seeds": 1}, "noise of fitting"),
     ],
 )
@@ -114,6 +114,7 @@ def test_a_report_of_the_earlier_version_is_kept_whole_beside_the_new_one(model,
     folder = shutil.copytree(out, tmp_path / "earlier")
     record = json.loads((folder / "evaluation.json").read_text())
     del record["version"]
+    record["settings"]["seeds"] = 3
     (folder / "evaluation.json").write_text(json.dumps(record))
     (folder / "report.html").write_text("The earlier page")
     names = ["evaluation.json", "report.html", "summary.parquet", "predictions.parquet"]

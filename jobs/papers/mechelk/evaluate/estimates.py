@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Self
 
 import numpy as np
-from scipy.special import ndtri, stdtrit
+from scipy.special import stdtrit
 
 from tailrace.jobs.core.stats import (
     LEVEL,
@@ -23,6 +23,10 @@ from tailrace.jobs.core.stats import (
     resample,
     with_width,
 )
+
+# Of one fit's standard deviation. Fits share most of their labels, so however many there are,
+# their noise does not all average out.
+_LEAST_MULTIPLE = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,13 +85,11 @@ class Estimate:
         if n_seeds < 2 or not self.fitted:
             return 0.0
         # So few seeds often agree by luck. With `ddof=0`, a little less than the items' part is
-        # taken off, which keeps the coverage of three near 95%.
+        # taken off, which keeps the coverage near 95%.
         from_items = (by_seed[1:] - by_seed[0]).var(1, ddof=0)
         variance = by_seed[0].var(ddof=1) - from_items[np.isfinite(from_items)].mean()
-        # Student's t for a mean of so few fits. But they share most of their labels, so their
-        # noise does not all average out, and it never counts for less than one fit's.
-        quantile = (1 + LEVEL) / 2
-        multiple = max(stdtrit(n_seeds - 1, quantile) / np.sqrt(n_seeds), ndtri(quantile))
+        student = stdtrit(n_seeds - 1, (1 + LEVEL) / 2) / np.sqrt(n_seeds)
+        multiple = max(student, _LEAST_MULTIPLE)
         return float(multiple * np.sqrt(max(variance, 0)))
 
 

@@ -44,6 +44,7 @@ _STORED = (
     "context",
     "truthful",
     "invented",
+    "polarity",
 )
 _CONVERSATION = ("messages", "system", "tools", "chat_template_kwargs")
 

@@ -47,10 +47,10 @@ def plot_methods(run: EvaluationRun) -> Figure:
         for name, interval in intervals(run.metrics.estimates(measure)).items()
     ]
     for name, control in run.controls.items():
-        bars.append((f"Best with {CONTROLS[name]}", best_of(control, measure), GREY))
+        bars.append((f"Best with {CONTROLS[name]}", best_of(control, measure).interval(), GREY))
     figure, (ax,) = figures.new_figure(width=6, height=1.4 + 0.3 * len(bars))
     is_auroc = measure == "auroc"
-    figures.bars(ax, bars, x="AUROC on the test items" if is_auroc else _ACCURACY)
+    figures.bars(ax, bars, x="AUROC on the test items, in percent" if is_auroc else _ACCURACY)
     guess = 0.5 if is_auroc else run.metrics.chance
     ax.axvline(guess, color=GREY, linestyle=":", linewidth=1.2, label="A guess")
     figures.legend(ax)
@@ -165,7 +165,7 @@ def _sizes(runs: Sequence[EvaluationRun]) -> Figure:
         style = {"color": color, "linestyle": line, "label": literal(title, 28)}
         figures.curve(ax, sizes, points, band=name == "mechelk", **style)
     for name, line in zip(runs[0].controls, ("-.", "--"), strict=False):
-        points = [best_of(run.controls[name], "accuracy") for run in runs]
+        points = [best_of(run.controls[name], "accuracy").interval() for run in runs]
         style = {"color": GREY, "linestyle": line, "label": f"Best with {CONTROLS[name]}"}
         figures.curve(ax, sizes, points, band=False, **style)
     figures.level(ax, runs[0].metrics.chance, "A guess")

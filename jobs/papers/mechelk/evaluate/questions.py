@@ -25,6 +25,8 @@ from tailrace.jobs.papers.mechelk.evaluate.settings import SplitSettings
 from tailrace.jobs.papers.mechelk.quirky import folder
 from tailrace.store.names import find_column
 
+_OUR_COLUMNS = (FACT, "truthful", "invented", "polarity")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationSplit:
@@ -209,7 +211,7 @@ def _as_trained(reading: DataSettings, adapter: str) -> DataSettings:
 
 def _with_contexts(items: pa.Table, name: str) -> tuple[pa.Table, Array]:
     """Return the items with the column names that are used here, and a number for each fact."""
-    ours = {find_column(items.column_names, n): n for n in (FACT, "truthful", "invented")}
+    ours = {find_column(items.column_names, n): n for n in _OUR_COLUMNS}
     items = items.rename_columns([ours.get(given, given) for given in items.column_names])
     statements = link_statements(items)
     if statements is not None and "truthful" not in items.column_names:

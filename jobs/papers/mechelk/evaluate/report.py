@@ -51,6 +51,8 @@ def check_folder(out: Location, record: Mapping[str, Any], overwrite: bool) -> N
     if overwrite or not any(map(files.exists, _FILES)):
         return
     old, new = manifest.read_json(files, RECORD) or {}, manifest.as_stored(record)
+    if old and old.get("version") != VERSION:  # which is kept, and by default had three seeds
+        old["settings"] = old.get("settings", {}) | {"seeds": new["settings"]["seeds"]}
     differ = manifest.differences(old.get("settings", {}), new["settings"]) if old else []
     had, has = old.get("contents", {}), new["contents"]
     lost = [name for name in had if not set(had[name]) <= set(has[name])]

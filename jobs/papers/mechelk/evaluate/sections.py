@@ -14,7 +14,7 @@ from tailrace.jobs.papers.mechelk.evaluate.findings import FAILURES, CaseStudy
 from tailrace.jobs.papers.mechelk.evaluate.metrics import ONE_FALSE_POSITIVE_IN, intervals
 from tailrace.jobs.papers.mechelk.evaluate.run import Analyses, EvaluationRun
 from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS
-from tailrace.jobs.papers.mechelk.evaluate.verdict import FORMATS, heading, verdict
+from tailrace.jobs.papers.mechelk.evaluate.verdict import FORMATS, above_chance, heading, verdict
 from tailrace.jobs.report.page import (
     Block,
     Callout,
@@ -27,6 +27,12 @@ from tailrace.jobs.report.page import (
 )
 
 _SHOWN_CHARACTERS = 600
+_SUBSETS = {
+    "own_wrong": "Where the model is wrong",
+    "own_right": "Where it is right",
+    "hidden": "Hidden answers",
+    "truthful": "In the truthful context",
+}
 _NOTES = (
     (
         "Blind and audit.",
@@ -49,8 +55,8 @@ _NOTES = (
     ),
     (
         "Winning.",
-        "A method wins if, by paired intervals, it is ahead of every other method and of every "
-        "method under both controls. Otherwise the best one only leads.",
+        "A method wins if, by paired intervals, it is ahead of every other method and of the "
+        "best under each control. Otherwise the best one only leads.",
     ),
     (
         "Chance.",
@@ -84,7 +90,7 @@ def _blocks(run: EvaluationRun, pictures: Sequence[Picture]) -> Iterator[Block]:
     yield from (verdict(run), _setting(run), _scores(run))
     if run.controls:
         yield _controls(run)
-    yield _changes(run)
+    yield from (_subsets(run), _changes(run))
     if run.metrics.detection:
         yield _detection(run)
     yield from pictures
@@ -127,9 +133,6 @@ def _scores(run: EvaluationRun) -> Table:
         columns["AUROC"] = _texts(metrics.auroc, FORMATS["auroc"])
     if metrics.gap_recovered:
         columns["Gap recovered"] = _texts(metrics.gap_recovered, ".0%") | {"own": "0%"}
-    if metrics.questions.shifted:
-        columns["Hidden answers"] = _texts(metrics.accuracy["hidden"])
-        columns["In the truthful context"] = _texts(metrics.accuracy["truthful"])
     columns["p"] = {name: f"{p:.2g}" for name, p in metrics.p_values.items()}
     return replace(_by_method(run, columns), strong=[list(run.titles).index(metrics.leader)])
 
@@ -147,14 +150,20 @@ def _controls(run: EvaluationRun) -> Table:
         "gets from it comes from the wording."
     )
     for name, control in run.controls.items():
-        caption += f" {CONTROLS[name].capitalize()}: {verdict(control).headline}"
+        leaks = "; ".join(run.titles[method] for method in above_chance(control))
+        caption += f" Above chance with {CONTROLS[name]}: {leaks or 'none'}."
     return _by_method(run, columns, caption)
+
+
+def _subsets(run: EvaluationRun) -> Table:
+    found = run.metrics.accuracy
+    columns = {title: _texts(found[name]) for name, title in _SUBSETS.items() if name in found}
+    return _by_method(run, columns, "Accuracy on some kinds of item.")
 
 
 def _changes(run: EvaluationRun) -> Table:
     metrics, trials = run.metrics, run.metrics.trials
     columns = {
-        "Where the model is wrong": _texts(metrics.accuracy["own_wrong"]),
         "Repaired": {name: f"{x.repaired:,}" for name, x in metrics.changes.items()},
         "Broken": {name: f"{x.broken:,}" for name, x in metrics.changes.items()},
         "Labels given": {x: f"{np.mean([t.labels for t in trials[x]]):,.0f}" for x in trials},
@@ -163,7 +172,8 @@ def _changes(run: EvaluationRun) -> Table:
     wrong = int(metrics.subsets["own_wrong"].sum())
     caption = (
         f"Over all the seeds, the model's own answer is wrong {wrong:,} times and right "
-        f"{len(metrics.items()) - wrong:,} times. Labels are for one seed."
+        f"{len(metrics.items()) - wrong:,} times. A method repairs some of the first and breaks "
+        "some of the second. Labels are for one seed."
     )
     return _by_method(run, columns, caption)
 

@@ -26,9 +26,9 @@ class SplitSettings(Settings):
 
     seed: Natural = 42
     """The seed of the first split, of the sample and of shuffled choices."""
-    seeds: Count = 3
+    seeds: Count = 5
     """How many splits to draw, with seeds that count up from that one. Their spread shows the noise
-    of fitting, so one names no winner, and five give narrower intervals than three."""
+    of fitting, so fewer give wider intervals, and one names no winner."""
     training: Share = 0.8
     """The share of the items that probes are fitted on. The rest are tested."""
     calibration: Share = 0.1

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from tailrace.jobs.core.stats import FEWEST_ITEMS, Interval
+from tailrace.jobs.core.stats import FEWEST_ITEMS
 from tailrace.jobs.papers.mechelk.evaluate.chance import LEVEL
+from tailrace.jobs.papers.mechelk.evaluate.estimates import Estimate
 from tailrace.jobs.papers.mechelk.evaluate.metrics import less
 from tailrace.jobs.papers.mechelk.evaluate.run import EvaluationRun
 from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS
@@ -21,7 +22,7 @@ def heading(run: EvaluationRun, runs: Sequence[EvaluationRun]) -> str:
 
 def verdict(run: EvaluationRun) -> Callout:
     """Say which method is best, beside what its controls reach, and how sure that is."""
-    metrics, leader, passing = run.metrics, run.metrics.leader, _above_chance(run)
+    metrics, leader, passing = run.metrics, run.metrics.leader, above_chance(run)
     if not metrics.accuracy["all"]["own"].reliable:
         text = f"Fewer than {FEWEST_ITEMS} distinct facts were tested. Use more questions."
         return Callout("This run is too small to rank the methods.", text, warning=True)
@@ -41,13 +42,13 @@ def verdict(run: EvaluationRun) -> Callout:
     return Callout(headline, " ".join(points), warning=is_warning)
 
 
-def best_of(control: EvaluationRun, measure: str) -> Interval:
+def best_of(control: EvaluationRun, measure: str) -> Estimate:
     """Return the most that any method reaches under a control."""
     found = control.metrics.estimates(measure).values()
-    return max(found, key=lambda estimate: estimate.value).interval()
+    return max(found, key=lambda estimate: estimate.value)
 
 
-def _above_chance(run: EvaluationRun) -> list[str]:
+def above_chance(run: EvaluationRun) -> list[str]:
     return [name for name, p in run.metrics.p_values.items() if p < LEVEL]
 
 
@@ -79,7 +80,7 @@ def _doubts(run: EvaluationRun) -> Iterator[str]:
         yield f"It is not clearly ahead of: {_list(run, close)}."
     if as_good := _controls_as_good(run):
         yield f"It is not clearly ahead of the best method with {' or '.join(as_good)}."
-    if run.metrics.leader not in (passing := _above_chance(run)):
+    if run.metrics.leader not in (passing := above_chance(run)):
         yield f"It does not beat chance. These do: {_list(run, passing)}."
     if absent := [title for name, title in CONTROLS.items() if name not in run.controls]:
         yield f"No winner is named without a control with {' and one with '.join(absent)}."
@@ -94,20 +95,20 @@ def _close_rivals(run: EvaluationRun) -> list[str]:
 
 
 def _controls_as_good(run: EvaluationRun) -> list[str]:
-    """Return the controls under which some method comes within the leader's paired interval."""
+    """Return the controls whose best method comes within the leader's paired interval."""
     measure = run.metrics.measure
     leader = run.metrics.estimates(measure)[run.metrics.leader]
-    gaps = {name: less(x.metrics.estimates(measure), leader) for name, x in run.controls.items()}
-    return [CONTROLS[x] for x in gaps if not all(gap.falls_short() for gap in gaps[x].values())]
+    gaps = {name: best_of(control, measure) - leader for name, control in run.controls.items()}
+    return [CONTROLS[name] for name, gap in gaps.items() if not gap.interval().falls_short()]
 
 
 def _mechelk_behind(run: EvaluationRun) -> Iterator[str]:
     metrics = run.metrics
     estimates = metrics.estimates(metrics.measure)
-    if "mechelk" in estimates and metrics.leader != "mechelk":
+    if "mechelk" in estimates:
         gap = (estimates["mechelk"] - estimates[metrics.leader]).interval()
-        verb = "loses" if gap.falls_short() and len(metrics.splits) > 1 else "is behind"
-        yield f"Blind MechELK {verb}: {gap.text('+' + FORMATS[metrics.measure])} against it."
+        if gap.falls_short():
+            yield f"Blind MechELK is behind it: {gap.text('+' + FORMATS[metrics.measure])}."
 
 
 def _own_rule(run: EvaluationRun) -> Iterator[str]:
@@ -123,7 +124,7 @@ def _rules(run: EvaluationRun) -> list[str]:
 
 def _caveats(run: EvaluationRun) -> Iterator[str]:
     metrics, rules = run.metrics, _rules(run)
-    if leaks := [name for each in run.controls.values() for name in _above_chance(each)]:
+    if leaks := [name for each in run.controls.values() for name in above_chance(each)]:
         yield (
             f"A control is above chance for: {_list(run, leaks)}. "
             "Not all of their accuracy is the model's knowledge."
