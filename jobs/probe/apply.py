@@ -113,8 +113,8 @@ class FittedLayers:
         settings |= {"scored_pool": vectors.pool, "items": array_digest(vectors.spans.item)}
         results = context.results("applied-probe", settings, version=VERSION)
         n_options = n_choices(label_columns(context.store))
-        predict = partial(_predict, self.reading, vectors, self.map_at, n_options)
-        context.map_layers(results, self.layers, predict, "probe")
+        work = partial(predict, self.reading, vectors, self.map_at, n_options)
+        context.map_layers(results, self.layers, work, "probe")
         return results
 
 
@@ -132,12 +132,13 @@ def require_threshold(reading: ProbeReading) -> None:
         )
 
 
-def _predict(
+def predict(
     reading: ProbeReading,
     vectors: Vectors,
     map_at: Callable[[Site], LinearMap],
     n_options: Array,
     layer: Site,
 ) -> pa.Table:
+    """One layer's details. `n_options` is by item of the store."""
     outputs = StoreScorer(map_at(layer), layer, reading.window, vectors).span_scores(vectors)
     return reading.label.details(layer, vectors.spans, outputs, n_options)

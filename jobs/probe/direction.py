@@ -214,6 +214,8 @@ class Probe:
         context = Context(open_store(store))
         n_items, settings = context.store.n_items, ScoreSettings(store, other_weights=other_weights)
         kept = np.bincount(as_array(select(items, n_items, "item")), minlength=n_items) > 0
+        if not kept.any():
+            raise InputError("items is empty. Name at least one item to score.")
         whole = items is None or self.reading.center  # a store's mean needs all of it
         vectors = self._vectors(context, kept | whole, settings, per_token=True, whole=whole)
         scorer = self._store_scorer(vectors)

@@ -18,6 +18,7 @@ from tailrace.jobs.probe.conditions import filter_notes, kept_items
 from tailrace.jobs.probe.metrics import Scored
 from tailrace.jobs.probe.plots import heads_plot, matrix_plot
 from tailrace.jobs.probe.settings import ProbeSettings, Where
+from tailrace.jobs.probe.shuffles import SHUFFLES, with_shuffled
 from tailrace.jobs.probe.sites import parts_of, with_heads
 from tailrace.jobs.probe.training import TrainingSet
 from tailrace.jobs.probe.vectors import Vectors, stored_codes, stored_pool
@@ -85,13 +86,11 @@ class Experiment:
         # Every store is checked before anything is fitted.
         each = [self._vectors(test, keys, where) for test in self.tests]
         fitted, results = self.fit(keys), []
-        shuffled = None
-        if self.settings.shuffled:
-            shuffled = replace(self, training=training.shuffled()).fit(keys)
+        shuffled = training.fit_shuffled(keys, SHUFFLES) if self.settings.shuffled else []
         for test, vectors in zip(self.tests, each, strict=True):
             result = fitted.score(self._context(test), vectors)
             if shuffled:
-                result = _with_shuffled(result, shuffled.score(self._context(test), vectors))
+                result = with_shuffled(result, shuffled, vectors)
             notes = [*filter_notes(kept_items(test, where), where), *result.notes]
             notes += [f"In training: {note}" for note in training.notes() if note not in notes]
             results.append(replace(result, notes=notes))
@@ -146,13 +145,3 @@ def stacked(name: str, results: dict[str, Result]) -> Result:
         {name: {key: result.settings for key, result in results.items()}},
         notes=shared + own,
     )
-
-
-def _with_shuffled(result: Result, control: Result) -> Result:
-    """With the main metric and the predictions of the probe that was fitted on shuffled labels."""
-    summary, theirs = result.summary, control.summary
-    metric = "r2" if "r2" in theirs.column_names else "accuracy"
-    for name, suffix in ((metric, ""), ("low", "_low"), ("high", "_high")):
-        summary = summary.append_column(f"shuffled{suffix}", theirs[name])
-    details = result.details.append_column("shuffled", control.details["prediction"])
-    return replace(result, summary=summary, details=details)

@@ -24,7 +24,7 @@ class LayerFit:
     """What is the same at every site."""
 
     reading: ProbeReading
-    targets: Sequence[Target]  # a second one is the shuffled control
+    targets: Sequence[Target]  # any after the first are shuffled controls
     polarity: Array | None  # by span
     centre_on: Vectors | None  # the items whose means are subtracted, labelled or not
 
@@ -53,18 +53,18 @@ class LayerFit:
     def whole(self, fitter: ProbeFitter, site: Site) -> pa.Table:
         """One site's weights from all the items, as `read_map` takes them."""
         problem, stores = self._problem(fitter, site)
-        (fitted,) = PROBE_METHODS[self.reading.method](problem, self.targets)
-        weights = fitted[EVERYTHING]
+        fitted = PROBE_METHODS[self.reading.method](problem, self.targets)
+        weights = np.stack([each[EVERYTHING] for each in fitted], axis=1)
         if stores is not None:
             # Vectors that come with no store, as in steering, are centred on the training mean.
-            mean = stores.sums.sum(0) / stores.counts.sum()
-            weights = np.vstack([weights[:-1], weights[-1] - mean @ weights[:-1], weights[-1]])
+            shift = np.tensordot(stores.sums.sum(0) / stores.counts.sum(), weights[:-1], 1)
+            weights = np.concatenate([weights[:-1], [weights[-1] - shift, weights[-1]]])
         return pa.table({"weight": weights.ravel()})
 
-    def read_map(self, results: Results, site: Site) -> LinearMap:
+    def read_map(self, results: Results, target: int, site: Site) -> LinearMap:
         """What `whole` committed. A centred probe's last row is its outputs at a store's mean."""
-        n_outputs = 2 if self.reading.window else self.targets[0].width
-        rows = np.asarray(read_one(results, site)["weight"]).reshape(-1, n_outputs)
+        shape = -1, len(self.targets), 2 if self.reading.window else self.targets[0].width
+        rows = np.asarray(read_one(results, site)["weight"]).reshape(shape)[:, target]
         return LinearMap(rows[:-1], rows[-1]) if self.reading.center else LinearMap(rows)
 
     def _problem(self, fitter: ProbeFitter, site: Site) -> tuple[FitProblem, GroupSums | None]:

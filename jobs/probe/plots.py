@@ -41,8 +41,8 @@ def _plot_heads(summary: pa.Table) -> "Figure":
     figure, (ax,) = figures.new_figure(width=6.0, height=max(2.6, 1.4 + 0.22 * len(sites)))
     chance = rows[0].get("chance") or 0
     image = ax.imshow(grid, aspect="auto", cmap="Blues", vmin=chance, vmax=1)
-    label = f"Accuracy (chance is {chance:.2f})" if chance else "R² (the mean scores 0)"
-    figure.colorbar(image, label=label)
+    scale = figures.color_scale(figure, ax, image, "R²" if metric == "r2" else "Accuracy")
+    figures.mark(scale, chance, f"Chance: {chance:.2f}")
     ax.set_yticks(range(len(sites)), [figures.literal(site, 28) for site in sites])
     ax.set_xticks(range(0, grid.shape[1], -(-grid.shape[1] // 16)))
     ax.set_xlabel("Head", fontsize=9, color=figures.INK)
@@ -66,11 +66,13 @@ def plot_matrices(summaries: Sequence[pa.Table]) -> "Figure":
     )
     axes[0].get_gridspec().set_height_ratios(heights)  # type: ignore[union-attr]
     for ax, rows, summary in zip(axes, tables, summaries, strict=True):
-        _matrix(ax, rows, _metric(summary), names)
+        _matrix(figure, ax, rows, _metric(summary), names)
     return figure
 
 
-def _matrix(ax: "Axes", rows: list[Row], metric: str, names: dict[str, str]) -> None:
+def _matrix(
+    figure: "Figure", ax: "Axes", rows: list[Row], metric: str, names: dict[str, str]
+) -> None:
     """Each cell has its metric in writing, and its lead over that store's chance as its colour."""
     from tailrace.jobs.core import figures
 
@@ -87,8 +89,8 @@ def _matrix(ax: "Axes", rows: list[Row], metric: str, names: dict[str, str]) -> 
             color = "white" if abs(leads[y, x]) > 0.6 * reach else figures.INK
             ax.text(x, y, _cell_text(row, metric), ha="center", va="center", size=8, color=color)
     image = ax.imshow(leads, aspect="auto", cmap="RdBu", vmin=-reach, vmax=reach)
-    bar = ax.figure.colorbar(image, ax=ax, aspect=4 + 2 * min(len(probes), 10))
-    bar.set_label("R²" if metric == "r2" else "Accuracy less chance", fontsize=9)
+    unit = "R²" if metric == "r2" else "Accuracy less chance"
+    figures.mark(figures.color_scale(figure, ax, image, unit), 0, "Chance")
     columns = [
         figures.literal(names[test], 18) + (f"\nchance {chances[x]:.0%}" if chances.get(x) else "")
         for x, test in enumerate(tests)
@@ -97,7 +99,8 @@ def _matrix(ax: "Axes", rows: list[Row], metric: str, names: dict[str, str]) -> 
     ax.set_yticks(range(len(probes)), [figures.literal(name, 36) for name in probes])
     ax.set_xlabel("Tested on", fontsize=9, color=figures.INK)
     ax.set_ylabel("Fitted on" if "train" in rows[0] else "Read at", fontsize=9, color=figures.INK)
-    figures.title(ax, "R² (the mean scores 0)" if metric == "r2" else "Accuracy")
+    whose = "Each training store's probe" if "train" in rows[0] else "All training items' probe"
+    figures.title(ax, f"{whose}: {'R²' if metric == 'r2' else 'accuracy'}")
 
 
 def _probe_name(row: Row, names: dict[str, str]) -> str:

@@ -1,10 +1,9 @@
 """Fitting probes on a store's labelled items: out of fold, or on all of them."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -125,24 +124,22 @@ class TrainingSet:
             notes.append("Tailrace 0.2 made these means, with the first token. Capture them again.")
         return notes
 
-    def shuffled(self) -> Self:
-        """The same items with their labels permuted, as a control."""
-        label, items, control = self.label, self.items, copy.copy(self)
-        strata = n_choices(self.columns)[items] if label.of_choices else np.zeros(len(items))
-        control.truth = self.truth.copy()
-        control.truth[items] = shuffle_within(self.truth[items], strata, self.settings.seed)
-        control.target = label.target(control.truth, self.vectors.spans)
-        return control
+    def _shuffled(self, seed: int) -> Array:
+        """`truth`, with the labelled items' values permuted."""
+        items, truth = self.items, self.truth.copy()
+        strata = n_choices(self.columns)[items] if self.label.of_choices else np.zeros(len(items))
+        truth[items] = shuffle_within(truth[items], strata, seed)
+        return truth
 
     def out_of_fold(self, layers: Sequence[Site], title: str = "probe") -> Results:
         """Save each item's prediction by the other folds. `title` labels the progress bar."""
         record = {"readout": "probe", **self._record(), "folds": array_digest(self.folds)}
         targets, extra = [self.target], {"fold": self.folds}
         if self.settings.shuffled:
-            control = self.shuffled()
-            targets.append(control.target)
-            extra["shuffled_truth"] = control.truth[self.items]
-            record["shuffled"] = array_digest(control.truth[self.items])
+            control = self._shuffled(self.settings.seed)
+            targets.append(self.label.target(control, self.vectors.spans))
+            extra["shuffled_truth"] = control[self.items]
+            record["shuffled"] = array_digest(control[self.items])
         results = self.context.results("probe", record, version=VERSION)
         fitter = self._fitter(self._by_span(self.folds), np.unique(self.folds).tolist())
         predict = partial(self._layer_fit(targets).out_of_fold, n_choices(self.columns), extra)
@@ -176,18 +173,30 @@ class TrainingSet:
 
     def fit_whole(self, layers: Sequence[Site]) -> FittedLayers:
         """The probe at each of `layers`, fitted on all the labelled items."""
+        return self._fit_whole(layers, [self.target])[0]
+
+    def fit_shuffled(self, layers: Sequence[Site], count: int) -> list[FittedLayers]:
+        """That many such probes, each of another permutation of the labels."""
+        truths = (self._shuffled(self.settings.seed + i) for i in range(count))
+        return self._fit_whole(layers, [self.label.target(x, self.vectors.spans) for x in truths])
+
+    def _fit_whole(self, layers: Sequence[Site], targets: list[Target]) -> list[FittedLayers]:
         record = {"readout": "probe weights", **self._record()}
+        record["labels"] = array_digest(self.items, *(target.values for target in targets))
         results = self.context.results("probe-weights", record, version=VERSION)
         fitter = self._fitter(np.zeros(len(self.vectors.spans), np.int64), [EVERYTHING])
-        layer_fit = self._layer_fit([self.target])
+        layer_fit, trained_on = self._layer_fit(targets), self.relations.record(self.items)
         self._run(results, layers, fitter, layer_fit.whole, "probe")
-        return FittedLayers(
-            reading=self.reading,
-            layers=list(layers),
-            map_at=partial(layer_fit.read_map, results),
-            source=results.settings | {"store": self.context.store.fingerprint},
-            trained_on=self.relations.record(self.items),
-        )
+        return [
+            FittedLayers(
+                reading=self.reading,
+                layers=list(layers),
+                map_at=partial(layer_fit.read_map, results, index),
+                source=results.settings | {"store": self.context.store.fingerprint, "of": index},
+                trained_on=trained_on,
+            )
+            for index in range(len(targets))
+        ]
 
     def _predicted(self, results: Results, layers: Sequence[Site]) -> Array:
         """The predictions [layers, items], as the numbers that `truth` holds."""

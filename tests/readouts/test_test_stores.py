@@ -9,6 +9,7 @@ from scipy import stats
 import tailrace
 from tailrace import InputError
 from tailrace.cli.main import main
+from tailrace.jobs.core.splits import shuffle_within
 from tailrace.jobs.probe.threshold import Threshold
 from tests.readouts.planted import margins, plant
 
@@ -59,14 +60,19 @@ def test_the_transfer_matrix_fits_each_store_alone_at_a_layer_of_its_own(tmp_pat
     assert matrix[1, 1] == pytest.approx(cells[reverse.path, other.path]["accuracy"] - 0.5)
 
 
-def test_a_probe_on_shuffled_labels_is_a_control_on_a_test_store(tmp_path):
+def test_the_control_on_a_test_store_shows_how_probes_of_shuffled_labels_vary(tmp_path):
     train, test = made(tmp_path, 0), made(tmp_path, 1)
-    truth = np.asarray(tailrace.probe(train, shuffled=True, layers=2).details["shuffled_truth"])
-    twin = plant(tmp_path / "twin", {2: train.read(2).numpy()}, label=truth.astype(int))
-    result = tailrace.probe(train, test=test, shuffled=True, layers=2)
-    expected = tailrace.probe(twin, test=test)
-    assert result.summary["shuffled"] == expected.summary["accuracy"]
-    assert result.details["scores"] == tailrace.probe(train, test=test, layers=2).details["scores"]
+    result = tailrace.probe(train, test=test, shuffled=True, layers=2, center=True, **MEANS)
+    x, z = ((rows - rows.mean(0)).numpy() for rows in (train.read(2), test.read(2)))
+    y, found = np.arange(100) % 2, []
+    for seed in range(42, 62):
+        wrong = shuffle_within(y, np.zeros(100), seed)
+        found.append(np.mean((z @ (x[wrong == 1].mean(0) - x[wrong == 0].mean(0)) > 0) == y))
+    reach = stats.t.ppf(0.975, 19) * np.std(found, ddof=1) * (21 / 20) ** 0.5
+    expected = np.clip(np.mean(found) + np.array([0, -reach, reach]), 0, 1)
+    (row,) = result.summary.to_pylist()
+    assert [row[f"shuffled{end}"] for end in ("", "_low", "_high")] == pytest.approx(expected)
+    assert row["accuracy"] > 0.9
 
 
 def test_a_high_auroc_at_chance_accuracy_is_called_a_shifted_threshold(tmp_path):
