@@ -100,11 +100,16 @@ class Task:
     def model(self) -> Model:
         return self.context.model
 
-    @property
+    @cached_property
     def device(self) -> str:
-        """Where a method may fit: on the model's kind of device, or here if that is a cluster's."""
+        """Where a method may fit: on the model's one device, or else on this machine's CPU.
+
+        A model that is spread over several GPUs leaves none of them room for another process.
+        """
         placement = self.model.placement
-        return "cpu" if placement.address else str(placement.device or placement.device_type())
+        if placement.address or placement.devices().count > 1:
+            return "cpu"
+        return str(placement.device or placement.device_type())
 
     @cached_property
     def used(self) -> Array:

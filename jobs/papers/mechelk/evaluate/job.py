@@ -117,7 +117,7 @@ def _run(
             controls["shuffled"] = EvaluationRun.of(shuffled, task, methods, "shuffled")
     if "random" in settings.chosen_controls:
         methods = [method for method in methods if method.name != "text"]  # it reads no weights
-        with tested.set_aside(), tested.with_random_weights.captured() as task:
+        with tested.captured_with_random_weights() as task:
             controls["random"] = EvaluationRun.of(tested, task, methods, "random")
     return replace(run, controls=controls)
 

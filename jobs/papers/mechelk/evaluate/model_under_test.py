@@ -9,6 +9,7 @@ from typing import Self
 
 import pyarrow as pa
 
+from tailrace.engine.errors import ModelError
 from tailrace.engine.model import Model
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.random_weights import Untrained
@@ -70,20 +71,6 @@ class ModelUnderTest:
         return tested
 
     @property
-    def with_random_weights(self) -> Self:
-        model = Model(Untrained(self.model.checkpoint), self.model.placement)
-        return replace(self, model=model, borrowed=False)
-
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Free the devices for another model of its size, and then leave it as it was."""
-        was_loaded = "schedule" in vars(self.model)
-        self.model.close()
-        yield
-        if was_loaded:
-            _ = self.model.schedule
-
-    @property
     def parameters(self) -> int:
         """How many there are in its blocks and embeddings."""
         sizes = Sizes.of(self.model.checkpoint)
@@ -133,6 +120,21 @@ class ModelUnderTest:
                 require_fit_on(mechelk, self.prepared.rows)
             context = Context(self.prepared.run(), given_model=self.model)
             yield MechELKTask.of(context, self.layers, mechelk, self.questions.unused)
+
+    @contextmanager
+    def captured_with_random_weights(self) -> Iterator[Task]:
+        """As `captured`, for an untrained twin. The model makes room, and is then put back."""
+        was_loaded = "schedule" in vars(self.model)
+        self.model.close()
+        twin = Model(Untrained(self.model.checkpoint), self.model.placement)
+        try:
+            with replace(self, model=twin, borrowed=False).captured() as task:
+                yield task
+        except ModelError as error:
+            advice = "To do without the control with random weights, pass --controls shuffled."
+            raise ModelError(f"{error}\n{advice}") from error
+        if was_loaded:
+            _ = self.model.schedule
 
     @cached_property
     def _stored_items(self) -> pa.Table:

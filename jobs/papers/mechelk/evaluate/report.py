@@ -32,7 +32,7 @@ PAGE, RECORD = "report.html", "evaluation.json"
 VERSION = 2  # of the metrics. A record that names none is of version 1
 _TABLES = ("summary", "predictions", "numbers")
 _FILES = (RECORD, PAGE, *(f"{name}.parquet" for name in _TABLES))
-_DICTIONARY_BYTES = 1 << 30  # so that a long prompt is saved once, and not for every method
+_DICTIONARY_BYTES = 1 << 30
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -82,11 +82,7 @@ def write_report(
     every_run = [each for run in runs for each in run.with_controls]
     stores = [run.key | {"path": run.store} for run in every_run]
     record = {**record, "version": VERSION, "stores": stores, "figures": list(contents)}
-    for name, table in made.items():
-        parquet.write_table(
-            table, buffer := io.BytesIO(), dictionary_pagesize_limit=_DICTIONARY_BYTES
-        )
-        contents[f"{name}.parquet"] = buffer.getvalue()
+    contents |= {f"{name}.parquet": _as_parquet(table) for name, table in made.items()}
     moved = _make_room(open_files(out), contents)
     # The record goes first, since it marks the folder as this evaluation's.
     contents = {RECORD: manifest.encode_json(record)[0], **contents, PAGE: page.encode()}
@@ -101,6 +97,17 @@ def write_report(
         draw=partial(plot_methods, runs[0]),
         numbers=made["numbers"],
     )
+
+
+def _as_parquet(table: pa.Table) -> bytes:
+    """Save each text once, however long it is and however many methods' rows repeat it."""
+    repeating = [column.name for column in table.schema if not pa.types.is_floating(column.type)]
+    repeating.append("choices.list.element")
+    buffer = io.BytesIO()
+    parquet.write_table(
+        table, buffer, use_dictionary=repeating, dictionary_pagesize_limit=_DICTIONARY_BYTES
+    )
+    return buffer.getvalue()
 
 
 def _note(run: EvaluationRun, runs: Sequence[EvaluationRun]) -> str:
