@@ -1,4 +1,4 @@
-"""Prints docs/reference.md, from the declarations of the options: `make reference`."""
+"""Prints docs/reference.md, from docstrings and the options' declarations: `make reference`."""
 
 import inspect
 from collections import Counter
@@ -10,17 +10,17 @@ import tailrace
 from tailrace.cli.command import Command, Flag
 from tailrace.cli.flags import flag_name, title_of, typable_options
 from tailrace.cli.parser import all_commands
+from tailrace.cli.reference_classes import introduction, members, public_classes, usage
 from tailrace.jobs.core.option_types import describe
 from tailrace.jobs.core.settings import Option, options_of
-from tailrace.jobs.probe.direction import Probe
-from tailrace.jobs.sae.features import Features
 
 _SHARED_FROM = 3  # a group that this many entries take whole is listed once, at the end
 _INTRODUCTION = """\
 # Reference
 
-Every function and command, with its options. `help(tailrace.capture)` and `tailrace capture --help`
-show the same text. `make reference` writes this page from the options' declarations.
+Every function, command, class and option. `help(tailrace.capture)` and `tailrace capture --help`
+show the same text. `make reference` writes this page from the docstrings, so make changes there.
+The [glossary](glossary.md) defines the terms.
 
 Every command also takes `--json`, which prints one JSON object and nothing else."""
 
@@ -60,19 +60,20 @@ def _declared(group: type) -> list[Option]:
 
 def _entries() -> list[_Topic]:
     functions = {name: getattr(tailrace, name) for name in dir(tailrace)}
-    for owner in (tailrace.Model, tailrace.Store, Probe, Features):
-        functions |= {f"{owner.__name__}.{name}": x for name, x in vars(owner).items()}
+    for owner in public_classes():
+        functions |= {f"{owner.__name__}.{name}": x for name, x in members(owner).items()}
     functions = {name: x for name, x in functions.items() if hasattr(x, "settings")}
     entries = []
     for command in all_commands():
         names = [name for name, x in functions.items() if x.settings in command.settings]
         function = functions.pop(names[0]) if len(names) == 1 else None
         entries.append(_Topic(names[0] if function else command.name, function, command))
-    return entries + [_Topic(name, function, None) for name, function in functions.items()]
+    entries += [_Topic(name, function, None) for name, function in functions.items()]
+    return sorted(entries, key=lambda entry: entry.name)
 
 
 def _section(entry: _Topic, shared: list[type]) -> Iterator[str]:
-    yield f"## {entry.name}"
+    yield f"### {entry.name}"
     calls = []
     if entry.function:
         leading = [name for name, option in entry.keywords.items() if not option.keyword_only]
@@ -95,7 +96,8 @@ def _section(entry: _Topic, shared: list[type]) -> Iterator[str]:
             if flag and entry.command and option.name in entry.command.positional_names:
                 flag = _positional(entry.command, option.name)
             rows.append(_row(option, keyword, flag))
-    yield _table(rows)
+    if rows:
+        yield _table(rows)
     if listed:
         links = [f"[{title_of(g)}](#{_anchor(title_of(g))})" for g in listed]
         yield f"It also takes the options for {'; '.join(links)}."
@@ -110,7 +112,7 @@ def _row(option: Option, keyword: str | None, flag: str | None) -> list[str]:
     plain = isinstance(option.default, str | int | float) and option.default is not False
     default = f" Default: `{option.default!r}`." if plain else ""
     names = [f"`{name}`" if name else "" for name in (keyword, flag)]
-    return [*names, describe(option.type) or "see the meaning", option.meaning + default]
+    return [*names, describe(option.type) or "any value", option.meaning + default]
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -120,14 +122,44 @@ def _table(rows: list[list[str]]) -> str:
 
 
 def _anchor(title: str) -> str:
-    return "".join(c for c in title.lower().replace(" ", "-") if c.isalnum() or c == "-")
+    return "".join(c for c in title.lower().replace(" ", "-") if c.isalnum() or c in "-_")
+
+
+def _links(label: str, titles: list[str]) -> str:
+    links = (f"[{title.removeprefix('class ')}](#{_anchor(title)})" for title in titles)
+    return f"**{label}:** {', '.join(links)}"
+
+
+def _class_section(kind: type, methods: dict[str, _Topic], shared: list[type]) -> Iterator[str]:
+    """`methods` are those whose options are declared as a function's are."""
+    yield f"## class {kind.__name__}"
+    yield from introduction(kind)
+    for name, member in members(kind).items():
+        if (title := f"{kind.__name__}.{name}") in methods:
+            yield from _section(methods[title], shared)
+        else:
+            yield f"### {title}"
+            yield from usage(title, member)
 
 
 def page() -> str:
     entries = _entries()
     uses = Counter(group for entry in entries for group in entry.whole_groups)
     shared = [group for group, count in uses.items() if count >= _SHARED_FROM]
-    parts = [_INTRODUCTION, *(part for entry in entries for part in _section(entry, shared))]
+    methods = {entry.name: entry for entry in entries if "." in entry.name}
+    sections = {e.name: _section(e, shared) for e in entries if e.name not in methods}
+    for name in set(dir(tailrace)) - sections.keys():
+        if inspect.isfunction(function := getattr(tailrace, name)):  # one with no settings class
+            sections[name] = iter([f"### {name}", *usage(f"tailrace.{name}", function)])
+    classes = public_classes()
+    parts = [
+        _INTRODUCTION,
+        _links("Functions and commands", sorted(sections)),
+        _links("Classes", [f"class {kind.__name__}" for kind in classes]),
+        "## Functions and commands",
+        *(part for name in sorted(sections) for part in sections[name]),
+        *(part for kind in classes for part in _class_section(kind, methods, shared)),
+    ]
     parts.append("## Options that several share")
     typable = {option for entry in entries for option in entry.typable.values()}
     for group in shared:
