@@ -1,5 +1,6 @@
 """The README and the manual, as examples and links."""
 
+import functools
 import re
 import shlex
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ NOT_RUN = {
 
 @dataclass(frozen=True)
 class Example:
-    """A Python block, or one command of a shell block."""
+    """A Python block, one command of a shell block, or a call in a table's column "Tailrace"."""
 
     page: Path
     line: int
@@ -61,7 +62,16 @@ def examples(page):
                     found.append(Example(page, line, "sh", match[1].replace("\\\n", ""), marked))
         marker = re.fullmatch(r"<!-- not run: (.+?) -->\s*", token.content, re.DOTALL)
         marked = marker and marker[1]
-    return found
+    return sorted([*found, *calls_in_tables(page)], key=lambda example: example.line)
+
+
+def calls_in_tables(page):
+    """The cells that are all code, in a last column whose heading is "Tailrace"."""
+    ours = False
+    for line, text in enumerate(page.read_text("utf-8").splitlines(), 1):
+        ours = text.startswith("|") and (ours or text.endswith("| Tailrace |"))
+        if ours and (cell := re.search(r"\| `([^`]+)` \|$", text)):
+            yield Example(page, line, "python", cell[1], None)
 
 
 def links(page):
@@ -73,6 +83,7 @@ def links(page):
                 yield target
 
 
+@functools.cache
 def anchors(page):
     """The names that GitHub gives to a page's headings."""
     found = tokens(page)

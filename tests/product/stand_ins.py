@@ -82,10 +82,11 @@ class StandIns:
                     shutil.copy(source, target)
 
     def model(self, name):
-        """As deep as SmolLM2-135M, so that the docs' layer numbers hold."""
+        """As deep as GPT-2 or SmolLM2-135M, so that the docs' layer numbers hold."""
         name = _SAME_MODEL.get(name, name)
         if not (path := self.root / "models" / name).exists():
-            sizes = {"num_hidden_layers": 30, "hidden_size": 16, "intermediate_size": 16}
+            depth = 12 if name == "gpt2" else 30
+            sizes = {"num_hidden_layers": depth, "hidden_size": 16, "intermediate_size": 16}
             models.save_model(path, seed=zlib.crc32(name.encode()), texts=[*TEXTS, _WORDS], **sizes)
         return path
 

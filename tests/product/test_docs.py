@@ -118,9 +118,18 @@ def test_links_resolve(page):
             assert not anchor or anchor in pages.anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    listed = {ROOT / link for link in pages.links(ROOT / "README.md")}
-    assert not {*PAGES} - listed - {ROOT / "README.md"}
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {(index.parent / link).resolve() for link in pages.links(index)}
+    assert not {*PAGES} - listed - {ROOT / "README.md", index}
+
+
+def test_the_reference_has_every_public_name_and_every_method_that_the_manual_calls():
+    headings = pages.anchors(ROOT / "docs/reference.md")
+    assert all({name.lower(), f"class-{name.lower()}"} & headings for name in tailrace.__all__)
+    code = "\n".join(e.text for page in PAGES for e in RUN[page] if e.language == "python")
+    called = set(re.findall(r"\b(model|store|sae)\.(\w+)\(", code))
+    assert called and not {owner + name for owner, name in called} - headings
 
 
 def test_every_kind_of_block_is_found(tmp_path):
@@ -130,6 +139,7 @@ def test_every_kind_of_block_is_found(tmp_path):
         "```csv\na,b\n```",
         "    tailrace lens s3://a/b",
         "- ```\n  tailrace verify a\n  ```",
+        "| Theirs | Tailrace |\n|---|---|\n| `theirs()` | `ours()` |",
     ]
     (page := tmp_path / "page.md").write_text("\n\n".join(blocks))
     assert [(e.line, e.words, bool(e.why_not_run)) for e in pages.examples(page)] == [
@@ -138,4 +148,5 @@ def test_every_kind_of_block_is_found(tmp_path):
         (10, ["x", "=", "1"], True),
         (17, ["tailrace", "lens", "s3://a/b"], True),
         (20, ["tailrace", "verify", "a"], False),
+        (25, ["ours()"], False),
     ]
