@@ -23,8 +23,11 @@ _NODE_SIZE = (0.27, 0.25)  # half a label's width and height, where neighbours a
 _WIDEST = 5.0  # points
 
 
-def draw_circuit(edges: pa.Table, n_edges: int, unit: str) -> Figure:
-    """Draw these rows of a summary that has `n_edges`. A wider line has a larger effect."""
+def draw_circuit(edges: pa.Table, n_edges: int, unit: str, unpatched: str) -> Figure:
+    """Draw these rows of a summary that has `n_edges`. A wider line has a larger effect.
+
+    `unpatched` is a sentence on the metric with no edge patched, to compare effects with.
+    """
     rows = edges.to_pylist()
     places = _lay_out(rows)
     xs, ys = np.array(list(places.values())).T
@@ -44,7 +47,7 @@ def draw_circuit(edges: pa.Table, n_edges: int, unit: str) -> Figure:
     keys.append(Line2D([], [], color=figures.INK, linestyle="--", label="Patching it raises it"))
     figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8)
     heading = f"The strongest {len(rows):,} of {n_edges:,} edges"
-    figures.title(ax, f"{heading}. The widest changes the {unit} by {largest:.2g}")
+    figures.title(ax, f"{heading}. The widest changes the {unit} by {largest:.2g}.\n{unpatched}.")
     return figure
 
 

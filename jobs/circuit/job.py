@@ -48,6 +48,8 @@ class Circuit(Result):
 
     faithfulness: pa.Table
     unit: str
+    clean: float  # the mean metric of the clean runs
+    corrupted: float  # and of the corrupted ones
 
     def plot(self, edges: int = 40) -> "Figure":
         """Draw the graph of the strongest `edges`."""
@@ -55,7 +57,8 @@ class Circuit(Result):
 
         if edges < 1:
             raise InputError(f"edges is {edges}; draw 1 or more.")
-        return draw_circuit(self.summary.slice(0, edges), len(self.summary), self.unit)
+        unpatched = f"Unpatched, it is {self.clean:.3g} clean and {self.corrupted:.3g} corrupted"
+        return draw_circuit(self.summary.slice(0, edges), len(self.summary), self.unit, unpatched)
 
     def report(self) -> dict[str, Any]:
         report = super().report()
@@ -115,6 +118,8 @@ def circuit(settings: CircuitSettings) -> Circuit:
         path=path,
         faithfulness=faithfulness,
         unit=job.metric.unit,
+        clean=float(clean),
+        corrupted=float(corrupted),
     )
 
 

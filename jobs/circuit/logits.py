@@ -73,6 +73,7 @@ def logit_attribution(settings: LogitAttributionSettings) -> Result:
         unit=f"Contribution to the {unit}",
         notes=notes,
         path=cache.path,
+        whole=f"With the input and the biases, they sum to {effects.sum(1).mean():.3g}",
     )
 
 

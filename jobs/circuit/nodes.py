@@ -41,8 +41,9 @@ def node_result(
     unit: str,
     notes: Sequence[str],
     path: str | None,
+    whole: str = "",
 ) -> Result:
-    """Return the result of `effects` [pairs, nodes]. `unit` labels its heat map's scale."""
+    """Return the result of `effects` [pairs, nodes]. `unit` and `whole` are its heat map's."""
     parsed, rows = list(map(NodeName.of, names)), np.arange(len(names))
     nodes = pa.table(
         {
@@ -57,7 +58,7 @@ def node_result(
     items = patched.items.repeat(len(names))
     details = pa.table({"item": items, **repeated, "effect": effects.ravel()})
     in_blocks = summary.filter(pc.is_valid(summary["block"]))
-    draw = HeatMap(in_blocks, title, unit)
+    draw = HeatMap(in_blocks, title, unit, whole=whole)
     return Result(summary, details, settings, title=title, notes=notes, path=path, draw=draw)
 
 

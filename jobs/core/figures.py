@@ -11,8 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.colorbar import Colorbar
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import AutoLocator, MaxNLocator, PercentFormatter
 
+from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.stats import FEWEST_ITEMS, Interval
 
 # Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.
@@ -64,7 +65,9 @@ def curve(
     numbers = [(point.value, point.low, point.high) for point in points]
     value, low, high = np.array(numbers, dtype=float).reshape(-1, 3).T
     (line,) = ax.plot(x, value, **{"marker": "o", "markersize": 3, "linewidth": 1.6, **style})
-    if band:
+    if band and len(x) == 1:  # a band would have no width
+        ax.vlines(x, low, high, color=line.get_color(), alpha=0.4, linewidth=3)
+    elif band:
         ax.fill_between(x, low, high, color=line.get_color(), alpha=0.13, linewidth=0)
 
 
@@ -94,7 +97,7 @@ def finish_curves(ax: Axes, *, x: str = "Layer", y: str = "Accuracy", share: boo
     ax.set_xlabel(x, fontsize=9, color=INK)
     ax.set_ylabel(y, fontsize=9, color=INK)
     ax.grid(axis="y", color=FAINT)
-    if x == "Layer":
+    if isinstance(ax.xaxis.get_major_locator(), AutoLocator) and x == "Layer":
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if share:
         ax.set_ylim(0, 1.02)
@@ -106,7 +109,9 @@ def legend(ax: Axes, columns: int = 2) -> None:
     """Under the axes, where it can cover no data."""
     if ax.get_legend_handles_labels()[0]:
         place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.46, 0)}
-        ax.legend(**place, ncols=columns, borderaxespad=4.2, frameon=False, fontsize=8.5)
+        is_slanted = any(label.get_rotation() for label in ax.get_xticklabels())
+        below = 10 if is_slanted else 4.2
+        ax.legend(**place, ncols=columns, borderaxespad=below, frameon=False, fontsize=8.5)
 
 
 def bars(ax: Axes, rows: Sequence[Bar], *, x: str = "Accuracy") -> None:
@@ -129,24 +134,50 @@ def bars(ax: Axes, rows: Sequence[Bar], *, x: str = "Accuracy") -> None:
 
 
 def plot_summary(rows: Sequence[Mapping[str, Any]]) -> Figure:
-    """A summary's first metric with its `low` and `high`: by layer, or else a bar per row."""
-    key, measure = list(rows[0])[:2]
-    cells = np.array([[row[measure], row.get("low"), row.get("high")] for row in rows], float)
-    points = [
-        Interval(value, low, high, row.get("n", FEWEST_ITEMS))
-        for (value, low, high), row in zip(cells, rows, strict=True)
-    ]
-    figure, (ax,) = new_figure(height=3.4 if key == "layer" else 1 + 0.35 * len(rows))
-    name = "R²" if measure == "r2" else measure.replace("_", " ").capitalize()
-    if key == "layer":
-        curve(ax, [row[key] for row in rows], points, color=COLORS[0])
-        if rows[0].get("chance") is not None:
-            level(ax, rows[0]["chance"], "Chance")
-        finish_curves(ax, y=name, share=measure == "accuracy")
-    else:
-        labels = [literal(str(row[key]), 28) for row in rows]
-        bars(ax, [(a, b, COLORS[0]) for a, b in zip(labels, points, strict=True)], x=name)
+    """A summary's main metric, with its interval, chance, and any control on shuffled labels.
+
+    It is a curve by layer, or else a bar for each row.
+    """
+    names = list(rows[0])
+    *keys, measure = names[: names.index("low")] if "low" in names else names[:2]
+    if all(row[measure] is None for row in rows):
+        raise InputError(f"there is no {measure} to plot, since no item could be measured.")
+    chance = 0.0 if measure == "r2" else rows[0].get("chance")
+    baseline = "Predicting the mean" if measure == "r2" else "Chance"
+    unit = "R²" if measure == "r2" else measure.replace("_", " ").capitalize()
+    points = [interval_of(row, measure) for row in rows]
+    shuffled = [interval_of(row, "shuffled") for row in rows if "shuffled" in row]
+    if keys == ["layer"]:
+        figure, (ax,) = new_figure()
+        layers = [row["layer"] for row in rows]
+        curve(ax, layers, points, color=COLORS[0], label=f"{unit}, with its 95% interval")
+        if shuffled:
+            curve(ax, layers, shuffled, color=COLORS[1], linestyle="--", label="Shuffled labels")
+        if chance is not None:
+            level(ax, chance, baseline)
+        finish_curves(ax, y=unit, share=measure == "accuracy")
+        return figure
+    figure, (ax,) = new_figure(width=5.6, height=1.4 + 0.35 * len(rows))
+    labels = [literal(", ".join(str(row[key]) for key in keys), 32) for row in rows]
+    bars(ax, [(a, b, COLORS[0]) for a, b in zip(labels, points, strict=True)], x=unit)
+    if controls := [point.value for point in shuffled]:
+        ax.scatter(
+            controls, range(len(rows)), 22, COLORS[4], "D", label="Shuffled labels", zorder=3
+        )
+    if chance is not None:
+        ax.axvline(chance, color=INK, linestyle=":", linewidth=1.2, label=baseline)
+    if (least := np.nanmin([point.value for point in points] + controls)) < 0:  # as R² may be
+        ax.set_xlim(left=least - 0.05)
+    legend(ax)
     return figure
+
+
+def interval_of(row: Mapping[str, Any], measure: str) -> Interval:
+    """A summary's metric. Its bounds are `x_low` and `x_high`, or else `low` and `high`."""
+    prefix = f"{measure}_" if f"{measure}_low" in row else ""
+    numbers = [row[measure], row.get(f"{prefix}low"), row.get(f"{prefix}high")]
+    value, low, high = np.array(numbers, float)
+    return Interval(value, low, high, row.get("n", FEWEST_ITEMS))
 
 
 def render(figure: Figure, kind: str, *, dpi: int = 200) -> bytes:

@@ -6,8 +6,6 @@ import pyarrow as pa
 from matplotlib.figure import Figure
 
 from tailrace.jobs.core import figures
-from tailrace.jobs.core.stats import Interval
-from tailrace.jobs.core.summary import Row
 
 _TITLES = {
     "score": "As each token is made",
@@ -32,18 +30,17 @@ def plot_sweep(summary: pa.Table, score_name: str) -> Figure:
                 figures.curve(
                     ax,
                     [row["strength"] for row in own],
-                    [_interval(row, measure) for row in own],
+                    [figures.interval_of(row, measure) for row in own],
                     band=is_given,
                     color=color,
                     linestyle="-" if is_given else "--",
-                    label=(name if is_given else f"{name}, random") if ax is axes[-1] else None,
+                    label=(name if is_given else f"{name}, a random direction")
+                    if ax is axes[-1]
+                    else None,
                 )
+        label = "Unsteered" if ax is axes[-1] else None
+        ax.scatter(0, unsteered[measure], 30, figures.INK, "D", label=label, zorder=3)
         figures.title(ax, _TITLES[measure])
         y = "Loss (nats per token)" if measure == "loss" else figures.literal(score_name, 36)
         figures.finish_curves(ax, x="Strength (the norm that is added)", y=y, share=False)
     return figure
-
-
-def _interval(row: Row, measure: str) -> Interval:
-    prefix = f"{measure}_" if f"{measure}_low" in row else ""
-    return Interval(row[measure], row[f"{prefix}low"], row[f"{prefix}high"], row["n"])

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice, product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -179,9 +180,11 @@ def _plot_shares(summary: pa.Table, names: list[str] | None) -> "Figure":
     from tailrace.jobs.core import figures
 
     figure, (ax,) = figures.new_figure()
-    for place, shares in enumerate(np.transpose(summary["shares"].to_pylist())[:12]):
+    layers, shares = summary["layer"].to_pylist(), np.transpose(summary["shares"].to_pylist())
+    for place, (line, color) in enumerate(islice(product("-:", figures.COLORS), len(shares))):
         name = figures.literal(repr(names[place])) if names else f"Option {place}"
-        ax.plot(summary["layer"].to_pylist(), shares, marker="o", markersize=3, label=name)
-    figures.level(ax, 1 / len(summary["shares"][0]), "An even split")
+        ax.plot(layers, shares[place], line, color=color, marker="o", markersize=3, label=name)
+    ends = layers[0] - 0.5, layers[-1] + 0.5
+    ax.hlines(1 / len(shares), *ends, figures.GREY, "dashed", "Chance: an even split", linewidth=1)
     figures.finish_curves(ax, y="Items on which it leads")
     return figure

@@ -17,7 +17,7 @@ from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.splits import Relations
-from tailrace.jobs.core.stats import Array, Interval, mean_intervals
+from tailrace.jobs.core.stats import Array, mean_intervals
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.core.summary import Row, columns
 from tailrace.jobs.core.translators import READOUT
@@ -135,12 +135,13 @@ def _plot(summary: pa.Table) -> "Figure":
     figure, (ax,) = figures.new_figure()
     rows = summary.to_pylist()
     lines = {
-        "Logit lens": ("plain", "plain_low", "plain_high"),
-        "Tuned lens": ("divergence", "low", "high"),
+        "divergence": {"label": "Tuned lens", "color": figures.COLORS[0]},
+        "plain": {"label": "Logit lens, untrained", "color": figures.COLORS[1], "linestyle": "--"},
     }
-    for (label, (value, low, high)), color in zip(lines.items(), figures.COLORS, strict=False):
-        points = [Interval(row[value], row[low], row[high], n=1) for row in rows]
-        figures.curve(ax, summary["layer"].to_pylist(), points, label=label, color=color)
+    for measure, style in lines.items():
+        points = [figures.interval_of(row, measure) for row in rows]
+        figures.curve(ax, summary["layer"].to_pylist(), points, band=True, **style)
+    figures.title(ax, "Distance from the model's own output: lower is closer")
     ax.set_ylim(bottom=0)
     figures.finish_curves(ax, y="Held-out KL divergence (nats)", share=False)
     return figure

@@ -34,6 +34,7 @@ class HeatMap:
     title: str
     unit: str
     tokens: Mapping[int, UsualToken] = field(default_factory=dict)  # by position
+    whole: str = ""  # a sentence on the effect of everything together, to compare cells with
 
     def __call__(self) -> "Figure":
         return draw_heat_maps([self])
@@ -56,17 +57,17 @@ class HeatMap:
         image = ax.imshow(
             cells, cmap="RdBu", vmin=-limit, vmax=limit, origin="lower", aspect="auto"
         )
-        figure.colorbar(image, ax=ax, label=self.unit)
+        figures.mark(figures.color_scale(figure, ax, image, self.unit), 0, "0: no effect")
         for axis, drawn_axis in ((columns, ax.xaxis), (rows, ax.yaxis)):
             step = -(-len(axis.labels) // _MOST_LABELS)
             labels = [figures.literal(label, 18) for label in axis.labels[::step]]
             drawn_axis.set_ticks(range(0, len(axis.labels), step), labels)
-            drawn_axis.set_label_text(axis.name)
+            drawn_axis.set_label_text(axis.name, fontsize=9)
         if self._has("position") or len(columns.labels) > 16:
             ax.tick_params(axis="x", labelrotation=90)
         if self._ranks_neurons:
             self._name_neurons(ax, rows.places, columns.places, limit)
-        figures.title(ax, figures.literal(self.title, 60))
+        figures.title(ax, f"{figures.literal(self.title, 60)}\n{self.whole}".strip())
 
     @property
     def _ranks_neurons(self) -> bool:
@@ -144,6 +145,20 @@ class HeatMap:
             color = "white" if abs(effects[index]) > 0.6 * limit else "black"
             place = columns[index], rows[index]
             ax.text(*place, str(neurons[index]), ha="center", va="center", size=7, color=color)
+
+
+def draw_by_layer(summary: pa.Table, title: str) -> "Figure":
+    """Return the curve of a sweep that has one effect for each layer."""
+    from tailrace.jobs.core import figures
+
+    figure, (ax,) = figures.new_figure(width=5.6)
+    points = [figures.interval_of(row, "effect") for row in summary.to_pylist()]
+    style = {"color": figures.COLORS[0], "label": "Patched, with its 95% interval"}
+    figures.curve(ax, summary["layer"].to_pylist(), points, band=True, **style)
+    figures.level(ax, 0, "Unpatched")
+    figures.title(ax, title)
+    figures.finish_curves(ax, y="Effect on the answer's\nlog-probability (nats)", share=False)
+    return figure
 
 
 def draw_heat_maps(maps: Sequence[HeatMap]) -> "Figure":

@@ -28,7 +28,7 @@ from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.core.summary import left_out
 from tailrace.jobs.patching.answer_sweep import sweep
 from tailrace.jobs.patching.grid import Grid
-from tailrace.jobs.patching.heat_map import HeatMap
+from tailrace.jobs.patching.heat_map import HeatMap, draw_by_layer
 from tailrace.jobs.patching.metrics import PatchMetric
 from tailrace.jobs.patching.pair_inputs import listed_pairs, stored_pairs
 from tailrace.jobs.patching.pairs import PairSet, PromptPair
@@ -159,7 +159,10 @@ class _PatchSweep:
             )
         summary = by_layer(effects, self.layers, related_groups(store.items)[items])
         title = f"Patching from the answer's last token ({format} format)"
-        return Result(summary, details, inputs, title=title, notes=notes, path=cache.path)
+        draw = partial(draw_by_layer, summary, title)
+        return Result(
+            summary, details, inputs, title=title, notes=notes, path=cache.path, draw=draw
+        )
 
     def of_pairs(self, patched: PairSet, metric: PatchMetric, donor: str) -> Result:
         """Patch each cell of each prompt from its donor prompt, or ablate it."""
@@ -197,7 +200,8 @@ class _PatchSweep:
         title = _TITLES[donor] + (f": {settings.site}" if settings.site else "")
         tokens = tokens_by_position(patched, model.tokenizer)
         effect = "Effect" if settings.method == "exact" else "Estimated effect"
-        draw = HeatMap(summary, title, f"{effect} on {metric.unit}", tokens)
+        whole = "" if ablates else _whole_effect(details)
+        draw = HeatMap(summary, title, f"{effect} on {metric.unit}", tokens, whole)
         notes = [] if settings.site is None else [f"Effects are changes in the {metric.unit}."]
         return Result(
             summary, details, inputs, title=title, notes=notes, path=cache.path, draw=draw
@@ -226,6 +230,12 @@ class _PatchSweep:
                 donor.update(output.activations)
         cells = Sweep(model=model, grid=Grid.of_layers(layers), metric=PatchMetric("logprob"))
         return [effects[:, 0] for effects in cells.attribute(list(map(Patches, pairs, donors)))]
+
+
+def _whole_effect(details: pa.Table) -> str:
+    """Return what the donor prompt itself does to the metric, on average over the pairs."""
+    firsts = np.unique(details["item"].to_numpy(), return_index=True)[1]
+    return f"The whole donor prompt changes it by {details['gap'].to_numpy()[firsts].mean():+.3g}"
 
 
 def _answer_pair(query: Query, choice: int) -> PromptPair:

@@ -19,7 +19,7 @@ from tailrace.kernels.log_probs import vocabulary_logits
 _RUNS_WIDENED_AT_ONCE = 16
 _UNITS = {
     "logit_diff": "logit difference",
-    "logprob": "log-probability",
+    "logprob": "log-probability (nats)",
     "prob": "probability",
     "prob_diff": "probability difference",
     "kl": "KL divergence (nats)",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +40,9 @@ from tailrace.jobs.sae.site_names import stored_site
 from tailrace.store.segment import site_words
 from tailrace.store.threads import prefetch
 from tailrace.store.zarr.batches import read_ahead
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Units that are under way at once: one is copied in, one is in the kernel, one is written.
 _UNITS_IN_FLIGHT = 3
@@ -84,14 +87,22 @@ def encode_sae(settings: EncodeSettings) -> Result:
         records[site_words(site)] = stored.results.settings
     narrowed = settings.layers is not None or settings.sites is not None
     absent = [] if narrowed else [site for site in saes if site not in chosen.values()]
+    tables = pa.Table.from_pylist(summary), pa.concat_tables(details)
+    sizes = [record["n_latents"] for record in records.values()]
     return Result(
-        pa.Table.from_pylist(summary),
-        pa.concat_tables(details),
+        *tables,
         records,
         title="Sparse features",
         notes=_notes(summary, key, absent),
         path=str(context.out or store.results_folder),
+        draw=partial(_plot, *tables, store.n_rows, sizes),
     )
+
+
+def _plot(summary: pa.Table, details: pa.Table, n_rows: int, sizes: list[int]) -> "Figure":
+    from tailrace.jobs.sae.plots import plot_encoding  # matplotlib is slow to import
+
+    return plot_encoding(summary, details, n_rows, sizes)
 
 
 def _choose(

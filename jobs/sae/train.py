@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +32,9 @@ from tailrace.jobs.sae.schedule import TrainingSchedule
 from tailrace.jobs.sae.settings import CorpusSettings, TrainingSettings, TrainSAESettings
 from tailrace.jobs.sae.sources import ModelRows, RowSource, StoredRows, read_corpus
 from tailrace.store.io.files import write_whole
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 RECORD = "_training.json"
 _LAYERS_MEASURED_TOGETHER = 16
@@ -124,7 +128,14 @@ def _train(
     summary = pa.Table.from_pylist(metrics)
     notes = [f"Trained on {schedule.rows:,} tokens × {schedule.epochs} epochs.", *rows.notes]
     title = "Autoencoders, on held-out documents"
-    return Result(summary, summary, record, title=title, notes=notes, path=str(folder))
+    draw = partial(_plot, summary)
+    return Result(summary, summary, record, title=title, notes=notes, path=str(folder), draw=draw)
+
+
+def _plot(summary: pa.Table) -> "Figure":
+    from tailrace.jobs.sae.plots import plot_training  # matplotlib is slow to import
+
+    return plot_training(summary)
 
 
 def _measure(
