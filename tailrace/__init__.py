@@ -27,6 +27,7 @@ _MODULES = {
     "load_probe": "jobs.probe.direction",
     "pca": "jobs.probe.components",
     "train_lens": "jobs.lens.tuned_lens",
+    "view": "jobs.view.job",
     "compare": "jobs.papers.unlocked.compare",
     "report": "jobs.papers.unlocked.report",
     "study": "jobs.papers.unlocked.study",
@@ -88,6 +89,7 @@ if TYPE_CHECKING:  # the same names, for editors and type checkers
     from tailrace.jobs.sae.load import load_sae as load_sae
     from tailrace.jobs.sae.load import open_saes as open_saes
     from tailrace.jobs.sae.train import train_sae as train_sae
+    from tailrace.jobs.view.job import view as view
     from tailrace.store.errors import StoreError as StoreError
 else:
     __all__ = list(_MODULES)

@@ -41,11 +41,12 @@ class AttentionPatterns(Tensor):
         heads = list(range(len(self))) if head is None else [head]
         n_tokens = len(self.tokens)
         labelled = len(heads) == 1 and n_tokens <= _MOST_LABELS
-        side = max(4, 2 + 0.16 * n_tokens) if labelled else 5 if len(heads) == 1 else 2
+        side = max(5, 3 + 0.16 * n_tokens) if labelled else 5 if len(heads) == 1 else 2
         columns = min(len(heads), _PANELS_PER_ROW)
         figure, axes = figures.new_figure(
             len(heads), columns=columns, width=side, height=side - 0.3
         )
+        figure.set_layout_engine("compressed")  # the panels are square
         labels = [figures.literal(token_label(token), 12) for token in self.tokens]
         for number, ax in zip(heads, axes, strict=True):
             image = ax.imshow(self[number].numpy(), "Blues", vmin=0, vmax=1)

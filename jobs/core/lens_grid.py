@@ -26,7 +26,7 @@ class LensGrid:
     """Each layer's likeliest tokens after each of some tokens. Texts are as they are shown."""
 
     layers: list[str]
-    after: list[str]  # the token that each column has read
+    after: list[str]  # the token that each column has read, and perhaps its item or choice
     following: list[str]  # the one that follows it in the text, or "" if none does
     tokens: Array  # of texts, [layers, columns, top]
     probabilities: Array  # [layers, columns, top]
@@ -82,7 +82,8 @@ class LensGrid:
         from tailrace.jobs.core import figures
 
         def labels(texts: Sequence[str]) -> list[str]:
-            return [figures.literal(text, 11) for text in texts[shown]]
+            lines = (text.split(" ", 1) for text in texts[shown])  # a token, and whose it is
+            return ["\n".join(figures.literal(line, 11) for line in own) for own in lines]
 
         shown = slice(-_DRAWN_COLUMNS, None)
         tokens, probabilities = self.tokens[:, shown, 0], self.probabilities[:, shown, 0]

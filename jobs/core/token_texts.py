@@ -63,7 +63,9 @@ class Speller:
         for stop in range(1, len(run) + 1):
             text = self._joined(*run[first:stop])
             whole = text.rstrip(_PART_OF_A_CHARACTER)
-            if whole == text or stop == len(run) or stop - first == _MOST_JOINED:
+            # Some tokenizers write one for each byte, so fewer mean that the text itself has one.
+            is_whole = whole == text or len(text) < len(self._joined(*run[first : stop - 1]))
+            if is_whole or stop == len(run) or stop - first == _MOST_JOINED:
                 shares.append(text[given:])
                 first, given = stop, 0
             else:

@@ -162,12 +162,14 @@ def _shown_rows(places: pa.Table) -> tuple[slice, str]:
 def _columns_of(places: pa.Table, speller: Speller) -> tuple[list[str], Array]:
     """The label of each of the grid's rows of the store, and the id of the token that follows."""
     item, candidate, position, token = (x.fill_null(-1).to_numpy() for x in places.columns)
-    labels = ["mean"] * len(token)
-    if (token >= 0).all():
-        labels = list(map(token_label, speller.text(token)))
-    if item[0] != item[-1]:
-        labels = [f"{number}:{label}" for number, label in zip(item, labels, strict=True)]
     follows = (np.diff(item) == 0) & (np.diff(candidate) == 0) & (np.diff(position) == 1)
+    texts = speller.texts(np.split(token.clip(0), np.flatnonzero(~follows) + 1))
+    labels = []
+    for number, choice, text in zip(
+        item, candidate, np.where(token < 0, "mean", texts), strict=True
+    ):
+        label = token_label(text) + (f" item {number}" if item[0] != item[-1] else "")
+        labels.append(label if choice < 0 else f"{label} choice {choice}")
     return labels, np.append(np.where(follows, token[1:], -1), -1)
 
 

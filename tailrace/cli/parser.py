@@ -20,7 +20,7 @@ from tailrace.jobs.core.settings import nearest
 # The headings of the help, each with the modules whose `COMMANDS` stand under it.
 HEADINGS = {
     "stores": ("capture", "generate", "plan", "stores"),
-    "readouts": ("readouts",),
+    "readouts": ("readouts", "view"),
     "circuits": ("circuit",),
     "base against tuned": ("study",),
     "autoencoders and elicitation": ("sae", "causal", "evaluate", "quirky"),

@@ -1,3 +1,0 @@
-"""`Translators` has moved to `tailrace.jobs.core.translators`."""
-
-from tailrace.jobs.core.translators import Translators as Translators
