@@ -69,7 +69,7 @@ class AttentionPatterns(Tensor):
         data = {"block": self.block, "tokens": self.tokens, "heads": n_heads}
         data |= {"queries": n_queries, "weights": weights, "levels": _LEVELS}
         page = render_view("attention", f"Attention in block {self.block}", data, ["attention"])
-        return in_notebook(page, min(760, 330 + 100 * math.ceil(n_heads / 10) + n_tokens))
+        return in_notebook(page, min(760, 360 + 92 * math.ceil(n_heads / 12) + n_tokens // 2))
 
     def __repr__(self, **options: Any) -> str:
         return repr(self._plain())

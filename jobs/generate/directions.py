@@ -115,16 +115,12 @@ def _class_of(probe: Probe, towards: Any) -> Any:
 
 
 def _probe_monitor(probe: Probe, towards: Any) -> Monitor:
-    label, scorer, column = probe.reading.label, probe.scorer, 0
-    name = (
-        f"Probe's {label.name}"
-        if label.kind == "number"
-        else f"Log-odds of {label.name} = {label.classes[-1]}"
-    )
+    label, scorer, name, column = probe.reading.label, probe.scorer, probe.unit, 0
     if len(probe.classes) > 2:
         if (towards := _class_of(probe, towards)) not in probe.classes:
             raise InputError("a probe of several classes scores a sweep only if it steers it too.")
-        name, column = f"Logit of {label.name} = {towards}", probe.classes.index(towards)
+        name = name.replace(f"each {label.name}", f"{label.name} = {towards}")
+        column = probe.classes.index(towards)
 
     def of_store(store: Store) -> Array:
         saved = scorer.find(store)

@@ -1,6 +1,7 @@
 """A steering sweep's picture: score and fluency by strength, with a line for each layer."""
 
 from itertools import cycle
+from textwrap import fill
 
 import pyarrow as pa
 from matplotlib.figure import Figure
@@ -41,6 +42,10 @@ def plot_sweep(summary: pa.Table, score_name: str) -> Figure:
         label = "Unsteered" if ax is axes[-1] else None
         ax.scatter(0, unsteered[measure], 30, figures.INK, "D", label=label, zorder=3)
         figures.title(ax, _TITLES[measure])
-        y = "Loss (nats per token)" if measure == "loss" else figures.literal(score_name, 36)
+        y = (
+            "Loss (nats per token)"
+            if measure == "loss"
+            else fill(figures.literal(score_name, 72), 36)
+        )
         figures.finish_curves(ax, x="Strength (the norm that is added)", y=y, share=False)
     return figure

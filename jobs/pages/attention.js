@@ -35,7 +35,7 @@ function show(change) {
     span.title = `Position ${key}: ${weights[key].toFixed(3)}`;
     span.ariaCurrent = key === query ? "true" : null;
   });
-  fill($("reading"), `What head ${data.block}.${head} reads from `, spelt(data.tokens[query]), ` at position ${query}`);
+  fill($("reading"), `Where head ${data.block}.${head} looks from `, spelt(data.tokens[query]), ` at position ${query}`);
   fill($("legend"), legend(0, 0, 1, `attention weight. Spread evenly, it would be ${figure(1 / (query + 1))}.`));
   const strongest = range(0, query + 1).sort((a, b) => weights[b] - weights[a]).slice(0, 5);
   fill($("strongest"), "Strongest: ", strongest.map((key) => [spelt(data.tokens[key]), ` ${weights[key].toFixed(3)}\u2003`]));

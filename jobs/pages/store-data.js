@@ -26,9 +26,22 @@ function cached(make) {
   return (key) => (made.has(key) ? made : made.set(key, make(key))).get(key);
 }
 
+/** The tokens of each section of an item, with the section's name. */
+const sectionsOf = (item) =>
+  items.headings[item].map(([start, name], i, all) => {
+    const stop = i + 1 < all.length ? items.starts[item] + all[i + 1][0] : items.starts[item + 1];
+    return { name, own: range(items.starts[item] + start, stop) };
+  });
+
+/** The texts of an item's tokens, with only a dot where a chat template parts two turns. */
+const plainTexts = (item) =>
+  sectionsOf(item).flatMap(({ name, own }, i, all) =>
+    own.map((token) => (name !== "template" ? textOf(token) : token === own[0] && i > 0 && i < all.length - 1 ? " · " : "")),
+  );
+
 const prompts = data.columns.find((column) => column.name === "prompt");
 const itemText = cached((item) =>
-  data.has_text || !prompts ? tokensOf(item).map(textOf).join("") : (prompts.values[item] ?? ""),
+  data.has_text || !prompts ? plainTexts(item).join("") : (prompts.values[item] ?? ""),
 );
 
 // A measure has a name, and values by item to rank and filter by, or by row to colour by, or both.
@@ -45,9 +58,10 @@ function scaleOf(measure, values = measure.rows) {
   const center = measure.center ?? 0;
   const [low, high] = measure.span ?? spanOf(measure.typical?.(values) ?? values);
   const limit = Math.max(center - low, high - center) || 1;
+  const ends = [low < center ? center - limit : center, high > center ? center + limit : center];
   return {
     color: (x) => (x == null || Number.isNaN(x) ? "" : shade((x - center) / limit)),
-    legend: (words) => legend(low < center ? center - limit : center, center, high > center ? center + limit : center, words),
+    legend: (words) => legend(ends[0], center, ends[1], measure.span ? words : `or beyond · ${words}`),
   };
 }
 

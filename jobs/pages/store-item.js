@@ -8,10 +8,7 @@ function showItem() {
     last - first < items.lengths[item]
       ? `${count(last - first)} of its ${count(items.lengths[item])} tokens, from position ${count(tokens.positions[first])}.`
       : "";
-  const headings = items.headings[item];
-  fill($("text"), headings.map(([start, name], i) =>
-    section(name, range(first + start, i + 1 < headings.length ? first + headings[i + 1][0] : last)),
-  ));
+  fill($("text"), sectionsOf(item).map(section));
   const fields = [
     ...signals.filter((signal) => signal.items).map((signal) => [signal.name, scoreText(signal, signal.items[item])]),
     ...columns.filter((column) => column.items[item] != null).map((column) => [column.name, String(column.items[item])]),
@@ -26,7 +23,7 @@ function scoreText(signal, value) {
   return `${figure(value)} (${signal.item_unit}${threshold})`;
 }
 
-function section(name, own) {
+function section({ name, own }) {
   const spans = own.map((token) => tokenSpan(textOf(token), { "data-index": tokens.rows[token] >= 0 && token }));
   const text = el("p", { class: name === "template" ? "tokens template" : "tokens" }, spans);
   if (!name || name === "template") return text;

@@ -12,7 +12,7 @@ const itemMeasures = () => ({
 });
 
 const searchable = cached((item) =>
-  [itemText(item), ...columns.map((column) => column.items[item] ?? "")].join("\n").toLowerCase(),
+  [tokensOf(item).map(textOf).join(""), ...columns.map((column) => column.items[item] ?? "")].join("\n").toLowerCase(),
 );
 
 function rankItems() {
@@ -26,7 +26,7 @@ function rankItems() {
     const [x, y] = [rank.items[a], rank.items[b]];
     return isMissing(x) - isMissing(y) || (descending ? -1 : 1) * ((x > y) - (x < y));
   });
-  $("direction").textContent = descending ? "↓ highest" : "↑ lowest";
+  $("direction").textContent = descending ? "↓ high first" : "↑ low first";
   $("direction").title = "Reverse the order";
   $("found").textContent = `${count(listed.length)} of ${count(allItems.length)} items`;
   fill($("list"));
@@ -48,7 +48,7 @@ function listEntry(item) {
     "li",
     { id: `item-${item}`, role: "option", "aria-selected": item === state.item, onclick: () => change({ item }) },
     el("div", { class: "line" },
-      el("span", {}, `#${items.numbers[item]}`, tags.map((tag) => [" · ", el("bdi", {}, legible(`${tag.name}: ${tag.items[item]}`))])),
+      el("span", {}, `Item ${items.numbers[item]}`, tags.map((tag) => [" · ", el("bdi", {}, legible(`${tag.name}: ${tag.items[item]}`))])),
       rank !== storeOrder && el("bdi", { class: "value", style: `background: ${color}` }, valueText(rank, value)),
     ),
     el("div", { class: "preview", dir: "auto" }, preview(item)),
@@ -70,7 +70,7 @@ function preview(item) {
   let [at, length] = [match?.index, match?.[0].length];
   if (!match && data.has_text && state.rank.rows && (state.rank.sae ? state.rank.items[item] > 0 : text.length > 400)) {
     const peak = strongestToken(item, state.rank);
-    [at, length] = [range(items.starts[item], peak).map(textOf).join("").length, textOf(peak).length];
+    [at, length] = [plainTexts(item).slice(0, peak - items.starts[item]).join("").length, textOf(peak).length];
   }
   const from = at == null ? (sharedLength > 24 ? Math.min(sharedLength, text.length - 24) : 0) : at - 32;
   const space = text.slice(0, Math.max(0, from) + 1).search(/[\s>]\S{0,12}$/);

@@ -58,15 +58,15 @@ function layerTable(row) {
   }
 
   const described = [
-    slot >= 0 && `${lens.name}: next token, probability`,
-    lens && slot < 0 && "This token has no lens",
+    slot >= 0 && `${lens.name}, with probabilities`,
+    lens && slot < 0 && "For this token's lens, use --lens all",
     data.sites.some((site) => site.heads > 1) && "Each head's norm",
   ];
   return el("table", { id: "layers" },
     el("thead", {}, el("tr", {}, ["Site", "Norm", described.filter(Boolean).join(" · ")].map((name) => el("th", { scope: "col" }, name)))),
     el("tbody", {}, data.sites.map((site, i) =>
       el("tr", {},
-        el("th", { scope: "row" }, site.name.replace("hook_", "")),
+        el("th", { scope: "row" }, site.name),
         el("td", { class: "norm", style: `--share: ${(100 * norms[i].rows[row]) / largest}%` }, figure(norms[i].rows[row])),
         el("td", {}, site.heads > 1 ? heads(site) : likeliest(site)),
       ),
@@ -126,7 +126,7 @@ function exampleEntry({ value, number, position, parts, token }, scale) {
     span.classList.toggle("peak", part.isPeak);
     return span;
   });
-  const place = `#${number}${position < 0 ? "" : `, position ${position}`}${token == null ? " · not in this page" : ""}`;
+  const place = `Item ${number}${position < 0 ? "" : `, position ${position}`}${token == null ? " · not in this page" : ""}`;
   const content = [
     el("span", { class: "line" }, el("span", {}, place), el("span", { class: "value" }, figure(value))),
     el("span", { class: "tokens" }, spans),

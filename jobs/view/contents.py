@@ -10,14 +10,14 @@ from tailrace.jobs.core.stats import Array
 from tailrace.jobs.view.columns import ItemColumn, flags
 from tailrace.jobs.view.examples import example_data
 from tailrace.jobs.view.layers import LENS_BYTES, lens_data, site_data
-from tailrace.jobs.view.selection import FLOPS_PER_BYTE, ItemSelection
+from tailrace.jobs.view.selection import FLOPS_PER_BYTE, ItemSelection, first_of_each
 from tailrace.jobs.view.sources import Sample, Sources
 from tailrace.jobs.view.transcripts import Pieces, Transcript, row_places
 from tailrace.store.segment import site_words
 
 # Shares of the page's size. The rest is for the script, the tokens' texts, and errors of estimate.
 ITEMS_SHARE, _EXAMPLES_SHARE, _LENS_SHARE = 0.6, 0.2, 0.08
-_LENS_WORK = 1.5  # times the work that the page's size allows for encoding
+_LENS_WORK = 3  # times the work that the page's size allows for encoding
 
 
 class _Cut(NamedTuple):
@@ -37,7 +37,7 @@ class PageContents:
     budget: float
 
     def data(self) -> dict[str, Any]:
-        store, rows = self.sources.store, self._rows
+        rows = self._rows
         shown = [each.shown for each in self._cuts]
         token_rows = np.concatenate([each.rows for each in shown])
         data = {
@@ -55,7 +55,7 @@ class PageContents:
             "rows": rows,
             "columns": [each._asdict() for each in self._columns()],
             "signals": self._signals(),
-            "sites": site_data(store, self.sources.showable.sites, rows),
+            "sites": self._sites,
             "lens": self._lens(),
             "saes": list(map(self._sae, range(len(self.sources.latents)))),
             "labels": [self.sources.label, "condition"],
@@ -124,6 +124,10 @@ class PageContents:
         rows = np.concatenate([each.shown.rows for each in self._cuts])
         return np.sort(rows[rows >= 0])
 
+    @cached_property
+    def _sites(self) -> list[dict[str, Any]]:
+        return site_data(self.sources.store, self.sources.showable.sites, self._rows)
+
     def _columns(self) -> list[ItemColumn]:
         places = self._places.tolist()
         own = [ItemColumn(x.name, [x.values[i] for i in places]) for x in self.selection.columns]
@@ -147,15 +151,18 @@ class PageContents:
         lens, layers, rows = self.sources.model.lens, self.sources.model.lens_layers, self._rows
         if lens is None:
             return None
-        most = len(rows)
+        item_rows, order = self.sources.showable.item_rows, self.sources.by_score(self._items)
+        starts, stops = (rows.searchsorted(item_rows.starts[x]) for x in (order, order + 1))
+        chosen = first_of_each(np.concatenate([stops - 1, *map(np.arange, starts, stops)]))
         if self.sources.showable.settings.lens != "all":
             by_size = _LENS_SHARE * self.budget / (LENS_BYTES * lens.top)
             by_work = _LENS_WORK * self.budget * FLOPS_PER_BYTE / (2 * lens.head.unembed.numel())
-            most = max(1, int(min(by_size, by_work) / len(layers)))
-        item_rows, order = self.sources.showable.item_rows, self.sources.by_score(self._items)
-        starts, stops = (rows.searchsorted(item_rows.starts[x]) for x in (order, order + 1))
-        first = np.concatenate([stops - 1, *map(np.arange, starts, stops)])
-        return lens_data(lens, layers, rows, first, most, self._pieces)
+            # The rows of a shared prefix are equal, and cost as one. Their norms show which.
+            norms = self._sites[self.sources.showable.sites.index(layers[-1])]["norms"][chosen, 0]
+            distinct = np.append(np.sort(np.unique(norms, return_index=True)[1]), len(chosen))
+            most = distinct[min(len(distinct) - 1, int(by_work / len(layers)))]
+            chosen = chosen[: max(1, min(most, int(by_size / len(layers))))]
+        return lens_data(lens, layers, rows, np.sort(chosen), self._pieces)
 
     def _sae(self, index: int) -> dict[str, Any]:
         sources = self.sources.latents

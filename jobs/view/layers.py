@@ -11,7 +11,6 @@ from tailrace.jobs.core.spans import BLOCK_BYTES, read
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.lens.vocabulary import VocabularyLens
-from tailrace.jobs.view.selection import first_of_each
 from tailrace.jobs.view.transcripts import Pieces
 from tailrace.store.segment import site_words
 
@@ -38,10 +37,10 @@ def site_data(store: Store, sites: list[Site], rows: Array) -> list[dict[str, An
 
 
 def lens_data(
-    lens: VocabularyLens, layers: list[int], rows: Array, first: Array, most: int, pieces: Pieces
+    lens: VocabularyLens, layers: list[int], rows: Array, chosen: Array, pieces: Pieces
 ) -> dict[str, Any]:
-    """The lens at up to `most` of the page's `rows`, taken in the order of the places `first`."""
-    chosen, found = np.sort(first_of_each(first)[:most]), []
+    """The lens at those of the page's `rows` whose places among them are `chosen`, which ascend."""
+    found = []
     with progress_bar("lens", len(layers), unit="layers") as bar:
         for layer in layers:
             found.append(lens.at(layer, rows[chosen]))

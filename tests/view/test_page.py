@@ -27,7 +27,7 @@ def page(path, browser):
 
 
 def listed(page):
-    return [int(re.match(r"#(\d+)", x)[1]) for x in page.locator("#list li").all_inner_texts()]
+    return [int(re.match(r"Item (\d+)", x)[1]) for x in page.locator("#list li").all_inner_texts()]
 
 
 def numbers(texts):

@@ -29,8 +29,8 @@ TALK = [
     {"role": "assistant", "content": "It is 2."},
 ]
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls or [] %}"
-    "{{ c.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
 )
 KINDS = {
     "last": (ITEMS[:6], {}),
@@ -203,7 +203,7 @@ def test_long_items_are_cut_around_their_highest_score(model, probe, sae, check,
     assert (tmp_path / "page.html").stat().st_size < 1e6 and "3 long items" in data["notes"][0]
     scores = probe(store.read(2)).numpy()
     scores[np.asarray(store.rows["context_position"]) == 0] = -np.inf
-    assert {*(scores.reshape(3, -1).argmax(1) + [0, 5000, 10000])} <= {*data["rows"]}
+    assert {*(scores.reshape(3, -1).argmax(1) + 5000 * np.arange(3))} <= {*data["rows"]}
 
 
 def test_the_command_loads_no_model_and_replaces_only_its_own_page(
