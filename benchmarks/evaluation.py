@@ -16,7 +16,7 @@ from tailrace.jobs.papers.mechelk.evaluate.trials import all_methods
 from tests.causal.reference import make_saes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-NO_PASS = ("own", "probe", "mean_difference", "ccs", "repe_reading", "sae_probe")
+NO_PASS = ("own", "text", "probe", "mean_difference", "ccs", "repe_reading", "sae_probe")
 
 
 def main():
@@ -43,7 +43,8 @@ def main():
                         fit(task, s.labels).score(s.test) for s in splits
                     ]
                 )
-    print(f"{len(questions.items):,} items, 10 layers, 3 seeds, {torch.get_num_threads()} cores")
+    sizes = f"{len(questions.items):,} items, 10 layers, {settings.seeds} seeds"
+    print(f"{sizes}, {torch.get_num_threads()} cores")
     for name, value in (times | {"together": sum(times.values())}).items():
         print(f"  {name:<28}{value:>8.1f} s")
 
