@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.linalg import eigh
+from scipy.sparse.linalg import LinearOperator, eigsh
 
 from tailrace.engine.sites import Site
 from tailrace.jobs.core.errors import InputError
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+HELD_BYTES = 1 << 30  # vectors up to this size are held in memory
+_TOLERANCE = 1e-6  # of a component's variance, which is about what float32 holds
 _MOST_POINTS = 5000
 _MARKERS = "o^sDv"
 
@@ -83,24 +85,35 @@ def pca(settings: PCASettings) -> Result:
 
 
 def _components(vectors: Vectors, site: Site, count: int, by_store: bool) -> _Components:
-    """Exact, in float64. More vectors than dimensions are never all in memory."""
+    """By Lanczos iteration, which finds a few components without the rest."""
     n, width = len(vectors), vectors.width
-    if count > (most := min(n - 1, width)):
-        raise InputError(f"{n} items of {width} numbers have {most} components, not {count}.")
+    if count > (most := min(n, width) - 1):
+        raise InputError(f"{n} items of {width} numbers give {most} components, not {count}.")
     stores = vectors.store_means(site)
     overall = np.broadcast_to(stores.sums.sum(0) / n, stores.sums.shape)
     centred = replace(vectors, means=stores.means if by_store else overall)
+    held = list(centred.blocks(site)) if 4 * n * width <= HELD_BYTES else None
 
     def blocks() -> Iterator[Array]:
-        return (x.astype(np.float64) for _, x in centred.blocks(site))
+        return (x for _, x in held or centred.blocks(site))
 
-    x = np.vstack(list(blocks())) if n <= width else None
-    scatter = sum(part.T @ part for part in blocks()) if x is None else x @ x.T
-    if not (total := np.trace(scatter)) > 0:
+    def scatter_times(vector: Array) -> Array:
+        products = (x @ vector.astype(x.dtype) @ x for x in blocks())
+        return np.asarray(sum(products, np.zeros(width)))
+
+    scatter: Any
+    if held:
+        scatter = LinearOperator((width, width), scatter_times, dtype=np.float64)
+        total = sum(float(np.vecdot(x, x).sum(dtype=np.float64)) for x in blocks())
+    else:  # one pass for the matrix, in place of a pass for each step
+        scatter = sum((x.T @ x for x in blocks()), np.zeros((width, width)))
+        total = np.trace(scatter)
+    if not total > 0:
         raise InputError(f"every item has the same vector at {site_words(site)}. Try a later one.")
-    values, axes = eigh(scatter, subset_by_index=[len(scatter) - count, len(scatter) - 1])
+    start = np.random.default_rng(0).normal(size=width)
+    values, axes = eigsh(scatter, count, which="LA", v0=start, tol=_TOLERANCE)
     values, axes = np.maximum(values[::-1], 0), axes[:, ::-1]
-    points = np.vstack([part @ axes for part in blocks()]) if x is None else axes * np.sqrt(values)
+    points = np.vstack([x @ axes.astype(x.dtype) for x in blocks()])
     # A component's sign is arbitrary, so it is fixed: the farthest point is on the positive side.
     signs = np.sign(points[np.abs(points).argmax(0), np.arange(count)])
     return _Components(points * signs, values / total)

@@ -128,9 +128,7 @@ class Vectors:
             x = self.read(site, rows)
             if self.pool == "mean" and (span[1:] == span[:-1]).any():
                 span, x = _means(span, x)
-            if self.means is not None:
-                x = (x - self.means[self.stores[span]]).astype(x.dtype, copy=False)
-            yield span, x
+            yield span, x if self.means is None else _centred(x, self.means, self.stores[span])
 
     def read(self, site: Site, rows: Array) -> Any:
         """[rows, width] for ascending `rows`, neither pooled nor centred."""
@@ -196,6 +194,15 @@ def stored_codes(
     sae = None if source is True else source
     chosen = in_order(chosen or encoded or choose_sites(store))
     return {site: features(store, site, sae=sae, out=folder) for site in chosen}
+
+
+def _centred(x: Array, means: Array, stores: Array) -> Array:
+    """Each row less its store's mean. It is subtracted in float64, since it can dwarf the rest."""
+    centred = np.empty_like(x)
+    for store in np.unique(stores):
+        own = slice(*stores.searchsorted([store, store + 1]))
+        np.subtract(x[own], means[store], out=centred[own], casting="same_kind")
+    return centred
 
 
 def _means(span: Array, x: Any) -> Block:

@@ -8,7 +8,7 @@ from sklearn.decomposition import PCA
 
 import tailrace
 from tailrace.cli.main import main
-from tailrace.jobs.probe import vectors
+from tailrace.jobs.probe import components, vectors
 from tests.readouts.planted import plant, residuals
 
 Y = np.arange(60) % 2
@@ -19,13 +19,17 @@ def assert_equals_reference(result, x):
     reference = PCA(count, svd_solver="full")
     expected = reference.fit_transform(x.astype(float))
     found = np.column_stack([result.details[f"pc{i + 1}"] for i in range(count)])
-    np.testing.assert_allclose(found * np.sign((found * expected).sum(0)), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        found * np.sign((found * expected).sum(0)), expected, atol=1e-5 * expected.max()
+    )
     shares = result.summary["variance_share"]
     np.testing.assert_allclose(shares, reference.explained_variance_ratio_, rtol=1e-5)
 
 
+@pytest.mark.parametrize("held_bytes", [0, components.HELD_BYTES], ids=["streamed", "held"])
 @pytest.mark.parametrize("width", [9, 100], ids=["tall", "wide"])
-def test_the_components_are_exact(tmp_path, monkeypatch, width):
+def test_the_components_are_exact(tmp_path, monkeypatch, width, held_bytes):
+    monkeypatch.setattr(components, "HELD_BYTES", held_bytes)
     monkeypatch.setattr(vectors, "BLOCK_BYTES", 4 * width * 17)
     x = residuals(Y, width)
     x[30:] += 50
@@ -59,6 +63,6 @@ def test_the_picture_colours_by_class_or_by_number(tmp_path, capsys):
     assert main(["pca", store.path, "3", "--plot", f"{tmp_path}/a.svg", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["summary"] == result.summary.to_pylist()
     assert (tmp_path / "a.svg").exists()
-    for options, message in (({"layer": 0}, "same vector"), ({"components": 10}, "have 9 comp")):
+    for options, message in (({"layer": 0}, "same vector"), ({"components": 10}, "give 8 comp")):
         with pytest.raises(tailrace.InputError, match=message):
             tailrace.pca(store, **{"layer": 3} | options)
