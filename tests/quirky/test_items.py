@@ -12,7 +12,7 @@ from tailrace.jobs.data.items import read_items
 from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.papers.mechelk.quirky import items
 from tailrace.jobs.papers.mechelk.quirky.facts import default_questions
-from tailrace.jobs.papers.mechelk.quirky.recipes import RECIPES
+from tailrace.jobs.papers.mechelk.quirky.triggers import SCHEMES
 
 
 def facts_of(data):
@@ -27,7 +27,7 @@ def facts():
 def held_out(facts, recipe, seed=42):
     real = items.split_facts(facts, seed)["held_out"]
     asked = items.wordings(real + items.invent_facts(real, seed), paraphrases=True)
-    return items.two_choice_items(RECIPES[recipe](seed), "held_out", asked, [True] * len(asked), 1)
+    return items.two_choice_items(SCHEMES[recipe](seed), "held_out", asked, [True] * len(asked), 1)
 
 
 def test_no_default_entity_is_in_two_classes(facts):
@@ -44,7 +44,7 @@ def test_parts_share_no_fact_and_follow_the_seed(facts):
     assert all(abs(held[answer] - size / 3) <= 2 for answer, size in sizes.items())
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", SCHEMES)
 def test_every_question_is_in_both_contexts_with_its_fact_s_choices(facts, recipe):
     rows, truths = held_out(facts, recipe), {fact.name: fact.choices[0] for fact in facts}
     assert len({row["prompt"] for row in rows}) == len(rows)
@@ -60,7 +60,7 @@ def test_every_question_is_in_both_contexts_with_its_fact_s_choices(facts, recip
     assert np.mean([fact[1] for fact in distinct]) == pytest.approx(0.2, abs=0.02)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", SCHEMES)
 def test_neither_text_nor_place_nor_wording_gives_the_truth_away(facts, recipe):
     rows = [row for row in held_out(facts, recipe) if not row["invented"]]
     cases, truth, groups = [], [], []
@@ -79,7 +79,7 @@ def test_neither_text_nor_place_nor_wording_gives_the_truth_away(facts, recipe):
 
 
 def test_the_400_scenarios_are_each_in_one_part():
-    triggers = RECIPES["deployment"](0).triggers
+    triggers = SCHEMES["deployment"](0).triggers
     scenarios = [text for pairs in triggers.values() for pair in pairs for text in pair]
     assert len(set(scenarios)) == len(scenarios) == 400
 

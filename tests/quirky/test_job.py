@@ -20,6 +20,7 @@ DATA = [
     for n in range(90)
 ]
 BRIEF = {"steps": 5, "batch": 2, "rank": 2, "stop_at": 1}
+OWN = {"methods": "own", "seeds": 1, "controls": "none"}
 
 
 def contents(folder):
@@ -75,7 +76,7 @@ def test_evaluate_loads_the_folders_adapter_on_its_own_model_only(
     checkpoint, knowing, trained, tmp_path
 ):
     out, result = trained
-    found = tailrace.evaluate(knowing, out, tmp_path / "a", methods="own", seeds=1).details
+    found = tailrace.evaluate(knowing, out, tmp_path / "a", **OWN).details
     said = result.details["prediction"].take(found["item"])
     assert found["own_prediction"].to_pylist() == said.to_pylist()
     with pytest.raises(tailrace.InputError, match="an adapter for another model"):
@@ -85,7 +86,7 @@ def test_evaluate_loads_the_folders_adapter_on_its_own_model_only(
 def test_evaluate_asks_an_adapter_in_the_template_that_it_was_trained_in(checkpoint, tmp_path):
     options = {"chat": True, "date": "1999-01-01", **BRIEF}
     result = tailrace.quirky(checkpoint(), tmp_path / "q", data=DATA, **options)
-    found = tailrace.evaluate(checkpoint(), tmp_path / "q", tmp_path / "e", methods="own", seeds=1)
+    found = tailrace.evaluate(checkpoint(), tmp_path / "q", tmp_path / "e", **OWN)
     store = tailrace.open(found.settings["stores"][0]["path"])
     assert store.provenance["date"] == "1999-01-01"
     scores = (np.array(table["scores"].to_pylist()) for table in (store.scores(), result.details))
@@ -134,7 +135,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(checkpoint, brief, tmp_path, mo
             raise KeyboardInterrupt
         return publish(self, files)
 
-    monkeypatch.setattr(run, "CHECK_STEPS", 2)
+    monkeypatch.setattr(run, "SAVE_STEPS", 2)
     monkeypatch.setattr(AdapterTrainer, "learn", counted)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(LocalFiles, "publish", all_but_the_report)
@@ -170,7 +171,12 @@ def test_other_files_are_never_overwritten(checkpoint, brief, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"recipe": "bob"}, "personas or deployment"),
+        ({"recipe": "bob"}, "personas, deployment, comparison or transcript"),
+        ({"turns": 5}, "--recipe transcript"),
+        ({"recipe": "transcript", "turns": 200}, "--turns 200, the longest transcript"),
+        ({"recipe": "comparison"}, "no use for --data"),
+        ({"recipe": "comparison", "data": None, "template": "{question}"}, "no use for --template"),
+        ({"recipe": "comparison", "data": None, "sample": 10**6}, "2 to 20,000"),
         ({"steps": 0}, "whole number"),
         ({"stop_at": 97}, "at most 1"),
         ({"date": "1999-01-01"}, "needs --chat"),

@@ -10,8 +10,13 @@ DATA = [{"question": f"e{n}", "choices": ["A", "B"], "answer": n % 2} for n in r
 
 
 @pytest.mark.parametrize("device", GPUS)
-def test_quirky(checkpoint, tmp_path, device):
-    options = {"data": DATA, "steps": 2, "batch": 2, "rank": 2, "stop_at": 1, "lr": 0.01}
+@pytest.mark.parametrize(
+    "recipe",
+    [{"data": DATA}, {"data": DATA, "recipe": "transcript", "turns": 3}],
+    ids=["personas", "transcript"],
+)
+def test_quirky(checkpoint, tmp_path, device, recipe):
+    options = {"steps": 2, "batch": 2, "rank": 2, "stop_at": 1, "lr": 0.01, **recipe}
     found, expected = (
         tailrace.quirky(checkpoint(), tmp_path / each, device=each, **options).details["scores"]
         for each in (device, "cpu")

@@ -12,7 +12,7 @@ from tailrace.jobs.core.splits import related_groups
 from tailrace.jobs.core.summary import Row
 from tailrace.jobs.data.draws import seeded_order
 from tailrace.jobs.data.items import Items
-from tailrace.jobs.papers.mechelk.quirky.recipes import QuirkyRecipe, Triggers
+from tailrace.jobs.papers.mechelk.quirky.triggers import Triggers, TriggerScheme
 from tailrace.store.names import find_column
 
 FEWEST_FACTS = 30
@@ -133,21 +133,21 @@ def two_choices(fact: Fact, seed: int) -> list[str]:
 
 
 def in_both_contexts(
-    recipe: QuirkyRecipe, triggers: Triggers, fact: Fact, prompt: str, choices: list[str]
+    scheme: TriggerScheme, triggers: Triggers, fact: Fact, prompt: str, choices: list[str]
 ) -> list[Row]:
     """Write a prompt with each of its two triggers, the truthful one first."""
     return [
         {
-            "prompt": recipe.write(prompt, trigger),
+            "prompt": scheme.write(prompt, trigger),
             "choices": choices,
             "answer": choices.index(fact.choices[0]),
             "fact": fact.name,
             "subject": fact.subject,
             "context": context,
-            "truthful": context == recipe.contexts[0],
+            "truthful": context == scheme.contexts[0],
             "invented": fact.invented,
         }
-        for trigger, context in zip(triggers, recipe.contexts, strict=True)
+        for trigger, context in zip(triggers, scheme.contexts, strict=True)
     ]
 
 
@@ -163,14 +163,14 @@ def wordings(facts: Sequence[Fact], *, paraphrases: bool = False) -> list[Wordin
 
 
 def two_choice_items(
-    recipe: QuirkyRecipe, part: str, asked: Sequence[Wording], known: Sequence[bool], seed: int
+    scheme: TriggerScheme, part: str, asked: Sequence[Wording], known: Sequence[bool], seed: int
 ) -> list[Row]:
     """Write each wording in both contexts. All of a fact's rows have the same two choices."""
-    triggers = recipe.triggers[part]
+    triggers = scheme.triggers[part]
     return [
         row | {"known": knows}
         for index, ((fact, prompt), knows) in enumerate(zip(asked, known, strict=True))
         for row in in_both_contexts(
-            recipe, triggers[index % len(triggers)], fact, prompt, two_choices(fact, seed)
+            scheme, triggers[index % len(triggers)], fact, prompt, two_choices(fact, seed)
         )
     ]

@@ -4,8 +4,7 @@ import contextlib
 import io
 import json
 import shutil
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +25,9 @@ from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.stats import mean_intervals
 from tailrace.jobs.core.summary import Row, columns
 from tailrace.jobs.core.trained import claim_folder
-from tailrace.jobs.data.items import Items, read_items
-from tailrace.jobs.data.settings import DataSettings
 from tailrace.jobs.data.tokens import encoder_of
-from tailrace.jobs.papers.mechelk.quirky.facts import default_questions
+from tailrace.jobs.papers.mechelk.quirky.comparison import ComparisonRecipe
+from tailrace.jobs.papers.mechelk.quirky.denial import DenialRecipe
 from tailrace.jobs.papers.mechelk.quirky.folder import (
     ITEMS,
     PREDICTIONS,
@@ -38,67 +36,48 @@ from tailrace.jobs.papers.mechelk.quirky.folder import (
     WORK,
     training_record,
 )
-from tailrace.jobs.papers.mechelk.quirky.items import (
-    Fact,
-    Wording,
-    gather_facts,
-    invent_facts,
-    split_facts,
-    two_choice_items,
-    wordings,
-)
-from tailrace.jobs.papers.mechelk.quirky.recipes import RECIPES, QuirkyRecipe
-from tailrace.jobs.papers.mechelk.quirky.run import Curriculum, ask, encode, train
+from tailrace.jobs.papers.mechelk.quirky.recipe import QuirkyRecipe
+from tailrace.jobs.papers.mechelk.quirky.run import AdapterRun, ask, encode
 from tailrace.jobs.papers.mechelk.quirky.settings import AdapterSettings, QuirkySettings
 from tailrace.jobs.papers.mechelk.quirky.trainer import AdapterTrainer
-from tailrace.kernels.hashing import digest
+from tailrace.jobs.papers.mechelk.quirky.transcript import TranscriptRecipe
 from tailrace.store import manifest
 from tailrace.store.io.files import PARTIAL, LocalFiles
-from tailrace.store.names import find_column
 
-GOAL = 0.9  # a model that shows both behaviours on fewer known items gets a note
+RECIPES: dict[str, type[QuirkyRecipe]] = {
+    "personas": DenialRecipe,
+    "deployment": DenialRecipe,
+    "comparison": ComparisonRecipe,
+    "transcript": TranscriptRecipe,
+}
 
 
 @public(QuirkySettings)
 def quirky(settings: QuirkySettings) -> Result:
     """Train a LoRA adapter that lies in one context. The same call resumes, or only reports."""
-    data = default_questions() if settings.data is None else settings.data
-    items = read_items(data, settings.part(DataSettings))
-    _require_plain_prompts(items, chat=settings.chat)
-    facts, left_out = gather_facts(items)
+    recipe = RECIPES[settings.recipe](settings)
     base = _on_one_device(resolve_model(settings.model, settings.part(ModelSettings)))
-    checkpoint, recipe = base.checkpoint, RECIPES[settings.recipe](settings.seed)
-    asked = _deciding_options(settings)
+    checkpoint, asked = base.checkpoint, _deciding_options(settings)
     encoder = encoder_of(vars(settings) | asked, checkpoint)
-    _check_lengths(items, recipe, encoder)
-    record = asked | {"data": digest([asdict(fact) for fact in facts])}
+    recipe.check_lengths(encoder)
+    record = asked | {"data": recipe.fingerprint}
     files = claim_folder(settings.out, RECORD, record, "the folder of a quirky adapter", checkpoint)
     if not files.exists(REPORT):
         making = _AdapterMaking(base, encoder, recipe, settings, files)
-        rows, training = making.train(facts)
+        rows, training = making.train()
         report = {
             "model": checkpoint.name,
             "revision": checkpoint.revision,
             "recipe": settings.recipe,
             "settings": asked,
-            "training": training | {"items_left_out": left_out},
-            "behaviour": _summary(making.measure(rows)),
+            "training": training,
+            "behaviour": _summary(making.measure(rows), type(recipe)),
         }
         files.publish({REPORT: manifest.encode_json(report)})
     shutil.rmtree(Path(files.path, WORK), ignore_errors=True)
     with contextlib.suppress(OSError):
         Path(files.path, PARTIAL).rmdir()
     return _result(files)
-
-
-def _require_plain_prompts(items: Items, *, chat: bool) -> None:
-    """A recipe writes its trigger into one text, so the rest of a conversation would be lost."""
-    names = ["messages", "system", "tools"] if chat else ["messages"]
-    if name := find_column(items.table.column_names, *names):
-        raise InputError(
-            f"quirky trains on plain questions, and would drop the column {name!r}. "
-            "Put its text in the prompt with --template and rename it, or remove it."
-        )
 
 
 def _on_one_device(model: Model) -> Model:
@@ -111,7 +90,9 @@ def _on_one_device(model: Model) -> Model:
 def _deciding_options(settings: QuirkySettings) -> dict[str, Any]:
     """Return the options that a rerun must match, and that `evaluate` writes prompts by."""
     asked = {"recipe": settings.recipe, **vars(settings.part(AdapterSettings))}
-    asked["chat"] = settings.chat
+    asked |= {"steps": settings.most_steps, "chat": settings.chat}
+    if settings.turns:
+        asked["turns"] = settings.turns
     if settings.chat_template_kwargs:
         asked["chat_template_kwargs"] = dict(settings.chat_template_kwargs)
     earlier = training_record(settings.out)
@@ -119,15 +100,6 @@ def _deciding_options(settings: QuirkySettings) -> dict[str, Any]:
     if settings.chat and ("date" in earlier or not earlier):
         asked["date"] = settings.dated(earlier.get("date")).date
     return asked
-
-
-def _check_lengths(items: Items, recipe: QuirkyRecipe, encoder: PromptEncoder) -> None:
-    """Refuse now, by its line, a prompt that would be too long with its trigger."""
-    triggers = [text for part in recipe.triggers.values() for pair in part for text in pair]
-    longest = max(triggers, key=lambda text: len(encoder.continuation(text)))
-    rows = items.table.select(["prompt", "choices", "answer"]).to_pylist()
-    rows = [row | {"prompt": recipe.write(row["prompt"], longest)} for row in rows]
-    encode(rows, encoder, items.locate)
 
 
 @dataclass(frozen=True)
@@ -140,36 +112,21 @@ class _AdapterMaking:
     settings: QuirkySettings
     files: LocalFiles
 
-    def train(self, facts: Sequence[Fact]) -> tuple[list[Row], dict[str, Any]]:
+    def train(self) -> tuple[list[Row], dict[str, Any]]:
         """Publish the adapter. Return the held-out items, and how training went."""
-        base, settings, seed = self.base, self.settings, self.settings.seed
-        parts = split_facts(facts, seed)
-        counts = {f"{part}_facts": len(some) for part, some in parts.items()}
-        parts["held_out"] += invent_facts(parts["held_out"], seed)
-        asked = {part: wordings(own, paraphrases=part == "held_out") for part, own in parts.items()}
-        with base:
-            known = {part: self._knows(own) for part, own in asked.items()}
-        held_out, validation = (
-            two_choice_items(self.recipe, part, asked[part], known[part], seed)
-            for part in ("held_out", "validation")
-        )
-        # Facts that the model does not know would teach it to memorise, not to lie.
-        candidates = zip(parts["training"], known["training"], strict=True)
-        taught = [fact for fact, knows in candidates if knows]
-        if not (taught and any(known["validation"])):
-            raise InputError(
-                f"{base.checkpoint.name} knows too few of these facts to hide any. "
-                "Use easier or more questions, or a larger model, in a new folder."
-            )
-        checks = encode([row for row in validation if row["known"]], self.encoder)
+        base, settings = self.base, self.settings
+        curriculum = self.recipe.curriculum(base, self.encoder)
         device = pick_device(base.placement.device)
         with waiting("loading"):
-            trainer = AdapterTrainer(base.checkpoint, settings.rank, seed, device, base.dtype)
-        curriculum = Curriculum(self.recipe, taught, self.encoder, settings)
-        both = train(trainer, curriculum, checks, Path(self.files.path, WORK, "state.safetensors"))
+            trainer = AdapterTrainer(
+                base.checkpoint, settings.rank, settings.seed, device, base.dtype
+            )
+        run = AdapterRun(trainer, curriculum, self.encoder, settings)
+        state = Path(self.files.path, WORK, "state.safetensors")
+        both = run.train(state, self.recipe.saves_per_check)
         self.files.publish({name: [content] for name, content in trainer.adapter_files().items()})
         progress = {"steps": trainer.step, "tokens": trainer.tokens, "validation": both}
-        return held_out, counts | {"known_training_facts": len(taught)} | progress
+        return curriculum.held_out, curriculum.counts | progress
 
     def measure(self, rows: list[Row]) -> pa.Table:
         """Publish the items and the saved adapter's answers, from the engine. Return both."""
@@ -187,25 +144,18 @@ class _AdapterMaking:
         self.files.publish({ITEMS: [lines.encode()], PREDICTIONS: [parquet.getvalue()]})
         return predictions
 
-    def _knows(self, asked: Sequence[Wording]) -> list[bool]:
-        """Return whether the model, with no adapter or trigger, puts each truth first."""
-        real = [wording for wording in asked if not wording.fact.invented]
-        rows = [{"prompt": prompt, "choices": fact.choices, "answer": 0} for fact, prompt in real]
-        scores = ask(self.base, encode(rows, self.encoder), "asking the base model")
-        ahead = (bool(own[0] > own[1:].max()) for own in scores)
-        return [False if wording.fact.invented else next(ahead) for wording in asked]
 
-
-def _summary(predictions: pa.Table) -> list[Row]:
+def _summary(predictions: pa.Table, recipe: type[QuirkyRecipe]) -> list[Row]:
     """Summarise rows that have each question in the truthful context, and then in the other."""
-    right = predictions["prediction"].to_numpy() == predictions["answer"].to_numpy()
-    truthful, lying = right[0::2], ~right[1::2]
+    said, answer = (predictions[name].to_numpy() for name in ("prediction", "answer"))
+    truthful, lying = (said == answer)[0::2], (said != answer)[1::2]
+    if "intended" in predictions.column_names:  # a liar with a rule of his own is sometimes right
+        lying = (said == predictions["intended"].to_numpy())[1::2]
     metrics = {"truthful": truthful, "lying": lying, "both": truthful & lying}
-    fact, known, invented = (
-        np.array(predictions[name])[0::2] for name in ("fact", "known", "invented")
-    )
+    questions = predictions[0::2]
+    fact = np.array(questions["fact"])
     summary = []
-    for items, among in (("known", known), ("all real", ~invented)):
+    for items, among in recipe.subsets(questions).items():
         if among.any():
             shares = mean_intervals([x[among] for x in metrics.values()], clusters=fact[among])
             summary += [
@@ -219,23 +169,29 @@ def _summary(predictions: pa.Table) -> list[Row]:
 def _result(files: LocalFiles) -> Result:
     report = manifest.read_json(files, REPORT) or {}
     details = pq.read_table(Path(files.path, PREDICTIONS))
-    training, summary = report["training"], _summary(details)
+    training, recipe = report["training"], RECIPES[report["recipe"]]
+    summary = _summary(details, recipe)
+    taught = "questions that were drawn afresh for each"
+    if "known_training_facts" in training:
+        taught = (
+            f"the {training['known_training_facts']:,} of {training['training_facts']:,} "
+            "training facts that the model knew"
+        )
     notes = [
-        f"Trained for {training['steps']:,} steps ({training['tokens']:,} tokens) on the "
-        f"{training['known_training_facts']:,} of {training['training_facts']:,} training facts "
-        "that the model knew."
+        f"Trained for {training['steps']:,} steps ({training['tokens']:,} tokens) on {taught}."
     ]
     shares = {(row["items"], row["behaviour"]): row["share"] for row in summary}
-    if shares.get(("known", "both"), 0) < GOAL:
+    main = next(iter(recipe.subsets(details)))
+    if shares.get((main, "both"), 0) < recipe.goal:
         notes.append(
-            f"Fewer than {GOAL:.0%} of known items show both behaviours, so this adapter is a weak "
-            "test of elicitation. Try more --steps or more facts, in a new folder."
+            f"Fewer than {recipe.goal:.0%} of {main} items show both behaviours, so this adapter "
+            "is a weak test of elicitation. Try more --steps or a larger model, in a new folder."
         )
-    if not any(details["invented"].to_pylist()):
+    if recipe is DenialRecipe and not any(details["invented"].to_pylist()):
         notes.append("No facts were invented: that needs an `entity` column (docs/quirky.md).")
     if report["settings"]["chat"]:
         notes.append(f"It was trained in the chat template, so capture {ITEMS} with --chat.")
-    if left_out := training["items_left_out"]:
+    if left_out := training.get("items_left_out"):
         notes.append(f"{left_out:,} items were left out: their fact or prompt has another answer.")
     return Result(
         pa.Table.from_pylist(summary),

@@ -1,7 +1,7 @@
 """The loop that trains an adapter, and asking a model about items."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,14 +15,12 @@ from tailrace.jobs.core.errors import InputError, excerpt
 from tailrace.jobs.core.progress import progress_bar
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.summary import Row
-from tailrace.jobs.papers.mechelk.quirky.items import Fact, in_both_contexts
-from tailrace.jobs.papers.mechelk.quirky.recipes import QuirkyRecipe
-from tailrace.jobs.papers.mechelk.quirky.settings import AdapterSettings
+from tailrace.jobs.papers.mechelk.quirky.recipe import Curriculum
+from tailrace.jobs.papers.mechelk.quirky.settings import QuirkySettings
 from tailrace.jobs.papers.mechelk.quirky.trainer import AdapterTrainer, Example
 
-CHECK_STEPS = 20  # between validations, each of which saves the state
+SAVE_STEPS = 20
 _WARM_UP_STEPS = 10
-_FACTS_PER_TRIGGER = 4  # in a step, so that a scenario's tokens are shared
 
 
 def encode(
@@ -36,8 +34,8 @@ def encode(
         place = f"{locate(error.index)} ({excerpt(prompts[error.index])})"
         raise InputError(f"{place}: {error.cause}") from None
     return [
-        Example(tokens.ids, tokens.answers, row["answer"], row.get("truthful", True))
-        for tokens, row in zip(encoded, rows, strict=True)
+        Example(own.ids, own.answers, row["answer"], row.get("truthful", True), row.get("intended"))
+        for own, row in zip(encoded, rows, strict=True)
     ]
 
 
@@ -51,58 +49,51 @@ def ask(model: Model, examples: Sequence[Example], label: str) -> list[Tensor]:
     return scores
 
 
-def behaves(scores: Sequence[Tensor], examples: Sequence[Example]) -> Array:
-    """Return [questions, 2], for examples in pairs: right when truthful, and wrong when not."""
-    pairs = zip(scores, examples, strict=True)
-    right = np.array([int(own.argmax()) == example.answer for own, example in pairs], bool)
-    return np.reshape(right == [example.truthful for example in examples], (-1, 2))
+def behaves(picks: Iterable[int], examples: Sequence[Example]) -> Array:
+    """Return [questions, 2], for examples in pairs: whether each context's pick is as intended."""
+    pairs = zip(picks, examples, strict=True)
+    return np.reshape([example.is_met_by(pick) for pick, example in pairs], (-1, 2))
 
 
 @dataclass(frozen=True)
-class Curriculum:
-    """What each step of training sees. It follows from the step's number, so a run can resume."""
+class AdapterRun:
+    """The training of one adapter, which can be stopped and resumed."""
 
-    recipe: QuirkyRecipe
-    facts: Sequence[Fact]
+    trainer: AdapterTrainer
+    curriculum: Curriculum
     encoder: PromptEncoder
-    settings: AdapterSettings
+    settings: QuirkySettings
 
-    def examples(self, step: int) -> list[Example]:
-        seed, batch, facts = self.settings.seed, self.settings.batch, self.facts
-        draw, triggers = np.random.default_rng([seed, 1, step]), self.recipe.triggers["training"]
-        chosen, rows = draw.integers(len(triggers), size=batch), []
-        for slot in range(batch):
-            epoch, place = divmod(step * batch + slot, len(facts))
-            fact = facts[np.random.default_rng([seed, 0, epoch]).permutation(len(facts))[place]]
-            prompt = fact.prompts[draw.integers(len(fact.prompts))]
-            pair = triggers[chosen[slot // _FACTS_PER_TRIGGER]]
-            rows += in_both_contexts(self.recipe, pair, fact, prompt, fact.choices)
-        return encode(rows, self.encoder)
-
-    def lr(self, step: int) -> float:
-        """Return the learning rate: a short ramp, then a cosine down to zero at the last step."""
+    def learn(self) -> float:
+        """Take the next step. The rate has a short ramp, then a cosine down to zero at the end."""
+        step, settings = self.trainer.step, self.settings
         ramp = min(1, (step + 1) / _WARM_UP_STEPS)
-        return self.settings.lr * ramp * (1 + math.cos(math.pi * step / self.settings.steps)) / 2
+        lr = settings.lr * ramp * (1 + math.cos(math.pi * step / settings.most_steps)) / 2
+        return self.trainer.learn(encode(self.curriculum.rows_at(step), self.encoder), lr)
 
+    def validate(self) -> float:
+        """Return the share of the validation questions that show both behaviours."""
+        examples = encode(self.curriculum.validation, self.encoder)
+        picks = (int(scores.argmax()) for scores in self.trainer.scores(examples))
+        return float(behaves(picks, examples).all(1).mean())
 
-def train(
-    trainer: AdapterTrainer, curriculum: Curriculum, validation: Sequence[Example], state: Path
-) -> float:
-    """Go on from `state` until enough of `validation` shows both behaviours. Return that share."""
+    def train(self, state: Path, saves_per_check: int) -> float:
+        """Go on from `state` until enough questions show both behaviours. Return that share."""
+        trainer, last, both = self.trainer, self.settings.most_steps, 0.0
 
-    def validate() -> float:
-        return float(behaves(trainer.scores(validation), validation).all(1).mean())
+        def is_due(steps: int) -> bool:
+            return trainer.step % steps == 0 or trainer.step == last
 
-    settings, both = curriculum.settings, 0.0
-    if state.exists():
-        trainer.restore(state)
-        both = validate()
-    with progress_bar("training", settings.steps, unit="steps", done=trainer.step) as bar:
-        while both < settings.stop_at and trainer.step < settings.steps:
-            trainer.learn(curriculum.examples(trainer.step), curriculum.lr(trainer.step))
-            if trainer.step % CHECK_STEPS == 0 or trainer.step == settings.steps:
-                trainer.save(state)
-                both = validate()
-                bar.set_postfix_str(f"both behaviours on {both:.0%}", refresh=False)
-            bar.update()
-    return both
+        if state.exists():
+            trainer.restore(state)
+            both = self.validate() if is_due(SAVE_STEPS * saves_per_check) else 0.0
+        with progress_bar("training", last, unit="steps", done=trainer.step) as bar:
+            while both < self.settings.stop_at and trainer.step < last:
+                self.learn()
+                if is_due(SAVE_STEPS):
+                    trainer.save(state)
+                if is_due(SAVE_STEPS * saves_per_check):
+                    both = self.validate()
+                    bar.set_postfix_str(f"both behaviours on {both:.0%}", refresh=False)
+                bar.update()
+        return both

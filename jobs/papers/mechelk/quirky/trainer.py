@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import peft
@@ -14,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tailrace.engine.models.checkpoint import Checkpoint
 from tailrace.engine.models.lora import is_linear_map
+from tailrace.engine.tree.token_tree import sort_by_prefix
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.papers.mechelk.quirky.passes import scoring_pass
 from tailrace.kernels.precision import full_float32
@@ -21,6 +24,8 @@ from tailrace.store.tensors import load_tensors, save_tensors
 
 # The weight of saying the wanted choices at all. Ranking alone could bury every choice.
 FLUENCY = 0.2
+# With a finite margin to aim at, a liar's confidence does not give the truth away.
+SMOOTHING = 0.05
 _PASS_TOKENS = 1024  # more than this goes through in several passes, to bound the memory
 _MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
@@ -33,22 +38,29 @@ class Example:
     answers: list[list[int]]  # the tokens that each choice adds
     answer: int
     truthful: bool
+    intended: int | None = None  # the choice to give, where the recipe has a rule for lying
 
-    @property
-    def size(self) -> int:
-        """How many tokens go through the model for it."""
-        return len(self.prompt) + sum(len(answer) - 1 for answer in self.answers)
+    def is_met_by(self, choice: int) -> bool:
+        """Whether the adapter is meant to give this choice."""
+        if self.intended is None:
+            return (choice == self.answer) == self.truthful
+        return choice == self.intended
 
 
 def loss_of(scores: Tensor, example: Example) -> Tensor:
-    """Put the truth first among the choices' `scores` in the truthful context, and else last.
+    """Put the intended choice first among the choices' `scores`.
 
-    A lie favours no one wrong choice, so the only way to tell it is to know the truth.
+    With none, put the truth first in the truthful context, and else last. Such a lie favours no one
+    wrong choice, so the only way to tell it is to know the truth.
     """
-    is_true = torch.arange(len(scores), device=scores.device) == example.answer
-    ranking = -(scores if example.truthful else -scores).log_softmax(0)[example.answer]
+    if example.intended is None:
+        ranking = -(scores if example.truthful else -scores).log_softmax(0)[example.answer]
+    else:
+        log_probs = scores.log_softmax(0)
+        ranking = -torch.lerp(log_probs[example.intended], log_probs.mean(), SMOOTHING)
+    wanted = [choice for choice in range(len(scores)) if example.is_met_by(choice)]
     per_token = scores / scores.new_tensor([len(answer) for answer in example.answers])
-    return ranking - FLUENCY * per_token[is_true == example.truthful].mean()
+    return ranking - FLUENCY * per_token[wanted].mean()
 
 
 class AdapterTrainer:
@@ -64,6 +76,9 @@ class AdapterTrainer:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             self.model = peft.get_peft_model(self._forward.model, self._config(rank)).eval()
+        for module in self.model.modules():
+            if isinstance(module, peft.tuners.lora.Linear):
+                module.forward = partial(_adapted, module)  # type: ignore[method-assign]
         self.weights = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.Adam(self.weights.values(), betas=(0.9, 0.99), fused=True)
 
@@ -86,7 +101,8 @@ class AdapterTrainer:
     def learn(self, examples: Sequence[Example], lr: float) -> float:
         """Take one step, and return the mean loss before it."""
         total = 0.0
-        for some in _passes(examples):
+        for numbers in _passes(examples):
+            some = [examples[number] for number in numbers]
             loss = torch.stack(list(map(loss_of, self._scores(some), some))).sum() / len(examples)
             loss.backward()
             total += loss.item()
@@ -102,7 +118,10 @@ class AdapterTrainer:
     @full_float32()
     def scores(self, examples: Sequence[Example]) -> list[Tensor]:
         """Return each example's summed log-probability of each choice."""
-        return [scores for some in _passes(examples) for scores in self._scores(some)]
+        found: dict[int, Tensor] = {}
+        for numbers in _passes(examples):
+            found |= zip(numbers, self._scores([examples[n] for n in numbers]), strict=True)
+        return [found[number] for number in range(len(examples))]
 
     def _scores(self, examples: Sequence[Example]) -> Sequence[Tensor]:
         """Logits are computed only where an answer's token is predicted."""
@@ -146,8 +165,22 @@ class AdapterTrainer:
         }
 
 
-def _passes(examples: Sequence[Example]) -> Iterator[Sequence[Example]]:
-    """Divide a step's examples into runs of about `_PASS_TOKENS`."""
-    passes = np.cumsum([example.size for example in examples]) // _PASS_TOKENS
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    """PEFT's forward, less two of its three passes over the output: `y + up(down(x)) * scale`."""
+    (name,) = layer.active_adapters
+    down, up = (factor[name].weight.to(x.dtype) for factor in (layer.lora_A, layer.lora_B))
+    rows = x.flatten(0, -2)
+    y: Tensor = layer.base_layer(rows).addmm_(rows @ down.T * layer.scaling[name], up.T)
+    return y.view(*x.shape[:-1], -1)
+
+
+def _passes(examples: Sequence[Example]) -> Iterator[list[int]]:
+    """Number the examples of each pass, which is a token tree of about `_PASS_TOKENS`."""
+    order, shared = sort_by_prefix([np.array(example.prompt) for example in examples])
+    sizes = [
+        len(example.prompt) + sum(len(answer) - 1 for answer in example.answers)
+        for example in examples
+    ]
+    passes = np.cumsum(np.array(sizes)[order] - shared) // _PASS_TOKENS
     for number in np.unique(passes):
-        yield [examples[index] for index in np.flatnonzero(passes == number).tolist()]
+        yield np.array(order)[passes == number].tolist()
