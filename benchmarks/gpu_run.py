@@ -24,7 +24,7 @@ TOY_MODEL = {
 
 
 class GpuRun:
-    """Targets are for Llama-3-8B on one H100. A toy run judges none of them."""
+    """A figure's bound is for Llama-3-8B on one H100, so it is saved and never printed."""
 
     def __init__(self, part, path, folder, device, toy):
         self.path, self.folder, self.toy = path, folder, toy
@@ -72,15 +72,12 @@ class GpuRun:
     def figure(self, name, value, unit="", *, at_least=None, at_most=None):
         """Print a figure and save it. A `unit` of "%" is for a share from 0 to 1."""
         entry = {"value": float(value), "unit": "share" if unit == "%" else unit}
-        shown = lambda x: f"{x:.0%}" if unit == "%" else f"{x:,.6g} {unit}".strip()  # noqa: E731
-        line = f"  {name:<68}{shown(float(f'{value:.3g}')):>18}"
-        if (target := at_least or at_most) is not None:
-            met = None if self.toy else bool(value >= target if at_least else value <= target)
-            entry |= {"at_least" if at_least else "at_most": target, "met": met}
-            line += (
-                f"   target {shown(target)}{ {True: ': met', False: ': MISSED', None: ''}[met] }"
-            )
-        print(line, flush=True)
+        rounded = float(f"{value:.3g}")
+        shown = f"{rounded:.0%}" if unit == "%" else f"{rounded:,.6g} {unit}".strip()
+        print(f"  {name:<68}{shown:>18}", flush=True)
+        if (bound := at_least or at_most) is not None:
+            met = None if self.toy else bool(value >= bound if at_least else value <= bound)
+            entry |= {"at_least" if at_least else "at_most": bound, "met": met}
         self.report["figures"][name] = entry
         self.save()
 
