@@ -12,7 +12,6 @@ from threadpoolctl import threadpool_limits
 from tailrace.engine.settings import Device
 from tailrace.engine.sites import Site
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.probe.passes import EVERYTHING as EVERYTHING
 from tailrace.jobs.probe.passes import Blocks, check_stop
 from tailrace.jobs.probe.pipeline import at_once, fit_logistic, is_wide
 from tailrace.jobs.probe.solver import TOLERANCE, Target

@@ -74,6 +74,13 @@ def with_threshold(label: Label, details: pa.Table, thresholds: float | Array) -
     return details.set_column(place, "prediction", pa.array(label.classes).take(flagged))
 
 
+def has_shifted(auroc: float, auroc_low: float, accuracy: float, chance: float = 0.5) -> bool:
+    """Whether scores rank the classes well, and the predictions' accuracy does not show it."""
+    lead = (accuracy - chance) / (1 - chance)
+    ranks_well = auroc >= _HIGH_AUROC and auroc_low > 0.5
+    return ranks_well and lead < _LEAST_SHARE_OF_LEAD * (2 * auroc - 1)
+
+
 def shift_notes(
     label: Label, rows: dict[str, Row], predicted: Array, truth: Array, remedy: str
 ) -> list[str]:
@@ -84,10 +91,8 @@ def shift_notes(
     """
     shifted = {}
     for (name, row), own in zip(rows.items(), predicted, strict=True):
-        if (row.get("auroc") or 0) < _HIGH_AUROC or not (row["auroc_low"] or 0) > 0.5:
-            continue
         balanced = np.mean([(own[truth == value] == value).mean() for value in np.unique(truth)])
-        if balanced - 0.5 < _LEAST_SHARE_OF_LEAD * (row["auroc"] - 0.5):
+        if has_shifted(row.get("auroc") or 0, row.get("auroc_low") or 0, float(balanced)):
             shifted[name] = row["auroc"], own
     if not shifted:
         return []

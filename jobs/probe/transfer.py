@@ -74,8 +74,10 @@ def _row(experiment: Experiment, fitted_on: Store) -> Result:
 
 
 def _cells(experiment: Experiment, fitted_on: Store) -> Iterator[tuple[str, Result]]:
-    unfiltered = experiment.settings.test_where is None
+    """A probe's own store is cross-validated, unless a filter left some of it to be tested on."""
+    plain = experiment.settings.test_where is None and experiment.control is None
     for test, result in zip(experiment.tests, experiment.score_each(experiment.keys), strict=True):
-        if test.fingerprint == fitted_on.fingerprint and unfiltered and experiment.control is None:
-            result = experiment.cross_validate()  # every item of it was trained on
+        unmeasured = result.summary["n"][0].as_py() == 0
+        if plain and unmeasured and test.fingerprint == fitted_on.fingerprint:
+            result = experiment.cross_validate()
         yield test.path, result

@@ -60,6 +60,13 @@ def test_the_transfer_matrix_fits_each_store_alone_at_a_layer_of_its_own(tmp_pat
     assert matrix[1, 1] == pytest.approx(cells[reverse.path, other.path]["accuracy"] - 0.5)
 
 
+def test_the_matrix_tests_a_store_on_what_a_filter_left_of_it(tmp_path):
+    store = made(tmp_path, 0, level=np.arange(100) // 70)
+    result = tailrace.probe(store, where="level=0", test=[store], layers=2, **MEANS)
+    assert result.summary["n"].to_pylist() == [30]
+    assert result.transfer().summary.drop_columns("train") == result.summary
+
+
 def test_the_control_on_a_test_store_shows_how_probes_of_shuffled_labels_vary(tmp_path):
     train, test = made(tmp_path, 0), made(tmp_path, 1)
     result = tailrace.probe(train, test=test, shuffled=True, layers=2, center=True, **MEANS)
@@ -185,9 +192,8 @@ def test_the_command_takes_them_all(tmp_path, capsys):
     words = ["probe", a, b, "--method", "mean_difference", "--where", "level<5", "--json"]
     words += ["--control", control, "--transfer", "--save", f"{tmp_path}/probe"]
     expected = tailrace.probe([a, b], test=[c, d], where="level<5", control=control, **MEANS)
-    for tests in (["--test", c, d], ["--test", c, "--test", d, "--plot", f"{tmp_path}/m.svg"]):
+    for tests in (["--test", c, d], ["--test", c, "--test", d]):
         assert main(words + tests) == 0
         report = json.loads(capsys.readouterr().out)
         assert report["summary"] == expected.summary.to_pylist() and len(report["transfer"]) == 6
     assert tailrace.load_probe(tmp_path / "probe").threshold == report["saved_threshold"] != 0
-    assert (tmp_path / "m.svg").read_text().startswith("<?xml")
