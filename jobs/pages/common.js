@@ -39,10 +39,10 @@ function figure(x) {
 }
 
 // Characters that would be invisible, or would reorder the text around them.
-const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]/g;
+const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
 
 const legible = (text) =>
-  text.replace(UNSEEN, (c) => `⟨U+${c.charCodeAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`);
+  text.replace(UNSEEN, (c) => `⟨U+${c.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`);
 
 /** A token by itself, with its spaces and line breaks spelt out. */
 const spelt = (text) =>
@@ -66,10 +66,11 @@ function legend(low, center, high, words) {
   return [figure(low), bar, figure(high), el("span", {}, words)];
 }
 
-/** Calls `move(step)` for the keys in `steps`, such as {ArrowLeft: -1}, while `node` has the focus. */
+/** Calls `move(step)` for the keys in `steps`, such as {ArrowLeft: -1}, unless a field in `node` takes them. */
 function onKeys(node, steps, move) {
   node.addEventListener("keydown", (event) => {
-    if (event.target !== node || !(event.key in steps) || event.altKey || event.ctrlKey || event.metaKey) return;
+    const isTaken = event.defaultPrevented || (event.target !== node && event.target.matches("input, select"));
+    if (isTaken || !(event.key in steps) || event.altKey || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
     move(steps[event.key]);
   });

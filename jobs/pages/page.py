@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import jinja2
 
 MARK = '<meta name="generator" content="Tailrace view">'  # by which a page of ours is known
+_INTEGERS = ("uint8", "int8", "uint16", "int16", "int32")
 
 
 def render_view(name: str, title: str, data: Mapping[str, Any], scripts: list[str]) -> str:
@@ -70,11 +71,10 @@ def _packed(value: np.ndarray | np.generic) -> Any:
     """An array as the bytes of a typed array: floats in 32 bits, and integers in the fewest."""
     if isinstance(value, np.generic):
         return value.item()
-    kind = np.dtype(np.float32)
+    kind = "float32"
     if value.dtype.kind != "f":
-        ends = int(value.min(initial=0)), int(value.max(initial=0))
-        kinds = map(np.iinfo, (np.uint8, np.int8, np.uint16, np.int16, np.int32))
-        fitting = (each.dtype for each in kinds if each.min <= ends[0] and ends[1] <= each.max)
-        kind = next(fitting, np.dtype(np.float64))
-    packed = value.astype(kind.newbyteorder("<")).tobytes()
-    return {"typed": kind.name.capitalize(), "bytes": base64.b64encode(packed).decode()}
+        least, most = int(value.min(initial=0)), int(value.max(initial=0))
+        fitting = (x for x in _INTEGERS if np.iinfo(x).min <= least and most <= np.iinfo(x).max)
+        kind = next(fitting, "float64")
+    packed = value.astype(np.dtype(kind).newbyteorder("<")).tobytes()
+    return {"typed": kind.capitalize(), "bytes": base64.b64encode(packed).decode()}

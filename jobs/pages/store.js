@@ -30,10 +30,9 @@ function moveToken(step) {
 }
 
 const DOWN = { ArrowUp: -1, ArrowDown: 1 };
-for (const node of [$("list"), $("text"), document.body]) {
-  onKeys(node, DOWN, moveItem);
-  onKeys(node, node === $("text") ? ALONG : { ArrowLeft: -1, ArrowRight: 1 }, moveToken);
-}
+onKeys(document.body, { ArrowLeft: -1, ArrowRight: 1 }, moveToken);
+onKeys(document.body, DOWN, moveItem);
+onKeys($("text"), ALONG, moveToken);
 onKeys($("search"), DOWN, moveItem);
 onKeys($("list"), { PageUp: -10, PageDown: 10 }, moveItem);
 document.addEventListener("keydown", (event) => {

@@ -17,6 +17,7 @@ from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import progress_bar, waiting
 from tailrace.jobs.core.settings import public, public_method
 from tailrace.jobs.core.store import Store, open_store
+from tailrace.jobs.core.token_texts import Speller
 from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.find import list_sites
 from tailrace.jobs.sae.load import open_saes
@@ -229,19 +230,17 @@ def _texts(store: Store, places: pa.Table, settings: ExamplesSettings) -> dict[s
     """The columns `before`, `token` and `after`, for each of `places`."""
     from tailrace.jobs.core.models import checkpoint_of  # reading codes needs no engine
 
-    decode = checkpoint_of(store, settings.model).tokenizer.decode
+    speller = Speller.of(checkpoint_of(store, settings.model).tokenizer)
     context, texts = settings.context, []
     tokens = store.read_tokens(places["item"].to_numpy())
     for place, item in zip(places.to_pylist(), tokens.to_pylist(), strict=True):
         ids, at = item["prompt"] + (item.get("completion") or []), place["position"]
         ids += [] if place["candidate"] is None else item["answers"][place["candidate"]]
         if at is None:  # a mean over tokens
-            texts.append((decode(ids[-2 * context - 1 :]), "", ""))
+            texts.append(("".join(speller.text(np.array(ids[-2 * context - 1 :]))), "", ""))
             continue
-        # Decoded as growing prefixes, since some tokenizers drop the space that begins a text.
-        start = max(0, at - context)
-        before, upto, whole = (decode(ids[start:end]) for end in (at, at + 1, at + 1 + context))
-        before, upto = before.rstrip("\ufffd"), upto.rstrip("\ufffd")  # part of a character
-        texts.append((before, upto[len(before) :], whole[len(upto) :]))
+        n_before = min(at, context)
+        own = speller.text(np.array(ids[at - n_before : at + 1 + context]))
+        texts.append(("".join(own[:n_before]), own[n_before], "".join(own[n_before + 1 :])))
     names = ("before", "token", "after")
     return {name: pa.array([t[i] for t in texts], pa.string()) for i, name in enumerate(names)}

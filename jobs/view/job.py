@@ -11,6 +11,7 @@ from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.pages.page import MARK, in_notebook, render_view
+from tailrace.jobs.sae.find import list_sites
 from tailrace.jobs.view.contents import ITEMS_SHARE, PageContents
 from tailrace.jobs.view.selection import ItemSelection, n_shown, select
 from tailrace.jobs.view.settings import ViewSettings
@@ -94,7 +95,12 @@ def _make_page(sources: Sources, budget: float) -> StoreView:
         sample = sources.sample
         contents = PageContents(sources, fitting(sample.order, ITEMS_SHARE), sample, budget)
     data = contents.data()
-    notes = [*_notes(contents), *_lens_notes(data["lens"]), *sources.model.notes]
+    notes = [
+        *_notes(contents),
+        *_fit_notes(sources),
+        *_lens_notes(data["lens"]),
+        *sources.model.notes,
+    ]
     data |= {"title": store.path, "facts": _facts(store), "notes": notes}
     html = render_view("store", f"{store.path} · Tailrace", data, _SCRIPTS)
     return StoreView(html, np.sort(contents.selection.items), notes)
@@ -136,6 +142,15 @@ def _notes(contents: PageContents) -> list[str]:
             "After `tailrace sae encode` they are from all."
         )
     return notes
+
+
+def _fit_notes(sources: Sources) -> list[str]:
+    poor = [source.site for source in sources.latents if source.fits_poorly(sources.ready)]
+    note = (
+        f"At {list_sites(poor)} the latents explain little of how these rows differ. Check that "
+        "the autoencoders are of this model, and of tokens like these."
+    )
+    return [note] if poor else []
 
 
 def _lens_notes(lens: dict[str, Any] | None) -> list[str]:

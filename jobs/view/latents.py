@@ -18,7 +18,7 @@ from tailrace.jobs.sae.autoencoder import SAE
 from tailrace.jobs.sae.features import Features, begun_features, stored_features
 from tailrace.jobs.sae.find import list_sites
 from tailrace.jobs.sae.load import open_saes
-from tailrace.jobs.sae.quality import to_csr
+from tailrace.jobs.sae.quality import POOR_FVU, measure, to_csr
 from tailrace.jobs.sae.site_names import stored_site
 from tailrace.jobs.view.shown import Showable
 from tailrace.store.rows import as_array
@@ -105,8 +105,19 @@ class LatentSource:
 
     def active(self, items: Array) -> float:
         """About how many latents are active on a row of these items."""
-        rows = self.showable.item_rows.rows(items[:_TRIAL_ROWS])[:_TRIAL_ROWS]
+        rows = self._trial_rows(items)
         return float(self.read(rows).nnz / len(rows))
+
+    def fits_poorly(self, items: Array) -> bool:
+        """Whether its code explains little of these items' rows. `sae encode` says so itself."""
+        rows = self._trial_rows(items)
+        if self.stored or len(rows) < _TRIAL_ROWS:
+            return False
+        x = read(self.showable.store, self.site, rows)
+        return (measure(self._sae, x).ordinary.fvu or 0) > POOR_FVU
+
+    def _trial_rows(self, items: Array) -> Array:
+        return self.showable.item_rows.rows(items[:_TRIAL_ROWS])[:_TRIAL_ROWS]
 
     def read(self, rows: Array) -> Any:
         """The codes of these rows, which ascend, as a SciPy CSR array."""

@@ -5,7 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tailrace.cli.command import Command, Flag, Report, Shortened, Typed, take
+from tailrace.cli.sae import open_typed_saes
 from tailrace.engine.settings import ModelSettings
+from tailrace.jobs.sae.settings import InputSettings
 from tailrace.jobs.view.settings import ViewSettings
 
 
@@ -63,6 +65,7 @@ def logit_lens(typed: Typed) -> Report:
 def view(typed: Typed) -> Report:
     from tailrace.jobs.view import job
 
+    open_typed_saes(typed)
     return job.view(**typed).report()
 
 
@@ -79,7 +82,7 @@ COMMANDS = (
         name="view",
         summary="write one offline page of a store's items, tokens and latents",
         run=view,
-        settings=(ViewSettings, PageFile),
+        settings=(ViewSettings, PageFile, InputSettings),
         flags={
             "out": Flag(metavar="FILE"),
             "probe": Flag(metavar="FILE", repeat=True),

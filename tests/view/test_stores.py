@@ -108,6 +108,8 @@ def test_a_generation_has_its_conditions_and_log_probabilities(model, check, tmp
     assert column_of(data, "condition") == ["plain", "up"] * 2
     assert data["signals"][1]["rows"].tolist() == store.rows["log_prob"].to_pylist()
     assert data["headings"] == ["prompt", "completion"]
+    only_text = tailrace.generate(model, ["of"], tmp_path / "text", max_new_tokens=2)
+    assert data_of(tailrace.view(only_text))["sites"] == []
 
 
 def test_appended_and_joined_stores_in_a_bucket(model, check, tmp_path, s3):  # noqa: F811
