@@ -42,11 +42,15 @@ def with_globals(cls: Any, names: Mapping[str, Any]) -> Any:
 
     Patching transformers' module instead would also change the user's own models.
     """
-    theirs = inspect.unwrap(cls.forward)
+    return type(cls.__name__, (cls,), {"forward": _rebound(cls.forward, names)})
+
+
+def _rebound(function: Callable[..., Any], names: Mapping[str, Any]) -> FunctionType:
+    theirs = _as_written(function)
     found = theirs.__globals__ | dict(names)
-    forward = FunctionType(theirs.__code__, found, None, theirs.__defaults__, theirs.__closure__)
-    forward.__kwdefaults__ = theirs.__kwdefaults__
-    return type(cls.__name__, (cls,), {"forward": forward})
+    ours = FunctionType(theirs.__code__, found, None, theirs.__defaults__, theirs.__closure__)
+    ours.__kwdefaults__ = theirs.__kwdefaults__
+    return ours
 
 
 def _temperature_by_position(block: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -155,13 +159,26 @@ _SWAPS = {
 @cache
 def _routed(cls: Any) -> Any:
     """The class, or a subclass that calls ours wherever they compute the same."""
-    forward = inspect.unwrap(cls.forward)
-    if not isinstance(forward, FunctionType):
-        return cls
-    called = _SWAPS.keys() & forward.__code__.co_names & forward.__globals__.keys()
-    theirs = {name: forward.__globals__[name] for name in called}
-    ours = {name: _SWAPS[name].ours for name in called if _agree(theirs[name], _SWAPS[name])}
+    ours = _swaps_for(cls.forward)
     return with_globals(cls, ours) if ours else cls
+
+
+def _swaps_for(function: Callable[..., Any], *, helpers: bool = True) -> dict[str, Any]:
+    """Our stand-ins for the globals that a function calls, itself or by a helper of its file."""
+    written = _as_written(function)
+    if not isinstance(written, FunctionType):
+        return {}
+    ours = {}
+    for name in written.__globals__.keys() & written.__code__.co_names:
+        theirs = written.__globals__[name]
+        if name in _SWAPS:
+            if _agree(theirs, _SWAPS[name]):
+                ours[name] = _SWAPS[name].ours
+        elif helpers and isinstance(theirs, FunctionType | nn.Module):
+            is_own = getattr(_as_written(theirs), "__module__", None) == written.__module__
+            if is_own and (inner := _swaps_for(theirs, helpers=False)):
+                ours[name] = _rebound(theirs, inner)
+    return ours
 
 
 def _agree(theirs: Callable[..., Any], swap: _Swap) -> bool:
@@ -177,11 +194,11 @@ def _agree(theirs: Callable[..., Any], swap: _Swap) -> bool:
     return isinstance(actual, Tensor) and checks.relative_error(actual, expected) < 1e-5
 
 
-def _as_written(function: Callable[..., Any]) -> Callable[..., Any]:
+def _as_written(function: Callable[..., Any]) -> Any:
     """transformers' own PyTorch, whose wrappers would call a GPU library if one is installed."""
     if isinstance(function, nn.Module):  # as the `kernels` package wraps it
         function = inspect.getclosurevars(function.forward).nonlocals.get("func", function)
-    return inspect.unwrap(function)  # type: ignore[no-any-return]
+    return inspect.unwrap(function)
 
 
 def _noise(*shape: int, seed: int = 0) -> Tensor:

@@ -80,6 +80,8 @@ def _load(checkpoint: Checkpoint, like: Tensor, attention: str) -> Any:
     elif quantization:  # such a model cannot be moved once it is loaded
         options["device_map"] = like.device
     folder = checkpoint.download()
+    if settings:
+        checkpoint.stored.require_scales()
     try:
         with quiet():
             model, report = auto_class(checkpoint.whole_config).from_pretrained(
@@ -97,6 +99,10 @@ def _load(checkpoint: Checkpoint, like: Tensor, attention: str) -> Any:
     checkpoint.require_unchanged()
     _require_whole(checkpoint, report)
     model.requires_grad_(False)
+    if settings:  # some versions of transformers dequantise to bfloat16 whatever is asked for
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:
+                weight.data = weight.data.to(like.dtype)
     return model if "device_map" in options else model.to(like.device)
 
 

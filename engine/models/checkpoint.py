@@ -36,7 +36,7 @@ _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _ONCE_CAPPED = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gpt_neox", "gpt2")
 _ONCE_CAPPED_IN_VLLM = ("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss")
 _STRIP_ROWS = 64
-_NOT_PICKLED = ("tokenizer", "skeleton", "empty_blocks", "_stored", "_computed", "_empty_tensors")
+_NOT_PICKLED = ("tokenizer", "skeleton", "empty_blocks", "stored", "_computed", "_empty_tensors")
 
 
 class Checkpoint:
@@ -281,13 +281,13 @@ class Checkpoint:
 
         As in transformers, a weight that is stored is used even if the config ties it.
         """
-        if name in self._stored:
+        if name in self.stored:
             return name
-        return next((other for other in self._tied_to(name) if other in self._stored), name)
+        return next((other for other in self._tied_to(name) if other in self.stored), name)
 
     def stored_key(self, name: str) -> str:
         """A tensor's key in the files."""
-        return self._stored.first_key(self.holder(name))
+        return self.stored.first_key(self.holder(name))
 
     def head(self, tokens: Iterable[int] | None = None) -> Head:
         """The final norm and the unembedding's rows for `tokens`, or all of them, on the CPU."""
@@ -315,7 +315,7 @@ class Checkpoint:
         )
 
     @cached_property
-    def _stored(self) -> StoredWeights:
+    def stored(self) -> StoredWeights:
         return StoredWeights(self.weights, self.skeleton, quantization_of(self.whole_config))
 
     @cached_property
@@ -334,7 +334,7 @@ class Checkpoint:
     @contextmanager
     def _opened(self, name: str) -> Iterator[Tensor]:
         empty = self._empty_tensors[name]
-        with self._stored.open(self.holder(name)) as weight:
+        with self.stored.open(self.holder(name)) as weight:
             is_float = weight.is_floating_point() and weight.itemsize > 1
             if empty.is_floating_point() and not is_float:  # its scales lie elsewhere
                 raise ModelError(

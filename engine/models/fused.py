@@ -81,7 +81,7 @@ def fuse(
     for path, module in list(block.named_modules()):
         if fused := _as_rms_norm(module) or _as_gelu(module) or (merges and _as_swiglu_mlp(module)):
             block.set_submodule(path, fused)
-        elif angles and _rotates_as_we_do(type(module).forward, angles, d_head):
+        elif angles and _rotates_as_we_do(inspect.unwrap(type(module).forward), angles, d_head):
             module.__class__ = _with_fused_rotary(module.__class__)
 
 
@@ -161,7 +161,7 @@ def _rotates_as_we_do(forward: Any, angles: tuple[Tensor, Tensor], d_head: int) 
 @cache
 def _with_fused_rotary(attention: Any) -> Any:
     """A subclass whose `forward` is the same code, but calls our rotary function."""
-    original = attention.forward.__globals__[_ROTARY_FUNCTION]
+    original = inspect.unwrap(attention.forward).__globals__[_ROTARY_FUNCTION]
 
     def rotate(*arguments: Any, **keywords: Any) -> Any:
         if len(arguments) != 4 or keywords:  # not the call that was compared

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tailrace.engine.errors import ModelError
@@ -18,6 +19,7 @@ from tailrace.engine.models.weight_files import WeightFiles
 
 # transformers undoes these with a conversion of each weight, which needs no other package.
 _DEQUANTISED_METHODS = ("fp8", "mxfp4")
+_FP8_CODES = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def dequantising(quantization: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -62,12 +64,30 @@ class StoredWeights:
         if name not in self._recipes:
             raise ModelError(f"{self._name} has no weight {name}. Is it a whole language model?")
         recipe = self._recipes[name]
+        with self._views(name) as views:
+            yield views[0] if recipe.converter is None else self._convert(name, recipe, views)
+
+    def require_scales(self) -> None:
+        """Refuse the files if any of their eight-bit floats have no scales. No weight is read."""
+        for name in self._recipes:
+            with self._views(name):
+                pass
+
+    @contextmanager
+    def _views(self, name: str) -> Iterator[list[Tensor]]:
+        recipe = self._recipes[name]
         with ExitStack() as stack:
             places = self.files.places
             needed = {places[key] for key, _ in recipe.keys}
             opened = {each: stack.enter_context(self.files.open(each)) for each in needed}
             views = [opened[places[key]].view(key) for key, _ in recipe.keys]
-            yield views[0] if recipe.converter is None else self._convert(name, recipe, views)
+            # With no scale, some versions of transformers widen the codes as if they were values.
+            if 2 * sum(view.dtype in _FP8_CODES for view in views) > len(views):
+                raise ModelError(
+                    f"{name} of {self._name} is quantised, and its scales are missing or in a form "
+                    "that transformers cannot undo.\nUse a checkpoint in which it is not quantised."
+                )
+            yield views
 
     def _convert(self, name: str, recipe: _Recipe, views: list[Tensor]) -> Tensor:
         converter = copy.deepcopy(recipe.converter)  # it gathers its inputs in itself

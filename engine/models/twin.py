@@ -92,6 +92,8 @@ def twin_model(config: Any, *, seed: int = 0) -> Any:
         for tensor in saved.values():
             if tensor.is_floating_point():
                 _randomise(tensor)
+        for module in model.modules():
+            _soften_attention(module)
     return model
 
 
@@ -130,6 +132,14 @@ def _randomise(tensor: Tensor) -> None:
         tensor += torch.empty_like(tensor).uniform_(-0.5, 0.5)
     else:  # a rate of decay: transformers' own would forget a state, and its leak, in one step
         tensor.uniform_(-1.5, 0)
+
+
+def _soften_attention(module: Any) -> None:
+    """Gemma 4 leaves the scale of its attention to its queries' norm. With a norm near one, the
+    softmax is so sharp that a dozen blocks magnify rounding past any tolerance."""
+    gain = getattr(getattr(module, "q_norm", None), "weight", None)
+    if gain is not None and getattr(module, "scaling", None) == 1:
+        gain *= gain.shape[-1] ** -0.5
 
 
 def _shrunk(config: Any, vocab_size: int, context: int) -> Settings:

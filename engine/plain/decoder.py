@@ -28,7 +28,7 @@ Caching: TypeAlias = Literal["padded", "unpadded", "none"]
 
 _MAX_ROWS = {"cpu": 64, "cuda": 256}
 _BATCHES_PER_START = 4  # the prompts that start together have at most this many batches' tokens
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class PlainDecoder:

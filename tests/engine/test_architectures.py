@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from transformers import CONFIG_MAPPING
 
 import tailrace
 from tailrace import Edit, ModelError
@@ -200,6 +201,7 @@ def test_the_head_is_the_models_own(checkpoint, kind, settings, norm):
     assert relative_error(model.score(PROMPT, [[9]]), expected.log_softmax(1)[:, 9]) < 1e-4
 
 
+@pytest.mark.skipif("inkling2_text" not in CONFIG_MAPPING, reason="this transformers lacks it")
 def test_logits_that_no_one_residual_decides_have_no_lens(checkpoint, tmp_path):
     folder = checkpoint("inkling2_text")
     store = tailrace.capture(folder, questions(2), tmp_path)

@@ -75,14 +75,15 @@ def test_quantised_weights(checkpoint, tmp_path, kind, sizes, quantization, quan
     assert_same_logits(tailrace.load(packed, executor=executor), load_eager(plain))
 
 
-def test_eight_bit_floats_with_no_scales_are_refused(checkpoint, tmp_path):
+@pytest.mark.parametrize("executor", ["tree", "plain"])
+def test_eight_bit_floats_with_no_scales_are_refused(checkpoint, tmp_path, executor):
     quantization = {"quant_method": "fp8", "weight_block_size": [8, 8]}
     packed, _ = quantised_pair(checkpoint("mixtral"), tmp_path, quantization, to_fp8)
     weights = load_file(packed / "model.safetensors")
     del weights["model.layers.1.self_attn.o_proj.weight_scale_inv"]
     save_file(weights, packed / "model.safetensors")
     with pytest.raises(ModelError, match=r"layers\.1\.self_attn\.o_proj\.weight .* is quantised"):
-        tailrace.load(packed)
+        tailrace.load(packed, executor=executor)
 
 
 @pytest.mark.parametrize("executor", ["tree", "plain"])
