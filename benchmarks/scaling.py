@@ -3,11 +3,15 @@
 python -m benchmarks.scaling [--items N] [--rounds N]
 
 It is meant for a machine, or a `taskset`, of two cores. Actors are started and warm before timing.
+Two lone processes, each with half of the prompts and a store of its own, show the machine's limit.
 """
 
 import argparse
 import itertools
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 
 import ray
@@ -26,6 +30,16 @@ def peaks(model):
     return ray.get([actor.__ray_call__.remote(lambda _: peak_bytes()) for actor in actors])
 
 
+@cache
+def lone_model():
+    torch.set_num_threads(1)
+    return tailrace.load(SMOL, device="cpu")
+
+
+def capture_alone(texts, path):
+    tailrace.capture(lone_model(), texts, path)
+
+
 def main(items, rounds, folder):
     torch.set_num_threads(1)
     models = {
@@ -38,15 +52,28 @@ def main(items, rounds, folder):
     def capture(name):
         stores[name] = tailrace.capture(models[name], prompts(items), next(paths))
 
+    lone = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(2)]
+
+    def capture_halves(count):
+        texts = prompts(count)
+        halves = zip(lone, (texts[: count // 2], texts[count // 2 :]), strict=True)
+        for job in [pool.submit(capture_alone, half, next(paths)) for pool, half in halves]:
+            job.result()
+
+    capture_halves(4)
     for model in models.values():
         list(model.run([Request(sequences=[[1, 2]], scored=[(0, 1)])] * 2))
-    times = race({name: lambda name=name: capture(name) for name in models}, rounds)
+    contenders = {name: lambda name=name: capture(name) for name in models}
+    times = race(contenders | {"two lone processes": lambda: capture_halves(items)}, rounds)
+    for pool in lone:
+        pool.shutdown()
     base = stores["one core"]
     print(f"{SMOL}, {items} prompts in {base.n_shards} shards, every layer")
-    for name, store in stores.items():
+    for store in stores.values():
         error = max(relative_error(store.read(i), base.read(i)) for i in base.layers)
         assert error < 1e-5, error
-        print(f"  {name:<14}{times[name]:7.2f} s{times['one core'] / times[name]:7.2f}×")
+    for name, seconds in times.items():
+        print(f"  {name:<20}{seconds:7.2f} s{times['one core'] / seconds:7.2f}×")
 
     with tailrace.load(save_model(folder / "tiny"), device="cpu", stages=2) as tiny:
         tailrace.capture(tiny, prompts(8), next(paths))
