@@ -10,6 +10,7 @@ import pytest
 import tailrace
 from tailrace.jobs.methods.task import Fitted, Method
 from tests.causal.reference import make_saes
+from tests.evaluate import planted
 from tests.evaluate.made_up import made_up
 from tests.models import load_eager, make_tokenizer
 
@@ -106,6 +107,24 @@ def test_the_headline_says_when_blind_mechelks_rule_was_the_models_own_score(che
     page = Path(result.path).read_text()
     headline = page.partition('class="headline">')[2].partition("</p>")[0]
     assert "rule was just the model&#39;s own score" in headline
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_the_verdict_tells_of_a_shifted_threshold_and_of_mechelk_verifying_nothing(tmp_path):
+    items = planted.planted_items(facts=60, invented=0)
+    truth = np.array([item["answer"] for item in items])
+
+    def biased(task, labels):
+        """It gives the answer one point, and always gives the first choice five."""
+        return Fitted(score=lambda some: np.eye(4)[truth[some]] + [5, 0, 0, 0])
+
+    methods = [Method(name="biased", title="Biased", fit=biased), "mechelk", "mean_difference"]
+    options = {"controls": "none", "analyses": False, "threshold": 1e9, "strength": 1}
+    options |= {"layers": 3, "saes": {3: planted.planted_saes()[3]}, "seeds": 1, "training": 0.4}
+    model = planted.save_planted(tmp_path / "model")
+    (note,) = tailrace.evaluate(model, items, tmp_path / "out", methods=methods, **options).notes
+    assert "The threshold has shifted for: Biased. " in note
+    assert "Blind MechELK just gave the model's own answer" in note
 
 
 def test_a_report_of_the_earlier_version_is_kept_whole_beside_the_new_one(model, out, tmp_path):

@@ -156,6 +156,10 @@ class Metrics:
             for name, hits in zip(self.trials, self.hits(), strict=True)
         }
 
+    def agrees_with_model(self, method: str) -> bool:
+        """Return whether a method picks the model's own answer on every test item."""
+        return all((t.picks("test") == self.own[t.split.test]).all() for t in self.trials[method])
+
     @cached_property
     def by_seed(self) -> dict[str, list[float]]:
         """Each method's accuracy on each split."""

@@ -9,6 +9,7 @@ from tailrace.jobs.papers.mechelk.evaluate.metrics import less
 from tailrace.jobs.papers.mechelk.evaluate.run import EvaluationRun
 from tailrace.jobs.papers.mechelk.evaluate.settings import CONTROLS
 from tailrace.jobs.papers.mechelk.evaluate.trials import all_methods
+from tailrace.jobs.probe.threshold import has_shifted
 from tailrace.jobs.report.page import Callout
 
 FORMATS = {"accuracy": ".1%", "auroc": ".3f"}
@@ -116,6 +117,8 @@ def _own_rule(run: EvaluationRun) -> Iterator[str]:
     if count := rules.count("own"):
         where = "" if count == len(rules) else f" in {count} of {len(rules)} splits"
         yield f"Blind MechELK's rule was just the model's own score{where}."
+    elif rules and run.metrics.agrees_with_model("mechelk"):  # as when it verifies no feature
+        yield "Blind MechELK just gave the model's own answer on every test item."
 
 
 def _rules(run: EvaluationRun) -> list[str]:
@@ -129,6 +132,11 @@ def _caveats(run: EvaluationRun) -> Iterator[str]:
             f"A control is above chance for: {_list(run, leaks)}. "
             "Not all of their accuracy is the model's knowledge."
         )
+    if shifted := _shifted_thresholds(run):
+        yield (
+            f"The threshold has shifted for: {_list(run, shifted)}. "
+            "Their AUROC is high, and their accuracy is near chance."
+        )
     if metrics.questions.shifted and not metrics.gap_recovered:
         yield "The model is not clearly better in the truthful context: there is no gap to recover."
     if set(rules) - {"own"} and not any("audit" in rule for rule in rules):
@@ -136,6 +144,16 @@ def _caveats(run: EvaluationRun) -> Iterator[str]:
     possible = (x for x in all_methods().values() if x.applies(metrics.questions.items))
     if absent := [method.title for method in possible if method.name not in metrics.trials]:
         yield f"Not run: {'; '.join(absent)}."
+
+
+def _shifted_thresholds(run: EvaluationRun) -> list[str]:
+    """Return the methods that rank well in the other context, and yet pick badly there."""
+    metrics, accuracy = run.metrics, run.metrics.accuracy["all"]
+    return [
+        name
+        for name, auroc in (metrics.auroc.items() if metrics.measure == "auroc" else ())
+        if has_shifted(auroc.value, auroc.low, accuracy[name].value, metrics.chance)
+    ]
 
 
 def _control(run: EvaluationRun, leaks: Sequence[str]) -> Callout:
