@@ -48,3 +48,7 @@ for rank in range(5):
     print(f"\nLatent {latent}")
     for top in features.top_examples(latent, n=3, context=6).to_pylist():
         print(f"  {top['value']:6.1f}  {top['before']}[{top['token']}]{top['after']}")
+
+# 4. Write one offline page, on which any latent's examples and any token's latents can be read.
+page = tailrace.view(store, args.out / "page.html", saes=args.out / "sae")
+print(f"\nTo browse the others, open {page.path}.")

@@ -89,4 +89,7 @@ print(f"\n{prompts[0]}")
 for reply in sweep.details.to_pylist():
     if reply["input_item"] == 0:
         print(f"  {reply['condition']}: {reply['completion']!r}")
-print(f"\nThe picture is in {args.out}.")
+
+# 4. Write one offline page of the replies, with each token coloured by the monitor's score.
+tailrace.view(args.out / "replies", args.out / "page.html", probe=monitoring.probe())
+print(f"\nThe picture and the page are in {args.out}.")
