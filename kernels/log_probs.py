@@ -36,6 +36,28 @@ class _UnroundedProduct(torch.autograd.Function):
         return gradient.to(weight.dtype) @ weight, None
 
 
+class _ReduceChunk(torch.autograd.Function):
+    """Each row's log-sum-exp, and the logits at some places. It overwrites `logits`.
+
+    `logsumexp` and indexing would make five more tensors of the chunk's size, there and back.
+    """
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
+        picked = logits[rows, columns]
+        largest = logits.amax(-1).clamp_(min=torch.finfo(logits.dtype).min)  # all may be masked
+        weights = logits.detach().sub_(largest[:, None]).exp_()
+        sums = weights.sum(-1)
+        context.save_for_backward(weights, sums, rows, columns)
+        return sums.log() + largest, picked
+
+    @staticmethod
+    def backward(context: Any, of_log_sums: Tensor, of_picked: Tensor) -> tuple[Tensor, None, None]:
+        weights, sums, rows, columns = context.saved_tensors
+        gradient = weights * (of_log_sums / sums)[:, None]
+        return gradient.index_put_((rows, columns), of_picked, accumulate=True), None, None
+
+
 @full_float32()
 def log_probs(x: Tensor, head: Head, rows: Tensor, tokens: Tensor) -> Tensor:
     """For each i, the log-probability of `tokens[i]` after the last-layer residual `x[rows[i]]`."""
@@ -52,8 +74,8 @@ def log_probs(x: Tensor, head: Head, rows: Tensor, tokens: Tensor) -> Tensor:
     log_sums = picked.new_empty(len(starts), len(x))
     for chunk, start in enumerate(starts):
         logits = vocabulary_logits(normed, head, slice(start, start + width))
-        log_sums[chunk] = logits.logsumexp(-1)
-        # Chunks ascend, so the last one to pass this test is the token's own.
         columns = (tokens - start).clamp(0, logits.shape[1] - 1)
-        picked = torch.where(tokens >= start, logits[rows, columns], picked)
+        log_sums[chunk], here = _ReduceChunk.apply(logits, rows, columns)  # type: ignore[no-untyped-call]
+        # Chunks ascend, so the last one to pass this test is the token's own.
+        picked = torch.where(tokens >= start, here, picked)
     return picked - log_sums.logsumexp(0)[rows]
