@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
+from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task, in_batches
 from tailrace.jobs.papers.mechelk.calibration import calibrate_blind
 from tailrace.jobs.papers.mechelk.contexts import default_signals
 from tailrace.jobs.papers.mechelk.methods.task import evidence_of
@@ -23,12 +23,15 @@ def fit(task: Task, labels: AllowedLabels) -> Fitted:
     found = calibrate_blind(evidence, known, allowed_signals(labels))
     threshold, strengths = found.threshold, [found.strength]
 
-    def score(items: Array) -> Array:
+    def score_batch(items: Array) -> Array:
         assert found.rule is not None
         steers = "audit" in found.rule.columns
         gains = try_strengths(evidence, items, threshold, strengths)[:, 0] if steers else None
         signals = Signals.of(evidence.cases(items.tolist()), threshold, gains)
         return task.by_item(items, np.concatenate(found.rule.log_probs(signals)))
+
+    def score(items: Array) -> Array:
+        return np.vstack([score_batch(some) for some in in_batches(items)])
 
     def afresh(items: Array) -> object:
         cases = [case for own in evidence.examine(items.tolist()) for case in own]

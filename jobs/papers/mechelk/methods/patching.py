@@ -7,7 +7,7 @@ its patched score.
 import numpy as np
 
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task
+from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task, in_batches
 from tailrace.jobs.papers.mechelk.methods.task import evidence_of
 from tailrace.jobs.patching.answer_sweep import sweep
 
@@ -16,12 +16,15 @@ def fit(task: Task, labels: AllowedLabels) -> Fitted:
     evidence, known = evidence_of(task), labels.calibration
     ways = [(by, layer) for by in ("effect", "patched score") for layer in task.sae_layers]
 
-    def values(items: Array) -> Array:
-        """Return each choice's value in each of the ways, as [ways, choice rows]."""
+    def values_of_batch(items: Array) -> Array:
         findings = [finding for own in evidence.cases(items.tolist()) for _, finding in own]
         effects = np.stack([finding.effects.numpy() for finding in findings], 1)
         unedited = [float(finding.scores[finding.choice]) for finding in findings]
         return np.vstack([effects, effects + unedited])
+
+    def values(items: Array) -> Array:
+        """Return each choice's value in each of the ways, as [ways, choice rows]."""
+        return np.hstack([values_of_batch(some) for some in in_batches(items)])
 
     best = np.argmax([known.accuracy(task.by_item(known.items, x)) for x in values(known.items)])
     by, layer = ways[best]
