@@ -14,7 +14,7 @@ from torch import Tensor
 _HISTORY = 20  # steps that are remembered
 _SUFFICIENT_DECREASE = 1e-4  # as a share of what the slope promises
 _STEP_FACTOR = 3
-_LOSS_ROUNDING = 1e-12  # relative. Within it, a step is judged by the slopes at its two ends
+_LOSS_ROUNDING = 1e-5  # of float32. Within this share, a step is judged by the slopes at its ends
 
 
 class Point(NamedTuple):
@@ -23,7 +23,7 @@ class Point(NamedTuple):
     weights: Tensor  # [problems, outputs, features]
     loss: Tensor  # [problems]
     gradient: Tensor  # as the weights
-    curvature: Tensor  # [problems, outputs]: the loss's second derivative, summed over the items
+    extra: Tensor  # [problems, ...]: anything else that the objective found there
 
 
 class Lbfgs:
@@ -65,12 +65,11 @@ class Lbfgs:
         self.step_size = torch.where(taken, longer, self.step_size / _STEP_FACTOR)
         self._remember(move, new.gradient - old.gradient, end_slope - slope, precondition)
 
-    def forget(self, keep) -> None:
+    def forget(self) -> None:
         """Start afresh from the same point, as suits a new preconditioner."""
-        if keep:
-            self._scale.fill_(1)
-            return
-        self._moves.zero_(), self._changes.zero_(), self._scale.fill_(1)
+        self._moves.zero_()
+        self._changes.zero_()
+        self._scale.fill_(1)
 
     def _direction(self, precondition: Callable[[Tensor], Tensor]) -> Tensor:
         """The two-loop recursion, with each loop as one product by `_inverse`."""

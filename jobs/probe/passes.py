@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
+from functools import cached_property
 from threading import Event
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -18,7 +19,9 @@ from tailrace.jobs.core.stats import Array
 Blocks: TypeAlias = Callable[[], Iterable[tuple[Array, Any]]]
 
 EVERYTHING = -1  # as the fold to hold out: none
-_HELD_SHARE = 4  # vectors may stay in this part of a GPU's free memory
+_HELD_SHARE = 4  # vectors may stay in this part of a device's free memory
+_MOST_HELD_BYTES = {"cpu": 512 << 20, "cuda": 64 << 30}
+_SPARSE_ENTRY_BYTES = 32  # a value and an index, by row and by column
 _PIECE_CELLS, _FEWEST_PIECE_ROWS = 1 << 16, 128
 _CONSTANT = 1e-12  # a column whose spread is this share of its squares has only their rounding
 
@@ -55,7 +58,7 @@ class DeviceBlock(NamedTuple):
 
 
 class Passes:
-    """The blocks on a device. A GPU keeps as many as it has room for, and is sent the rest anew."""
+    """The blocks on a device. They stay there if it has room, and else are sent at every pass."""
 
     def __init__(self, blocks: Blocks, device: torch.device, stop: Event | None = None) -> None:
         self.blocks, self.device, self.stop = blocks, device, stop
@@ -68,16 +71,20 @@ class Passes:
             yield block
 
     def _sent(self) -> Iterator[DeviceBlock]:
-        held, room = [], free_bytes(self.device) // _HELD_SHARE
+        held, size = [], 0
         for span, x in self.blocks():
             block = _to_device(span, x, self.device)
+            size += block.x.nbytes if block.dense else _SPARSE_ENTRY_BYTES * x.nnz
             # Dense vectors on a CPU belong to the caller, who chose whether to hold them.
-            self._fits &= not (block.dense and block.x.is_cpu)
-            room -= block.x.nbytes if block.dense else 32 * x.nnz
-            self._fits &= room > 0
+            copied = not (block.dense and block.x.is_cpu)
+            self._fits = self._fits and copied and size <= self._room
             held = [*held, block] if self._fits else []
             yield block
         self._held = held if self._fits else None
+
+    @cached_property
+    def _room(self) -> int:
+        return min(free_bytes(self.device) // _HELD_SHARE, _MOST_HELD_BYTES[self.device.type])
 
 
 class Columns(NamedTuple):
@@ -101,6 +108,10 @@ class Columns(NamedTuple):
 
     def of(self, place: int) -> "Columns":
         return Columns(*(part[place : place + 1] for part in self))
+
+    def rounded(self, dtype: torch.dtype) -> "Columns":
+        """With the mean that a subtraction in `dtype` really takes away."""
+        return self._replace(mean=self.mean.to(dtype).double())
 
     def standardise(self, x: Tensor) -> Tensor:
         """In place, by the statistics of one fold."""

@@ -7,7 +7,7 @@ in memory. An autoencoder's features get no PCA, so that they stay sparse and ea
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from threading import Event
 from typing import NamedTuple, TypeVar
 
@@ -20,9 +20,11 @@ from tailrace.engine.settings import Device
 from tailrace.jobs.core.runner import fan_out
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.probe import pca
+from tailrace.jobs.probe.eigenspace import suits_lanczos, top_eigenspace
 from tailrace.jobs.probe.passes import (
     Blocks,
     Columns,
+    DeviceBlock,
     Passes,
     by_fold,
     check_stop,
@@ -34,6 +36,7 @@ from tailrace.jobs.probe.solver import TOLERANCE, HeldFeatures, StreamedFeatures
 from tailrace.kernels.precision import full_float32
 
 PROJECTED_CELLS = 1 << 22  # up to this, a fold's components are formed and held
+_LEAST_FLOAT32_VARIANCE = 1e-4  # of a component. A smaller one is the difference of large terms
 _MOST_FOLDS = 5  # that are held and solved together
 _SPARE_BYTES = 256 << 20  # for the blocks that are read, and all that is small
 
@@ -91,7 +94,7 @@ def at_once(n: int, width: int, n_folds: int, sparse: bool, device: Device | Non
     elif is_wide(n, width, n_folds):
         cells = (min(n_folds, _MOST_FOLDS) + 1) * n * width + 4 * n * n
     else:
-        cells = (n_folds + 5) * width**2 + 2 * _MOST_FOLDS * PROJECTED_CELLS
+        cells = (n_folds + 5) * width**2 + 2 * _MOST_FOLDS * min(n * width, PROJECTED_CELLS)
     return max(1, free_bytes(pick_device(device)) // 2 // (8 * cells + _SPARE_BYTES))
 
 
@@ -115,40 +118,59 @@ class _Axes(NamedTuple):
     """One fold's standardising and principal axes."""
 
     columns: Columns
-    eigenpairs: pca.Eigenpairs
+    vectors: Tensor  # [k, width]
+    variances: Tensor  # [k]
+
+
+class _Moments(NamedTuple):
+    """Of each fold's own vectors, less `origin`, since a mean can dwarf its spread."""
+
+    origin: Tensor  # [width]
+    # [folds, width + 1, width + 1]: the lower half of the sum of their outer products. A 1 is added
+    # to each vector, so the last row holds their sum and their number.
+    products: Tensor
 
 
 @dataclass(frozen=True)
 class _Pipeline:
+    """A fold's `place` is its index in `held_out`."""
+
     passes: Passes
     folds: Array
     held_out: list[int]
     components: int | None
     threads: int
 
+    @cached_property
+    def training(self) -> Tensor:
+        return training_mask(self.folds, self.held_out, self.passes.device)
+
     def groups(self) -> Iterator[_Group]:
-        training = training_mask(self.folds, self.held_out, self.passes.device)
-        few, n = [], 0
-        for block in self.passes:  # as far as is needed to tell that there are many
-            n, width = n + len(block.span), block.x.shape[1]
-            if not block.dense:
-                yield self._live_latents(training)
-                return
-            if not is_wide(n, width, len(self.held_out)):
-                break
-            few.append(block)
+        first = next(iter(self.passes))
+        if not first.dense:
+            yield self._live_latents()
+        elif few := self._few_vectors():
+            columns = column_statistics([few], self.training)
+            yield from self._held(partial(self._wide_fold, few, columns))
         else:
-            span, x = torch.cat([b.span for b in few]), torch.cat([b.x for b in few])
-            columns = column_statistics(few, training)
-            del few, block
-            yield from self._held(partial(self._wide_fold, span, x, training, columns))
-            return
-        del few
-        moments = self._moments(width)
-        if int(moments[:, -1, -1].sum()) * min(self.components or width, width) <= PROJECTED_CELLS:
-            yield from self._held(partial(self._projected_fold, moments, training))
-        else:
-            yield self._streamed(moments, training)
+            moments, width = self._moments(first.x[0].double()), first.x.shape[1]
+            n = int(moments.products[:, -1, -1].sum())
+            if n * min(self.components or width, width) <= PROJECTED_CELLS:
+                yield from self._held(partial(self._projected_fold, moments))
+            else:
+                yield self._streamed(moments)
+
+    def _few_vectors(self) -> DeviceBlock | None:
+        """All the vectors, or None as soon as they outnumber their dimensions."""
+        spans, parts, n = [], [], 0
+        for span, x, _ in self.passes:
+            n += len(x)
+            if not is_wide(n, x.shape[1], len(self.held_out)):
+                return None
+            spans.append(span)
+            parts.append(x)
+        x = torch.cat(parts)
+        return DeviceBlock(torch.cat(spans), x, x.T)
 
     def _each(self, work: Callable[[int], T], places: range) -> list[T]:
         def checked(place: int) -> T:
@@ -163,78 +185,73 @@ class _Pipeline:
             held_out = self.held_out[first : first + _MOST_FOLDS]
             yield _stacked(held_out, self._each(fold_at, range(first, first + len(held_out))))
 
-    def _wide_fold(
-        self, span: Tensor, x: Tensor, training: Tensor, columns: Columns, place: int
-    ) -> _Fold:
-        rows, own = training[place, span].nonzero()[:, 0], columns.of(place)
-        found = None
-        if self.components and pca.suits_lanczos(len(rows), self.components):
-            quick = own.standardise(x.index_select(0, rows)).float()
-            found = pca.quick_components(quick, self.components)
-        if found is None:
-            exact = own.standardise(x.index_select(0, rows).double())
-            found = pca.exact_components(exact, self.components)
-        return _Fold(span[rows], own, found)
+    def _wide_fold(self, vectors: DeviceBlock, columns: Columns, place: int) -> _Fold:
+        rows, own = self.training[place, vectors.span].nonzero()[:, 0], columns.of(place)
+        if self.components and suits_lanczos(len(rows), self.components):
+            rounded = own.rounded(vectors.x.dtype)
+            x = rounded.standardise(vectors.x.index_select(0, rows)).float()
+            if found := pca.quick_components(x, self.components):
+                return _Fold(vectors.span[rows], rounded, found)
+        x = own.standardise(vectors.x.index_select(0, rows).double())
+        return _Fold(vectors.span[rows], own, pca.exact_components(x, self.components))
 
-    def _moments(self, width: int) -> Tensor:
-        """For each fold's own vectors, with a 1 added to each, the sum of their outer products."""
-        folds = torch.tensor(self.folds).to(self.passes.device)
-        moments = folds.new_zeros(
-            int(self.folds.max()) + 1, width + 1, width + 1, dtype=torch.float64
-        )
-        origin = next(iter(self.passes)).x[0].double()
-        object.__setattr__(self, "origin", origin)
+    def _moments(self, origin: Tensor) -> _Moments:
+        folds, size = torch.tensor(self.folds).to(origin.device), len(origin) + 1
+        products = origin.new_zeros(int(self.folds.max()) + 1, size, size)
         for block in self.passes:
-            of_row = folds[block.span]
-            for fold in of_row.unique().tolist():
-                x = F.pad(block.x[of_row == fold] - origin, (0, 1), value=1)
-                pca.add_gram(moments[fold], x.T)
-        require_finite(moments.diagonal(dim1=1, dim2=2))
-        return moments
+            present, of_row = folds[block.span].unique(return_inverse=True)
+            for index, fold in enumerate(present.tolist()):
+                own = block.x.index_select(0, (of_row == index).nonzero()[:, 0])
+                x = origin.new_empty(len(own), size)
+                x[:, :-1], x[:, -1] = own, 1
+                x[:, :-1] -= origin
+                pca.add_gram(products[fold], x.T)
+        require_finite(products.diagonal(dim1=1, dim2=2))
+        return _Moments(origin, products)
 
-    def _axes(self, moments: Tensor, place: int) -> _Axes:
-        first, *others = (m for fold, m in enumerate(moments) if fold != self.held_out[place])
-        total = first.clone()
-        for other in others:
-            total += other
-        pca.mirror(total)
+    def _axes(self, moments: _Moments, place: int) -> _Axes:
+        origin, products = moments
+        others = torch.arange(len(products), device=origin.device) != self.held_out[place]
+        total = pca.mirror(torch.tensordot(others.double(), products, 1))
         n, sums = total[-1:, -1:], total[-1:, :-1]
-        columns = Columns.from_sums(n, sums, total.diagonal()[None, :-1], self.origin)
-        scatter = total[:-1, :-1].addmm_(sums.T, sums / n, alpha=-1)
-        scatter.mul_(columns.scale).mul_(columns.scale.T)
-        return _Axes(columns, pca.top_eigenpairs(scatter, self.components))
+        columns = Columns.from_sums(n, sums, total.diagonal()[None, :-1], origin)
+        scatter = total[:-1, :-1].addmm_(sums.T.clone(), sums / n, alpha=-1)
+        top = top_eigenspace(scatter.mul_(columns.scale).mul_(columns.scale.T), self.components)
+        return _Axes(columns, top.vectors, top.scatter.diagonal() / columns.n)
 
-    def _projected_fold(self, moments: Tensor, training: Tensor, place: int) -> _Fold:
-        columns, (_, axes) = self._axes(moments, place)
+    def _projected_fold(self, moments: _Moments, place: int) -> _Fold:
+        columns, axes, variances = self._axes(moments, place)
+        quick = bool((variances > _LEAST_FLOAT32_VARIANCE).all())
         spans, scores = [], []
         for block in self.passes:
-            rows = training[place, block.span].nonzero()[:, 0]
+            rows = self.training[place, block.span].nonzero()[:, 0]
+            x = block.x.index_select(0, rows).to(block.x.dtype if quick else torch.float64)
+            columns = columns.rounded(x.dtype)
             spans.append(block.span[rows])
-            scores.append(columns.standardise(block.x.index_select(0, rows).double()) @ axes.T)
+            scores.append(x.sub_(columns.mean.to(x.dtype)) @ (axes * columns.scale).to(x.dtype).T)
         found = pca.Components(torch.cat(scores), lambda weights: weights @ axes)
         return _Fold(torch.cat(spans), columns, found)
 
-    def _streamed(self, moments: Tensor, training: Tensor) -> _Group:
+    def _streamed(self, moments: _Moments) -> _Group:
         each = self._each(partial(self._axes, moments), range(len(self.held_out)))
         columns = Columns.joined([axes.columns for axes in each])
-        values = _padded([axes.eigenpairs.values for axes in each])
-        variances = F.pad(values / columns.n[:, None], (0, 1), value=1)
-        axes = _padded([axes.eigenpairs.vectors for axes in each])
-        features = StreamedFeatures(self.passes, training, columns, variances, axes)
+        variances = F.pad(_padded([axes.variances for axes in each]), (0, 1), value=1)
+        axes = _padded([axes.vectors for axes in each])
+        features = StreamedFeatures(self.passes, self.training, columns, variances, axes)
         return _Group(self.held_out, features, features.lift)
 
-    def _live_latents(self, training: Tensor) -> _Group:
+    def _live_latents(self) -> _Group:
         """The latents that vary in some fold, standardised."""
-        columns = column_statistics(self.passes, training)
+        columns = column_statistics(self.passes, self.training)
         live = (columns.scale > 0).any(0).nonzero()[:, 0]
         variances = F.pad((columns.scale[:, live] > 0).double(), (0, 1), value=1)
-        features = StreamedFeatures(self.passes, training, columns, variances, live)
+        features = StreamedFeatures(self.passes, self.training, columns, variances, live)
         return _Group(self.held_out, features, features.lift)
 
 
 def _stacked(held_out: Sequence[int], folds: list[_Fold]) -> _Group:
     n, k = (max(fold.components.scores.shape[axis] for fold in folds) for axis in (0, 1))
-    x = folds[0].columns.mean.new_zeros(len(folds), n, k + 1)
+    x = folds[0].span.new_zeros(len(folds), n, k + 1, dtype=torch.float32)
     for own, fold in zip(x, folds, strict=True):
         rows, count = fold.components.scores.shape
         own[:rows, :count], own[:rows, -1] = fold.components.scores, 1
