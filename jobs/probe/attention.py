@@ -12,7 +12,7 @@ mean, and hardens it in stages. It starts from zero and draws no random number.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -34,15 +34,17 @@ from tailrace.jobs.probe.passes import (
     column_statistics,
     training_mask,
 )
-from tailrace.jobs.probe.solver import Target
+from tailrace.jobs.probe.solver import NEGLIGIBLE, Target
 from tailrace.kernels.precision import full_float32
 
 WINDOW = 10  # tokens
 _TEMPERATURES = (1.0, 0.2, 0.04)  # of the soft maximum in each stage, in logits
 _ROUND, _MOST_ROUNDS = 5, 12  # passes between two looks at the loss, and looks in a stage
 _LEAST_GAIN = 0.01  # a stage ends when a round lowers the training loss by less than this share
-_NEGLIGIBLE = 1e-20  # of a gradient. Denormal numbers make a processor's products crawl
+_LEAST_SHARE_OF_GAINS = 0.1  # and by less than this share of all that the stage has gained
+# Times the values' penalty. Attention that is as free as they are picks out tokens of noise.
 _ATTENTION_PENALTY = 30.0
+_CURVATURE = 0.1  # about that of one item's loss
 
 
 class WindowScores(NamedTuple):
@@ -61,7 +63,7 @@ def window_scores(outputs: Array, span: Array, window: int = WINDOW) -> WindowSc
     layout = _Layout.of(torch.from_numpy(np.array(span)), window)
     logits, values = torch.from_numpy(np.array(outputs, np.float64)).T
     totals, means = _slide(logits, values, layout.position, window)
-    row = torch.arange(len(span))
+    row = torch.arange(len(span), device="cpu")
     windows = means[row + (layout.first_end - layout.position).clamp(min=0)]
     items = layout.reduce(windows, "max")
     ends = torch.where(layout.whole & (means == items[layout.item]), row, len(span) - 1)
@@ -99,18 +101,22 @@ def fit_attention(
     objective = _Objective(passes, layouts, columns, training, signs, window, C)
     weights = columns.mean.new_zeros(len(held_out), 2, columns.mean.shape[1] + 1)
     for temperature in _TEMPERATURES:
-        weights = _descend(Lbfgs(partial(objective.at, temperature), weights), columns.n)
+        weights = _descend(Lbfgs(partial(objective.at, temperature), weights), objective.stiffness)
     return by_fold(columns.lift(weights), held_out)
 
 
-def _descend(search: Lbfgs, n: Tensor) -> Tensor:
-    moving = torch.ones_like(n, dtype=torch.bool)
-    unit = 1 / search.point.gradient.norm(dim=(1, 2), keepdim=True).clamp(min=1)
+def _descend(search: Lbfgs, stiffness: Tensor) -> Tensor:
+    """Search until each fold's training loss has levelled off, and return the weights."""
+    first = search.point.loss
+    moving = torch.ones_like(first, dtype=torch.bool)
     for _ in range(_MOST_ROUNDS):
         before = search.point.loss
         for _ in range(_ROUND):
-            search.step(lambda gradient: gradient * unit, moving)
-        moving &= search.point.loss < before * (1 - _LEAST_GAIN)
+            search.step(lambda gradient: gradient / stiffness, moving)
+        loss = search.point.loss
+        # On long transcripts the loss at first hardly moves, though each round gains more.
+        least = torch.minimum(_LEAST_GAIN * loss, _LEAST_SHARE_OF_GAINS * (first - loss))
+        moving = moving & (before - loss > least)
         if not moving.any():
             break
     return search.point.weights
@@ -173,6 +179,18 @@ class _Objective:
     window: int
     C: float
 
+    @cached_property
+    def penalty(self) -> Tensor:
+        """Of each weight [2, width + 1]. A bias has none."""
+        penalty = self.columns.mean.new_full((2, self.columns.mean.shape[1]), 1 / self.C)
+        penalty[0] *= _ATTENTION_PENALTY
+        return F.pad(penalty, (0, 1))
+
+    @property
+    def stiffness(self) -> Tensor:
+        """A guess at the Hessian's diagonal, [folds, 2, width + 1]."""
+        return self.penalty + _CURVATURE * self.training.sum(1)[:, None, None]
+
     def at(self, temperature: float, weights: Tensor) -> Point:
         """One pass over the vectors, at standardised `weights` [folds, 2, width + 1]."""
         lifted = self.columns.lift(weights).flatten(0, 1)
@@ -181,15 +199,14 @@ class _Objective:
             outputs = block.times(lifted[:, :-1].to(block.x.dtype)) + lifted[:, -1:]
             outputs = outputs.float().view(len(weights), 2, -1).permute(1, 2, 0).contiguous()
             losses, slopes = self._losses(outputs, layout, temperature)
-            slopes = F.hardshrink(slopes, _NEGLIGIBLE).permute(2, 0, 1).flatten(0, 1)
+            slopes = F.hardshrink(slopes, NEGLIGIBLE).permute(2, 0, 1).flatten(0, 1)
             gradient[:, :-1] += block.mix(slopes.to(block.x.dtype))
             gradient[:, -1] += slopes.sum(1, dtype=torch.float64)
             loss += losses
-        penalised = F.pad(weights[..., :-1], (0, 1)) / self.C
-        penalised[:, 0] *= _ATTENTION_PENALTY
+        penalised = self.penalty * weights
         gradient = self.columns.lower(gradient.view_as(weights)) + penalised
         loss += (penalised * weights).sum((1, 2)) / 2
-        return Point(weights, loss, gradient, loss)
+        return Point(weights, loss, gradient, extra=loss.new_empty(len(loss), 0))
 
     def _losses(
         self, outputs: Tensor, layout: _Layout, temperature: float

@@ -23,7 +23,8 @@ _FLOAT32_EPSILON = torch.finfo(torch.float32).eps
 _FEWEST_FOR_FLOAT32 = 200  # rows of a matrix. Below this, a decomposition takes no time
 # Smaller blocks need a smaller subspace, but read the matrix more often, which suits a cached one.
 _SMALL_BLOCK, _LARGE_BLOCK, _CACHED_ROWS = 16, 32, 1200
-_PROMISING_REACH, _DISTANT_REACH = 5e-5, 0.03  # of the forecast: see `_Search.forecast`
+_PROMISING_REACH, _DISTANT_REACH = 5e-5, 0.03  # see `_Forecast`
+_LEAST_FLOAT32_EIGENVALUE = 1e-4  # of standardised vectors, whose entries are rounded too
 _LEAST_INDEPENDENCE = 0.01
 _ONE_EIGENVALUE = 1e-3  # relative
 _EVEN_SPECTRUM = 60  # float32 takes a matrix as it is, if its norm is at most this times the cut
@@ -82,7 +83,10 @@ def lanczos(
     while search.grow():
         if search.size < next_look:
             continue
-        if (forecast := search.forecast(count)) > _PROMISING_REACH:
+        forecast, is_spent = search.forecast(count)
+        if is_spent and start.dtype == torch.float32:
+            return None
+        if forecast > _PROMISING_REACH and not is_spent:
             next_look = search.size + (3 * block if forecast > _DISTANT_REACH else block)
             continue
         matrix = search.projected()
@@ -114,6 +118,13 @@ def _survives_float32(found: _Decomposition, count: int, rounding: Tensor) -> bo
     """
     coupling = rounding + _FLOAT32_EPSILON * found.values[-1].sqrt()
     return len(found.values) == count and bool((coupling / found.gaps).norm() < _MOST_ROTATION)
+
+
+class _Forecast(NamedTuple):
+    """What a decomposition would find, at almost no cost."""
+
+    reach: float  # about how far the last kept vector reaches into the last block
+    is_spent: bool  # whether all that is left to find is rounding error
 
 
 class _Search:
@@ -156,15 +167,17 @@ class _Search:
         matrix[: -self.block, self.block :] += couplings.T
         return matrix
 
-    def forecast(self, count: int) -> float:
-        """About how far the last kept vector reaches into the last block, at almost no cost.
-
-        It takes each block for one number, so that an eigenvector stands for a block of them.
-        """
-        diagonal = torch.stack(self._diagonal).diagonal(dim1=1, dim2=2).mean(1)
-        couplings = torch.stack(self._couplings[:-1]).diagonal(dim1=1, dim2=2).abs().mean(1)
-        model = (diagonal.diag() + couplings.diag(-1)).cpu().double()
-        return abs(float(torch.linalg.eigh(model).eigenvectors[-1, -1 - count // self.block]))
+    def forecast(self, count: int) -> _Forecast:
+        """It takes each block for one number, so that an eigenvector stands for a block of them."""
+        blocks = torch.stack([*self._diagonal, *self._couplings[:-1]])
+        numbers = blocks.diagonal(dim1=1, dim2=2).abs().mean(1).cpu().double()
+        diagonal, couplings = numbers.tensor_split([len(self._diagonal)])
+        vectors = torch.linalg.eigh(diagonal.diag() + couplings.diag(-1)).eigenvectors
+        floor = 64 * torch.finfo(blocks.dtype).eps * float(diagonal.max())
+        if blocks.dtype == torch.float32:
+            floor += _LEAST_FLOAT32_EIGENVALUE
+        reach = abs(float(vectors[-1, -1 - count // self.block]))
+        return _Forecast(reach, is_spent=float(diagonal[-1]) <= floor)
 
     def can_find(self, found: _Decomposition) -> bool:
         """Whether the basis is sound, and no eigenvalue has more vectors than a block can find."""
@@ -243,4 +256,5 @@ def noise(like: Tensor) -> Tensor:
     """A block of rows to multiply `like` by, the same on every device and in every run."""
     block = _SMALL_BLOCK if len(like) <= _CACHED_ROWS else _LARGE_BLOCK
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(block, len(like), generator=generator, dtype=torch.float32).to(like)
+    rows = torch.randn(block, len(like), generator=generator, dtype=torch.float32, device="cpu")
+    return rows.to(like)

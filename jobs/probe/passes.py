@@ -21,7 +21,7 @@ Blocks: TypeAlias = Callable[[], Iterable[tuple[Array, Any]]]
 EVERYTHING = -1  # as the fold to hold out: none
 _HELD_SHARE = 4  # vectors may stay in this part of a device's free memory
 _MOST_HELD_BYTES = {"cpu": 512 << 20, "cuda": 64 << 30}
-_SPARSE_ENTRY_BYTES = 32  # a value and an index, by row and by column
+_SPARSE_ENTRY_BYTES = 48  # a value and its indices, by row and by column
 _PIECE_CELLS, _FEWEST_PIECE_ROWS = 1 << 16, 128
 _CONSTANT = 1e-12  # a column whose spread is this share of its squares has only their rounding
 
@@ -169,16 +169,22 @@ def by_fold(weights: Tensor, held_out: Sequence[int]) -> dict[int, Array]:
 
 
 def _to_device(span: Array, x: Any, device: torch.device) -> DeviceBlock:
-    def send(array: Array) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements="CW")).to(device)
-
-    def by_row(matrix: Any) -> Tensor:
-        rows = matrix.tocsr()
-        parts = send(rows.indptr), send(rows.indices), send(rows.data).double()
-        with warnings.catch_warnings(action="ignore"):  # that the format is in beta
-            return torch.sparse_csr_tensor(*parts, rows.shape, check_invariants=False)
-
+    spans = _tensor(span).to(device, torch.int64)
     if isinstance(x, np.ndarray):
-        vectors = send(x)
-        return DeviceBlock(send(span).long(), vectors, vectors.T)
-    return DeviceBlock(send(span).long(), by_row(x), by_row(x.T))
+        vectors = _tensor(x).to(device)
+        return DeviceBlock(spans, vectors, vectors.T)
+    return DeviceBlock(spans, _sparse_tensor(x, device), _sparse_tensor(x.T, device))
+
+
+def _tensor(array: Array) -> Tensor:
+    return torch.from_numpy(np.require(array, requirements="CW"))
+
+
+def _sparse_tensor(matrix: Any, device: torch.device) -> Tensor:
+    """In float64, with its entries in the order of their rows."""
+    rows = matrix.tocsr()
+    parts = _tensor(rows.indptr), _tensor(rows.indices), _tensor(rows.data).double()
+    with warnings.catch_warnings(action="ignore"):  # that the format is in beta
+        host = torch.sparse_csr_tensor(*parts, rows.shape, device="cpu", check_invariants=False)
+    # Only a CPU needs compressed rows to be quick. On a GPU, torch hands both forms to cuSPARSE.
+    return host if device.type == "cpu" else host.to_sparse_coo().to(device)

@@ -21,6 +21,12 @@ class Components(NamedTuple):
     lift: Callable[[Tensor], Tensor]  # float64 weights [outputs, k] on those, as [outputs, width]
 
 
+def no_components(n: int, like: Tensor) -> Components:
+    """Of `n` equal vectors, as wide as the rows of `like`."""
+    axes = like[:0]
+    return Components(like.new_zeros(n, 0), lambda weights: weights @ axes)
+
+
 def exact_components(x: Tensor, count: int | None) -> Components:
     """The top `count`, or all, of float64 vectors [n, width]."""
     vectors, scatter = top_eigenspace(gram(x), count, quick=False)

@@ -187,6 +187,8 @@ class _Pipeline:
 
     def _wide_fold(self, vectors: DeviceBlock, columns: Columns, place: int) -> _Fold:
         rows, own = self.training[place, vectors.span].nonzero()[:, 0], columns.of(place)
+        if not own.scale.any():  # as at layer 0, when every prompt ends alike
+            return _Fold(vectors.span[rows], own, pca.no_components(len(rows), own.scale))
         if self.components and suits_lanczos(len(rows), self.components):
             rounded = own.rounded(vectors.x.dtype)
             x = rounded.standardise(vectors.x.index_select(0, rows)).float()
@@ -196,7 +198,7 @@ class _Pipeline:
         return _Fold(vectors.span[rows], own, pca.exact_components(x, self.components))
 
     def _moments(self, origin: Tensor) -> _Moments:
-        folds, size = torch.tensor(self.folds).to(origin.device), len(origin) + 1
+        folds, size = torch.tensor(self.folds, device=origin.device), len(origin) + 1
         products = origin.new_zeros(int(self.folds.max()) + 1, size, size)
         for block in self.passes:
             present, of_row = folds[block.span].unique(return_inverse=True)

@@ -31,7 +31,7 @@ _ROUND = 4  # passes between two looks at the error, for each of which a GPU is 
 _FLOAT32_PATIENCE, _PATIENCE = 5, 50
 _HESSIAN_ROUNDS = 2  # at least this many go between two Hessians
 _SLOW = 0.1  # a round that leaves more of the error than this calls for a new Hessian
-_NEGLIGIBLE = 1e-20  # of a gradient. Denormal numbers make a processor's products crawl
+NEGLIGIBLE = 1e-20  # of a gradient. Denormal numbers make a processor's products crawl
 _MOST_CURVATURE = 0.25  # of one vector's logistic loss
 _WORST_CASE_SLACK = 100  # the worst case overstates the error by more than this
 _NOT_CONVERGED = "the probe did not converge. Use a smaller C, or fewer components (--pca)."
@@ -175,7 +175,7 @@ class _Problem:
         self.features, self.n_classes = features, target.n_classes
         self.variances = features.variances[:, None]
         self.shape = len(self.variances), target.width, self.variances.shape[2]
-        self.values = torch.tensor(target.values, dtype=torch.float64).to(self.variances.device)
+        self.values = self.variances.new_tensor(target.values)
         self.classes = torch.arange(target.width, device=self.values.device)[:, None]
         self.penalty = self.variances.new_full(self.shape[2:], 1 / C)
         # A bias has no penalty, and that of a class that is absent from a fold has no optimum.
@@ -196,7 +196,7 @@ class _Problem:
             training = training[:, None]
             loss.add_((losses * training).sum((1, 2), dtype=torch.float64))
             curvature.add_((bends * training).sum(2))
-            return F.hardshrink(slopes * training, _NEGLIGIBLE)
+            return F.hardshrink(slopes * training, NEGLIGIBLE)
 
         gradient = self.features.gradient(weights, errors)
         return Point(weights, loss, gradient + penalised, curvature)
@@ -228,7 +228,7 @@ class _Problem:
         assert isinstance(self.features, HeldFeatures)
         x, span = self.features.x, self.features.span
         _, _, bends = self._losses(self.features.logits(point.weights), span)
-        bent = x * bends.mT.sqrt().clamp(min=_NEGLIGIBLE**0.5)
+        bent = x * bends.mT.sqrt().clamp(min=NEGLIGIBLE**0.5)
         hessian = bent.mT @ bent
         diagonal = hessian.diagonal(dim1=1, dim2=2)
         # The first term outweighs the rounding, which could leave the matrix without a factor.
