@@ -43,6 +43,7 @@ PARTS = {
     "job-tests": Part("gpu_tests:jobs", "every job's GPU tests", PYTEST + STORE),
     "encoder": Part("gpu_encoding:kernel", "the encoder's kernel, beside addmm and topk"),
     "options": Part("gpu_options:kernel", "option projection, beside its compiled reference"),
+    "probe": Part("gpu_probe:part", "the logistic and attention probes, beside the CPU"),
     "streaming": Part("gpu_streaming:part", "Llama-3-70B's blocks, streamed from files"),
     "tiles": Part("gpu_encoding:tiles", "other tile sizes for the encoder's kernel"),
 }
