@@ -13,7 +13,6 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import AutoLocator, MaxNLocator, PercentFormatter
 
-from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.stats import FEWEST_ITEMS, Interval
 
 # Okabe and Ito's palette, which readers with any kind of colour blindness can tell apart.
@@ -140,8 +139,6 @@ def plot_summary(rows: Sequence[Mapping[str, Any]]) -> Figure:
     """
     names = list(rows[0])
     *keys, measure = names[: names.index("low")] if "low" in names else names[:2]
-    if all(row[measure] is None for row in rows):
-        raise InputError(f"there is no {measure} to plot, since no item could be measured.")
     chance = 0.0 if measure == "r2" else rows[0].get("chance")
     baseline = "Predicting the mean" if measure == "r2" else "Chance"
     unit = "R²" if measure == "r2" else measure.replace("_", " ").capitalize()
@@ -156,19 +153,19 @@ def plot_summary(rows: Sequence[Mapping[str, Any]]) -> Figure:
         if chance is not None:
             level(ax, chance, baseline)
         finish_curves(ax, y=unit, share=measure == "accuracy")
-        return figure
-    figure, (ax,) = new_figure(width=5.6, height=1.4 + 0.35 * len(rows))
-    labels = [literal(", ".join(str(row[key]) for key in keys), 32) for row in rows]
-    bars(ax, [(a, b, COLORS[0]) for a, b in zip(labels, points, strict=True)], x=unit)
-    if controls := [point.value for point in shuffled]:
-        ax.scatter(
-            controls, range(len(rows)), 22, COLORS[4], "D", label="Shuffled labels", zorder=3
-        )
-    if chance is not None:
-        ax.axvline(chance, color=INK, linestyle=":", linewidth=1.2, label=baseline)
-    if (least := np.nanmin([point.value for point in points] + controls)) < 0:  # as R² may be
-        ax.set_xlim(left=least - 0.05)
-    legend(ax)
+    else:
+        figure, (ax,) = new_figure(width=5.6, height=1.4 + 0.35 * len(rows))
+        labels = [literal(", ".join(str(row[key]) for key in keys), 32) for row in rows]
+        bars(ax, [(a, b, COLORS[0]) for a, b in zip(labels, points, strict=True)], x=unit)
+        if controls := [point.value for point in shuffled]:
+            ax.plot(controls, range(len(rows)), "D", color=COLORS[4], label="Shuffled labels")
+        if chance is not None:
+            ax.axvline(chance, color=INK, linestyle=":", linewidth=1.2, label=baseline)
+        if negative := [x.value for x in points + shuffled if x.value < 0]:  # as R² may be
+            ax.set_xlim(left=min(negative) - 0.05)
+        legend(ax)
+    if all(row[measure] is None for row in rows):
+        title(ax, "No item could be measured")
     return figure
 
 
