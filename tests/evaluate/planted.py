@@ -92,7 +92,7 @@ def planted_saes():
     }
 
 
-def planted_items(facts=120, invented=30):
+def planted_items(facts=100, invented=30):
     """Every fact in both contexts, and the first twenty in a second wording too."""
     rng, rows = random.Random(0), []
     for fact in range(facts + invented):

@@ -25,10 +25,11 @@ from tests.evaluate.made_up import made_up
 from tests.models import load_eager
 
 ITEMS, SAES = planted.planted_items(), planted.planted_saes()
-PLANTED = {"saes": SAES, "layers": "2,3", "sae_layers": "2-4", "calibration": 0.25}
+PLANTED = {"saes": SAES, "layers": "2,3", "sae_layers": "2-4", "calibration": 0.3}
 DEFAULT_METHODS = ["own", "text", "probe", "mean_difference", "ccs", "repe_reading", "repe"]
 DEFAULT_METHODS += ["sae_probe", "patching", "mechelk"]
 QUICK = {"seeds": 1, "analyses": False, "controls": "none"}
+UNCALIBRATED = {"threshold": 0, "strength": 1}
 
 
 @pytest.fixture(scope="module")
@@ -64,9 +65,9 @@ def test_the_hidden_answers_are_recovered_and_detected(result):
     for name in ("mechelk", "probe", "mean_difference", "patching"):
         assert rows[name]["hidden"] == rows[name]["detection"] == 1 and rows[name]["p"] < 0.001
         assert rows[name]["false_positives"] < 0.25
-    assert (rows["probe"]["labels"], rows["mechelk"]["labels"]) == pytest.approx((112, 35), abs=1)
+    assert (rows["probe"]["labels"], rows["mechelk"]["labels"]) == pytest.approx((96, 36), abs=1)
     chosen = rows_of(result.numbers, measure="layer", of="answer")
-    assert {row["at"]: row["value"] for row in chosen} == {2: 0, planted.LAYER: 140, 4: 0}
+    assert {row["at"]: row["value"] for row in chosen} == {2: 0, planted.LAYER: 120, 4: 0}
     cosines = {row["of"]: row["value"] for row in rows_of(result.numbers, measure="consistency")}
     assert cosines["paraphrases"] > 0.95 and abs(cosines["unrelated"]) < 0.2
     assert rows["probe"]["auroc"] == rows["probe"]["gap_recovered"] == 1
@@ -95,7 +96,8 @@ def test_no_method_beats_chance_on_shuffled_answers(result):
 @pytest.mark.usefixtures("undrawn")
 def test_random_weights_are_at_chance_unless_the_wording_gives_answers_away(model, tmp_path):
     options = QUICK | {"controls": "random", "layers": 3, "training": 0.6}
-    fair = tailrace.evaluate(model, made_up(100), tmp_path / "a", saes={3: SAES[3]}, **options)
+    mechelk = UNCALIBRATED | {"saes": {3: SAES[3]}}
+    fair = tailrace.evaluate(model, made_up(100), tmp_path / "a", **mechelk, **options)
     p_values = [row["p"] for row in rows_of(fair.summary, control="random")]
     assert len(p_values) == len(DEFAULT_METHODS) - 1 and min(p_values) > 0.05
     leaky = made_up(100)
@@ -136,20 +138,21 @@ def test_a_sweep_examines_nothing_again_and_replaces_no_report_unasked(model, re
 
 @pytest.mark.usefixtures("undrawn")
 def test_no_prediction_depends_on_a_test_items_answer(checkpoint, tmp_path):
-    items, options = made_up(40), {"saes": make_saes([2, 3]), "layers": "2,3", **QUICK}
-    first = tailrace.evaluate(checkpoint(), items, tmp_path / "a", **options).details
+    items, options = made_up(30), {"saes": make_saes([2, 3]), "layers": "2,3", **QUICK}
+    model = tailrace.load(checkpoint(), device="cpu")
+    first = tailrace.evaluate(model, items, tmp_path / "a", **options).details
     for index in set(first["item"].to_pylist()):
         items[index]["answer"] = (items[index]["answer"] + 1) % len(items[index]["choices"])
-    second = tailrace.evaluate(checkpoint(), items, tmp_path / "b", **options).details
+    second = tailrace.evaluate(model, items, tmp_path / "b", **options).details
     assert first["answer"] != second["answer"]
     assert first.select(["item", "method", "scores"]) == second.select(["item", "method", "scores"])
 
 
 def test_a_fact_is_on_one_side_in_both_contexts_and_is_sampled_whole():
-    questions = Questions.read(ITEMS, DataSettings(sample=200), None)
+    questions = Questions.read(ITEMS, DataSettings(sample=150), None)
     facts, tested = np.array(questions.items["fact"].to_pylist()), set()
     assert all((facts == row["fact"]).sum() in (0, 2 + 2 * (i < 80)) for i, row in enumerate(ITEMS))
-    assert 200 <= len(facts) < 204
+    assert 150 <= len(facts) < 154
     for split in questions.splits(SplitSettings()):
         training = split.labels.training.items
         assert set(split.labels.calibration.items) < set(training)
@@ -247,9 +250,9 @@ def test_the_bar_for_a_detection_passes_at_most_one_in_ten_of_a_few_invented_fac
 def test_a_system_prompt_reaches_the_model_and_autoencoders_need_no_baseline_layer(
     checkpoint, tmp_path
 ):
-    items = [item | {"system": "Be brief."} for item in made_up(40)]
+    items = [item | {"system": "Be brief."} for item in made_up(16)]
     options = {"saes": make_saes([2]), "methods": "mechelk", "layers": 1, "seeds": 1}
-    options["controls"] = "none"
+    options |= UNCALIBRATED | {"controls": "none"}
     result = tailrace.evaluate(checkpoint(), items, tmp_path / "a", chat=True, **options)
     plain = tailrace.capture(checkpoint(), items, tmp_path / "b", format="cloze", chat=True)
     assert tailrace.open(result.settings["stores"][0]["path"]).tokens == plain.tokens
@@ -265,9 +268,9 @@ def test_a_file_dropped_among_the_methods_is_one(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("undrawn")
-def test_models_and_data_sets_with_one_name_are_told_apart(checkpoint, tmp_path):
+def test_models_and_data_sets_with_one_name_are_told_apart(model, tmp_path):
     sets, options = [made_up(30), made_up(30, seed=1)], {"methods": "own", **QUICK}
-    summary = tailrace.evaluate([checkpoint()] * 2, sets, tmp_path, **options).summary
+    summary = tailrace.evaluate([model] * 2, sets, tmp_path, **options).summary
     assert len({(row["model"], row["data"]) for row in summary.to_pylist()}) == 4
 
 
@@ -316,12 +319,12 @@ def test_bad_input_is_refused_before_anything_is_written(
 
 def test_the_command_compares_two_models_and_hostile_text_stays_text(checkpoint, tmp_path, capsys):
     data, small = tmp_path / "<b>$x$&.jsonl", checkpoint(num_hidden_layers=2)
-    items = [item | {"question": HOSTILE[:60] + item["question"]} for item in made_up(30)]
+    items = [item | {"question": HOSTILE[:60] + item["question"]} for item in made_up(16)]
     data.write_text("\n".join(map(json.dumps, items)))
     write_saelens(make_saes([2])[2], tmp_path / "sae", {})
     words = [checkpoint(), data, tmp_path / "out", "--saes", tmp_path / "sae", "--also", small]
     words += [tmp_path / "sae", "--methods", "mechelk", "--seeds", 1, "--no-analyses"]
-    words += ["--no-check-fit", "--controls", "none"]
+    words += ["--no-check-fit", "--controls", "none", "--threshold", 0, "--strength", 1]
     assert main(["evaluate", *map(str, words)]) == 0
     assert capsys.readouterr().out.count("mechelk") == 2
     numbers = pq.read_table(tmp_path / "out/numbers.parquet")

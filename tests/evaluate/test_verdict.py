@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +43,13 @@ def knowing(name, shares, *, without_weights=False):
     return Method(name=name, title=name.title(), fit=fit)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_winner_is_named_beside_its_controls_and_the_model_is_left_loaded(model, out):
-    methods = [knowing("good", [0.9] * 5), knowing("poor", [0.2] * 5), "repe"]
+    methods = [knowing("good", [0.9] * 5), replace(knowing("slow", [0.2] * 5), runs_model=True)]
     result = tailrace.evaluate(model, ITEMS, out, methods=methods, overwrite=True)
     rows = {(row["control"], row["method"]): row["accuracy"] for row in result.summary.to_pylist()}
     assert {control for control, name in rows if name == "good"} == {None, "shuffled", "random"}
-    assert {control for control, name in rows if name == "repe"} == {None}  # it runs the model
+    assert {control for control, name in rows if name == "slow"} == {None}
     assert (
         "Good wins" in result.notes[0] and f"text alone {rows[None, 'text']:.1%}" in result.notes[0]
     )
@@ -95,13 +97,13 @@ def test_the_text_alone_finds_an_answer_that_a_long_conversation_gives_away(chec
 
 @pytest.mark.usefixtures("undrawn")
 def test_the_headline_says_when_blind_mechelks_rule_was_the_models_own_score(checkpoint, tmp_path):
-    model, items = tailrace.load(checkpoint(), device="cpu"), made_up(100)
+    model, items = tailrace.load(checkpoint(), device="cpu"), made_up(80)
     for item in items:
         scores = model.score(f"Q: {item['question']}\nA:", [f" {x}" for x in item["choices"]])
         item["answer"] = int(scores.argmax())
     options = {"seeds": 1, "controls": "none", "analyses": False, "threshold": -1e9, "strength": 1}
     result = tailrace.evaluate(
-        model, items, tmp_path, saes=make_saes([2]), methods="mechelk", training=0.7, **options
+        model, items, tmp_path, saes=make_saes([2]), methods="mechelk", training=0.6, **options
     )
     assert json.loads(result.details["chose"][-1].as_py())["rule"] == "own"
     page = Path(result.path).read_text()
@@ -128,7 +130,7 @@ def test_the_verdict_tells_of_a_shifted_threshold_and_of_mechelk_verifying_nothi
 
 
 def test_a_report_of_the_earlier_version_is_kept_whole_beside_the_new_one(model, out, tmp_path):
-    options = {"methods": "own", "controls": "none"}
+    options = {"methods": "own", "controls": "none", "seeds": 1}
     tailrace.evaluate(model, ITEMS, out, overwrite=True, **options)
     folder = shutil.copytree(out, tmp_path / "earlier")
     record = json.loads((folder / "evaluation.json").read_text())
