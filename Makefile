@@ -15,6 +15,7 @@ test: .venv/dev .venv/seaweedfs
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q engine jobs kernels store tailrace
 	$(PYTEST)
 	$(MAKE) test-pretend-gpu
 
@@ -25,7 +26,7 @@ reference: .venv/product
 	$(BIN)/python -m tailrace.cli.reference > docs/reference.md
 
 bench: .venv/dev
-	set -e; for name in $(filter-out gpu_% vllm_%,$(BENCHMARKS)); do \
+	set -e; for name in $(filter-out blind_% gpu_% vllm_%,$(BENCHMARKS)); do \
 		$(BIN)/python -m benchmarks.$$name; done
 
 # It installs nothing and needs no network: it runs in .venv if there is one, or else on PYTHON.
