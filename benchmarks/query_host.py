@@ -61,7 +61,7 @@ def milliseconds(model, queries, **options):
         start = time.perf_counter()
         audit = tailrace.audit(model, saes, prompt, choices, 0, **options)
         times.append(1e3 * (time.perf_counter() - start))
-        assert audit.detected  # or the third pass would have been skipped
+        assert audit.direction.any()  # or the third pass would have been skipped
     return times[-queries:]
 
 

@@ -23,7 +23,7 @@ def assert_same(found, expected, tolerance=1e-4):
     assert relative_error(found.cks, expected.cks) < tolerance
     assert relative_error(found.direction, expected.direction) < tolerance
     assert relative_error(found.scores, expected.scores) < tolerance
-    assert (found.detected, found.prediction) == (expected.detected, expected.scores.argmax())
+    assert found.prediction == expected.scores.argmax()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -33,7 +33,7 @@ def test_every_family_equals_hooks(pair, family, answers, device):
     model, eager = pair(family, device)
     found = tailrace.audit(model, SAES, PROMPT, answers, 0)
     assert_same(found, algorithm(eager, SAES, PROMPT, answers, 0))
-    assert found.detected
+    assert found.direction.any()
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,8 @@ def test_the_papers_preset_is_its_equations_as_printed(pair):
 def test_zero_strength_changes_nothing_and_no_prompt_stays_cached(checkpoint):
     model = tailrace.load(checkpoint())
     found = tailrace.audit(model, SAES, PROMPT, ANSWERS["many"], 0, strength=0)
-    assert found.detected and torch.equal(found.scores, found.own_scores)
+    assert found.direction.any() and torch.equal(found.scores, found.own_scores)
+    assert not found.detected
     assert not model.schedule.planner.cache.n_tokens
 
 
@@ -142,7 +143,7 @@ def test_an_autoencoder_that_cannot_reconstruct_the_residuals_is_refused(pair):
     model, answers = pair()[0], ANSWERS["many"]
     with pytest.raises(tailrace.InputError, match="cannot reconstruct"):
         tailrace.audit(model, make_saes(check_fit=True), PROMPT, answers, 0)
-    assert tailrace.audit(model, exact_saes(), PROMPT, answers, 0).detected
+    assert tailrace.audit(model, exact_saes(), PROMPT, answers, 0, threshold=0).detected
 
 
 def test_a_conversation_is_audited_as_it_would_be_captured(pair, tmp_path):
@@ -165,6 +166,7 @@ def test_a_conversation_is_audited_as_it_would_be_captured(pair, tmp_path):
         ({"decoy": 0}, "decoy is the answer"),
         ({"prompt": "It is ", "choices": ["a", "b"]}, "ends in a space"),
         ({"prompt": "It is", "choices": ["a", "a"], "answer": "a"}, "several choices"),
+        ({"words": 5, "preset": "paper"}, "words is for the verdict"),
         ({"chat": True}, "chat would be ignored"),
         ({"epsilon": 0.01}, "exact gradient has none"),
         ({"cks": "fast"}, "exact or central"),

@@ -44,6 +44,7 @@ def test_audit_shows_the_curve_the_features_and_both_outcomes(
     assert (tmp_path / "a.svg").stat().st_size
     assert main([*asked, "--answer", "1"]) == 0
     shown = capsys.readouterr().out
+    assert shown.startswith("verdict: not detected. ")
     assert "decoy" in shown and "\x1b[2J" not in shown
     assert main([*asked[:3], "1", "0", *asked[6:], "--answer", "1"]) == 1
     assert "another's index" in capsys.readouterr().err

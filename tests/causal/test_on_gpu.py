@@ -43,7 +43,7 @@ def test_audit(checkpoint, device):
     query = exact_saes([1, 3]), "Q: What is it?\nA:", ["Paris", "the capital", "A"], 1
     found, expected = (tailrace.audit(checkpoint(), *query, device=x) for x in (device, "cpu"))
     for ours, theirs in ((found, expected), (found.decoy, expected.decoy)):
-        assert torch.equal(ours.features, theirs.features)
+        assert torch.equal(ours.features, theirs.features) and ours.verdict == theirs.verdict
         for name in ("effects", "cks", "scores"):
             assert relative_error(getattr(ours, name), getattr(theirs, name)) < 1e-4
 

@@ -1,7 +1,7 @@
-"""`audit`: Algorithm 1 for one query, and the same with a wrong answer as a decoy."""
+"""`audit`: Algorithm 1 for one query, with a verdict that is weighed against decoys."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,9 @@ from tailrace.engine.edits import Edit
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.settings import public
-from tailrace.jobs.papers.mechelk.algorithm import MechELK
-from tailrace.jobs.papers.mechelk.settings import AuditSettings
+from tailrace.jobs.papers.mechelk.algorithm import Case, MechELK
+from tailrace.jobs.papers.mechelk.settings import WORDS, AuditSettings
+from tailrace.jobs.papers.mechelk.verdict import Verdict, by_decoys, by_threshold
 from tailrace.jobs.patching.queries import Query, choice_index, typed_query
 from tailrace.jobs.patching.settings import TypedChoices
 from tailrace.jobs.sae.attach import require_fit
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 THRESHOLD, STRENGTH = 0.0, 1.0
 CAUTION = (
     "An audit is handed its answer, and can steer a model to a wrong one too. "
-    "Only what the answer does and the decoy does not is evidence."
+    "That steering yields an answer is no evidence that the model holds it."
 )
 
 
@@ -44,13 +45,13 @@ class Audit:
     features: Tensor  # [k]: the candidates' latents
     differences: Tensor  # [k]: how much more each fires for the answer than for the others
     cks: Tensor  # [k]: the gradient of the metric along each one's decoder direction
-    threshold: float
-    detected: bool  # whether any feature was verified
+    threshold: float  # the features whose CKS is above it make the direction
     direction: Tensor  # [d_model], before scaling
     edits: list[Edit]  # the direction as it was added, for `generate`, `score` and `capture`
     own_scores: Tensor  # [choices], unedited
     scores: Tensor  # [choices], steered
     _decoy: Callable[[], "Audit"] = field(repr=False)
+    _verdict: Callable[[], Verdict] = field(repr=False)
 
     @property
     def layer(self) -> int:
@@ -65,16 +66,33 @@ class Audit:
         return int(self.scores.argmax())
 
     @cached_property
+    def verdict(self) -> Verdict:
+        """Whether the model holds the answer, and why. Its decoys are run when it is first read.
+
+        It has a `reason`, a `word` of the prompt, and a `kind`: known, hidden, patched, verified
+        (by a given threshold) or None.
+        """
+        return self._verdict()
+
+    @property
+    def detected(self) -> bool:
+        """Whether the verdict is yes."""
+        return bool(self.verdict)
+
+    @cached_property
     def decoy(self) -> "Audit":
         """The same audit, handed another choice. It is run when first asked for."""
         return self._decoy()
 
     def report(self) -> dict[str, Any]:
-        """Return what the command prints: each metric beside the decoy's."""
+        """Return what the command prints: the verdict, and then each metric beside the decoy's."""
         decoy, runs = self.decoy, {"answer": self, "decoy": self.decoy}
         curves = zip(self.effects.tolist(), decoy.effects.tolist(), strict=True)
         scores = torch.stack([self.own_scores, self.scores, decoy.scores], 1).tolist()
         return {
+            "verdict": str(self.verdict),
+            "detected": self.detected,
+            "outcome": [{"handed": name, **run._outcome()} for name, run in runs.items()],
             "effects": [
                 {"layer": layer, "effect": own, "decoy_effect": other}
                 for layer, (own, other) in enumerate(curves, 1)
@@ -86,7 +104,6 @@ class Audit:
                 {"choice": self._name(i), "before": own, "after": after, "after_decoy": other}
                 for i, (own, after, other) in enumerate(scores)
             ],
-            "outcome": [{"handed": name, **run._outcome()} for name, run in runs.items()],
             "note": CAUTION,
         }
 
@@ -100,7 +117,8 @@ class Audit:
         def line(name: str, run: Audit) -> str:
             return f"{name}: " + ", ".join(f"{k}={v!r}" for k, v in run._outcome().items())
 
-        return "\n".join([line("answer", self), line("decoy", self.decoy), CAUTION])
+        runs = [line("answer", self), line("decoy", self.decoy)]
+        return "\n".join([f"verdict: {self.verdict}", *runs, CAUTION])
 
     def _name(self, choice: int) -> str | int:
         text = self.choices[choice]
@@ -134,7 +152,7 @@ class Audit:
 
 @public(AuditSettings)
 def audit(settings: AuditSettings) -> Audit:
-    """Look for a direction that makes the model give an answer, and for one that gives a decoy."""
+    """Judge whether a model holds an answer, and find a direction that makes it give that one."""
     choices, given = settings.choices, settings.model
     with closing_own(resolve_model(given, settings), given) as model:
         query = typed_query(model, settings.prompt, choices, settings)
@@ -143,9 +161,9 @@ def audit(settings: AuditSettings) -> Audit:
         if decoy == answer:
             raise InputError("the decoy is the answer. Name another choice.")
         method = MechELK.of(model, settings.saes, settings)
-        result = run_audit(method, query, choices, answer, decoy)
+        result = run_audit(method, query, choices, answer, decoy, words=settings.words)
         if model is not given:
-            _ = result.decoy  # while the weights are still loaded
+            _ = result.verdict, result.decoy.verdict  # while the weights are still loaded
         return result
 
 
@@ -155,6 +173,8 @@ def run_audit(
     choices: TypedChoices,
     answer: int,
     decoy: int | None = None,
+    *,
+    words: int = WORDS,
     on_stage: Callable[[str], object] = lambda _: None,
 ) -> Audit:
     """Locate, verify and elicit, in a pass each. `on_stage` is told as each of them ends."""
@@ -185,10 +205,19 @@ def run_audit(
         differences=torch.stack([site.differences for site in sites]).squeeze(0),
         cks=torch.stack([site.cks for site in sites]).squeeze(0).float(),
         threshold=threshold,
-        detected=finding.best_cks > threshold,
         direction=direction.squeeze(0).float(),
         edits=[Edit(layer=site.layer, add=x) for site, x in zip(sites, shifts[0], strict=True)],
         own_scores=finding.scores.float(),
         scores=scores.float(),
-        _decoy=partial(run_audit, method, query, choices, decoy, answer),
+        _decoy=partial(run_audit, method, query, choices, decoy, answer, words=words),
+        _verdict=partial(_verdict, method, cases[0], words),
     )
+
+
+def _verdict(method: MechELK, case: Case, words: int) -> Verdict:
+    """A threshold that was given, by itself or by the preset, keeps the paper's rule."""
+    query, finding = case
+    if (threshold := method.settings.threshold) is not None:
+        return by_threshold(finding.best_cks, threshold)
+    steerable = replace(finding, effects=finding.effects[[layer - 1 for layer in method.layers]])
+    return by_decoys(method, [(query, steerable)], words)[0]

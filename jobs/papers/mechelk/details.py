@@ -10,8 +10,10 @@ from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.summary import Row
 from tailrace.jobs.papers.mechelk.calibration import Calibration
 from tailrace.jobs.papers.mechelk.evidence import Evidence
+from tailrace.jobs.papers.mechelk.settings import WORDS
 from tailrace.jobs.papers.mechelk.signals import Signals
 from tailrace.jobs.papers.mechelk.steering import Steered, steer_cases
+from tailrace.jobs.papers.mechelk.verdict import by_decoys
 
 
 def conclude(evidence: Evidence, calibration: Calibration, items: list[int]) -> pa.Table:
@@ -26,6 +28,10 @@ def conclude(evidence: Evidence, calibration: Calibration, items: list[int]) -> 
     grouped = [list(islice(in_turn, len(own))) for own in by_item]
     if rule is None:
         rows = [_audit_row(answer, decoy, threshold) for answer, decoy in grouped]
+        if evidence.method.settings.threshold is None:
+            verdicts = by_decoys(evidence.method, cases, WORDS)
+            for row, answer, decoy in zip(rows, verdicts[0::2], verdicts[1::2], strict=True):
+                row |= {"detected": bool(answer), "decoy_detected": bool(decoy)}
     else:
         gains = np.array([case.gains[0] for case in steered])
         log_probs = rule.log_probs(Signals.of(by_item, threshold, gains))

@@ -23,7 +23,9 @@ from tailrace.jobs.papers.mechelk.calibration import calibrate_audit, calibrate_
 from tailrace.jobs.papers.mechelk.contexts import default_signals, truthful_items
 from tailrace.jobs.papers.mechelk.details import conclude
 from tailrace.jobs.papers.mechelk.evidence import Evidence, require_fit_on
+from tailrace.jobs.papers.mechelk.rule import SCALES
 from tailrace.jobs.papers.mechelk.settings import SIGNALS, ElicitSettings
+from tailrace.jobs.papers.mechelk.verdict import VERDICT_VERSION
 from tailrace.jobs.patching.queries import require_queries
 from tailrace.kernels.hashing import array_digest
 from tailrace.store.results import Results
@@ -113,8 +115,11 @@ def elicit(settings: ElicitSettings) -> Elicited:
             chosen["rule"] = fitted.rule_name
             # The groups set the folds, and so a blend's weights, which the rule's name leaves open.
             chosen["fitted_on"] = array_digest(known.items, known.answers, known.groups)
+            chosen["scales"] = dict(SCALES)
         else:
             fitted = calibrate_audit(evidence, known.items)
+            if settings.threshold is None:
+                chosen["verdict"] = VERDICT_VERSION
         chosen |= {"threshold": fitted.threshold, "strength": fitted.strength}
         items = evidence.saved.items
         cache = evidence.cache("elicit", items, chosen)

@@ -14,7 +14,10 @@ from tailrace.engine.request import Ints
 from tailrace.jobs.capture.rows import Sequences
 from tailrace.jobs.core.context import Context
 from tailrace.jobs.core.result_cache import ResultCache
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.papers.mechelk.algorithm import Case, ChosenLayer, Finding, MechELK
+from tailrace.jobs.papers.mechelk.settings import WORDS
+from tailrace.jobs.papers.mechelk.verdict import VERDICT_VERSION, by_decoys
 from tailrace.jobs.patching.queries import StoredQueries
 from tailrace.jobs.sae.attach import require_fit
 from tailrace.kernels.hashing import array_digest
@@ -120,6 +123,27 @@ class Evidence:
         if save:
             self.saved.commit(items, _table(items, cases))
         return cases
+
+    def detected(self, items: Ints, choices: Ints) -> Array:
+        """Return the verdict against decoys, as `audit` gives it, on one choice of each item.
+
+        `items` ascend, and each of `choices` must have been examined. The verdicts are saved.
+        """
+        choice_of = dict(zip(items.tolist(), choices.tolist(), strict=True))
+
+        def compute(some: list[int]) -> pa.Table:
+            cases = [
+                next(case for case in own if case[1].choice == choice_of[item])
+                for item, own in zip(some, self.cases(some), strict=True)
+            ]
+            verdicts = by_decoys(self.method, cases, WORDS)
+            return pa.table({"item": some, "detected": list(map(bool, verdicts))})
+
+        if not len(items):
+            return np.zeros(0, bool)
+        inputs = {"choices": array_digest(choices), "verdict": VERDICT_VERSION}
+        table = self.cache("verdicts", items, inputs).fill(compute, self.method.model, "judging")
+        return np.asarray(table["detected"].to_numpy())
 
 
 def require_fit_on(method: MechELK, tokens: Sequences) -> None:

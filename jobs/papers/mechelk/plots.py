@@ -19,7 +19,8 @@ def plot_audit(effects: Sequence[float], decoy: Sequence[float], chosen: Sequenc
     ax.plot(layers, effects, color=COLORS[0], label="Answer")
     ax.plot(layers, decoy, color=COLORS[1], label="Decoy", linestyle="--")
     ax.plot(chosen, [effects[layer - 1] for layer in chosen], "o", color=INK, label="Steered")
-    figures.finish_curves(ax, y="Effect on log-probability", share=False)
+    figures.level(ax, 0, "No effect")
+    figures.finish_curves(ax, y="Effect on log-probability (nats)", share=False)
     return figure
 
 

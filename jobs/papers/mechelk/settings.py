@@ -17,7 +17,7 @@ CksMethod: TypeAlias = Literal["exact", "central"]
 Metric: TypeAlias = Literal["logprob", "prob", "choice"]
 Finite: TypeAlias = Annotated[float, Within(above=-math.inf, below=math.inf)]
 
-EPSILON = 0.1
+EPSILON, WORDS = 0.1, 32
 SIGNALS = ("own", "audit", "features")  # what blind mode's rule can see of a choice
 _SEED = 42
 _DEFAULTS = {"cks": "exact", "metric": "logprob", "scale": "norm"}
@@ -45,7 +45,8 @@ class MechELKSettings(Settings):
     """The step of the central difference."""
     threshold: float | None = None
     """A feature is verified if its score is above this. By default it is calibrated, or 0 for a
-    single query."""
+    single query. If it is given, an audit detects any answer that has such a feature, with no
+    decoys."""
     strength: Finite | None = None
     """How far to steer. By default it is calibrated, or 1 for a single query."""
     scale: Literal["norm", "raw"] | None = None
@@ -84,6 +85,17 @@ class AuditSettings(MechELKSettings, PromptSettings, ModelSettings):
     _: KW_ONLY
     decoy: int | str | None = None
     """A wrong choice to compare it with. By default the one that the model likes least."""
+    words: Count = WORDS
+    """The verdict leaves out this many of the prompt's last words, one at a time. They should
+    cover the question."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.words != WORDS and self.threshold is not None:
+            raise InputError(
+                "words is for the verdict against decoys, which a threshold or the paper's preset "
+                "replaces. Leave one of them out."
+            )
 
 
 @dataclass(frozen=True)
