@@ -15,8 +15,9 @@ from tailrace.jobs.papers.mechelk.signals import BlockColumns, Signals
 
 _FOLDS, _C, _MOST_STEPS = 5, 1.0, 1000
 _BLEND = "features, blended"
-# A larger scale is a weaker penalty. These did best on calibration items of TruthfulQA and facts.
-SCALES = {"own": 10.0, "audit": 0.3, "verified": 1.0, "features": 10.0}
+# A larger scale is a weaker penalty. `benchmarks/rule_scales.py` tunes these, on data that no
+# published evaluation tests on.
+SCALES = {"own": 10.0, "audit": 1.0, "verified": 3.0, "features": 10.0}
 
 
 class HeldOut(NamedTuple):
