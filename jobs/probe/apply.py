@@ -33,6 +33,7 @@ _NO_RECORD = (
     "Tailrace 0.2 saved this probe with no record of its training items, so any that are here "
     "count in these metrics. Fit it again to have them left out."
 )
+_CONTROL_SEEN = "The control store's negatives set the threshold, so they count as training data."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,7 @@ class FittedLayers:
         if not unlabelled.all():
             notes = left_out(int(unlabelled.sum()), len(items), f"they have no {label.name!r}")
             notes += [_NO_RECORD] if self.trained_on is None else seen_notes(seen, own_group)
+            notes += [_CONTROL_SEEN] if self.thresholds and seen.any() else []
         notes += reading.notes(vectors) + interval_notes(groups[~unlabelled & ~seen])
         notes += centring_notes(label, vectors, truth) if reading.center else []
         notes += self.thresholds[self.layers[0]].notes(vectors.pool) if self.thresholds else []

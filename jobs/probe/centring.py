@@ -1,11 +1,15 @@
 """What centring assumes: that a store's mean lies midway between its classes."""
 
 import numpy as np
+import pyarrow.compute as pc
 
 from tailrace.jobs.core.errors import InputError
+from tailrace.jobs.core.items import column
 from tailrace.jobs.core.stats import FEWEST_ITEMS, Array
+from tailrace.jobs.core.store import Store
 from tailrace.jobs.probe.labels import Label
 from tailrace.jobs.probe.vectors import Vectors
+from tailrace.store.names import find_column
 
 _LOPSIDED = 2 / 3  # the share of one of two classes
 
@@ -27,6 +31,23 @@ def require_mixed_stores(label: Label, vectors: Vectors, truth: Array) -> None:
                 f"every item of {path} has the same {label.name!r}, so subtracting its mean would "
                 "erase the label.\nCapture the classes into one store, or use the method logistic "
                 "or mean_difference without --center."
+            )
+
+
+def require_unsorted(label: Label, store: Store, kept: Array) -> None:
+    """Refuse a filter that picks one class out of a store, which would be centred on its labels."""
+    if kept.all() or label.kind != "class" or not (name := find_column(store.columns, label.name)):
+        return
+    values = column(store.read_items(columns=[name]), name, "label")
+    for member in store.members():
+        own = slice(member.first_item, member.first_item + member.n_items)
+        left, before = (
+            pc.count_distinct(x).as_py() for x in (values[own].filter(kept[own]), values[own])
+        )
+        if left == 1 < before:
+            raise InputError(
+                f"the filter leaves one {name!r} in {member.path}, and centring on its mean would "
+                "move it onto the threshold.\nScore the whole store, and filter the details."
             )
 
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HELD_BYTES = 1 << 30  # vectors up to this size are held in memory
+_NARROW = 1024  # up to this width, one product of the vectors costs less than the solver's passes
 _TOLERANCE = 1e-6  # of a component's variance, which is about what float32 holds
 _MOST_POINTS = 5000
 _MARKERS = "o^sDv"
@@ -102,7 +103,7 @@ def _components(vectors: Vectors, site: Site, count: int, by_store: bool) -> _Co
         return np.asarray(sum(products, np.zeros(width)))
 
     scatter: Any
-    if held:
+    if held and width > min(_NARROW, n // 4):
         scatter = LinearOperator((width, width), scatter_times, dtype=np.float64)
         total = sum(float(np.vecdot(x, x).sum(dtype=np.float64)) for x in blocks())
     else:  # one pass for the matrix, in place of a pass for each step

@@ -21,7 +21,7 @@ from tailrace.jobs.core.result import Result
 from tailrace.jobs.core.settings import public_method
 from tailrace.jobs.core.stats import Array, require_finite
 from tailrace.jobs.core.store import Store, open_store
-from tailrace.jobs.probe.apply import FittedLayers
+from tailrace.jobs.probe.apply import VERSION, FittedLayers
 from tailrace.jobs.probe.conditions import filter_notes, kept_items
 from tailrace.jobs.probe.labels import Label
 from tailrace.jobs.probe.outputs import LinearMap, ProbeOutputs, StoreScorer
@@ -182,8 +182,10 @@ class Probe:
         vectors = self._vectors(context, kept, settings, per_token=settings.per_token)
         result = fitted.score(context, vectors, settings.group)
         result = replace(result, notes=[*filter_notes(kept, settings.where), *result.notes])
-        if not settings.per_token:
-            return result
+        return self._by_token(result, context, vectors, kept) if settings.per_token else result
+
+    def _by_token(self, result: Result, context: Context, vectors: Vectors, kept: Array) -> Result:
+        """`result`, with each token's score as its details and at its path."""
         if not vectors.codes:  # these are saved by segment, so an append costs only its own rows
             saved = SavedScores(*(scorer.compute(context) for scorer in self.scorers))
             vectors = replace(vectors, scores=saved)
@@ -193,7 +195,10 @@ class Probe:
         details = places.append_column("score", score_column(scores))
         if weights is not None:
             details = details.append_column("weight", pa.array(weights))
-        return replace(result, details=details)
+        record = result.settings | {"readout": "applied probe by token", "kept": array_digest(kept)}
+        results = context.results("applied-probe-tokens", record, version=VERSION)
+        results.commit(0, details)
+        return replace(result, details=details, path=results.path)
 
     def outputs(
         self,

@@ -43,15 +43,21 @@ class Experiment:
         if self.control is not None:
             require_threshold(self.training.reading)
 
-    def cross_validate(self) -> Result:
-        """Each training item's prediction by the other folds, and their metrics."""
+    def cross_validate(self, member: Store | None = None) -> Result:
+        """Each training item's prediction by the other folds, and their metrics.
+
+        With `member`, they are only those of that one of the training stores, numbered as in it.
+        """
         training, settings, keys = self.training, self.settings, self.keys
         context, label = training.context, training.label
         if self.control is not None:
             self.fit(keys[:1])  # so that one that cannot set a threshold is refused at once
         results, truth = training.out_of_fold(keys), training.truth[training.items]
         grouped_by = grouping_columns(context.store, training.group)
-        notes = training.notes() + label.notes() + interval_notes(training.groups)
+        first, n_items = (0, np.inf) if member is None else (member.first_item, member.n_items)
+        numbers = training.items - first
+        own = (numbers >= 0) & (numbers < n_items)
+        notes = training.notes() + label.notes() + interval_notes(training.groups[own])
         if grouped_by:
             notes.append(f"Items with the same {' or '.join(grouped_by)} stay in one fold.")
         if label.kind == "class":
@@ -60,9 +66,12 @@ class Experiment:
                 notes.append(f"{n} of the classes lie in one fold, so are never predicted there.")
         notes += [] if self.control is None else [_CONTROL_UNUSED]
         asked = {"folds": settings.folds, "seed": settings.seed, "group": ["prompt", *grouped_by]}
-        scored = Scored(label, results, truth, training.groups)
+        scored = Scored(label, results, np.where(own, truth, np.nan), training.groups)
         summary, details = with_heads(context.summarise(keys, scored.rows)), scored.details(keys)
         notes += scored.threshold_notes(keys, summary, details, _RARE_CLASS)
+        if member is not None:
+            details = details.set_column(0, "item", [np.tile(numbers, len(keys))])
+            details = details.filter(np.tile(own, len(keys)))
         return Result(
             summary,
             details,

@@ -34,6 +34,8 @@ from tailrace.store.segment import site_words
 
 MOST_CLASSES = 1000
 _MOST_NUMBERED_CLASSES = 26  # whole numbers with more values than this are taken as a quantity
+# Stores that are read as one may spell the same two classes in different ways.
+_TRUTH_VALUES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
 @dataclass(frozen=True)
@@ -214,7 +216,9 @@ def _doubt(classes: list[str]) -> str | None:
     for text in classes:
         if text.strip() in GAPS:
             return f"has the value {text!r}, which may mean that an item has no label"
-        plain = float(text.replace(",", ".")) if re.match(NUMBER, text) else text.strip().casefold()
+        word = text.strip().casefold()
+        is_number = re.match(NUMBER, text)
+        plain = float(text.replace(",", ".")) if is_number else _TRUTH_VALUES.get(word, word)
         if (first := spellings.setdefault(plain, text)) != text:
             return f"has both {excerpt(first)} and {excerpt(text)}"
     return None

@@ -11,7 +11,7 @@ from tailrace.jobs.core.items import label_columns, n_choices
 from tailrace.jobs.core.spans import Spans
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
-from tailrace.jobs.probe.centring import require_several_items
+from tailrace.jobs.probe.centring import require_several_items, require_unsorted
 from tailrace.jobs.probe.conditions import kept_labels
 from tailrace.jobs.probe.labels import Label
 from tailrace.jobs.probe.settings import MethodName, Pool
@@ -94,6 +94,7 @@ class ProbeReading:
         vectors = vectors if self.window else vectors.pooled()
         if self.center:
             require_several_items(vectors)
+            require_unsorted(self.label, store, kept)
         keeps_first = self.first_token and self.pool != "last"
         return vectors if keeps_first else vectors.without_first_tokens()
 

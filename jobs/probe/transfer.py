@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 _TOGETHER = "all"
 _OWN_STORE = (
-    "A probe's figure on its own training store is cross-validated, at the layer that did best "
-    "there."
+    "A probe's figure on a store that it was fitted on is cross-validated, at the layer that did "
+    "best on its training items."
 )
 
 
@@ -33,10 +33,10 @@ def transfer_matrix(experiment: Experiment) -> Result:
     members = store.members()
     for index, member in enumerate(members if len(members) > 1 else []):
         try:
-            rows[member.path] = _row(_fitted_on_one(experiment, index), member)
+            rows[member.path] = _row(_fitted_on_one(experiment, index))
         except InputError as error:  # such as TTPD on a store of one polarity
             notes.append(f"{member.path} has no row of its own: {str(error).splitlines()[0]}")
-    rows[_TOGETHER if len(members) > 1 else store.path] = _row(experiment, store)
+    rows[_TOGETHER if len(members) > 1 else store.path] = _row(experiment)
     matrix = stacked("train", rows)
     notes += [_OWN_STORE] if "fold" in matrix.details.column_names else []
     return replace(
@@ -62,22 +62,33 @@ def _fitted_on_one(experiment: Experiment, index: int) -> Experiment:
     whole, settings = experiment.training, experiment.settings
     store = whole.context.store
     among = store_numbers(store, np.arange(store.n_items)) == index
+    if not (among & whole.kept).any():
+        raise InputError("the filter keeps none of its items.")
     training = TrainingSet(whole.context, whole.label.name, settings, whole.vectors.codes, among)
     training.relations = whole.relations
     return replace(experiment, training=training)
 
 
-def _row(experiment: Experiment, fitted_on: Store) -> Result:
+def _row(experiment: Experiment) -> Result:
     """One probe on every test store. It picks its own layer, so no test store has a say."""
     key = experiment.training.best_layer(experiment.keys)
-    return stacked("test", dict(_cells(replace(experiment, keys=[key]), fitted_on)))
+    return stacked("test", dict(_cells(replace(experiment, keys=[key]))))
 
 
-def _cells(experiment: Experiment, fitted_on: Store) -> Iterator[tuple[str, Result]]:
-    """A probe's own store is cross-validated, unless a filter left some of it to be tested on."""
+def _cells(experiment: Experiment) -> Iterator[tuple[str, Result]]:
+    """A store that the probe was fitted on is cross-validated, unless a filter left some of it."""
     plain = experiment.settings.test_where is None and experiment.control is None
+    fitted_on = _fitted_on(experiment.training) if plain else {}
     for test, result in zip(experiment.tests, experiment.score_each(experiment.keys), strict=True):
-        unmeasured = result.summary["n"][0].as_py() == 0
-        if plain and unmeasured and test.fingerprint == fitted_on.fingerprint:
-            result = experiment.cross_validate()
+        if result.summary["n"][0].as_py() == 0 and test.fingerprint in fitted_on:
+            result = experiment.cross_validate(fitted_on[test.fingerprint])
         yield test.path, result
+
+
+def _fitted_on(training: TrainingSet) -> dict[str, Store | None]:
+    """By fingerprint, each store that has training items. None is the whole, if all have."""
+    whole = training.context.store
+    members = whole.members()
+    used = [members[index] for index in np.unique(training.vectors.stores)]
+    each: dict[str, Store | None] = {member.fingerprint: member for member in used}
+    return each | ({whole.fingerprint: None} if len(used) == len(members) else {})

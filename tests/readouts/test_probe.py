@@ -297,6 +297,7 @@ def test_gaps_among_numbers_are_items_with_no_label(tmp_path):
         (["0.5", "1.5", "2.5", "#DIV/0!"], "mostly numbers, but has '#DIV/0!'"),
         (["0,5", "1,5", "2"], "decimal comma"),
         (["0", "1", "1.0"], "has both '1' and '1.0'"),
+        (["0", "1", "false", "true"], "has both '0' and 'false'"),
     ],
 )
 def test_slips_in_labels_are_not_taken_for_classes_unasked(tmp_path, values, message):

@@ -54,10 +54,27 @@ def test_the_transfer_matrix_fits_each_store_alone_at_a_layer_of_its_own(tmp_pat
         assert (
             alone.summary.to_pylist()[0].items() <= cells[train.path, (test or train).path].items()
         )
-    assert cells["all", plain.path]["accuracy"] is None  # it was fitted on those items
     matrix, by_layer = (ax.images[0].get_array() for ax in result.plot().axes[:2])
     assert matrix.shape == (3, 2) and by_layer.shape == (2, 2)
     assert matrix[1, 1] == pytest.approx(cells[reverse.path, other.path]["accuracy"] - 0.5)
+
+
+def test_the_matrix_cross_validates_all_the_training_stores_on_each_of_them(tmp_path):
+    stores = [made(tmp_path, 0), made(tmp_path, 1, 60, shift=1.5)]
+    matrix = tailrace.probe(stores, test=stores, layers=2, **MEANS).transfer()
+    predicted = np.asarray(tailrace.probe(stores, layers=2, **MEANS).details["prediction"])[100:]
+    assert matrix.summary["accuracy"][-1].as_py() == np.mean(predicted == np.arange(60) % 2)
+    assert matrix.details["prediction"][-60:].to_pylist() == predicted.tolist()
+    assert matrix.details["item"].to_pylist() == 3 * [*range(100), *range(60)]
+
+
+def test_a_test_store_is_never_centred_on_one_class_that_a_filter_picked(tmp_path):
+    fitted = tailrace.probe(made(tmp_path, 0), center=True, layers=2, **MEANS).probe()
+    test = made(tmp_path, 1, level=np.arange(100) // 50, odd=np.arange(100) % 2)
+    assert fitted.apply(test, where="level=1").summary["accuracy"][0].as_py() > 0.9
+    for where in ("label=1", "odd=0"):
+        with pytest.raises(InputError, match="the filter leaves one 'label'"):
+            fitted.apply(test, where=where)
 
 
 def test_the_matrix_tests_a_store_on_what_a_filter_left_of_it(tmp_path):

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
@@ -186,6 +187,10 @@ def test_the_commands_save_and_apply(stores, tmp_path, capsys):
     fitted = json.loads(capsys.readouterr().out)
     assert main(["apply-probe", path, test, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["summary"] == fitted["summary"][:1]
+    assert main(["apply-probe", path, test, "--per-token", "--json"]) == 0
+    saved = pq.read_table(json.loads(capsys.readouterr().out)["path"])
+    assert saved == tailrace.load_probe(path).apply(test, per_token=True).details
+    assert saved.column_names == ["row", "item", "position", "score"]
 
 
 def test_a_probe_on_stored_features_equals_one_on_their_matrix(stores, tmp_path, monkeypatch):
