@@ -10,11 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import normalize
 
 from tailrace.jobs.core.stats import Array
-from tailrace.jobs.methods.task import AllowedLabels, Fitted, Method, Task, in_batches
+from tailrace.jobs.methods.task import (
+    AllowedLabels,
+    Fitted,
+    LabelledItems,
+    Method,
+    Task,
+    in_batches,
+)
 
 C = 10.0  # rows of unit norm need a weaker penalty than standardised ones
 _MULTIPLIER = 1_000_003  # above any vocabulary's size, so that pairs of tokens have distinct keys
@@ -29,49 +36,61 @@ class _Wording(NamedTuple):
 
 
 class _Bag:
-    """The TF-IDF of the keys that the training rows have."""
+    """The TF-IDF of the keys that the training rows have. A row has each of its keys once."""
 
     def __init__(self, rows: list[Array]) -> None:
-        self.keys = np.unique(np.concatenate(rows))
-        self.weighting = TfidfTransformer().fit(self._counts(rows))
+        self.keys, n_rows_with = np.unique(np.concatenate(rows), return_counts=True)
+        self.idf = 1 + np.log((1 + len(rows)) / (1 + n_rows_with))
 
     def __call__(self, rows: list[Array]) -> sparse.csr_array:
-        return sparse.csr_array(self.weighting.transform(self._counts(rows)))
-
-    def _counts(self, rows: list[Array]) -> sparse.csr_array:
         keys, row = np.concatenate(rows), np.repeat(np.arange(len(rows)), list(map(len, rows)))
         column = self.keys.searchsorted(keys).clip(max=len(self.keys) - 1)
         seen = self.keys[column] == keys
-        places = row[seen].astype(np.int32), column[seen].astype(np.int32)
-        return sparse.csr_array((np.ones(seen.sum()), places), shape=(len(rows), len(self.keys)))
+        entries = self.idf[column[seen]], np.array([row[seen], column[seen]], np.int32)
+        return sparse.csr_array(normalize(sparse.csr_array(entries, (len(rows), len(self.keys)))))
+
+
+class _Features:
+    """Turns items into a row of numbers for each choice, in the training items' vocabulary."""
+
+    def __init__(self, task: Task, training: Array) -> None:
+        counts = Counter(_text_key(x) for item in training for x in _choices(task, item))
+        self.wording = partial(_wording, task, {key for key, n in counts.items() if n > 1})
+        seen = self.wording(training)
+        self.own, self.crossed = _Bag(seen.own), _Bag(seen.crossed)
+        spread = seen.measures.std(0) * np.sqrt(C)  # so that these are penalised as a probe's are
+        self.spread = np.where(spread > 0, spread, np.inf)
+
+    def __call__(self, items: Array) -> sparse.csr_array:
+        seen = self.wording(items)
+        measures = sparse.csr_array(seen.measures / self.spread)
+        return sparse.hstack([self.own(seen.own), self.crossed(seen.crossed), measures], "csr")
 
 
 def fit(task: Task, labels: AllowedLabels) -> Fitted:
     known = labels.training
-    counts = Counter(_text_key(x) for item in known.items for x in _choices(task, item))
-    wording = partial(_wording, task, {key for key, count in counts.items() if count > 1})
-    training = wording(known.items)
-    own, crossed = _Bag(training.own), _Bag(training.crossed)
-    spread = training.measures.std(0) * np.sqrt(C)  # so that these are penalised as a probe's are
-
-    def features(seen: _Wording) -> sparse.csr_array:
-        measures = sparse.csr_array(seen.measures / np.where(spread > 0, spread, np.inf))
-        return sparse.hstack([own(seen.own), crossed(seen.crossed), measures], format="csr")
-
-    # Each wrong choice is compared with its item's answer, so what the two share cancels.
-    x, is_right = features(training), task.is_right(known)
-    answer_row = task.by_choice(known.items, np.flatnonzero(is_right))
-    ahead = x[answer_row[~is_right]] - x[~is_right]
-    n_wrong = task.by_choice(known.items, task.n_choices[known.items] - 1)[~is_right]
+    features = _Features(task, known.items)
+    batches = in_batches(np.arange(len(known)))
+    pairs = sparse.vstack([_pairs(task, known[some], features) for some in batches], "csr")
+    # The solver needs two classes. With no intercept, a pair counts the same turned round.
+    signs = np.resize([1, -1], pairs.shape[0])
+    pairs.data *= np.repeat(signs.astype(np.int8), np.diff(pairs.indptr))
+    n_wrong = task.n_choices[known.items] - 1
     solver = LogisticRegression(C=C, fit_intercept=False, solver="liblinear", random_state=0)
-    both_ways = sparse.vstack([ahead, -ahead], format="csr")
-    solver.fit(both_ways, np.repeat([1, 0], len(n_wrong)), np.tile(0.5 / n_wrong, 2))
+    weights = solver.fit(pairs, signs, np.repeat(1 / n_wrong, n_wrong)).coef_[0]
 
     def score(items: Array) -> Array:
-        logits = [features(wording(some)) @ solver.coef_[0] for some in in_batches(items)]
+        logits = [features(some) @ weights for some in in_batches(items)]
         return task.by_item(items, np.concatenate(logits))
 
     return Fitted(score=score, labels=len(known))
+
+
+def _pairs(task: Task, known: LabelledItems, features: _Features) -> sparse.csr_array:
+    """Return each answer's features minus each wrong choice's, so what the two share cancels."""
+    x, is_right = features(known.items), task.is_right(known)
+    answer_rows = task.by_choice(known.items, np.flatnonzero(is_right))
+    return x[answer_rows[~is_right]] - x[~is_right]
 
 
 def _wording(task: Task, recurring: set[int], items: Array) -> _Wording:
