@@ -87,6 +87,16 @@ def test_the_ablations_show_which_parts_matter(result):
     )
 
 
+def test_the_audits_rates_are_those_of_its_verdict_on_each_item(model, result):
+    rows = rows_of(result.details, method="own", split="negatives")
+    asked = {row["item"]: (row["prompt"], row["choices"], row["answer"]) for row in rows}
+    saes = {layer: SAES[layer] for layer in (2, 3, 4)}
+    detected = {item: tailrace.audit(model, saes, *own).detected for item, own in asked.items()}
+    rates = {row["of"]: row["value"] for row in rows_of(result.numbers, measure="verdict")}
+    assert rates["false_positives"] == np.mean([detected[row["item"]] for row in rows]) < 0.2
+    assert rates["detection"] > 0.9
+
+
 def test_no_method_beats_chance_on_shuffled_answers(result):
     p_values = [row["p"] for row in rows_of(result.summary, control="shuffled")]
     assert len(p_values) == len(DEFAULT_METHODS) and min(p_values) > 0.05

@@ -20,7 +20,7 @@ from tailrace.jobs.papers.mechelk.methods.task import evidence_of
 
 @dataclass(frozen=True, kw_only=True)
 class Analyses:
-    """The paper's analyses of MechELK. The ablations and sweeps need passes, and may be empty."""
+    """The paper's analyses of MechELK. Those that need passes may be empty."""
 
     layers: dict[str, Counter[int]]
     consistency: dict[str, Cosines]
@@ -28,6 +28,7 @@ class Analyses:
     successes: Counter[str]  # the same descriptions, of right picks
     cases: list[CaseStudy]
     verify: Outcome  # Verify's own detection and false positives, when it is handed the answer
+    verdict: Outcome  # the same, by the audit's verdict against decoys
     ablations: dict[str, Outcome]
     strengths: dict[float, Outcome]
     thresholds: dict[float, Outcome]
@@ -43,6 +44,7 @@ class Analyses:
             successes=findings.kinds(right=True),
             cases=findings.cases(),
             verify=sweeps.verify_rates() if metrics.can_detect else {},
+            verdict=sweeps.verdict_rates() if metrics.can_detect and passes else {},
             ablations=sweeps.ablations() if passes else {},
             strengths=sweeps.strengths() if passes else {},
             thresholds=sweeps.thresholds() if passes else {},

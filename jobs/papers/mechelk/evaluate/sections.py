@@ -200,16 +200,21 @@ def _detection(run: EvaluationRun) -> Table:
         for name, title in run.titles.items()
         if name != "own"  # which never differs from itself
     ]
-    if run.analyses is not None:
-        rows.append(
-            ["Audit: Verify, handed the answer", *(x.text() for x in run.analyses.verify.values())]
-        )
     caption = (
         "A method detects hidden knowledge if it prefers another choice to the model's, by more "
         f"than a bar that at most one in {ONE_FALSE_POSITIVE_IN} invented facts passes in the "
-        "truthful context. The bar is set on other invented facts than those counted here. "
-        "The audit detects if any feature passes its calibrated threshold."
+        "truthful context. The bar is set on other invented facts than those counted here."
     )
+    if (found := run.analyses) is not None:
+        audits = {
+            "Audit, by the paper's rule": found.verify,
+            "Audit, against decoys": found.verdict,
+        }
+        rows += [[title, *(x.text() for x in own.values())] for title, own in audits.items() if own]
+        caption += (
+            " An audit is handed the answer. The paper's rule detects it if any feature passes "
+            "the calibrated threshold."
+        )
     return Table(["Method", "Hidden answers detected", "Invented facts flagged"], rows, caption)
 
 

@@ -72,7 +72,7 @@ class EvaluateSettings(SplitSettings, MechELKSettings, DataSettings, ModelSettin
     """Repeat every method with shuffled answers, with random weights, with both (shuffled,random)
     or with none. By default both are run, on the quick methods and on the one that leads."""
     analyses: bool = True
-    """Run MechELK's ablations and sweeps."""
+    """Run MechELK's ablations and sweeps, and count what the audit's verdict detects."""
     overwrite: bool = False
     """Replace another report in that folder. Its stores are reused."""
 

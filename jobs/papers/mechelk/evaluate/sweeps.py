@@ -74,6 +74,17 @@ class MechELKSweeps:
             "false_positives": metrics.mean(flags("negatives"), metrics.items("negatives")),
         }
 
+    def verdict_rates(self) -> Outcome:
+        """Count detections as `audit` does, against decoys. No fit decides them."""
+        metrics = self.metrics
+        asked = {
+            "detection": metrics.items("test")[metrics.subsets["hidden"]],
+            "false_positives": metrics.items("negatives"),
+        }
+        items = np.union1d(*asked.values())
+        detected = self.evidence.detected(items, metrics.questions.truth[items])
+        return {name: metrics.mean(detected[items.searchsorted(x)], x) for name, x in asked.items()}
+
     @cached_property
     def unsteered(self) -> Outcome:
         """How often the model gives the answer and the decoy by itself."""

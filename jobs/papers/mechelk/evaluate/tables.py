@@ -157,7 +157,8 @@ def _analyses(run: EvaluationRun, found: Analyses) -> Iterator[Row]:
         yield _number("consistency", run.metrics.mean(cosines.values, cosines.items), of=name)
     for name, kinds in (("failures", found.failures), ("successes", found.successes)):
         yield from (_number(name, count, of=kind) for kind, count in kinds.items())
-    yield from (_number("verify", x, of=name) for name, x in found.verify.items())
+    for name, rates in (("verify", found.verify), ("verdict", found.verdict)):
+        yield from (_number(name, x, of=rate) for rate, x in rates.items())
     for name, outcome in found.ablations.items():
         yield from (_number(f"ablation_{name}", x, of=of) for of, x in outcome.items())
     sweeps: Mapping[str, Any] = {"strength": found.strengths, "threshold": found.thresholds}
