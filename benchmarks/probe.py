@@ -1,6 +1,6 @@
 """`probe` against scikit-learn's pipeline at its best, with layers side by side.
 
-python -m benchmarks.probe [ITEMSxWIDTHxLAYERS ...] [--classes K] [--store STORE ...] [--check]
+python -m benchmarks.probe [ITEMSxWIDTHxLAYERS ...] [--classes K] [--store STORE ...]
 
 scikit-learn gets float32 vectors that are already in memory, a warm process for each core with one
 BLAS thread, and the solvers that are fastest on one fold of each input. Tailrace also reads the
@@ -39,9 +39,14 @@ def n_components(x):
 
 
 def steps(x, svd_solver, solver):
+    """Its default solvers are "auto" and "lbfgs"."""
     pca = PCA(n_components(x), copy=False, svd_solver=svd_solver, random_state=42)
     regression = LogisticRegression(solver=solver, max_iter=1000)
-    return [StandardScaler(copy=False), *([pca] if svd_solver else []), regression]
+    return [
+        StandardScaler(copy=False),
+        *([pca] if svd_solver and n_components(x) else []),
+        regression,
+    ]
 
 
 def fastest_solvers(x, y):
@@ -49,7 +54,9 @@ def fastest_solvers(x, y):
     n, width = x.shape
     svd_solvers = ["randomized"] if n_components(x) else [None]
     svd_solvers += ["covariance_eigh"] if n_components(x) and width <= min(n, 2048) else []
-    svd_solvers += ["full"] if min(n, width) < 3 * COMPONENTS and n < width else []
+    svd_solvers += (
+        ["full"] if n_components(x) and min(n, width) < 3 * COMPONENTS and n < width else []
+    )
     training = np.arange(n) % 5 > 0
 
     def reduce(svd_solver):
@@ -87,9 +94,12 @@ def compare(name, layers, y, folder, options):
     result, x = ours([last]), layers[last]
     folds, solvers = at(result, last, "fold"), fastest_solvers(layers[last], y)
     title = f"{name}: {len(x):,} × {x.shape[1]:,} × {len(layers)} layers, {y.max() + 1} classes"
-    theirs = partial(side_by_side, layers.values(), y, folds, solvers)
-    times = race({"tailrace": ours, PEER: theirs}, options.rounds)
-    print_race(f"{title}, {cores} cores. {PEER}: {' and '.join(filter(None, solvers))}", times)
+    theirs = partial(side_by_side, layers.values(), y, folds)
+    best = f"{PEER}, {' and '.join(filter(None, solvers))}"
+    contenders = {"tailrace": ours, best: partial(theirs, solvers)}
+    if options.defaults:
+        contenders[f"{PEER}, default solvers"] = partial(theirs, ("auto", "lbfgs"))
+    print_race(f"{title}, {cores} cores", race(contenders, options.rounds))
     if options.check:
         exact = peer_exactly(x, y, folds)
         same = (at(result, last, "prediction") == exact).mean()
@@ -124,6 +134,7 @@ def main():
     parser.add_argument("--classes", type=int, default=4)
     parser.add_argument("--store", nargs="+", action="append", default=[], help="read as one")
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--defaults", action="store_true", help="also time its default solvers")
     parser.add_argument("--check", action="store_true", help="the last layer, slowly, in float64")
     options = parser.parse_args()
     shapes = options.shapes or ([] if options.store else SHAPES)

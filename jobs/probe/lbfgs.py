@@ -74,10 +74,10 @@ class Lbfgs:
     def _direction(self, precondition: Callable[[Tensor], Tensor]) -> Tensor:
         """The two-loop recursion, with each loop as one product by `_inverse`."""
         shape, gradient = self.point.gradient.shape, self.point.gradient.flatten(1)[:, None]
-        alpha = gradient @ self._moves.mT @ self._inverse.mT
+        alpha = gradient.bmm(self._moves.mT).bmm(self._inverse.mT)
         rest = torch.baddbmm(gradient, alpha, self._changes, alpha=-1)
         guess = precondition(rest.view(shape)).reshape(rest.shape) * self._scale[:, None, None]
-        beta = torch.baddbmm(alpha, guess, self._changes.mT, alpha=-1) @ self._inverse
+        beta = torch.baddbmm(alpha, guess, self._changes.mT, alpha=-1).bmm(self._inverse)
         return torch.baddbmm(guess, beta, self._moves, beta=-1, alpha=-1).view(shape)
 
     def _remember(
@@ -87,14 +87,15 @@ class Lbfgs:
         convex, place = bend > 0, self._steps % _HISTORY
         self._steps += 1
         self._scale = torch.where(convex, bend / _dot(change, precondition(change)), self._scale)
-        for ring, vector in ((self._moves, move), (self._changes, change)):
-            scaled = vector.flatten(1) * bend.rsqrt()[:, None]
-            ring[:, place] = torch.where(convex[:, None], scaled, 0)
-        self._inverse[:, place] = 0
-        products = self._changes[:, place, None] @ self._moves.mT
-        self._inverse[:, :, place] = 0
-        self._inverse[:, :, place] = -(products @ self._inverse.mT)[:, 0]
-        self._inverse[:, place, place] = 1
+        unit = torch.where(convex, bend.rsqrt(), 0)[:, None]
+        # A move may have led where the objective is not finite.
+        change = change.flatten(1).mul_(unit).nan_to_num_(0, 0, 0)
+        self._moves[:, place], self._changes[:, place] = move.flatten(1) * unit, change
+        row, column = self._inverse[:, place], self._inverse[:, :, place]
+        row.zero_()
+        column.zero_()
+        column.sub_(change[:, None].bmm(self._moves.mT).bmm(self._inverse.mT)[:, 0])
+        row[:, place] = 1
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:

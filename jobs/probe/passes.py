@@ -22,7 +22,7 @@ EVERYTHING = -1  # as the fold to hold out: none
 _HELD_SHARE = 4  # vectors may stay in this part of a device's free memory
 _MOST_HELD_BYTES = {"cpu": 512 << 20, "cuda": 64 << 30}
 _SPARSE_ENTRY_BYTES = 48  # a value and its indices, by row and by column
-_PIECE_CELLS, _FEWEST_PIECE_ROWS = 1 << 16, 128
+_FLOAT64_PIECE_CELLS, _FLOAT32_PIECE_CELLS, _FEWEST_PIECE_ROWS = 1 << 17, 1 << 21, 128
 _CONSTANT = 1e-12  # a column whose spread is this share of its squares has only their rounding
 
 
@@ -45,16 +45,20 @@ class DeviceBlock(NamedTuple):
     def dense(self) -> bool:
         return self.x.layout == torch.strided
 
-    def wide_pieces(self) -> Iterator["DeviceBlock"]:
-        """In float64, and on a CPU in pieces that stay cached from one product to the next."""
+    def pieces(self, origin: Tensor | None = None) -> Iterator["DeviceBlock"]:
+        """In float64, or else in float32 and less `origin` [width].
+
+        On a CPU the pieces are small enough to stay cached from one product to the next.
+        """
         if not self.dense:
             yield self
             return
         rows, width = self.x.shape
-        size = max(_FEWEST_PIECE_ROWS, _PIECE_CELLS // width) if self.x.is_cpu else rows
+        cells = _FLOAT64_PIECE_CELLS if origin is None else _FLOAT32_PIECE_CELLS
+        size = max(_FEWEST_PIECE_ROWS, cells // width) if self.x.is_cpu else rows
         for span, x in zip(self.span.split(size), self.x.split(size), strict=True):
-            wide = x.double()
-            yield DeviceBlock(span, wide, wide.T)
+            piece = x.double() if origin is None else (x - origin).float()
+            yield DeviceBlock(span, piece, piece.T)
 
 
 class Passes:
@@ -139,7 +143,7 @@ def column_statistics(passes: Iterable[DeviceBlock], training: Tensor) -> Column
     sums: Any = 0
     squares: Any = 0
     origin = None
-    for piece in (piece for block in passes for piece in block.wide_pieces()):
+    for piece in (piece for block in passes for piece in block.pieces()):
         mask = training[:, piece.span].double()
         if piece.dense:  # about one of the vectors, since a mean can dwarf its spread
             origin = piece.x[0] if origin is None else origin

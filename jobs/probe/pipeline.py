@@ -121,6 +121,11 @@ class _Axes(NamedTuple):
     vectors: Tensor  # [k, width]
     variances: Tensor  # [k]
 
+    @property
+    def suits_float32(self) -> bool:
+        """Whether that type can project the vectors on every axis."""
+        return bool((self.variances > _LEAST_FLOAT32_VARIANCE).all())
+
 
 class _Moments(NamedTuple):
     """Of each fold's own vectors, less `origin`, since a mean can dwarf its spread."""
@@ -222,8 +227,8 @@ class _Pipeline:
         return _Axes(columns, top.vectors, top.scatter.diagonal() / columns.n)
 
     def _projected_fold(self, moments: _Moments, place: int) -> _Fold:
-        columns, axes, variances = self._axes(moments, place)
-        quick = bool((variances > _LEAST_FLOAT32_VARIANCE).all())
+        principal = self._axes(moments, place)
+        columns, axes, quick = principal.columns, principal.vectors, principal.suits_float32
         spans, scores = [], []
         for block in self.passes:
             rows = self.training[place, block.span].nonzero()[:, 0]
@@ -239,7 +244,9 @@ class _Pipeline:
         columns = Columns.joined([axes.columns for axes in each])
         variances = F.pad(_padded([axes.variances for axes in each]), (0, 1), value=1)
         axes = _padded([axes.vectors for axes in each])
-        features = StreamedFeatures(self.passes, self.training, columns, variances, axes)
+        quick = all(fold.suits_float32 for fold in each)
+        dtype = torch.float32 if quick else torch.float64
+        features = StreamedFeatures(self.passes, self.training, columns, variances, axes, dtype)
         return _Group(self.held_out, features, features.lift)
 
     def _live_latents(self) -> _Group:

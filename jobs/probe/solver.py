@@ -8,10 +8,10 @@ few vectors still bend the loss and that scaling fails, so the Hessian itself ta
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import Event
-from typing import TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -36,9 +36,22 @@ _MOST_CURVATURE = 0.25  # of one vector's logistic loss
 _WORST_CASE_SLACK = 100  # the worst case overstates the error by more than this
 _NOT_CONVERGED = "the probe did not converge. Use a smaller C, or fewer components (--pca)."
 
-# From logits [folds, outputs, rows], the rows' spans and their training mask [folds, rows], to the
-# loss's gradient in those logits.
-Errors: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+class Rows(NamedTuple):
+    """Some vectors' labels, in the form that the loss needs, and with zeros where not training."""
+
+    training: Tensor  # [folds, 1, rows]
+    # [folds, outputs, rows]: the number; of two classes, -1 for the positive one and 1 for the
+    # other; of more, 1 at the vector's own class.
+    truth: Tensor
+    others: Tensor  # `training` less `truth`, which of several classes marks the wrong ones
+
+
+# From logits [folds, outputs, rows] and their labels, to the loss's gradient in those logits.
+Errors: TypeAlias = Callable[[Tensor, Rows], Tensor]
+# From spans [folds or 1, rows] and whether each trains a fold [folds, rows], to their labels.
+Labeller: TypeAlias = Callable[[Tensor, Tensor], Rows]
+Gradient: TypeAlias = Callable[[Tensor, Errors], Tensor]
 
 
 @dataclass(frozen=True)
@@ -61,19 +74,20 @@ class HeldFeatures:
     x: Tensor  # [folds, rows, features], whose last feature is the bias's 1
     span: Tensor  # [folds, rows]
 
-    @cached_property
-    def training(self) -> Tensor:
-        return self.x[..., -1].clone()
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype
 
     @cached_property
     def variances(self) -> Tensor:
-        return (self.x.square().sum(1) / self.training.sum(1, keepdim=True)).double()
+        return self.x.square().sum(1) / self.x[..., -1:].sum(1)
 
-    def logits(self, weights: Tensor) -> Tensor:
-        return weights.to(self.x.dtype) @ self.x.mT
+    def widened(self) -> Self:
+        return replace(self, x=self.x.double())
 
-    def gradient(self, weights: Tensor, errors: Errors) -> Tensor:
-        return (errors(self.logits(weights), self.span, self.training) @ self.x).double()
+    def gradient(self, labeller: Labeller) -> Gradient:
+        rows, transposed = labeller(self.span, self.x[..., -1]), self.x.mT
+        return lambda weights, errors: errors(weights.bmm(transposed), rows).bmm(self.x)
 
 
 @dataclass(frozen=True)
@@ -85,34 +99,54 @@ class StreamedFeatures:
     columns: Columns
     variances: Tensor  # [folds, features], the bias's 1 last
     axes: Tensor  # of the standardised columns: mixes [folds, k, width], or a choice of them [k]
+    dtype: torch.dtype = torch.float64  # of a pass
+
+    def widened(self) -> Self:
+        return replace(self, dtype=torch.float64)
 
     def lift(self, weights: Tensor) -> Tensor:
         """Weights [folds, outputs, features] as [folds, outputs, width + 1] on the vectors."""
+        return self.columns.lift(self._on_columns(weights))
+
+    def gradient(self, labeller: Labeller) -> Gradient:
+        # Float32 needs the vectors near zero, since a mean can dwarf its spread.
+        origin = self.columns.mean[0].float() if self.dtype == torch.float32 else None
+        columns = self.columns
+        if origin is not None:
+            columns = columns._replace(mean=columns.mean - origin)
+
+        def one_pass(weights: Tensor, errors: Errors) -> Tensor:
+            by_fold = weights.shape[:2]
+            lifted = columns.lift(self._on_columns(weights.double())).flatten(0, 1)
+            weight, bias = (part.to(self.dtype) for part in lifted.tensor_split([-1], dim=1))
+            weight, total = weight.contiguous(), torch.zeros_like(lifted)
+            for piece in (piece for block in self.passes for piece in block.pieces(origin)):
+                logits = piece.times(weight).add_(bias).unflatten(0, by_fold)
+                rows = labeller(piece.span[None], self.training[:, piece.span])
+                slopes = errors(logits, rows).flatten(0, 1)
+                total[:, :-1] += piece.mix(slopes)
+                total[:, -1] += slopes.sum(1)
+            return self._on_features(columns.lower(total.unflatten(0, by_fold))).to(weights.dtype)
+
+        return one_pass
+
+    def _on_columns(self, weights: Tensor) -> Tensor:
+        """Weights on the features, as those on the standardised columns."""
         if self.axes.ndim == 1:
             weight = weights.new_zeros(*weights.shape[:2], self.columns.mean.shape[1])
             weight[..., self.axes] = weights[..., :-1]
         else:
             weight = weights[..., :-1] @ self.axes
-        return self.columns.lift(torch.cat([weight, weights[..., -1:]], -1))
+        return torch.cat([weight, weights[..., -1:]], -1)
 
-    def gradient(self, weights: Tensor, errors: Errors) -> Tensor:
-        lifted = self.lift(weights).flatten(0, 1)
-        weight, bias = lifted[:, :-1].contiguous(), lifted[:, -1:]
-        total, total_bias = torch.zeros_like(weight), torch.zeros_like(bias)
-        for block in self.passes:
-            for piece in block.wide_pieces():
-                logits = (piece.times(weight) + bias).unflatten(0, weights.shape[:2])
-                slopes = errors(logits, piece.span[None], self.training[:, piece.span])
-                total += piece.mix(slopes.flatten(0, 1))
-                total_bias += slopes.flatten(0, 1).sum(1, keepdim=True)
-        lowered = self.columns.lower(
-            torch.cat([total, total_bias], 1).unflatten(0, weights.shape[:2])
-        )
-        weight = lowered[..., :-1]
+    def _on_features(self, gradient: Tensor) -> Tensor:
+        """The chain rule through `_on_columns`."""
+        weight = gradient[..., :-1]
         weight = weight[..., self.axes] if self.axes.ndim == 1 else weight @ self.axes.mT
-        return torch.cat([weight, lowered[..., -1:]], -1)
+        return torch.cat([weight, gradient[..., -1:]], -1)
 
 
+@torch.inference_mode()  # each of its many small operations then costs less
 def solve(
     features: HeldFeatures | StreamedFeatures,
     target: Target,
@@ -125,17 +159,17 @@ def solve(
     if target.n_classes is None:
         shift, unit = target.values.mean(), target.values.std() or 1.0
         target = Target((target.values - shift) / unit, None)
-    problem = _Problem(features, target, C)
-    weights, error = problem.variances.new_zeros(problem.shape), math.inf
-    if isinstance(features, HeldFeatures):
-        weights, error = _descend(problem, weights, tolerance, _FLOAT32_PATIENCE, stop)
-        if not error <= tolerance:
-            problem = _Problem(HeldFeatures(features.x.double(), features.span), target, C)
+    n_folds, n_features = features.variances.shape
+    weights, error = features.variances.new_zeros(n_folds, target.width, n_features), math.inf
+    if features.dtype == torch.float32:
+        problem = _Problem(features, target, C)
+        weights, error = _descend(problem, weights.float(), tolerance, _FLOAT32_PATIENCE, stop)
     if not error <= tolerance:
-        weights, error = _descend(problem, weights, tolerance, _PATIENCE, stop)
+        problem = _Problem(features.widened(), target, C)
+        weights, error = _descend(problem, weights.double(), tolerance, _PATIENCE, stop)
     if not error <= max(tolerance, _STALLED_TOLERANCE):
         raise InputError(_NOT_CONVERGED)
-    weights = weights * unit
+    weights = weights.double() * unit
     weights[..., -1] += shift
     return weights
 
@@ -150,7 +184,7 @@ def _descend(
     for _ in range(MOST_PASSES // _ROUND):
         check_stop(stop)
         errors = problem.error(search.point)
-        error, loss = torch.stack([errors.max(), search.point.loss.sum()]).tolist()
+        error, loss = torch.stack([errors.max().double(), search.point.loss.sum()]).tolist()
         if not math.isfinite(loss):
             raise InputError("the probe's loss is not finite. Check its vectors, and its C.")
         idle = 0 if error < 0.9 * least_error or loss < least_loss * (1 - 1e-6) else idle + 1
@@ -173,11 +207,11 @@ class _Problem:
 
     def __init__(self, features: HeldFeatures | StreamedFeatures, target: Target, C: float) -> None:
         self.features, self.n_classes = features, target.n_classes
-        self.variances = features.variances[:, None]
-        self.shape = len(self.variances), target.width, self.variances.shape[2]
+        self.variances = features.variances[:, None].to(features.dtype)
         self.values = self.variances.new_tensor(target.values)
         self.classes = torch.arange(target.width, device=self.values.device)[:, None]
-        self.penalty = self.variances.new_full(self.shape[2:], 1 / C)
+        self.gradient = features.gradient(self._rows)
+        self.penalty = torch.ones_like(self.variances[0, 0]) / C
         # A bias has no penalty, and that of a class that is absent from a fold has no optimum.
         self.least_curvature = self.penalty.clone()
         self.penalty[-1], self.least_curvature[-1] = 0, min(1 / C, 1)
@@ -189,32 +223,41 @@ class _Problem:
     def at(self, weights: Tensor) -> Point:
         """One pass. The point's `extra` is the curvature [folds, outputs], summed over vectors."""
         penalised = self.penalty * weights
-        loss, curvature = (penalised * weights).sum((1, 2)) / 2, weights.new_zeros(self.shape[:2])
+        loss = (penalised * weights).sum((1, 2), dtype=torch.float64).mul_(0.5)
+        curvature = weights.new_zeros(weights.shape[:2])
 
-        def errors(logits: Tensor, span: Tensor, training: Tensor) -> Tensor:
-            losses, slopes, bends = self._losses(logits, span)
-            training = training[:, None]
-            loss.add_((losses * training).sum((1, 2), dtype=torch.float64))
-            curvature.add_((bends * training).sum(2))
-            return F.hardshrink(slopes * training, NEGLIGIBLE)
+        def errors(logits: Tensor, rows: Rows) -> Tensor:
+            losses, slopes, bends = self._losses(logits, rows)
+            loss.add_(losses.sum((1, 2)))
+            curvature.add_(bends.sum(2))
+            return F.hardshrink(slopes, NEGLIGIBLE)
 
-        gradient = self.features.gradient(weights, errors)
-        return Point(weights, loss, gradient + penalised, curvature)
+        return Point(weights, loss, self.gradient(weights, errors).add_(penalised), curvature)
 
-    def _losses(self, logits: Tensor, span: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _rows(self, span: Tensor, training: Tensor) -> Rows:
+        y, training = self.values[span][:, None], training[:, None].to(self.values.dtype)
+        if self.n_classes is not None:
+            y = 1 - 2 * y if self.n_classes == 2 else y == self.classes
+        truth = training * y
+        return Rows(training.contiguous(), truth, training - truth)
+
+    def _losses(self, logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         """Each vector's loss, and its first and second derivatives in `logits`."""
-        y = self.values[span][:, None].to(logits.dtype)
+        training, truth, others = rows
         if self.n_classes is None:
-            return (logits - y) ** 2 / 2, logits - y, torch.ones_like(logits)
+            misses = logits * training - truth
+            return misses.square() / 2, misses, training
         if self.n_classes == 2:
-            sign = 1 - 2 * y
-            wrong = (logits * sign).sigmoid()
-            return F.softplus(logits * sign, threshold=40), wrong * sign, wrong * (1 - wrong)
-        log_p, right = logits.log_softmax(1), (y == self.classes).to(logits.dtype)
-        p = log_p.exp()
-        # The right class's slope is summed from the others', since p - 1 would round it away.
-        wrong = p * (1 - right)
-        return -log_p * right, wrong - right * wrong.sum(1, keepdim=True), p * (1 - p)
+            against = logits * truth
+            losses, slopes = F.softplus(against, threshold=40) * training, against.sigmoid() * truth
+        else:
+            log_p = logits.log_softmax(1)
+            # The right class's slope is summed from the others', since p - 1 would round it away.
+            wrong = log_p.exp().mul_(others)
+            losses = log_p.mul_(truth).neg_()
+            slopes = wrong.addcmul_(truth, wrong.sum(1, keepdim=True), value=-1)
+        # A slope is p or p - 1, so either way this is p(1 - p).
+        return losses, slopes, slopes.abs().addcmul_(slopes, slopes, value=-1)
 
     def diagonal(self, curvature: Tensor) -> Tensor:
         """About the Hessian's diagonal, if all vectors had the mean curvature."""
@@ -227,7 +270,7 @@ class _Problem:
         """
         assert isinstance(self.features, HeldFeatures)
         x, span = self.features.x, self.features.span
-        _, _, bends = self._losses(self.features.logits(point.weights), span)
+        _, _, bends = self._losses(point.weights @ x.mT, self._rows(span, x[..., -1]))
         bent = x * bends.mT.sqrt().clamp(min=NEGLIGIBLE**0.5)
         hessian = bent.mT @ bent
         diagonal = hessian.diagonal(dim1=1, dim2=2)
@@ -238,11 +281,11 @@ class _Problem:
     def preconditioner(self, point: Point) -> Callable[[Tensor], Tensor]:
         if (factor := self.factor) is None:
             diagonal = self.diagonal(point.extra)
-            return lambda gradient: _centred(_centred(gradient) / diagonal)
+            return lambda gradient: _centred(gradient / diagonal)
 
         def precondition(gradient: Tensor) -> Tensor:
-            half = torch.linalg.solve_triangular(factor, gradient.mT.to(factor.dtype), upper=False)
-            return torch.linalg.solve_triangular(factor.mT, half, upper=True).mT.double()
+            half = torch.linalg.solve_triangular(factor, gradient.mT, upper=False)
+            return torch.linalg.solve_triangular(factor.mT, half, upper=True).mT
 
         return precondition
 

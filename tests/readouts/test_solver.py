@@ -69,6 +69,14 @@ def test_probabilities_are_within_a_thousandth(shape, kind, n_classes, C):
     assert_as_exact_pipeline(*vectors(kind, *shape, n_classes), 24, C)
 
 
+@pytest.mark.parametrize(
+    ("kind", "n_classes", "C"), [("spread", 3, 1), ("templated", 2, 1e3), ("separable", 2, 1e4)]
+)
+def test_vectors_that_are_too_many_to_project(kind, n_classes, C, monkeypatch):
+    monkeypatch.setattr(pipeline, "PROJECTED_CELLS", 0)
+    assert_as_exact_pipeline(*vectors(kind, 400, 40, n_classes), 24, C, held_out=(0, 3))
+
+
 def test_templated_text_needs_no_float64_decomposition(monkeypatch):
     monkeypatch.setattr(pca, "exact_components", None)
     assert_as_exact_pipeline(*vectors("templated", *WIDE), 24, C=1e3)
