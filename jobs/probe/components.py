@@ -166,7 +166,7 @@ def _color_by_class(ax: "Axes", x: Array, y: Array, values: pa.Array, name: str)
     texts = list(map(str, classes.to_pylist()))
     if name in ("store", "source_file"):
         texts = list(short_names(texts).values())
-    style = {"s": 10, "alpha": 0.55, "linewidths": 0}
+    style: dict[str, Any] = {"s": 10, "alpha": 0.55, "linewidths": 0}
     if (rest := places < 0).any():
         ax.scatter(x[rest], y[rest], color=figures.GREY, label="other or none", **style)
     for index, text in enumerate(texts):

@@ -51,7 +51,7 @@ def filter_notes(kept: Array, where: Where | None) -> list[str]:
 
 def _conditions(where: Where | None) -> dict[tuple[str, str], list[Any]]:
     """The values that each column is compared with, by the column and the sign."""
-    conditions = defaultdict(list)
+    conditions: dict[tuple[str, str], list[Any]] = defaultdict(list)
     if isinstance(where, Mapping):
         for name, wanted in where.items():
             plain = wanted.tolist() if hasattr(wanted, "tolist") else wanted
