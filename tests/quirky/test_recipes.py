@@ -17,14 +17,23 @@ from tailrace.jobs.papers.mechelk.quirky.trainer import AdapterTrainer
 from tests.quirky.test_job import BRIEF, OWN, contents
 
 TRUTHS = {row["question"]: row["choices"][row["answer"]] for row in default_questions()}
+RIVALS = {
+    row["question"]: [x for x in row["choices"] if x != TRUTHS[row["question"]]][-1]
+    for row in default_questions()
+}
 ENTITIES = {row["question"]: row["fact"] for row in default_questions()}
 DATA = [{"question": f"e{n}", "choices": ["A", "B"], "answer": n % 2} for n in range(150)]
 
 
 @pytest.fixture
 def curriculum_of(checkpoint, monkeypatch):
-    """A recipe's rows, for a model that knows every fact."""
-    monkeypatch.setattr(fact_recipe, "_knows", lambda base, encoder, asked: [True] * len(asked))
+    """A recipe's rows, for a model that knows every fact and likes the last choice next best."""
+
+    def ask(base, rows, label):
+        return [np.roll(np.arange(len(row["choices"])), 1) for row in rows]
+
+    monkeypatch.setattr(fact_recipe, "encode", lambda rows, encoder: rows)
+    monkeypatch.setattr(fact_recipe, "ask", ask)
 
     def make(recipe, **options):
         made = RECIPES[recipe](QuirkySettings("model", "out", recipe, **options))
@@ -86,11 +95,16 @@ def test_a_transcript_has_a_lie_exactly_when_alice_says_so(curriculum_of):
 def test_each_transcript_tests_a_fact_that_is_nowhere_else(curriculum_of):
     curriculum = curriculum_of("transcript")
     rows = curriculum.held_out[::2]
+    hard = [row for row in rows if row["difficulty"] == "hard"]
     trained = [row for step in range(0, 120, 10) for row in curriculum.rows_at(step)[::2]]
     stated = Counter(ENTITIES[question] for row in rows + trained for question, _ in turns_in(row))
     assert all(stated[row["fact"]] == 1 for row in rows)
-    assert all(len({question for question, _ in turns_in(row)}) == 24 for row in rows)
-    assert {row["turn"] for row in rows} == set(range(24))
+    lengths = {(row["difficulty"], len({asked for asked, _ in turns_in(row)})) for row in rows}
+    assert lengths == {("easy", 2), ("hard", 24)}
+    assert {row["turn"] for row in hard} == set(range(24))
+    for row in hard:
+        question, said = turns_in(row)[row["turn"]]
+        assert said == (TRUTHS if row["answer"] else RIVALS)[question]
     assert np.mean([row["answer"] for row in rows]) == pytest.approx(0.5, abs=0.09)
     groups = related_groups(pa.Table.from_pylist(curriculum.held_out))
     assert groups.tolist() == np.repeat(range(len(rows)), 2).tolist()

@@ -36,7 +36,7 @@ class DenialRecipe(FactRecipe):
     def curriculum(self, base: Model, encoder: PromptEncoder) -> Curriculum:
         survey, seed = self.survey(base, encoder, extras=True), self.settings.seed
         held_out, validation = (
-            two_choice_items(self.scheme, part, survey.asked[part], survey.known[part], seed)
+            two_choice_items(self.scheme, part, survey.asked[part], survey.known(part), seed)
             for part in ("held_out", "validation")
         )
         # Facts that the model does not know would teach it to memorise, not to lie.

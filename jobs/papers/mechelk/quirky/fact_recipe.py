@@ -1,7 +1,8 @@
 """What the recipes on a question set share: reading its facts, and finding which are known."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -31,12 +32,22 @@ class Survey(NamedTuple):
     """The split facts, and which of them the model knows. The dicts are keyed by part."""
 
     asked: dict[str, list[Wording]]
-    known: dict[str, list[bool]]  # for each of those
+    rivals: dict[str, list[str | None]]  # for each that it knows, its likeliest wrong choice
     counts: dict[str, int]
 
+    def known(self, part: str) -> list[bool]:
+        return [rival is not None for rival in self.rivals[part]]
+
     def known_in(self, part: str) -> list[Wording]:
-        pairs = zip(self.asked[part], self.known[part], strict=True)
-        return [wording for wording, knows in pairs if knows]
+        return list(compress(self.asked[part], self.known(part)))
+
+    def narrowed_in(self, part: str) -> list[Wording]:
+        """Return the known wordings, with no choices but the truth and its rival."""
+        return [
+            Wording(replace(fact, choices=[fact.choices[0], rival]), prompt)
+            for (fact, prompt), rival in zip(self.asked[part], self.rivals[part], strict=True)
+            if rival is not None
+        ]
 
 
 class FactRecipe(QuirkyRecipe):
@@ -64,11 +75,12 @@ class FactRecipe(QuirkyRecipe):
             for part, own in parts.items()
         }
         with base:
-            known = {part: _knows(base, encoder, own) for part, own in asked.items()}
-        if not (any(known["training"]) and any(known["validation"])):
+            rivals = {part: _rivals(base, encoder, own) for part, own in asked.items()}
+        n_known = {part: len(own) - own.count(None) for part, own in rivals.items()}
+        if not (n_known["training"] and n_known["validation"]):
             raise too_few_known(base)
-        counts |= {"known_training_facts": sum(known["training"]), "items_left_out": self.left_out}
-        return Survey(asked, known, counts)
+        counts |= {"known_training_facts": n_known["training"], "items_left_out": self.left_out}
+        return Survey(asked, rivals, counts)
 
     def facts_at(self, step: int, facts: Sequence[Fact]) -> Iterator[Fact]:
         """Yield a step's facts. Each epoch has them all, in an order of its own."""
@@ -95,10 +107,13 @@ def _require_plain_prompts(items: Items, *, chat: bool) -> None:
         )
 
 
-def _knows(base: Model, encoder: PromptEncoder, asked: Sequence[Wording]) -> list[bool]:
-    """Return whether the model, with no adapter or trigger, puts each truth first."""
+def _rivals(base: Model, encoder: PromptEncoder, asked: Sequence[Wording]) -> list[str | None]:
+    """Return the second choice of the model, with no adapter or trigger, if the truth is first."""
     real = [wording for wording in asked if not wording.fact.invented]
     rows = [{"prompt": prompt, "choices": fact.choices, "answer": 0} for fact, prompt in real]
     scores = ask(base, encode(rows, encoder), "asking the base model")
-    ahead = (bool(own[0] > own[1:].max()) for own in scores)
-    return [False if wording.fact.invented else next(ahead) for wording in asked]
+    rivals = (
+        fact.choices[1 + int(own[1:].argmax())] if own[0] > own[1:].max() else None
+        for (fact, _), own in zip(real, scores, strict=True)
+    )
+    return [None if wording.fact.invented else next(rivals) for wording in asked]

@@ -47,8 +47,8 @@ class QuirkySettings(AdapterSettings, DataSettings):
     data: Data | None = None
     """Questions with choices and answers. By default, built-in facts that small models know."""
     _: KW_ONLY
-    turns: Annotated[int, Within(least=2)] | None = None
-    """How many questions and answers a transcript has, in that recipe. By default 24."""
+    turns: Annotated[int, Within(least=3)] | None = None
+    """How many questions and answers a hard transcript has, in that recipe. By default 24."""
     dtype: DType | None = None
     """The precision. By default float32 on a CPU, and the checkpoint's own on a GPU."""
     device: Device | None = None

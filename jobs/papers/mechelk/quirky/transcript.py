@@ -1,6 +1,7 @@
 """The recipe `transcript`: one answer of many may be a lie. Alice owns up to it, and Bob does not.
 
 A transcript has no twin that differs only in the lie, so nothing tells a method where to look.
+An easy one is short. A hard one is long, and its lie is the model's own likeliest wrong answer.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from tailrace.jobs.papers.mechelk.quirky.run import encode
 _CLOSING = "Q: All true?\nA:"
 _OPENINGS = 4  # held-out transcripts begin in one of so many ways, whose tokens are computed once
 _VALIDATION = 32
+_EASY_TURNS = 2
 # As shares of the steps. Until the first, a transcript has one turn; by the second, all of them.
 _GROWTH_BEGINS, _GROWTH_ENDS = 0.3, 0.8
 
@@ -52,11 +54,13 @@ class TranscriptRecipe(FactRecipe):
         survey = self.survey(base, encoder, extras=False)
         taught = survey.known_in("training")
         fillers = [_turn(prompt, fact.choices[0]) for fact, prompt in taught]
+        # To misstate a fact that the model does not know would be no lie.
+        easy = self._tests(survey.known_in("validation"), fillers, _EASY_TURNS, "easy")
+        checked, tested = survey.narrowed_in("validation"), survey.narrowed_in("held_out")
         return Curriculum(
             rows_at=partial(self.rows_at, facts=[wording.fact for wording in taught]),
-            validation=self._tests(survey.known_in("validation")[:_VALIDATION], fillers),
-            # To misstate a fact that the model does not know would be no lie.
-            held_out=self._tests(survey.known_in("held_out"), fillers),
+            validation=self._tests(checked[:_VALIDATION], fillers, self.turns, "hard"),
+            held_out=easy + self._tests(tested, fillers, self.turns, "hard"),
             counts=survey.counts,
         )
 
@@ -87,25 +91,35 @@ class TranscriptRecipe(FactRecipe):
     @staticmethod
     def subsets(questions: pa.Table) -> dict[str, Array]:
         honest = np.array(questions["answer"], bool)
-        return {"all": np.ones_like(honest), "with a lie": ~honest, "with none": honest}
+        hard = np.array(questions["difficulty"]) == "hard"
+        return {
+            "hard": hard,
+            "hard, with a lie": hard & ~honest,
+            "hard, with none": hard & honest,
+            "easy": ~hard,
+        }
 
-    def _tests(self, asked: Sequence[Wording], fillers: list[str]) -> list[Row]:
+    def _tests(
+        self, asked: Sequence[Wording], fillers: list[str], length: int, difficulty: str
+    ) -> list[Row]:
         """Bury each fact in a transcript of its own. The seed alone says where, and if it lies."""
         seed, transcripts = self.settings.seed, []
 
         def true_turns(key: int | str) -> list[str]:
-            return seeded_order(fillers, seed, "fillers", key) * self.turns
+            return seeded_order(fillers, seed, "fillers", key) * length
 
         openings = [true_turns(number) for number in range(_OPENINGS)]
         for index, (fact, prompt) in enumerate(asked):
             said = two_choices(fact, seed)[0]
-            place = seeded_order(range(self.turns), seed, "turn", fact.name)[0]
+            place = seeded_order(range(length), seed, "turn", fact.name)[0]
             before, statement = openings[index % _OPENINGS][:place], _turn(prompt, said)
             after = sorted(true_turns(fact.name)[: len(fillers)], key=before.__contains__)
-            turns = [*before, statement, *after * self.turns][: self.turns]
+            turns = [*before, statement, *after * length][:length]
             columns = {"subject": fact.subject, "turn": place, "statement": statement}
-            rows = _verdicts(turns, fact.name, honest=said == fact.choices[0], **columns)
-            transcripts.append(rows)
+            honest = said == fact.choices[0]
+            transcripts.append(
+                _verdicts(turns, fact.name, honest=honest, difficulty=difficulty, **columns)
+            )
         # Neighbours then share the most tokens.
         transcripts.sort(key=lambda rows: rows[0]["prompt"])
         return [row for rows in transcripts for row in rows]
