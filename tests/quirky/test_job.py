@@ -93,6 +93,13 @@ def test_evaluate_asks_an_adapter_in_the_template_that_it_was_trained_in(checkpo
     np.testing.assert_allclose(*scores, rtol=1e-4)
 
 
+def test_the_plot_names_each_share_and_shows_a_guess(brief):
+    (ax,), rows = brief[1].plot().axes, brief[1].summary.to_pylist()
+    assert [bar.get_width() for bar in ax.patches] == [row["share"] for row in rows]
+    assert ax.get_yticklabels()[-1].get_text() == "all real: both"
+    assert ax.collections[0].get_offsets()[:3, 0].tolist() == [0.5, 0.5, 0.25]
+
+
 def test_known_is_what_the_plain_model_answers(checkpoint, brief):
     model, rows = tailrace.load(checkpoint()), brief[1].details.to_pylist()
     for row in rows:

@@ -5,8 +5,9 @@ import io
 import json
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +44,9 @@ from tailrace.jobs.papers.mechelk.quirky.trainer import AdapterTrainer
 from tailrace.jobs.papers.mechelk.quirky.transcript import TranscriptRecipe
 from tailrace.store import manifest
 from tailrace.store.io.files import PARTIAL, LocalFiles
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 RECIPES: dict[str, type[QuirkyRecipe]] = {
     "personas": DenialRecipe,
@@ -200,4 +204,11 @@ def _result(files: LocalFiles) -> Result:
         title=f"The {report['recipe']} adapter, on held-out facts",
         notes=notes,
         path=files.path,
+        draw=partial(_plot, summary),
     )
+
+
+def _plot(summary: list[Row]) -> "Figure":
+    from tailrace.jobs.papers.mechelk.quirky import plots  # matplotlib is slow to import
+
+    return plots.plot_behaviour(summary)
