@@ -44,12 +44,13 @@ class LensGrid:
         following: Array,
     ) -> "LensGrid":
         """From `found` [layers, columns, top]. `following` has ids, and -1 where none follows."""
-        labels = list(map(token_label, speller.alone(found.ids.ravel().tolist())))
+        distinct, places = np.unique(found.ids, return_inverse=True)
+        labels = list(map(token_label, speller.alone(distinct.tolist())))
         return cls(
             layers=[f"{layer} (output)" if layer == depth else str(layer) for layer in layers],
             after=list(after),
             following=["" if x < 0 else token_label(*speller.alone([x])) for x in following],
-            tokens=np.array(labels, object).reshape(found.ids.shape),
+            tokens=np.array(labels, object)[places].reshape(found.ids.shape),
             probabilities=found.probabilities,
             is_right=found.ids[..., 0] == following,
         )

@@ -15,7 +15,7 @@ from tailrace.kernels.head import Head
 from tailrace.kernels.log_probs import vocabulary_logits
 from tailrace.kernels.precision import full_float32
 
-_BLOCK = {"cpu": (512, 2048), "cuda": (2048, 32768)}  # rows and tokens
+_BLOCK = {"cpu": (384, 4096), "cuda": (2048, 32768)}  # rows and tokens
 _ROWS_PER_PASS = 4096  # over the unembedding, which may have to be widened or copied each time
 _GROUP = 16  # tokens that are ruled out together, by the largest of their logits
 

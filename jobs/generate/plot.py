@@ -40,7 +40,7 @@ def plot_sweep(summary: pa.Table, score_name: str) -> Figure:
                     else None,
                 )
         label = "Unsteered" if ax is axes[-1] else None
-        ax.scatter(0, unsteered[measure], 30, figures.INK, "D", label=label, zorder=3)
+        ax.scatter(0, unsteered[measure], color=figures.INK, marker="D", label=label, zorder=3)
         figures.title(ax, _TITLES[measure])
         y = (
             "Loss (nats per token)"

@@ -184,7 +184,7 @@ def _plot_shares(summary: pa.Table, names: list[str] | None) -> "Figure":
     for place, (line, color) in enumerate(islice(product("-:", figures.COLORS), len(shares))):
         name = figures.literal(repr(names[place])) if names else f"Option {place}"
         ax.plot(layers, shares[place], line, color=color, marker="o", markersize=3, label=name)
-    ends = layers[0] - 0.5, layers[-1] + 0.5
-    ax.hlines(1 / len(shares), *ends, figures.GREY, "dashed", "Chance: an even split", linewidth=1)
+    first, last, label = layers[0] - 0.5, layers[-1] + 0.5, "Chance: an even split"
+    ax.hlines(1 / len(shares), first, last, color=figures.GREY, linestyle="--", label=label)
     figures.finish_curves(ax, y="Items on which it leads")
     return figure

@@ -34,6 +34,7 @@ from tailrace.kernels.head import Head
 from tailrace.store.results import Results
 
 VERSION = 1  # of the tokens that are saved
+_SOFTMAX_FLOPS = 400  # as many as take the time of one logit's share of the softmax and the top
 _FIRST_ITEMS = 12  # side by side in the grid, where each has one row
 
 
@@ -46,6 +47,11 @@ class VocabularyLens:
     tuned: Translators | None
     top: int
     device: str
+
+    @property
+    def flops(self) -> int:
+        """About what one row costs at one layer."""
+        return len(self.head.unembed) * (2 * self.store.d_model + _SOFTMAX_FLOPS)
 
     def at(self, layer: int, rows: Array) -> Likeliest:
         """The likeliest tokens [rows, top] of these rows, which ascend."""
@@ -94,7 +100,7 @@ def vocabulary_lens(
         with_texts(details, speller),
         results.settings | {"layers": layers},
         title=f"{'Tuned' if tuned else 'Logit'} lens of {store.path}",
-        notes=[note, *_notes(store, output is not None), *interval_notes(groups)],
+        notes=[note, *_notes(store, output is not None, groups)],
         path=results.path,
         grid=LensGrid.of(
             found, speller, layers=layers, depth=depth, after=after, following=following
@@ -173,9 +179,10 @@ def _columns_of(places: pa.Table, speller: Speller) -> tuple[list[str], Array]:
     return labels, np.append(np.where(follows, token[1:], -1), -1)
 
 
-def _notes(store: Store, has_output: bool) -> list[str]:
+def _notes(store: Store, has_output: bool, groups: Array) -> list[str]:
     note = "probability is that of a layer's likeliest token, averaged over the rows."
     if has_output:
         note += " agreement is how often that token is the last layer's."
     pooled = "These are mean vectors, so the last layer is not the model's own output."
-    return [note, *([pooled] if store.identity.get("pool") else [])]
+    few = interval_notes(groups) if np.ptp(groups) else []  # one item gives no narrow interval
+    return [note, *([pooled] if store.identity.get("pool") else []), *few]

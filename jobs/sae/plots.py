@@ -69,8 +69,8 @@ def _by_site(ax: Axes, rows: Sequence[Row], column: str, label: str, pattern: st
     texts = ["unknown" if np.isnan(value) else pattern.format(value) for value in values]
     ax.bar_label(bars, texts, size=8, color=figures.INK)
     names = [figures.literal(str(next(iter(row.values()))), 28) for row in rows]
-    slant = {} if _key(rows) == "Layer" else {"rotation": 30, "ha": "right"}
-    ax.set_xticks(range(len(rows)), names, **slant)
+    rotation, side = (0, "center") if _key(rows) == "Layer" else (30, "right")
+    ax.set_xticks(range(len(rows)), names, rotation=rotation, ha=side)
     ax.set_xlim(-1, len(rows))
     ax.margins(y=0.1)
 

@@ -1,18 +1,12 @@
 """`lens`, `probe`, `pca` and their like: commands that read a store and load no model."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+from tailrace.cli.causal import PLOT_FLAG, SavedPlot, report_with_plot
 from tailrace.cli.command import Command, Flag, Report, Typed
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.lens.settings import LensSettings, TrainLensSettings
 from tailrace.jobs.probe.settings import ApplySettings, PCASettings, ProbeSettings
-
-if TYPE_CHECKING:
-    from tailrace.jobs.core.result import Result
-
-_PICTURE_KINDS = ("png", "svg", "pdf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,14 +43,6 @@ class ShowTransfer:
     """Also print the transfer matrix: each training store's own probe on each test store."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class SavePlot:
-    """Keeping the picture."""
-
-    plot: str | None = None
-    """Save the result's picture in this .png, .svg or .pdf file."""
-
-
 @dataclass(frozen=True)
 class SavedProbe:
     probe: str
@@ -70,13 +56,15 @@ def lens(typed: Typed) -> Report:
         if "tokens" in typed:
             raise InputError("give --tokens or --token-ids, not both.")
         typed["tokens"] = typed.pop("token_ids")
-    return logit_lens.lens(**typed).report()
+    plot = typed.pop("plot", None)
+    return report_with_plot(logit_lens.lens(**typed), plot)
 
 
 def probe(typed: Typed) -> Report:
     from tailrace.jobs.probe import job
 
-    path, picture, transfer = typed.pop("save", None), _picture(typed), typed.pop("transfer", False)
+    path, plot = typed.pop("save", None), typed.pop("plot", None)
+    transfer = typed.pop("transfer", False)
     if "test" in typed:  # each --test takes one store or more
         tests = [store for stores in typed["test"] for store in stores]
         typed["test"] = tests if len(tests) > 1 else tests[0]
@@ -84,7 +72,7 @@ def probe(typed: Typed) -> Report:
         unused = "--transfer needs --test" if transfer else "--control needs --test or --save"
         raise InputError(f"{unused}.")
     result = job.probe(**_with_features(typed))
-    report = result.report() | _draw(result, picture)
+    report = report_with_plot(result, plot)
     if transfer:
         matrix = result.transfer()
         notes = [*report.pop("notes"), *matrix.notes]
@@ -104,9 +92,8 @@ def probe(typed: Typed) -> Report:
 def pca(typed: Typed) -> Report:
     from tailrace.jobs.probe import components
 
-    picture = _picture(typed)
-    result = components.pca(**typed)
-    return result.report() | _draw(result, picture)
+    plot = typed.pop("plot", None)
+    return report_with_plot(components.pca(**typed), plot)
 
 
 def apply_probe(typed: Typed) -> Report:
@@ -120,24 +107,6 @@ def train_lens(typed: Typed) -> Report:
     from tailrace.jobs.lens import tuned_lens
 
     return tuned_lens.train_lens(**typed).report()
-
-
-def _picture(typed: Typed) -> str | None:
-    """The file that --plot names, checked before any work is done."""
-    path: str | None = typed.pop("plot", None)
-    if path is not None and Path(path).suffix[1:].lower() not in _PICTURE_KINDS:
-        raise InputError(f"--plot is {path!r}; name a .png, .svg or .pdf file.")
-    return path
-
-
-def _draw(result: "Result", path: str | None) -> dict[str, str]:
-    if path is None:
-        return {}
-    from tailrace.jobs.core.figures import render
-    from tailrace.store.io.files import write_whole
-
-    write_whole(path, render(result.plot(), Path(path).suffix[1:].lower()))
-    return {"plot": path}
 
 
 def _with_features(typed: Typed) -> Typed:
@@ -154,19 +123,20 @@ COMMANDS = (
         name="lens",
         summary="the logit lens: which answer each layer favours",
         run=lens,
-        settings=(LensSettings, TokenIds),
+        settings=(LensSettings, TokenIds, SavedPlot),
         flags={
             "tokens": Flag(metavar="TEXT"),
             "token_ids": Flag(metavar="ID"),
             "label_values": Flag(metavar="VALUE", type=list[str]),
             "tuned": Flag(metavar="PATH"),
+            **PLOT_FLAG,
         },
     ),
     Command(
         name="probe",
         summary="how well a linear probe reads a label at each layer",
         run=probe,
-        settings=(ProbeSettings, FeatureFlags, ShowTransfer, SaveProbe, SavePlot),
+        settings=(ProbeSettings, FeatureFlags, ShowTransfer, SaveProbe, SavedPlot),
         flags={
             "positive": Flag(metavar="CLASS", type=str),
             "polarity": Flag(metavar="COLUMN"),
@@ -174,7 +144,7 @@ COMMANDS = (
             "test": Flag(metavar="STORE", type=list[str], repeat=True),
             "test_where": _CONDITION,
             "control": Flag(metavar="STORE"),
-            "plot": Flag(metavar="FILE"),
+            **PLOT_FLAG,
             "saes": Flag(metavar="DIR"),
             "save": Flag(metavar="FILE"),
         },
@@ -190,8 +160,8 @@ COMMANDS = (
         name="pca",
         summary="draw a layer's items along its first two principal components",
         run=pca,
-        settings=(PCASettings, SavePlot),
-        flags={"color": Flag(metavar="COLUMN"), "where": _CONDITION, "plot": Flag(metavar="FILE")},
+        settings=(PCASettings, SavedPlot),
+        flags={"color": Flag(metavar="COLUMN"), "where": _CONDITION, **PLOT_FLAG},
     ),
     Command(
         name="train-lens",

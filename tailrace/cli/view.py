@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tailrace.cli.causal import PLOT_FLAG, SavedPlot, report_with_plot
 from tailrace.cli.command import Command, Flag, Report, Shortened, Typed, take
 from tailrace.cli.sae import open_typed_saes
 from tailrace.engine.settings import ModelSettings
@@ -44,12 +45,12 @@ def logit_lens(typed: Typed) -> Report:
     from tailrace.jobs.core.layers import parse_layers
     from tailrace.jobs.core.loaded_model import LoadedModel
 
-    loading = ModelSettings(**take(typed, ModelSettings))
+    loading, plot = ModelSettings(**take(typed, ModelSettings)), typed.pop("plot", None)
     with LoadedModel.named(typed.pop("model"), loading) as model:
         if "layers" in typed:
             typed["layers"] = parse_layers(typed["layers"], model.checkpoint.depth)
         result = model.logit_lens(**typed)
-    grid = result.grid
+    grid, saved = result.grid, {"plot": report_with_plot(result, plot)["plot"]}
     for_people = {
         "by_position": grid.by_position(),
         "by_rank": grid.by_rank(),
@@ -59,7 +60,7 @@ def logit_lens(typed: Typed) -> Report:
         ],
     }
     tables = {"summary": result.summary.to_pylist(), "details": result.details.to_pylist()}
-    return Shortened(tables, for_people)
+    return Shortened(tables | saved, for_people | saved)
 
 
 def view(typed: Typed) -> Report:
@@ -74,9 +75,9 @@ COMMANDS = (
         name="logit-lens",
         summary="each layer's likeliest tokens at each position of one prompt",
         run=logit_lens,
-        settings=(LensPrompt, ModelSettings),
+        settings=(LensPrompt, ModelSettings, SavedPlot),
         omit=("backend", "tensor_parallel", "vllm_options"),
-        flags={"tuned": Flag(metavar="PATH")},
+        flags={"tuned": Flag(metavar="PATH"), **PLOT_FLAG},
     ),
     Command(
         name="view",

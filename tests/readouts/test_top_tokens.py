@@ -95,7 +95,7 @@ def test_a_prompt_and_a_store_agree_with_transformers(
 
 
 @pytest.mark.parametrize("device", ["cpu", *GPUS[:1]])
-@pytest.mark.parametrize(("vocabulary", "top"), [(4096 + 17, 5), (2048 + 2, 200), (7, 7)])
+@pytest.mark.parametrize(("vocabulary", "top"), [(8192 + 17, 5), (4096 + 2, 200), (7, 7)])
 def test_blocks_of_rows_and_tokens_give_the_whole_softmax(device, vocabulary, top):
     noise = torch.randn(vocabulary + 600, 8, generator=torch.Generator().manual_seed(0))
     unembed, x = (3 * noise[:vocabulary]).bfloat16(), noise[vocabulary:]
@@ -120,15 +120,20 @@ def test_every_row_of_any_store_is_read(model, tmp_path, options):
     assert "agreement" not in result.summary.column_names and result._repr_html_()
 
 
-def test_the_commands_print_a_grid_and_the_same_numbers(model, folder, store, tuned, capsys):
+def test_the_commands_print_a_grid_and_the_same_numbers(
+    model, folder, store, tuned, capsys, tmp_path
+):
     command = ["logit-lens", str(folder), PROMPT, "--top", "2", "--tuned", tuned.path]
     assert main([*command, "--layers", "3-4", "--json"]) == 0
     result = model.logit_lens(PROMPT, top=2, layers=[3, 4], tuned=tuned)
     printed = json.loads(capsys.readouterr().out)["details"]
     assert [row["token_id"] for row in printed] == result.details["token_id"].to_pylist()
-    assert main(command) == 0 and "after ?" in capsys.readouterr().out
-    assert main(["lens", store.path, "--top", "2", "--items", "3"]) == 0
+    assert main([*command, "--plot", f"{tmp_path}/a.svg"]) == 0
+    assert "after ?" in capsys.readouterr().out
+    command = ["lens", store.path, "--top", "2", "--items", "3", "--layers", "4"]
+    assert main([*command, "--plot", f"{tmp_path}/b.svg"]) == 0
     assert "4 (output)" in capsys.readouterr().out
+    assert all("likeliest token" in (tmp_path / name).read_text() for name in ("a.svg", "b.svg"))
 
 
 def test_the_grid_marks_the_layers_that_have_the_next_token(model):
