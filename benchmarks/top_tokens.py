@@ -6,7 +6,10 @@ it runs the model too. For a store both sides start from the same files, in batc
 
 import argparse
 import itertools
+import subprocess
+import sys
 import tempfile
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,6 +20,27 @@ from benchmarks.timing import matmul_rate, print_race, race
 
 PROMPT = "The old mill stood by the river, and every spring the miller opened its gates. " * 2
 TOP = 5
+USUAL_SCRIPT = f"""
+import sys, torch, transformers
+name, prompt = sys.argv[1:]
+ids = transformers.AutoTokenizer.from_pretrained(name)(prompt, return_tensors="pt").input_ids
+model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+with torch.inference_mode():
+    *early, last = model.base_model(ids, output_hidden_states=True).hidden_states[1:]
+    normed = torch.cat([*map(model.base_model.norm, early), last])
+    print(model.lm_head(normed).softmax(-1).topk({TOP}))
+"""
+
+
+def time_commands(name):
+    """Whole processes, with their imports and their loading of the model."""
+    ours = ["-m", "tailrace", "logit-lens", name, PROMPT, "--dtype", "float32", "--device", "cpu"]
+    commands = {"tailrace": ours, "a script of the usual lens": ["-c", USUAL_SCRIPT, name, PROMPT]}
+    calls = {
+        title: partial(subprocess.run, [sys.executable, *words], check=True, capture_output=True)
+        for title, words in commands.items()
+    }
+    print_race("One prompt, from the shell", race(calls, 1))
 
 
 @torch.inference_mode()
@@ -61,6 +85,7 @@ def main():
             lambda: torch.cat([top(norm(store.read(layer))) for layer in store.layers]),
             2 * store.n_rows,
         )
+    time_commands(args.model)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
 """The time and size of a large store's page: python -m benchmarks.view
 
 The store has random activations and token ids, at SmolLM2-135M's width and with its tokenizer. It
-is made once in `--folder`. Each page is timed as a whole command, with its imports.
+is made once in `--folder`. Each page is timed in Python, and as a whole command with its imports.
 """
 
 import argparse
+import contextlib
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +77,31 @@ def prepare(folder, args):
     (folder / "ready").touch()
 
 
+def time_pages(page):
+    """Of the stores in the current folder."""
+    both = {"probe": "mean.safetensors", "saes": "sae"}
+    cases = {
+        "every token": ("tokens", {}),
+        "  with a probe and stored codes": ("tokens", both | {"results": "codes"}),
+        "  with a probe, encoding a sample": ("tokens", both),
+        "last tokens, with both": ("last", both | {"probe": "last.safetensors"}),
+    }
+    for path in ("tokens", "last"):  # which also brings their files into the cache
+        store = tailrace.open(path)
+        blocks = [slice(start, start + 8192) for start in range(0, store.n_rows, 8192)]
+        reading = seconds(lambda s=store, b=blocks: [len(s.read(LAYER, rows)) for rows in b])
+    print(f"  {'only reading the rows':<36}{reading:>6.1f} s")
+    for name, (store, options) in cases.items():
+        flags = [f"--{key}={value}" for key, value in options.items()]
+        command = [sys.executable, "-m", "tailrace", "view", store, *flags, "--out", page]
+        shell = seconds(partial(subprocess.check_output, command))
+        python = seconds(partial(tailrace.view, store, page, **options))
+        size = page.stat().st_size / 1e6
+        print(
+            f"  {name:<36}{python:>6.1f} s, as a command {shell:.1f} s, {size:.1f} MB", flush=True
+        )
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--rows", type=int, default=1_000_000)
@@ -85,19 +112,9 @@ def main():
         folder = args.folder or Path(scratch)
         if not (folder / "ready").exists():
             prepare(folder, args)
-        sae, probe = "--saes sae", "--probe mean.safetensors"
-        cases = {
-            "every token": "tokens",
-            "  with a probe and stored codes": f"tokens {probe} {sae} --results codes",
-            "  with a probe, encoding a sample": f"tokens {probe} {sae}",
-            "last tokens, with both": f"last --probe last.safetensors {sae}",
-        }
         print(f"{args.rows:,} rows × {D_MODEL}, {args.latents:,} latents")
-        for name, words in cases.items():
-            page = Path(scratch, "page.html")
-            command = [sys.executable, "-m", "tailrace", "view", *words.split(), "--out", page]
-            taken = seconds(lambda c=command: subprocess.check_output(c, cwd=folder))
-            print(f"  {name:<36}{taken:>6.1f} s{page.stat().st_size / 1e6:>7.1f} MB", flush=True)
+        with contextlib.chdir(folder):
+            time_pages(Path(scratch, "page.html"))
 
 
 if __name__ == "__main__":
