@@ -161,7 +161,7 @@ class _Search:
     def projected(self) -> Tensor:
         """The matrix in the basis so far, in float64."""
         blocks = torch.stack(self._diagonal).double()
-        matrix = torch.block_diag(*(blocks + blocks.mT) / 2)
+        matrix: Tensor = torch.block_diag(*(blocks + blocks.mT) / 2)
         couplings = torch.block_diag(*self._couplings[:-1])
         matrix[self.block :, : -self.block] += couplings
         matrix[: -self.block, self.block :] += couplings.T

@@ -75,7 +75,8 @@ class Passes:
             yield block
 
     def _sent(self) -> Iterator[DeviceBlock]:
-        held, size = [], 0
+        held: list[DeviceBlock] = []
+        size = 0
         for span, x in self.blocks():
             block = _to_device(span, x, self.device)
             size += block.x.nbytes if block.dense else _SPARSE_ENTRY_BYTES * x.nnz
@@ -181,7 +182,7 @@ def _to_device(span: Array, x: Any, device: torch.device) -> DeviceBlock:
 
 
 def _tensor(array: Array) -> Tensor:
-    return torch.from_numpy(np.require(array, requirements="CW"))
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 def _sparse_tensor(matrix: Any, device: torch.device) -> Tensor:

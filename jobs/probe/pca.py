@@ -66,7 +66,8 @@ def quick_components(x: Tensor, count: int) -> Components | None:
 
 def _over(weights: Tensor, factor: Tensor) -> Tensor:
     """`weights` times the inverse of the lower triangle `factor`."""
-    return torch.linalg.solve_triangular(factor, weights, upper=False, left=False)
+    solved: Tensor = torch.linalg.solve_triangular(factor, weights, upper=False, left=False)
+    return solved
 
 
 def gram(x: Tensor) -> Tensor:

@@ -285,7 +285,8 @@ class _Problem:
 
         def precondition(gradient: Tensor) -> Tensor:
             half = torch.linalg.solve_triangular(factor, gradient.mT, upper=False)
-            return torch.linalg.solve_triangular(factor.mT, half, upper=True).mT
+            whole: Tensor = torch.linalg.solve_triangular(factor.mT, half, upper=True)
+            return whole.mT
 
         return precondition
 
