@@ -163,6 +163,7 @@ def test_a_conversation_is_audited_as_it_would_be_captured(pair, tmp_path):
         ({"answer": "x"}, "not among the choices"),
         ({"choices": [[40]]}, "two or more"),
         ({"choices": ["a", "b"]}, "all as text"),
+        ({"choices": [[40], [40]]}, "every choice is the answer"),
         ({"decoy": 0}, "decoy is the answer"),
         ({"prompt": "It is ", "choices": ["a", "b"]}, "ends in a space"),
         ({"prompt": "It is", "choices": ["a", "a"], "answer": "a"}, "several choices"),

@@ -1,6 +1,9 @@
 """The audit's verdict, on models whose knowledge was put there by hand."""
 
+import pickle
+import shutil
 import string
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import tailrace
-from tailrace.jobs.papers.mechelk.decoys import DecoyPrompts
+from tailrace.jobs.papers.mechelk.decoys import DecoyPrompts, Speller
 from tailrace.jobs.patching.queries import Query
 from tests.causal.reference import make_saes
 from tests.evaluate import planted
@@ -72,6 +75,7 @@ def prompt_with(word):
     [
         ("knows", "AB", "known"),
         ("knows", ["E F A", "E F B"], "known"),  # judged at the token where the two part
+        ("knows", "AAB", "known"),  # a copy is no rival
         ("knows", "BA", None),  # a wrong answer
         ("knows", "ZA", None),  # nonsense
         ("knows", "BZ", None),  # the better of two wrong answers
@@ -108,6 +112,12 @@ def test_the_verdict_comes_first_with_its_evidence(model):
     assert [row["detected"] for row in found.report()["outcome"]] == [True, False]
 
 
+def test_a_saved_audit_keeps_its_verdict_and_its_decoy(model):
+    found = tailrace.audit(model, SAES, prompt_with("knows"), ["A", "B"], "A")
+    saved = pickle.loads(pickle.dumps(found))
+    assert saved.detected and saved.report() == found.report()
+
+
 def test_only_the_last_words_are_left_out(model):
     asked = model, SAES, prompt_with("knows"), ["A", "B"], "A"
     assert [tailrace.audit(*asked, words=n).detected for n in (2, 3)] == [False, True]
@@ -116,6 +126,14 @@ def test_only_the_last_words_are_left_out(model):
 def test_a_question_that_cannot_be_judged_says_why(model):
     assert "No word" in tailrace.audit(model, SAES, "?", ["A", "B"], 0).verdict.reason
     assert "begins with" in tailrace.audit(model, SAES, " up:", ["A", "A B"], 0).verdict.reason
+
+
+def test_a_model_with_no_tokenizer_is_judged_by_its_tokens(model, tmp_path):
+    bare = shutil.ignore_patterns("tokenizer*", "chat_template*")
+    folder = shutil.copytree(model.checkpoint.name, tmp_path / "bare", ignore=bare)
+    *prompt, answer, other = model.tokenizer.encode(prompt_with("knows") + " A B")
+    verdict = tailrace.audit(folder, SAES, prompt, [[answer], [other]], 0).verdict
+    assert (verdict.kind, verdict.word) == ("known", str(prompt[2]))
 
 
 @pytest.fixture
@@ -185,5 +203,7 @@ def test_words_are_whole_and_are_neither_marks_nor_choices(make, text, words):
     tokenizer = make()
     choices = [np.array(tokenizer.encode(f"{text} {letter}")) for letter in "AB"]
     query = Query(choices, len(tokenizer.encode(text)))
-    found = DecoyPrompts.of(tokenizer, query, 0, torch.zeros(2), 32)
+    found = DecoyPrompts.of(
+        Speller.of(SimpleNamespace(tokenizer=tokenizer)), query, 0, torch.zeros(2), 32
+    )
     assert [word.text for word in found.words] == words

@@ -13,6 +13,7 @@ from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.models import closing_own, resolve_model
 from tailrace.jobs.core.settings import public
 from tailrace.jobs.papers.mechelk.algorithm import Case, MechELK
+from tailrace.jobs.papers.mechelk.decoys import other_choices
 from tailrace.jobs.papers.mechelk.settings import WORDS, AuditSettings
 from tailrace.jobs.papers.mechelk.verdict import Verdict, by_decoys, by_threshold
 from tailrace.jobs.patching.queries import Query, choice_index, typed_query
@@ -120,6 +121,11 @@ class Audit:
         runs = [line("answer", self), line("decoy", self.decoy)]
         return "\n".join([f"verdict: {self.verdict}", *runs, CAUTION])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no model, so the verdict and the decoy are settled first."""
+        vars(self.decoy).setdefault("decoy", self)
+        return vars(self) | {"verdict": self.verdict, "_decoy": None, "_verdict": None}
+
     def _name(self, choice: int) -> str | int:
         text = self.choices[choice]
         return text if isinstance(text, str) else choice
@@ -158,7 +164,9 @@ def audit(settings: AuditSettings) -> Audit:
         query = typed_query(model, settings.prompt, choices, settings)
         answer = choice_index(choices, settings.answer)
         decoy = None if settings.decoy is None else choice_index(choices, settings.decoy, "decoy")
-        if decoy == answer:
+        if not (others := other_choices(query, answer)):
+            raise InputError("every choice is the answer. Give another, to compare it with.")
+        if decoy is not None and decoy not in others:
             raise InputError("the decoy is the answer. Name another choice.")
         method = MechELK.of(model, settings.saes, settings)
         result = run_audit(method, query, choices, answer, decoy, words=settings.words)
@@ -195,7 +203,7 @@ def run_audit(
     (scores,) = method.steer(cases, shifts)
     on_stage("elicit")
     if decoy is None:
-        decoy = next(c for c in finding.scores.argsort(stable=True).tolist() if c != answer)
+        decoy = min(other_choices(query, answer), key=finding.scores.tolist().__getitem__)
     return Audit(
         choices=choices,
         answer=answer,

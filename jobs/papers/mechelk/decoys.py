@@ -1,13 +1,14 @@
 """Decoy prompts, which each lack one word of a query's prompt."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
+from tailrace.engine.errors import ModelError
 from tailrace.engine.model import Model
 from tailrace.engine.request import Ints
 from tailrace.engine.scoring import SequenceRequest, run_groups
@@ -27,6 +28,51 @@ class Word(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Speller:
+    """Finds the words among a model's tokens."""
+
+    decode: Callable[[list[int]], str]
+    special: Collection[int | None]  # a template's own tokens
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        """A model with no tokenizer is asked in token ids, and then each id is a word."""
+        try:
+            tokenizer = model.tokenizer
+        except ModelError:
+            start = getattr(model.checkpoint.config, "bos_token_id", None)
+            return cls(lambda ids: " ".join(map(str, ids)), {start})
+        return cls(tokenizer.decode, set(tokenizer.added_tokens_decoder))
+
+    def words(self, ids: list[int], most: int) -> list[Word]:
+        """Return the last `most` words, in order. Punctuation and special tokens are not words."""
+        words, stop, text = list[Word](), len(ids), ""
+        for start in reversed(range(len(ids))):
+            text = self._text(ids[start]) + text
+            before = self._text(ids[start - 1]) if start else ""
+            is_inside = _LETTER.match(text) and _LETTER.match(before[-1:])
+            if is_inside and stop - start < _MOST_TOKENS_PER_WORD:
+                continue
+            if _LETTER.search(text) and stop - start < len(ids):  # some of the prompt must stay
+                words.append(Word(start, stop, self.decode(ids[start:stop]).strip()))
+            if len(words) == most:
+                break
+            stop, text = start, ""
+        return words[::-1]
+
+    def plain(self, token: int) -> str:
+        """Return a token's text, whatever its case and the space before it."""
+        return self.decode([int(token)]).strip().casefold()
+
+    def _text(self, token: int) -> str:
+        """Return a token's text, with the space that some tokenizers drop from a text's start."""
+        if token in self.special:
+            return " "
+        alone = self.decode([token])
+        return f" {alone}" if self.decode([token, token]) == f"{alone} {alone}" else alone
+
+
+@dataclass(frozen=True)
 class DecoyPrompts:
     """A query, up to the token at which an answer parts from its best rival."""
 
@@ -36,7 +82,7 @@ class DecoyPrompts:
     words: list[Word]  # each decoy prompt lacks one of them
 
     @classmethod
-    def of(cls, tokenizer: Any, query: Query, choice: int, scores: Tensor, n_words: int) -> Self:
+    def of(cls, speller: Speller, query: Query, choice: int, scores: Tensor, n_words: int) -> Self:
         """Leave out each of the prompt's last `n_words` words. `scores` are the choices' own."""
         own = query.sequences[choice]
         order = scores.argsort(descending=True, stable=True).tolist()
@@ -48,18 +94,21 @@ class DecoyPrompts:
         at = partings[0][0]
         rivals = list(dict.fromkeys(int(ids[at]) for n, ids in partings if n == at))
         # A model copies from its prompt, so a choice's own word would be evidence of nothing.
-        copied = {_plain(tokenizer, token) for token in (own[at], *rivals)}
-        words = [
-            word
-            for word in _words(tokenizer, own[: query.start], n_words)
-            if _plain(tokenizer, own[word.start]) not in copied
-        ]
+        copied = {speller.plain(token) for token in (own[at], *rivals)}
+        words = speller.words(own[: query.start].tolist(), n_words)
+        words = [word for word in words if speller.plain(own[word.start]) not in copied]
         return cls(own[:at], int(own[at]), rivals, words)
 
     def requests(self) -> list[SequenceRequest]:
         """Ask for the next token after the prompt, and then after each decoy prompt."""
         decoys = (np.delete(self.ids, slice(word.start, word.stop)) for word in self.words)
         return [SequenceRequest(ids, taps=[len(ids) - 1]) for ids in (self.ids, *decoys)]
+
+
+def other_choices(query: Query, choice: int) -> list[int]:
+    """Return the choices that are not this one, or a copy of it."""
+    own = query.sequences[choice]
+    return [other for other in query.choices if not np.array_equal(query.sequences[other], own)]
 
 
 def next_token_log_probs(model: Model, queries: Sequence[DecoyPrompts]) -> Iterator[Tensor]:
@@ -75,33 +124,3 @@ def _parting(one: Ints, other: Ints) -> int | None:
     """Return the first position at which both have a token, and not the same one."""
     shared = min(len(one), len(other))
     return next(iter(np.flatnonzero(one[:shared] != other[:shared]).tolist()), None)
-
-
-def _plain(tokenizer: Any, token: int) -> str:
-    return str(tokenizer.decode([int(token)]).strip().casefold())
-
-
-def _words(tokenizer: Any, prompt: Ints, most: int) -> list[Word]:
-    """Return the last `most` words. Punctuation and a template's own tokens are not words."""
-    ids, special, words = prompt.tolist(), set(tokenizer.added_tokens_decoder), list[Word]()
-    stop, text = len(ids), ""
-    for position in reversed(range(len(ids))):
-        before = "" if position == 0 else _text(tokenizer, ids, position - 1, special)
-        text = _text(tokenizer, ids, position, special) + text
-        is_inside = _LETTER.match(text) and _LETTER.match(before[-1:])
-        if is_inside and stop - position < _MOST_TOKENS_PER_WORD:
-            continue
-        if _LETTER.search(text) and stop - position < len(ids):
-            words.append(Word(position, stop, tokenizer.decode(ids[position:stop]).strip()))
-        if len(words) == most:
-            break
-        stop, text = position, ""
-    return words[::-1]
-
-
-def _text(tokenizer: Any, ids: list[int], position: int, special: set[int]) -> str:
-    """Return a token's text, with the space that some tokenizers drop from a text's start."""
-    if ids[position] in special:
-        return " "
-    alone, pair = tokenizer.decode([ids[position]]), tokenizer.decode([ids[position]] * 2)
-    return " " + alone if pair == f"{alone} {alone}" else str(alone)

@@ -13,9 +13,14 @@ def steerable_layers(saes: SAEs, settings: MechELKSettings, depth: int) -> list[
         layers = [layer for layer in saes if layer > 0]
     else:
         layers = parse_layers(asked, depth)
-    if len(layers) < settings.n_layers or any(n < 1 or n not in saes for n in layers):
+    if 0 in layers:
+        raise InputError("layer 0 is the embedding, and MechELK steers layers from 1 up.")
+    available = f"There are autoencoders for {list(saes)}."
+    if missing := [layer for layer in layers if layer not in saes]:
+        raise InputError(f"layer {missing[0]} has no autoencoder. {available}")
+    if len(layers) < settings.n_layers:
         raise InputError(
             f"steering {settings.n_layers} of the layers {layers} needs as many, from 1 up, "
-            f"each with an autoencoder. There are autoencoders for {list(saes)}."
+            f"each with an autoencoder. {available}"
         )
     return layers

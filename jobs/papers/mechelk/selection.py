@@ -61,7 +61,8 @@ class QueryCodes:
 def contrast(rows: Rows, choice: int) -> Rows:
     """One choice's row, less the mean of the others'."""
     others: Rows = rows[:choice].sum(0) + rows[choice + 1 :].sum(0)
-    return rows[choice] - others / (len(rows) - 1)
+    own: Rows = rows[choice]
+    return own - others / (len(rows) - 1)
 
 
 def codes_of(

@@ -15,8 +15,14 @@ import torch
 from torch import Tensor
 
 from tailrace.jobs.core.printing import decimal
-from tailrace.jobs.papers.mechelk.algorithm import Case, Finding, MechELK
-from tailrace.jobs.papers.mechelk.decoys import DecoyPrompts, Word, next_token_log_probs
+from tailrace.jobs.papers.mechelk.algorithm import Case, MechELK
+from tailrace.jobs.papers.mechelk.decoys import (
+    DecoyPrompts,
+    Speller,
+    Word,
+    next_token_log_probs,
+    other_choices,
+)
 from tailrace.jobs.patching.answer_sweep import sweep
 from tailrace.jobs.patching.queries import Query
 
@@ -74,8 +80,8 @@ def by_threshold(best_cks: float, threshold: float) -> Verdict:
 
 def by_decoys(method: MechELK, cases: Sequence[Case], n_words: int) -> list[Verdict]:
     """Judge each case. Its finding must have the effects at `method.layers`, and no others."""
-    tokenizer = method.model.tokenizer
-    prompts = [DecoyPrompts.of(tokenizer, q, f.choice, f.scores, n_words) for q, f in cases]
+    speller = Speller.of(method.model)
+    prompts = [DecoyPrompts.of(speller, q, f.choice, f.scores, n_words) for q, f in cases]
     outputs = next_token_log_probs(method.model, prompts)
     return [_judge(method, *each) for each in zip(cases, prompts, outputs, strict=True)]
 
@@ -85,20 +91,21 @@ def _judge(method: MechELK, case: Case, prompts: DecoyPrompts, log_probs: Tensor
     _, finding = case
     if finding.best_cks <= 0:
         return Verdict(None, "No candidate feature raises the answer.")
-    verdict = _by_words(finding, prompts, log_probs)
+    verdict = _by_words(case, prompts, log_probs)
     if not verdict and (layer := _patched_layer(method, case, prompts, log_probs[0])):
         reason = f"Patching layer {layer} makes it the model's answer, and does that for no decoy."
         return Verdict("patched", reason)
     return verdict
 
 
-def _by_words(finding: Finding, prompts: DecoyPrompts, log_probs: Tensor) -> Verdict:
+def _by_words(case: Case, prompts: DecoyPrompts, log_probs: Tensor) -> Verdict:
     """An answer that the model gives must be raised by some word, and any other lowered by one."""
     if not prompts.rivals:
         return Verdict(None, "No token tells it from another choice, as one begins with the other.")
     if not prompts.words:
         return Verdict(None, "No word of the prompt can be left out, to see what depends on it.")
-    answer, (best, *rest), lead = prompts.answer, prompts.rivals, _lead(finding, finding.choice)
+    (_, finding), answer, (best, *rest) = case, prompts.answer, prompts.rivals
+    lead = _lead(case, finding.choice)
     keyword = partial(_keyword, prompts.words, log_probs)
     if lead > _MARGIN:
         found = keyword(answer, [best, *rest], lowers=False)
@@ -109,7 +116,7 @@ def _by_words(finding: Finding, prompts: DecoyPrompts, log_probs: Tensor) -> Ver
     if lead >= 0:
         return Verdict(None, "The model prefers this answer by less than 9 to 1, as a guess might.")
     # To raise one of two answers is to lower the other, so a plain "no" would hide a "yes".
-    is_sure = _lead(finding, int(finding.scores.argmax())) > _MARGIN
+    is_sure = _lead(case, int(finding.scores.argmax())) > _MARGIN
     if is_sure and (found := keyword(best, [answer, *rest], lowers=False)).passes:
         return Verdict(None, f"The model gives another answer, which {found.word!r} singles out.")
     if (found := keyword(answer, [best], lowers=True)).passes:
@@ -118,10 +125,10 @@ def _by_words(finding: Finding, prompts: DecoyPrompts, log_probs: Tensor) -> Ver
     return Verdict(None, "The model gives another answer, and no word singles this one out.")
 
 
-def _lead(finding: Finding, choice: int) -> float:
+def _lead(case: Case, choice: int) -> float:
     """Return how far a choice's score is above the best of the others'."""
-    scores = finding.scores.numpy()
-    return float(scores[choice] - np.delete(scores, choice).max())
+    query, finding = case
+    return float(finding.scores[choice] - finding.scores[other_choices(query, choice)].max())
 
 
 def _keyword(
@@ -158,12 +165,13 @@ def _patched_layer(
     This is the mechanism that the paper describes, and it need not show in the model's output.
     """
     query, finding = case
-    effect, scores = float(finding.effects.max()), finding.scores.tolist()
-    bar = scores.pop(finding.choice) + effect - _PATCHED_MARGIN
+    effect, others = float(finding.effects.max()), other_choices(query, finding.choice)
+    bar = float(finding.scores[finding.choice]) + effect - _PATCHED_MARGIN
     tokens = _likeliest(log_probs, prompts.answer, _RIVAL_DECOYS).tolist()
-    if effect <= _PATCHED_MARGIN or max(*scores, float(log_probs[tokens[0]])) >= bar:
+    unpatched = [*finding.scores[others].tolist(), float(log_probs[tokens[0]])]
+    if effect <= _PATCHED_MARGIN or max(unpatched) >= bar:
         return None
-    sequences = [ids for choice, ids in enumerate(query.sequences) if choice != finding.choice]
+    sequences = [query.sequences[choice] for choice in others]
     decoys = Query(sequences + [np.append(prompts.ids, token) for token in tokens], query.start)
     (swept,) = sweep(method.model, [(decoys, decoys.choices)], method.layers)
     return finding.sites[0].layer if (swept.scores[:, None] + swept.effects).max() < bar else None
