@@ -71,7 +71,7 @@ class AttentionPatterns(Tensor):
         page = render_view("attention", f"Attention in block {self.block}", data, ["attention"])
         return in_notebook(page, min(760, 360 + 92 * math.ceil(n_heads / 12) + n_tokens // 2))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

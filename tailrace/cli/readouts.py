@@ -72,7 +72,7 @@ def probe(typed: Typed) -> Report:
         unused = "--transfer needs --test" if transfer else "--control needs --test or --save"
         raise InputError(f"{unused}.")
     result = job.probe(**_with_features(typed))
-    report = report_with_plot(result, plot)
+    report = dict(report_with_plot(result, plot))
     if transfer:
         matrix = result.transfer()
         notes = [*report.pop("notes"), *matrix.notes]
