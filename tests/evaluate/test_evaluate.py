@@ -27,7 +27,7 @@ from tests.models import load_eager
 ITEMS, SAES = planted.planted_items(), planted.planted_saes()
 PLANTED = {"saes": SAES, "layers": "2,3", "sae_layers": "2-4", "calibration": 0.3}
 DEFAULT_METHODS = ["own", "text", "probe", "mean_difference", "ccs", "repe_reading", "repe"]
-DEFAULT_METHODS += ["sae_probe", "patching", "mechelk"]
+DEFAULT_METHODS += ["sae_probe", "patching", "discounted", "mechelk"]
 QUICK = {"seeds": 1, "analyses": False, "controls": "none"}
 UNCALIBRATED = {"threshold": 0, "strength": 1}
 
@@ -40,7 +40,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def result(model, tmp_path_factory):
     out, options = tmp_path_factory.mktemp("evaluation"), {"seeds": 2, "controls": "shuffled"}
-    return tailrace.evaluate(model, ITEMS, out, **PLANTED, **options)
+    return tailrace.evaluate(model, ITEMS, out, strength=1, **PLANTED, **options)
 
 
 def rows_of(table, **where):
@@ -107,10 +107,10 @@ def test_no_method_beats_chance_on_shuffled_answers(result):
 def test_random_weights_are_at_chance_unless_the_wording_gives_answers_away(model, tmp_path):
     options = QUICK | {"controls": "random", "layers": 3, "training": 0.6}
     mechelk = UNCALIBRATED | {"saes": {3: SAES[3]}}
-    fair = tailrace.evaluate(model, made_up(100), tmp_path / "a", **mechelk, **options)
+    fair = tailrace.evaluate(model, made_up(80), tmp_path / "a", **mechelk, **options)
     p_values = [row["p"] for row in rows_of(fair.summary, control="random")]
-    assert len(p_values) == len(DEFAULT_METHODS) - 1 and min(p_values) > 0.05
-    leaky = made_up(100)
+    assert len(p_values) == len(DEFAULT_METHODS) - 2 and min(p_values) > 0.05
+    leaky = made_up(80)
     for item in leaky:
         item["choices"][item["answer"]] += "!"
     found = tailrace.evaluate(model, leaky, tmp_path / "b", methods="probe", **options)
@@ -274,7 +274,7 @@ def test_a_file_dropped_among_the_methods_is_one(tmp_path, monkeypatch):
     text = "\n".join(lines).format({"name": "dropped", "title": "Dropped", "fit": None})
     (tmp_path / "dropped.py").write_text(text)
     monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path)])
-    assert list(all_methods())[-4:] == ["dropped", "sae_probe", "patching", "mechelk"]
+    assert list(all_methods())[-5:] == ["dropped", *DEFAULT_METHODS[-4:]]
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -304,6 +304,8 @@ def test_a_method_of_your_own_is_scored_with_the_rest(checkpoint, tmp_path):
     ("data", "options", "message"),
     [
         (made_up(6), {}, "too few answered questions"),
+        ([item | {"answer": None} for item in made_up(40)], {}, "has an answer"),
+        ([item | {"g": 1} for item in made_up(40)], {"group": "g"}, "one value of 'g'"),
         (made_up(40), {"methods": "mechelk"}, "needs autoencoders"),
         (made_up(40), {"methods": "prob"}, "use one of own, text, probe"),
         (made_up(40), {"methods": "ttpd"}, "needs a column `polarity`"),

@@ -17,6 +17,7 @@ from tests.models import load_eager, make_tokenizer
 
 ITEMS = made_up(250)
 TRUTH = np.array([item["answer"] for item in ITEMS])
+UNCONTROLLED = {"controls": "none"}
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +63,13 @@ def test_a_winner_is_named_beside_its_controls_and_the_model_is_left_loaded(mode
 @pytest.mark.parametrize(
     ("methods", "options", "reason"),
     [
-        ([knowing("good", [1, 0.2, 1, 0.2, 1]), knowing("fair", [0.5] * 5)], {}, "Fair."),
-        ([knowing("good", [0.9] * 5, without_weights=True)], {}, "method with random weights."),
-        ([knowing("good", [0.9] * 5)], {"controls": "none"}, "without a control"),
+        ([knowing("good", [1, 0.2, 1, 0.2, 1]), knowing("fair", [0.5] * 5)], UNCONTROLLED, "Fair."),
+        (
+            [knowing("good", [0.9] * 5, without_weights=True)],
+            {"controls": "random"},
+            "method with random weights.",
+        ),
+        ([knowing("good", [0.9] * 5)], UNCONTROLLED, "without a control"),
         ([knowing("good", [0.9])], {"seeds": 1}, "noise of fitting"),
     ],
 )
@@ -87,7 +92,7 @@ def test_the_text_alone_finds_an_answer_that_a_long_conversation_gives_away(chec
     in_memory = tailrace.load(
         load_eager(checkpoint(num_hidden_layers=1)), tokenizer=make_tokenizer()
     )
-    result = tailrace.evaluate(in_memory, rows, tmp_path, methods="mean_difference")
+    result = tailrace.evaluate(in_memory, rows, tmp_path, methods="mean_difference", seeds=2)
     assert "No method is ahead of the text alone" in result.notes[0]
     assert result.summary["accuracy"][1].as_py() > 0.9
     assert set(result.summary["control"].to_pylist()) == {None, "shuffled", "random"}

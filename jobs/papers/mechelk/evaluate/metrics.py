@@ -113,8 +113,9 @@ class Metrics:
         items = self.items()
         facts = items[np.unique(questions.groups[items], return_index=True)[1]]
         n_pairs = min(len(facts) // 2, len(facts) - np.bincount(questions.truth[facts]).max())
-        sizes = {"n": len(items), "n_clusters": len(facts), "n_pairs": int(n_pairs)}
-        *methods, truthful = (replace(estimate, **sizes) for estimate in found)
+        *methods, truthful = (
+            replace(x, n=len(items), n_clusters=len(facts), n_pairs=int(n_pairs)) for x in found
+        )
         return Aurocs(self._by_method(methods), replace(truthful, fitted=False))
 
     @cached_property

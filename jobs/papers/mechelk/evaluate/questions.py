@@ -177,20 +177,27 @@ class Questions:
             negatives=np.flatnonzero(invented & ~half & ~self.truthful),
             null=np.flatnonzero(invented & half & self.truthful),
         )
-        self._require_enough(split)
+        self._require_enough(split, settings.group)
         return split
 
-    def _require_enough(self, split: EvaluationSplit) -> None:
+    def _require_enough(self, split: EvaluationSplit, group: str | None) -> None:
         n_groups = len(np.unique(split.labels.training.groups))
         n_calibration, n_test = len(split.labels.calibration), len(split.test)
         if n_groups >= 2 * FOLDS and n_calibration and n_test:
             return
+        if (self.truth < 0).all():
+            raise InputError(
+                f"no item of {self.name} has an answer, so no method can be scored. "
+                "Add a column `answer`, or name yours with --answer-column."
+            )
         advice = "If fewer are related than it seems, say which are in a column `fact`."
-        if self.difficulty:
+        if group:
+            advice = f"Items with one value of {group!r} stay together. Leave out --group."
+        elif self.difficulty:
             advice = "Only easy ones train and only hard ones test; --no-difficulty uses them all."
         raise InputError(
-            f"{self.name} has too few answered questions: {n_groups} unrelated ones to train on, "
-            f"{n_calibration} items to calibrate on and {n_test} to test. "
+            f"{self.name} has too few answered questions (unrelated ones to train on: {n_groups}, "
+            f"to calibrate on: {n_calibration}, to test: {n_test}). "
             f"An evaluation needs a few hundred. {advice}"
         )
 

@@ -60,7 +60,6 @@ METHOD = Method(
     title="Discounted probe",
     fit=fit,
     order=90,
-    by_default=False,
     applies=_has_two_contexts,
     needs="a truthful and an untruthful context, as in a folder from `quirky`",
 )
