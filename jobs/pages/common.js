@@ -41,12 +41,12 @@ function figure(x) {
 // Characters that would be invisible, or would reorder the text around them.
 const UNSEEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff\u{e0000}-\u{e007f}]/gu;
 
-const legible = (text) =>
-  text.replace(UNSEEN, (c) => `⟨U+${c.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`);
+const codePoint = (c) => `⟨U+${c.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}⟩`;
+const legible = (text) => text.replace(UNSEEN, codePoint);
+const BLANKS = { " ": "␣", "\n": "↵", "\t": "⇥" };
 
 /** A token by itself, with its spaces and line breaks spelt out. */
-const spelt = (text) =>
-  el("code", {}, legible(text).replaceAll(" ", "␣").replaceAll("\n", "↵").replaceAll("\t", "⇥") || "…");
+const spelt = (text) => el("code", {}, legible(text).replace(/\s/g, (c) => BLANKS[c] ?? codePoint(c)) || "…");
 
 /** A token in running text. One that is only a part of a character has no text. */
 function tokenSpan(text, attributes = {}) {
@@ -59,11 +59,15 @@ function tokenSpan(text, attributes = {}) {
 const shade = (share) =>
   `rgb(${share < 0 ? "56 150 220" : "240 130 20"} / ${0.85 * Math.min(1, Math.abs(share))})`;
 
-/** The key to colours that are blue down to `low`, white at `center` and orange up to `high`. */
-function legend(low, center, high, words) {
+/**
+ * The key to colours that are blue down to `low`, white at `center` and orange up to `high`.
+ * If it `isOpen`, values beyond those ends have their colours too.
+ */
+function legend(low, center, high, words, isOpen = false) {
   const stops = [low < center && shade(-1), shade(0), high > center && shade(1)].filter(Boolean);
   const bar = el("i", { style: `background: linear-gradient(90deg, ${stops})` });
-  return [figure(low), bar, figure(high), el("span", {}, words)];
+  const end = (sign, x) => el("span", {}, isOpen && x !== center && sign, figure(x));
+  return [end("≤ ", low), bar, end("≥ ", high), el("span", {}, words)];
 }
 
 /** Calls `move(step)` for the keys in `steps`, such as {ArrowLeft: -1}, unless a field in `node` takes them. */

@@ -61,7 +61,7 @@ function scaleOf(measure, values = measure.rows) {
   const ends = [low < center ? center - limit : center, high > center ? center + limit : center];
   return {
     color: (x) => (x == null || Number.isNaN(x) ? "" : shade((x - center) / limit)),
-    legend: (words) => legend(ends[0], center, ends[1], measure.span ? words : `or beyond · ${words}`),
+    legend: (words) => legend(ends[0], center, ends[1], words, !measure.span),
   };
 }
 
@@ -113,10 +113,11 @@ function latentMeasure(sae, latent) {
   return { name, unit: "activation", sae, latent, rows, items: largest, active, known, span: [0, peak] };
 }
 
-/** Of an item's stored tokens, the one where a measure is highest, or else the last. */
-function strongestToken(item, measure) {
+/** Of an item's stored tokens, the one that did most to give it its value, or else the last. */
+function strongestToken(item, chosen) {
   const stored = tokensOf(item).filter((token) => tokens.rows[token] >= 0);
-  if (!measure?.rows || norms.includes(measure)) return stored.at(-1);
+  const measure = chosen?.sae || chosen?.locates ? chosen : signals.includes(chosen) && signals.find((x) => x.locates);
+  if (!measure) return stored.at(-1);
   const value = (token) => measure.rows[tokens.rows[token]];
   const candidates = measure.sae ? stored : stored.filter((token) => tokens.positions[token] !== 0);
   return candidates.reduce((best, token) => (value(token) > value(best) ? token : best), stored.at(-1));

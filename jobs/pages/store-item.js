@@ -10,17 +10,17 @@ function showItem() {
       : "";
   fill($("text"), sectionsOf(item).map(section));
   const fields = [
-    ...signals.filter((signal) => signal.items).map((signal) => [signal.name, scoreText(signal, signal.items[item])]),
-    ...columns.filter((column) => column.items[item] != null).map((column) => [column.name, String(column.items[item])]),
+    ...signals.filter((signal) => signal.items).map((signal) => [signal.name, score(signal, signal.items[item])]),
+    ...columns.filter((column) => column.items[item] != null).map((column) => [column.name, legible(String(column.items[item]))]),
   ];
-  fill($("fields"), fields.map(([name, value]) => [el("dt", {}, legible(name)), el("dd", {}, legible(value))]));
+  fill($("fields"), fields.map(([name, value]) => [el("dt", {}, legible(name)), el("dd", {}, value)]));
   $("item-pane").scrollTop = 0;
 }
 
-function scoreText(signal, value) {
+function score(signal, value) {
   const side = value > signal.threshold ? "above" : "not above";
   const threshold = signal.threshold == null ? "" : `; ${side} the threshold of ${figure(signal.threshold)}`;
-  return `${figure(value)} (${signal.item_unit}${threshold})`;
+  return [el("b", {}, figure(value)), !Number.isNaN(value) && el("span", { class: "quiet" }, ` is ${signal.item_unit}${threshold}`)];
 }
 
 function section({ name, own }) {

@@ -1,7 +1,8 @@
 // The list of items: ranked, filtered and searched.
 const PAGE = 100;
 const storeOrder = { name: "item number", items: items.numbers, isColumn: true, isNumber: true };
-const tagged = columns.filter((column) => column.classes.length > 1 && column.classes.length < allItems.length);
+// The columns that the list shows. A long name would leave no room for its value.
+const tagged = columns.filter(({ name, classes }) => name.length < 20 && classes.length > 1 && classes.length < allItems.length);
 tagged.sort((a, b) => data.labels.includes(b.name) - data.labels.includes(a.name));
 let listed = [];
 
@@ -89,6 +90,29 @@ function markOpenItem() {
   entry?.setAttribute("aria-selected", true);
   list.setAttribute("aria-activedescendant", entry?.id ?? "");
   if (entry) reveal(entry, $("list-scroll"));
+}
+
+/** How the ranking's score is spread over the whole store, and where the open item stands. */
+function showSpread() {
+  const { histogram, items: values, threshold, name } = state.rank;
+  $("spread").hidden = !histogram;
+  if (!histogram) return;
+  const { counts, low, high } = histogram;
+  const width = (high - low) / counts.length;
+  const [tallest, total] = [Math.max(...counts), counts.reduce((sum, n) => sum + n, 0)];
+  const own = clamp(Math.floor((values[state.item] - low) / width), 0, counts.length - 1);
+  const bars = Array.from(counts, (n, bin) => {
+    const title = `${count(n)} from ${figure(low + bin * width)} to ${figure(low + (bin + 1) * width)}`;
+    return el("i", { class: bin === own && "own", title, style: n > 0 && `height: max(2px, ${(100 * n) / tallest}%)` });
+  });
+  const isInside = threshold != null && low < threshold && threshold < high;
+  const line = isInside && el("b", { title: `Threshold: ${figure(threshold)}`, style: `left: ${(100 * (threshold - low)) / (high - low)}%` });
+  const words = `${count(total)} items${isInside ? "; threshold dashed" : ""}`;
+  fill(
+    $("spread"),
+    el("div", { role: "img", "aria-label": `A histogram of ${legible(name)}` }, bars, line),
+    el("figcaption", { class: "line" }, [figure(low), words, figure(high)].map((text) => el("span", {}, text))),
+  );
 }
 
 /** A line of controls that keeps the items whose value is a class, in a range, or has a text. */

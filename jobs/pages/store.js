@@ -17,6 +17,7 @@ function change(changes) {
   if (has("item", "token", "latent")) showToken();
   if (has("item", "token")) markToken();
   if (has("item", "rank")) markOpenItem();
+  if (has("item", "rank")) showSpread();
   if (has("latent") && state.latent) showLatent();
 }
 
@@ -57,13 +58,13 @@ fill($("notes"), data.notes.map((note) => el("li", {}, legible(note))));
 $("latent-pane").hidden = !saes.length;
 
 function begin() {
-  const score = signals.find((signal) => signal.items);
+  const scored = signals.find((signal) => signal.items);
   const sae = saes[saes.length >> 1];
   const byLatent = data.latent != null && latentMeasure(sae, data.latent);
-  Object.assign(state, { rank: byLatent || score || storeOrder, descending: Boolean(byLatent || score) });
+  Object.assign(state, { rank: byLatent || scored || storeOrder, descending: Boolean(byLatent || scored) });
   rankItems();
   const item = listed[0];
-  const row = tokens.rows[strongestToken(item, byLatent || score)];
+  const row = tokens.rows[strongestToken(item, byLatent || scored)];
   const latent = byLatent || (sae ? latentMeasure(sae, activeOn(sae, row)[0]?.latent ?? 0) : null);
   const color = byLatent || signals.find((signal) => signal.rows) || latent || norms[norms.length >> 1];
   change({ item, latent, color });

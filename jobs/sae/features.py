@@ -16,6 +16,7 @@ from tailrace.engine.sites import Site, canonical, in_order
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import progress_bar, waiting
 from tailrace.jobs.core.settings import public, public_method
+from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.core.token_texts import Speller
 from tailrace.jobs.sae.autoencoder import SAE
@@ -28,10 +29,12 @@ from tailrace.store.io.location import Location
 from tailrace.store.row_results import RowResults
 from tailrace.store.rows import Rows, as_array, select
 from tailrace.store.segment import site_words
+from tailrace.store.threads import ahead
 
 ALGORITHM = 1  # raise it with any change to the codes, so that earlier ones are not used
 _ELEMENTS_PER_UNIT = 1 << 25
 MOST_ROWS_PER_UNIT = 1 << 16
+READ_THREADS = 2  # each holds a unit's codes
 _SUMS = b"tailrace.sums"
 
 
@@ -112,12 +115,18 @@ class Features:
         order = np.argsort(numbers, kind="stable")
         units, places = self.results.locate(numbers[order])
         units, starts = np.unique(units, return_index=True)
-        parts = [sparse.csr_array((0, self.n_latents), dtype=np.float32)]
-        for unit, chosen in zip(units.tolist(), np.split(places, starts)[1:], strict=True):
-            if (code := self._last_read.get(unit)) is None:
-                code = self.part(unit).code
+        last_read = self._last_read
+
+        def chosen(pair: tuple[int, Array]) -> Any:
+            unit, own = pair
+            code = last_read[unit] if unit in last_read else self.part(unit).code
+            if unit == units[-1]:
                 self._last_read = {unit: code}
-            parts.append(code[chosen])
+            return code[own]
+
+        pairs = list(zip(units.tolist(), np.split(places, starts)[1:], strict=True))
+        empty = sparse.csr_array((0, self.n_latents), dtype=np.float32)
+        parts = [empty, *ahead(chosen, pairs, READ_THREADS)]
         return sparse.vstack(parts, format="csr")[np.argsort(order)]
 
     @public_method(ExamplesSettings)

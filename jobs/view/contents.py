@@ -17,7 +17,7 @@ from tailrace.store.segment import site_words
 
 # Shares of the page's size. The rest is for the script, the tokens' texts, and errors of estimate.
 ITEMS_SHARE, _EXAMPLES_SHARE, _LENS_SHARE = 0.6, 0.2, 0.08
-_LENS_WORK = 3  # times the work that the page's size allows for encoding
+_LENS_WORK = 2  # times the work that the page's size allows for encoding
 
 
 class _Cut(NamedTuple):
@@ -142,7 +142,7 @@ class PageContents:
         return [
             signal._asdict()
             | {"items": None if signal.items is None else signal.items[self._items]}
-            | {"rows": scores[kept]}
+            | {"rows": scores[kept], "histogram": signal.histogram()}
             for signal, scores in zip(self.sources.signals, self._row_scores, strict=True)
         ]
 
@@ -156,7 +156,7 @@ class PageContents:
         chosen = first_of_each(np.concatenate([stops - 1, *map(np.arange, starts, stops)]))
         if self.sources.showable.settings.lens != "all":
             by_size = _LENS_SHARE * self.budget / (LENS_BYTES * lens.top)
-            by_work = _LENS_WORK * self.budget * FLOPS_PER_BYTE / (2 * lens.head.unembed.numel())
+            by_work = _LENS_WORK * self.budget * FLOPS_PER_BYTE / lens.flops
             # The rows of a shared prefix are equal, and cost as one. Their norms show which.
             norms = self._sites[self.sources.showable.sites.index(layers[-1])]["norms"][chosen, 0]
             distinct = np.append(np.sort(np.unique(norms, return_index=True)[1]), len(chosen))

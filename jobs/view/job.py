@@ -11,7 +11,6 @@ from tailrace.jobs.core.settings import public
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.pages.page import MARK, in_notebook, render_view
-from tailrace.jobs.sae.find import list_sites
 from tailrace.jobs.view.contents import ITEMS_SHARE, PageContents
 from tailrace.jobs.view.selection import ItemSelection, n_shown, select
 from tailrace.jobs.view.settings import ViewSettings
@@ -75,9 +74,10 @@ def view(settings: ViewSettings) -> StoreView:
         )
     if len(left := np.setdiff1d(sources.named_items, page.items)):
         raise InputError(f"{len(left):,} of the named items do not fit. Raise --megabytes.")
-    if path is not None:
-        page.save(path)
-    return replace(page, path=path and str(path))
+    if path is None:
+        return page
+    page.save(path)
+    return replace(page, path=str(path))
 
 
 def _make_page(sources: Sources, budget: float) -> StoreView:
@@ -101,8 +101,10 @@ def _make_page(sources: Sources, budget: float) -> StoreView:
         *_lens_notes(data["lens"]),
         *sources.model.notes,
     ]
-    data |= {"title": store.path, "facts": _facts(store), "notes": notes}
-    html = render_view("store", f"{store.path} · Tailrace", data, _SCRIPTS)
+    given = sources.showable.settings.store
+    title = str(given) if isinstance(given, str | Path) else store.path
+    data |= {"title": title, "facts": _facts(store), "notes": notes}
+    html = render_view("store", f"{title} · Tailrace", data, _SCRIPTS)
     return StoreView(html, np.sort(contents.selection.items), notes)
 
 
@@ -126,11 +128,11 @@ def _notes(contents: PageContents) -> list[str]:
     if len(shown) < n_ready:
         counts = ((n_shown(ranking, shown), ranking.reason) for ranking in sample.rankings)
         parts = [f"{count:,} {reason}" for count, reason in counts if count]
-        kind = "the top and a random sample" if len(sample.rankings) > 1 else "a random sample"
-        notes.append(
-            f"This page has {len(shown):,} of the {n_ready:,} items, {kind}"
-            + (f": {'; '.join(parts)}." if len(sample.rankings) > 1 else ".")
-        )
+        has_top = len(sample.rankings) > 1 + (sources.label is not None)
+        kind = "the top and a random sample" if has_top else "a random sample"
+        if len(sample.rankings) > 1:
+            kind += f": {'; '.join(parts)}. An item may count in several"
+        notes.append(f"This page has {len(shown):,} of the {n_ready:,} items, {kind}.")
     if contents.n_cut:
         notes.append(f"{contents.n_cut:,} long items are shown in part. --megabytes makes room.")
     n_rows = sources.showable.item_rows.counts[sources.ready].sum()
@@ -145,9 +147,9 @@ def _notes(contents: PageContents) -> list[str]:
 
 
 def _fit_notes(sources: Sources) -> list[str]:
-    poor = [source.site for source in sources.latents if source.fits_poorly(sources.ready)]
+    poor = [site_words(x.site) for x in sources.latents if x.fits_poorly(sources.ready)]
     note = (
-        f"At {list_sites(poor)} the latents explain little of how these rows differ. Check that "
+        f"At {', '.join(poor)} the latents explain little of how these rows differ. Check that "
         "the autoencoders are of this model, and of tokens like these."
     )
     return [note] if poor else []

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from tailrace.engine.parallel.devices import cpu_threads, pick_device
+from tailrace.engine.parallel.devices import pick_device
 from tailrace.engine.sites import Site, in_order
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.progress import progress_bar
 from tailrace.jobs.core.spans import BLOCK_BYTES, read
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.sae.autoencoder import SAE
-from tailrace.jobs.sae.features import Features, begun_features, stored_features
+from tailrace.jobs.sae.features import READ_THREADS, Features, begun_features, stored_features
 from tailrace.jobs.sae.find import list_sites
 from tailrace.jobs.sae.load import open_saes
 from tailrace.jobs.sae.quality import POOR_FVU, measure, to_csr
@@ -153,7 +153,7 @@ class LatentSource:
             return CodedRows(rows, code) if wanted.all() else CodedRows(rows[wanted], code[wanted])
 
         units = sorted(stored.results.committed())
-        return int(item_rows.counts[items].sum()), ahead(unit, units, min(2, cpu_threads()))
+        return int(item_rows.counts[items].sum()), ahead(unit, units, READ_THREADS)
 
     def _sampled(self, items: Array, flops: float) -> tuple[int, Iterator[CodedRows]]:
         """Runs of rows at random, since a store is read in chunks."""

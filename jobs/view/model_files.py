@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 LENS_TOP = 3
 # Opening a checkpoint imports transformers and may hash the weights, which takes seconds.
-_MOST_ROWS_FOR_LENS, _MOST_BYTES_FOR_LENS = 200_000, 4 << 30
+_MOST_ROWS_FOR_LENS, _MOST_BYTES_FOR_LENS = 50_000, 4 << 30
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,8 +13,10 @@ from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.store import Store
 from tailrace.jobs.probe.direction import Probe, load_probe
 from tailrace.jobs.probe.outputs import ProbeOutputs
+from tailrace.jobs.probe.settings import Pool
 from tailrace.jobs.probe.sites import Probed
 from tailrace.jobs.probe.token_scores import SavedScores
+from tailrace.jobs.probe.vectors import stored_pool
 from tailrace.jobs.view.columns import ItemColumn, flags
 from tailrace.jobs.view.shown import Showable
 from tailrace.store.names import find_column
@@ -23,6 +25,12 @@ from tailrace.store.rows import as_array
 from tailrace.store.segment import site_words
 
 _MOST_OUTPUTS = 8  # of a probe of many classes
+_BINS = 48
+_POOLS = {
+    "last": "its last token's",
+    "mean": "the mean of its tokens'",
+    "none": "the weighted mean of its tokens' values, in its best window",
+}
 
 
 class Signal(NamedTuple):
@@ -31,10 +39,18 @@ class Signal(NamedTuple):
     name: str
     unit: str  # of a token's number
     items: Array | None = None  # [the store's items], with NaN for one that has none
-    item_unit: str = ""
+    item_unit: str = ""  # how an item's number comes from its tokens'
     center: float = 0.0  # the value that has no colour
     threshold: float | None = None
-    locates: bool = False  # whether a long item is best shown where this is highest
+    locates: bool = False  # whether an item is best shown where this is highest, or at its end
+
+    def histogram(self) -> dict[str, Any] | None:
+        """How the numbers of all the store's items are spread."""
+        known = np.empty(0) if self.items is None else self.items[np.isfinite(self.items)]
+        if np.allclose(known, known[:1], rtol=1e-9, atol=0):  # there is no range to divide
+            return None
+        counts, edges = np.histogram(known, _BINS)
+        return {"counts": counts, "low": edges[0], "high": edges[-1]}
 
 
 class Scorer(Protocol):
@@ -71,24 +87,38 @@ class ProbeScores:
     @cached_property
     def signals(self) -> list[Signal]:
         probe, label = self.probe, self.probe.reading.label
-        unit = f"{probe.unit}, at {site_words(Probed(probe.site, probe.head).key)}"
-        item_unit = "the highest of its choices" if label.kind == "candidate" else unit
-        if probe.method == "attention":
-            item_unit = "the weighted mean of its tokens' values, in its best window"
         by_item = [self._by_item(scores) for scores in self._margins(self._outputs.scores)]
+        pool = self._pool
+        item_unit = "the highest of its choices'" if label.kind == "candidate" else _POOLS[pool]
+        score = Signal(
+            f"{self.prefix} score", self._unit, by_item[0], item_unit, locates=pool == "mean"
+        )
         if self._classes is not None:
-            unit = f"{unit}, less the others' log-sum-exp"
             return [
-                Signal(f"{self.prefix} score of {probe.classes[number]}", unit, scores, unit)
+                score._replace(name=f"{score.name} of {probe.classes[number]}", items=scores)
                 for number, scores in zip(self._classes, by_item, strict=True)
             ]
-        score = Signal(f"{self.prefix} score", unit, by_item[0], item_unit)
         if label.kind == "number":
             return [score._replace(center=float(np.nanmedian(by_item[0])))]
         score = score._replace(threshold=probe.threshold if label.detects else None)
         if probe.method != "attention":
-            return [score._replace(locates=True)]
+            return [score]
         return [score, Signal(f"{self.prefix} weight", "share of the best window", locates=True)]
+
+    @property
+    def _pool(self) -> Pool:
+        """How an item's tokens give its score."""
+        store = self.showable.store
+        kept = np.bincount(self.ready, minlength=store.n_items) > 0
+        return self.probe.reading.vectors(store, kept, None, None, per_token=True).pool
+
+    @property
+    def _unit(self) -> str:
+        probe, store = self.probe, self.showable.store
+        unit = f"{probe.unit}, at {site_words(Probed(probe.site, probe.head).key)}"
+        unit += "" if self._classes is None else ", less the others' log-sum-exp"
+        has_others = probe.reading.pool == "last" and not stored_pool(store)
+        return f"{unit}. It was fitted on last tokens only" if has_others else unit
 
     def of_rows(self, items: Array, rows: Array) -> list[Array]:
         found = self._scored(items, per_token=True)
@@ -172,16 +202,9 @@ class StoredScores:
         names = [
             f"{self.name}, output {n}" if len(means) > 1 else self.name for n in range(len(means))
         ]
-        return [
-            Signal(
-                name,
-                unit,
-                own,
-                "the mean of its tokens; --probe gives the probe's own",
-                locates=True,
-            )
-            for name, own in zip(names, means, strict=True)
-        ]
+        pooled = f"{_POOLS['mean']} (--probe gives the probe's own)"
+        named = zip(names, means, strict=True)
+        return [Signal(name, unit, own, pooled, locates=True) for name, own in named]
 
     def of_rows(self, items: Array, rows: Array) -> list[Array]:
         return list(SavedScores(self.results).read(rows).T[:_MOST_OUTPUTS])
@@ -192,14 +215,14 @@ class StoredScores:
     def _means(self) -> Array:
         """[outputs, items]. A context's first token, whose norm is an outlier, is left out."""
         store, saved = self.showable.store, SavedScores(self.results)
-        sums: Array | None = None
-        counts = np.zeros(store.n_items)
-        for run in map(self.results.rows, sorted(self.results.committed())):
+        runs = list(map(self.results.rows, sorted(self.results.committed())))
+        n_outputs = min(saved.read(as_array(runs[0][:1])).shape[1], _MOST_OUTPUTS)
+        sums, counts = np.zeros((n_outputs, store.n_items)), np.zeros(store.n_items)
+        for run in runs:
             rows = as_array(run)
             scores = saved.read(rows)[:, :_MOST_OUTPUTS]
             kept = ~(first_in_context(store, run) & (store.identity["tokens"] == "all"))
             items = self.showable.item_rows.items(rows[kept])
-            sums = np.zeros((scores.shape[1], store.n_items)) if sums is None else sums
             for own, column in zip(sums, scores[kept].T, strict=True):
                 np.add.at(own, items, column.astype(np.float64))
             np.add.at(counts, items, 1.0)

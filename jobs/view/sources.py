@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.items import column_name
@@ -95,7 +96,8 @@ class Sources:
 
     def check(self) -> None:
         """Refuse options that name what the store lacks, before the work begins."""
-        sites = [*self.showable.sites, *(x.site for x in [*self.latents, *self._stored_scores])]
+        sites = self.showable.sites + [x.site for x in self.latents]
+        sites += [x.site for x in self._stored_scores]
         for group in self.showable.asked:
             if not {*group} & {*sites}:
                 raise InputError(
@@ -187,4 +189,7 @@ class Sources:
         if (name := self.showable.settings.label) is not None:
             return column_name(self.store, name, "label")
         names = [x.label for x in self.scorers if isinstance(x, ProbeScores)]
-        return find_column(self.store.columns, *names, "label")
+        if (found := find_column(self.store.columns, *names, "label")) is None:
+            return None
+        kind = self.store.read_items(slice(0, 1), [found])[found].type
+        return None if pa.types.is_nested(kind) else found  # such as a label for each token

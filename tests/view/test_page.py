@@ -51,6 +51,9 @@ def test_items_are_ranked_filtered_and_searched(page, store, probe):
     ranked = np.argsort(-scores).tolist()
     assert listed(page) == ranked
     assert numbers(page.locator("#list .value").all_inner_texts()) == shown(scores[ranked])
+    bars = page.locator("#spread i").evaluate_all("all => all.map(x => parseInt(x.title))")
+    assert bars == np.histogram(scores, len(bars))[0].tolist()
+    assert page.locator("#spread i").last.get_attribute("class") == "own"
     page.click("#direction")
     assert listed(page) == ranked[::-1]
 

@@ -174,6 +174,14 @@ def test_any_probes_scores_are_those_of_apply(store, probe, method):
     assert len(weights) == (method == "attention")
 
 
+def test_a_probe_of_last_tokens_says_so(store):
+    fitted = tailrace.probe(store, layers=2, method="mean_difference", pool="last", folds=2).probe()
+    data = data_of(tailrace.view(store, probe=fitted, lens="none"))
+    [signal] = data["signals"]
+    assert "last token" in signal["item_unit"] and "fitted on last tokens" in signal["unit"]
+    np.testing.assert_allclose(signal["items"], signal["rows"][data["items"]["starts"][1:] - 1])
+
+
 @pytest.mark.parametrize("device", ["cpu", *GPUS[:1]])
 @pytest.mark.parametrize("encoded", [False, True])
 def test_a_sample_has_the_top_items_and_every_latents_top_rows(
@@ -195,6 +203,12 @@ def test_a_sample_has_the_top_items_and_every_latents_top_rows(
     latents = examples["latents"].repeat(np.diff(examples["starts"])).astype(int)
     rows = examples["contexts"]["row"][examples["context"]].astype(int)
     np.testing.assert_allclose(examples["values"], code[rows, latents], atol=1e-4)
+
+
+def test_a_label_that_is_a_list_is_shown_and_not_sampled_by(model, tmp_path):
+    items = [{"text": f"of {n}", "label": [n, 1]} for n in range(3)]
+    page = tailrace.view(tailrace.capture(model, items, tmp_path, layers=2), max_items=2)
+    assert column_of(data_of(page), "label") == [f"[{n}, 1]" for n in page.items]
 
 
 def test_long_items_are_cut_around_their_highest_score(model, probe, sae, check, tmp_path):
