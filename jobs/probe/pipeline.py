@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 
 @full_float32()
-@torch.no_grad()
+@torch.inference_mode()  # each of the solver's many small operations then costs less
 def fit_logistic(
     blocks: Blocks,
     targets: Sequence[Target],

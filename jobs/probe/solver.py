@@ -146,7 +146,6 @@ class StreamedFeatures:
         return torch.cat([weight, gradient[..., -1:]], -1)
 
 
-@torch.inference_mode()  # each of its many small operations then costs less
 def solve(
     features: HeldFeatures | StreamedFeatures,
     target: Target,

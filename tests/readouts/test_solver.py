@@ -104,7 +104,9 @@ def test_an_eigenvalue_with_more_vectors_than_a_search_finds_at_once():
 @SHAPES
 def test_the_users_settings_of_torch_change_nothing(shape):
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
-        assert_as_exact_pipeline(*vectors("spread", *shape), 24, device="cpu")
+        assert_as_exact_pipeline(
+            *vectors("spread", *shape), 24, held_out=(0, 3), device="cpu", threads=2
+        )
 
 
 def test_more_folds_than_are_solved_together_on_threads():
