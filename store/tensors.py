@@ -58,6 +58,8 @@ def load_tensors(path: Location) -> TensorFile:
 
     A file that has no checksum, such as one that another tool wrote, is read as it is.
     """
+    if Path(path).expanduser().is_dir():
+        raise StoreError(f"{path} is a folder. Name the safetensors file itself.")
     try:
         with safe_open(Path(path).expanduser(), "pt") as file:
             metadata = dict(file.metadata() or {})

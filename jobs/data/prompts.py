@@ -34,8 +34,8 @@ def write_prompts(sheet: Sheet, format: str, settings: DataSettings) -> None:
     if format != "text" and None in (choices := sheet.columns["choices"]):
         raise sheet.error(
             choices.index(None),
-            f"the {format} format needs choices. Add them, name them with --choices-columns, "
-            "or pass --format text.",
+            f"the {format} format needs choices. Add them, or name them with --choices-columns. "
+            "Statements with no choices are for `capture --format text`, and then `probe`.",
         )
     typed, questions = sheet.values("prompt"), sheet.values("question")
     if sheet.format == "cloze" and format == "letters" and not any(questions):

@@ -82,3 +82,8 @@ def test_only_the_same_content_is_saved_over_a_file(tmp_path):
     with pytest.raises(StoreError, match="exists already"):
         save_tensors(tmp_path / "file", TENSORS, {"a": "2"}, overwrite=False)
     assert load_tensors(tmp_path / "file").metadata == {"a": "1", "b": "2"}
+
+
+def test_a_folder_in_place_of_a_tensor_file_is_named(tmp_path):
+    with pytest.raises(StoreError, match="is a folder"):
+        load_tensors(tmp_path)
