@@ -1,16 +1,14 @@
 """How the model's and the store's functions grow with their input, and how long commands take.
 
-python -m benchmarks.growth_capture [growth [WORD…] | commands | long]
+python -m benchmarks.growth_capture [growth [WORD…] | long]
 
 The model is two random blocks of width 32 with SmolLM2's tokenizer, so that Tailrace's own work is
-most of the time. Each call runs in a process of its own, forked after the imports. `commands` times
-whole processes. `long` runs one 4,000-token prompt through the real SmolLM2-135M.
+most of the time. Each call runs in a process of its own, forked after the imports. `long` runs one
+4,000-token prompt through the real SmolLM2-135M.
 """
 
-import json
 import os
 import resource
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
@@ -129,25 +127,6 @@ def growth(tiny, root, *wanted):
             print(f"{title:<32}{small}{large}{b / a:>6.1f}×", flush=True)
 
 
-def commands(tiny, root):
-    one, store, ours = root / "one.jsonl", root / "one", ("-m", "tailrace")
-    one.write_text(json.dumps({"prompt": "The capital of France is"}))
-    for title, arguments in {
-        "python -c 'from transformers import LlamaModel'": [
-            "-c",
-            "from transformers import LlamaModel",
-        ],
-        "capture, one prompt, SmolLM2-135M": [*ours, "capture", REAL, one, store],
-        "the same capture again": [*ours, "capture", REAL, one, store],
-        "plan": [*ours, "plan", REAL, one],
-        "verify": [*ours, "verify", store],
-        "info": [*ours, "info", store],
-        "--help": [*ours, "--help"],
-    }.items():
-        run = partial(subprocess.run, [sys.executable, *arguments], check=True, capture_output=True)
-        print(f"{title:<50}{seconds(run):>7.2f} s", flush=True)
-
-
 def long(tiny, root):
     model = load(REAL, device="cpu")
     ids = torch.tensor(model.encode(passages(1, 3500))[0][:4000])
@@ -165,7 +144,7 @@ def long(tiny, root):
 if __name__ == "__main__":
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # no child has used it before it is forked
     _ = transformers.LlamaForCausalLM, transformers.PreTrainedTokenizerFast
-    parts = {"growth": growth, "commands": commands, "long": long}
+    parts = {"growth": growth, "long": long}
     with tempfile.TemporaryDirectory() as folder:
         tiny = Path(folder, "tiny")
         apart(save_tiny, tiny)

@@ -1,17 +1,15 @@
 """How reading, the readouts, the study, the autoencoders and elicitation grow with their input.
 
-python -m benchmarks.growth_readouts [PART] [WORD…], where PART is in `PARTS` or `commands`
+python -m benchmarks.growth_readouts [PART] [WORD…], where PART is in `PARTS`
 
 Stores hold real items and tokens, and made-up vectors of width 32 at two layers, so that Tailrace's
 own work is most of the time. Each call runs in a process of its own, forked after the imports, on
-one thread. `commands` times whole processes, and names the large libraries that each imports.
+one thread.
 """
 
 import csv
 import os
 import re
-import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -36,7 +34,6 @@ from tailrace.jobs.sae.formats import write_saelens
 from tests.causal.reference import make_saes
 
 D_MODEL, LAYERS, SHARD_ROWS = 32, (1, 2), 4096
-HEAVY = ("torch", "transformers", "sklearn", "scipy", "matplotlib", "ray")
 ROOT = Path(tempfile.gettempdir())  # replaced by a new folder when this runs
 
 
@@ -269,7 +266,7 @@ def elicitation():
         return prepared
 
     def evaluated(n):
-        items = read("ParaRel", n)[0]
+        items = read("ParaRel", n).table
         return partial(tailrace.evaluate, tiny, items, fresh(), saes=autoencoders, layers=LAYERS)
 
     return {
@@ -299,30 +296,6 @@ def growth(part, wanted):
             print(f"{title:<36}{figures}{b / a:>6.1f}×", flush=True)
 
 
-def commands(wanted):
-    arc, other, wiki = made_up("ARC", 57), made_up("ARC", 57, 1), made_up("WikiText", 24)
-    tiny, probe, saes, out = (ROOT / name for name in ("tiny", "probe", "saes", "out"))
-    for title, arguments in {
-        "lens": [arc, "--layers", "1-2"],
-        "probe": [arc, "--save", probe],
-        "apply-probe": [probe, arc],
-        "train-lens": [wiki, "--steps", "1", "--held-out-rows", "8"],
-        "compare": [arc, other, out],
-        "report": [out],
-        "study": [tiny, tiny, DATA / "arc_easy", fresh(), "--sample", "57"],
-        "sae train": [wiki, saes, "--layers", "1", "--epochs", "1", "--no-splice"],
-        "sae encode": [wiki, saes],
-        "sae top": [wiki, "7"],
-    }.items():
-        if not wanted or any(word in title for word in wanted):
-            command = [sys.executable, "-X", "importtime", "-m", "tailrace", *title.split()]
-            start = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            log = subprocess.run([*command, *arguments], capture_output=True, text=True, check=True)
-            took = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - start
-            names = [name for name in HEAVY if re.search(rf"\| +{name}$", log.stderr, re.MULTILINE)]
-            print(f"{title:<14}{took:>6.1f} s   {', '.join(names)}", flush=True)
-
-
 PARTS = {"inputs": inputs, "readouts": readouts, "study": study, "saes": saes}
 PARTS["elicitation"] = elicitation
 
@@ -335,5 +308,5 @@ if __name__ == "__main__":
         ROOT = Path(folder)
         apart(save_tiny, ROOT / "tiny")
         _ = checkpoint().tokenizer
-        for part in sys.argv[1:2] or [*PARTS, "commands"]:
-            commands(sys.argv[2:]) if part == "commands" else growth(part, sys.argv[2:])
+        for part in sys.argv[1:2] or PARTS:
+            growth(part, sys.argv[2:])
