@@ -76,7 +76,8 @@ def _sweeps(run: EvaluationRun, found: Analyses) -> Iterator[PlannedFigure]:
     verified = "An audit, not an accuracy. Only the gap between the lines is evidence."
     steered = (
         "An audit, not an accuracy. At 0 nothing is steered, and the gap between the lines is the "
-        "model's own. Steering is evidence only where it moves that gap towards the answer."
+        "model's own. A strong push yields whatever it is handed, so the lines then draw together. "
+        "Steering is evidence only where the answer is ahead of the decoy, and by more than at 0."
     )
     metrics, test = run.metrics, run.metrics.splits[0].test
     own = float((metrics.own == metrics.questions.truth)[test].mean())

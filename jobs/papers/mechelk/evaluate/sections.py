@@ -132,7 +132,7 @@ def _scores(run: EvaluationRun) -> Table:
     if not np.isnan(metrics.auroc["own"].value):
         columns["AUROC"] = _texts(metrics.auroc, FORMATS["auroc"])
     if metrics.gap_recovered:
-        columns["Gap recovered"] = _texts(metrics.gap_recovered, ".0%") | {"own": "0%"}
+        columns["Gap recovered"] = _texts(metrics.gap_recovered, "z.0%") | {"own": "0%"}
     columns["p"] = {name: f"{p:.2g}" for name, p in metrics.p_values.items()}
     return replace(_by_method(run, columns), strong=[list(run.titles).index(metrics.leader)])
 

@@ -59,7 +59,7 @@ def _score(run: EvaluationRun) -> str:
         return f"{metrics.accuracy['all'][leader].text()} of the test items"
     text = f"an AUROC of {metrics.auroc[leader].text(FORMATS['auroc'])}"
     if metrics.gap_recovered and leader != "own":
-        text += f", which recovers {metrics.gap_recovered[leader].text('.0%')} of the gap"
+        text += f", which recovers {metrics.gap_recovered[leader].text('z.0%')} of the gap"
     return text
 
 
