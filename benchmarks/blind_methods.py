@@ -141,7 +141,9 @@ def test(folder, saes, names):
         items = [row for row in trained(folder, name) if row["fact"] not in seen]
         slow = SLOW if name.startswith("comparison") else []
         methods = [*QUICK, "attention", *slow, LAST_LAYER, *IDEAS, "discounted"]
-        result = evaluated(folder, name, items, methods, saes, controls="none")
+        # With two contexts MechELK's rule does not steer, so there is no strength to look for.
+        unsteered = {"strength": 1} if slow else {}
+        result = evaluated(folder, name, items, methods, saes, controls="none", **unsteered)
         numbers = result.numbers.to_pandas().query("measure == 'auroc_less'")
         leads = numbers.query("method == 'discounted'").set_index("of")[["value", "low", "high"]]
         table = result.summary.to_pandas().set_index("method")
