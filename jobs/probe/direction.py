@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -369,6 +370,8 @@ def _rows_of(store: Store, kept: Array) -> pa.Table:
 
 def load_probe(path: Location) -> Probe:
     """The probe that `Probe.save` wrote at `path`. A file that has changed since is refused."""
+    if Path(path).expanduser().is_dir():
+        raise InputError(f"{path} is a folder. Name the file that `probe --save` wrote.")
     try:
         tensors, metadata = load_tensors(path)
         arrays = {name: tensor.numpy() for name, tensor in tensors.items()}

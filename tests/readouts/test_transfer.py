@@ -191,6 +191,8 @@ def test_the_commands_save_and_apply(stores, tmp_path, capsys):
     saved = pq.read_table(json.loads(capsys.readouterr().out)["path"])
     assert saved == tailrace.load_probe(path).apply(test, per_token=True).details
     assert saved.column_names == ["row", "item", "position", "score"]
+    with pytest.raises(tailrace.InputError, match="is a folder"):
+        tailrace.load_probe(train)
 
 
 def test_a_probe_on_stored_features_equals_one_on_their_matrix(stores, tmp_path, monkeypatch):
