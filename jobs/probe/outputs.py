@@ -1,6 +1,5 @@
 """A probe's raw outputs on a store's items and tokens. Nothing here writes or measures."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +9,10 @@ import numpy as np
 from tailrace.engine.sites import Site
 from tailrace.jobs.core.stats import Array, require_finite
 from tailrace.jobs.probe.methods import attend, span_outputs
-from tailrace.jobs.probe.vectors import Vectors, store_numbers
+from tailrace.jobs.probe.vectors import Block, Vectors, span_means, store_numbers
+from tailrace.store.threads import prefetch
+
+_WIDENED_VALUES = 1 << 16  # that are made float64 at a time, so that they stay in the cache
 
 
 class LinearMap(NamedTuple):
@@ -42,12 +44,18 @@ class StoreScorer:
     def span_scores(self, chosen: Vectors) -> Array:
         """[spans, outputs], for `chosen`, which has some or all of the spans of `vectors`."""
 
-        def each_block() -> Iterator[Array]:
-            for span, x in chosen.blocks(self.site):
-                outputs = self._linear(x) + self._shifts[chosen.stores[span]]
-                yield span_outputs(outputs, span, self.window)
+        def read(block: tuple[Array, Array]) -> Block:
+            span, rows = block
+            return span, chosen.read(self.site, rows)
 
-        return np.vstack(list(each_block()))
+        found, blocks = [], chosen.rows(chosen.rows_per_block(self.site))
+        for span, x in prefetch(read, blocks, threads=1, depth=1):
+            outputs = self._linear(x)
+            if chosen.pool == "mean":  # the map is linear, and outputs are fewer to average
+                span, outputs = span_means(span, outputs)
+            outputs = outputs + self._shifts[chosen.stores[span]]
+            found.append(span_outputs(outputs, span, self.window))
+        return np.vstack(found)
 
     def row_scores(self, chosen: Vectors, rows: Array, item: Array) -> tuple[Array, Array | None]:
         """The scores [rows, outputs] of ascending `rows`, and an attention probe's weights [rows].
@@ -79,5 +87,10 @@ class StoreScorer:
         return np.asarray(self.linear.at_mean - self._linear(means))
 
     def _linear(self, x: Any) -> Array:
-        weights = self.linear.weights
-        return np.asarray(x if self.vectors.scores else x @ weights[:-1] + weights[-1])
+        if self.vectors.scores:
+            return np.asarray(x)
+        weight, bias = self.linear.weights[:-1], self.linear.weights[-1]
+        size = x.shape[0] if self.vectors.codes else max(16, _WIDENED_VALUES // len(weight))
+        return np.asarray(
+            np.vstack([x[i : i + size] @ weight for i in range(0, x.shape[0], size)]) + bias
+        )

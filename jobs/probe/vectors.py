@@ -127,7 +127,7 @@ class Vectors:
         for span, rows in self.rows(self.rows_per_block(site)):
             x = self.read(site, rows)
             if self.pool == "mean" and (span[1:] == span[:-1]).any():
-                span, x = _means(span, x)
+                span, x = span_means(span, x)
             yield span, x if self.means is None else _centred(x, self.means, self.stores[span])
 
     def read(self, site: Site, rows: Array) -> Any:
@@ -205,7 +205,8 @@ def _centred(x: Array, means: Array, stores: Array) -> Array:
     return centred
 
 
-def _means(span: Array, x: Any) -> Block:
+def span_means(span: Array, x: Any) -> Block:
+    """The distinct spans, and the mean of each one's rows of `x`."""
     ids, members, counts = np.unique(span, return_inverse=True, return_counts=True)
     # A float64 sum and then a division keep a constant column constant. Any rounding there would
     # be magnified by standardising.
