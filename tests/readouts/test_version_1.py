@@ -29,4 +29,6 @@ def test_a_tuned_lens_is_found_in_its_store(tmp_path):
 def test_a_study_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setattr("tailrace.jobs.core.figures.render", lambda *_: b"")
     result = tailrace.report(SAVED / "predictions.parquet", tmp_path)
-    assert result.summary["accuracy"].to_pylist() == pytest.approx(EXPECTED["study"])
+    # Its summary had no rows for the tuned model's readouts.
+    rows = [row for row in result.summary.to_pylist() if "tuned model's" not in row["measure"]]
+    assert [row["accuracy"] for row in rows] == pytest.approx(EXPECTED["study"])
