@@ -44,7 +44,9 @@ class _Topic:
     @property
     def options(self) -> list[Option]:
         """A command's own version of a keyword is listed beside that keyword."""
-        return list(dict.fromkeys([*self.keywords.values(), *self.typable.values()]))
+        options = list(dict.fromkeys([*self.keywords.values(), *self.typable.values()]))
+        names = [option.name for option in options]
+        return sorted(options, key=lambda option: names.index(option.name))
 
     @property
     def whole_groups(self) -> list[type]:

@@ -100,7 +100,8 @@ def test_an_example_that_cannot_run_here_is_well_formed(example):
             assert f"\n{target}:" in rules
         case ["python" | "python3", "-m", module, *_] if module.startswith("benchmarks."):
             source = (ROOT / f"{module.replace('.', '/')}.py").read_text("utf-8")
-            assert all(option in source for option in re.findall(r"--[\w-]+", example.text))
+            options = re.findall(r"--([\w-]+)", example.text)
+            assert all(re.search(f'"(--)?{option}"', source) for option in options)
         case ["pip", "install", target]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
             assert target in {".", *(f".[{extra}]" for extra in project["optional-dependencies"])}
