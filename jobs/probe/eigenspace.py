@@ -63,7 +63,7 @@ def top_eigenspace(matrix: Tensor, count: int | None, *, quick: bool = True) -> 
 
 def suits_lanczos(n: int, count: int) -> bool:
     """Whether a search for `count` of `n` eigenvectors is quicker than finding all."""
-    return n >= 2.5 * count + 220
+    return n >= 2 * count + 200
 
 
 def lanczos(
