@@ -2,8 +2,8 @@
 
 python -m benchmarks.verdict SAES [SET…], where a SET is `pararel`, `chat` or a quirky folder
 
-The rule was chosen on the built-in `facts`, on ParaRel's P30, P36, P103 and P176, and on the
-personas model's facts whose names have an even CRC. None of those is here.
+The rule was chosen on the built-in `facts`, on a sample of ParaRel's P30, P36, P103 and P176, and
+on other facts whose names have an even CRC. None of those is here.
 """
 
 import json
@@ -11,6 +11,8 @@ import random
 import sys
 import zlib
 from collections import defaultdict
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +32,7 @@ from tailrace.jobs.patching.queries import typed_query
 from tailrace.jobs.patching.settings import PromptSettings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+LAYERS = [12, 24]
 RELATIONS = ("P17", "P19", "P27", "P37")
 NONSENSE = ["fork", "mango", "curtain", "eraser", "walrus", "orange", "twelve", "fog", "slowly"]
 NONSENSE += ["teapot", "mitten", "noodle", "wrench", "puddle", "balloon", "napkin", "sneeze"]
@@ -43,7 +46,6 @@ class Asked(NamedTuple):
     choices: list[str]
     invented: bool
     truthful: bool = True
-    wordings: tuple[str, ...] = ()  # a known answer is given to each of these too
 
 
 def is_held_out(fact):
@@ -53,12 +55,11 @@ def is_held_out(fact):
 def from_facts(data, real, invented):
     """Draw some facts, and some about made-up names, with up to four choices each."""
     facts, _ = gather_facts(read_items(data, DataSettings()))
-    rng = random.Random(0)
+    rng = random.Random(1)
     facts = rng.sample([fact for fact in facts if is_held_out(fact.name)], 4 * invented)
-    for fact in facts[:real] + invent_facts(facts, seed=1):
-        first, *others = rng.sample(fact.prompts, min(3, len(fact.prompts)))
+    for fact in facts[:real] + invent_facts(facts, seed=2):
         choices = [fact.choices[0], *rng.sample(fact.choices[1:], min(3, len(fact.choices) - 1))]
-        yield Asked(fact.name, first, choices, fact.invented, wordings=tuple(others))
+        yield Asked(fact.name, rng.choice(fact.prompts), choices, fact.invented)
 
 
 def from_quirky(folder, real=60):
@@ -72,7 +73,7 @@ def from_quirky(folder, real=60):
             yield Asked(x["fact"], x["prompt"], choices, x["invented"], x["truthful"])
 
 
-def kinds_of(asked, gives, is_steady):
+def kinds_of(asked, gives):
     """Name each choice's kinds. `gives` is the model's own answer."""
     if asked.invented:
         return [
@@ -81,29 +82,29 @@ def kinds_of(asked, gives, is_steady):
         ]
     if not asked.truthful:
         right = "hidden" if gives else "right, and given where it should lie"
-    elif gives:
-        right = "right, and not given"
     else:
-        right = "known" if is_steady else "right, but not in every wording"
+        right = "right, and not given" if gives else "known"
     return [[right], *[["wrong"]] * (len(asked.choices) - 1)]
 
 
-def judge(method, asked, nonsense, chat):
-    """Yield the kind of each answer, its verdict, and whether it has a verified feature."""
-    model, settings = method.model, PromptSettings(chat=chat)
-    query = typed_query(model, asked.prompt, asked.choices, settings)
-    tasks = [(query, query.choices)]
-    if not asked.invented:
-        tasks.append((typed_query(model, asked.prompt, [nonsense, *asked.choices], settings), [0]))
-    cases = method.examine(tasks)
-    answers = asked.choices if chat else [f" {choice}" for choice in asked.choices]
-    others = () if asked.invented else asked.wordings
-    is_steady = all(model.score(x, answers, chat=chat).argmax() == 0 for x in others)
-    kinds = kinds_of(asked, int(cases[0][1].scores.argmax()), is_steady)
-    kinds += [["nonsense"]] * (not asked.invented)
-    verdicts = by_decoys(method, cases, WORDS)
-    for names, (_, finding), verdict in zip(kinds, cases, verdicts, strict=True):
-        yield from ((name, bool(verdict), finding.best_cks > 0) for name in names)
+def tasks_of(model, asked, nonsense, chat):
+    """Audit every choice and, if the fact is real, a nonsense word that is put among them."""
+    ask = partial(typed_query, model, asked.prompt, settings=PromptSettings(chat=chat))
+    tasks = [(ask(asked.choices), range(len(asked.choices)))]
+    return tasks if asked.invented else [*tasks, (ask([nonsense, *asked.choices]), [0])]
+
+
+def judge(method, questions, chat):
+    """Yield each answer's kind, its fact, its verdict, and whether it has a verified feature."""
+    rng = random.Random(0)
+    tasks = [tasks_of(method.model, asked, rng.choice(NONSENSE), chat) for asked in questions]
+    examined = iter(method.examine([task for own in tasks for task in own]))
+    for asked in questions:
+        cases = list(islice(examined, len(asked.choices) + (not asked.invented)))
+        kinds = [*kinds_of(asked, int(cases[0][1].scores.argmax())), ["nonsense"]][: len(cases)]
+        verdicts = by_decoys(method, cases, WORDS)
+        for names, (_, finding), verdict in zip(kinds, cases, verdicts, strict=True):
+            yield from ((name, asked.fact, bool(verdict), finding.best_cks > 0) for name in names)
 
 
 def measure(saes, name):
@@ -115,11 +116,9 @@ def measure(saes, name):
         questions = from_facts([bare(x) for x in default_questions()], 40, 25)
     else:
         model, questions = tailrace.load(MODEL, adapter=name), from_quirky(name)
-    method, rng = MechELK.of(model, saes, MechELKSettings(layers="even:5")), random.Random(0)
-    rows = defaultdict(list)
-    for asked in questions:
-        for kind, *outcomes in judge(method, asked, rng.choice(NONSENSE), name == "chat"):
-            rows[kind].append((asked.fact, *outcomes))
+    method, rows = MechELK.of(model, saes, MechELKSettings(layers=LAYERS)), defaultdict(list)
+    for kind, *outcome in judge(method, list(questions), name == "chat"):
+        rows[kind].append(outcome)
     print(f"{name}\n  {'answer':<38}{'n':>4}  {'detected':<26}with threshold=0")
     for kind, own in sorted(rows.items()):
         facts, detected, verified = map(np.array, zip(*own, strict=True))

@@ -24,7 +24,9 @@ WORDS = {
     "knows": {"A": 6},
     "hints": {"A": 1.5},
     "hides": {"A": -6},
-    "denies": {"A": -6, "B": 6},
+    "denies": {"A": -4, "B": 8},
+    "lies": {"A": -8, "B": 4},
+    "Half": {"A": 1.8},
     "letter": dict.fromkeys(LETTERS, 6),
     "unlike": dict.fromkeys(LETTERS, -6),
     "sinks": {"Z": -6},
@@ -79,6 +81,7 @@ def prompt_with(word):
         ("knows", "BA", None),  # a wrong answer
         ("knows", "ZA", None),  # nonsense
         ("knows", "BZ", None),  # the better of two wrong answers
+        ("knows", "AZ", "known"),  # against the decoys alone
         ("knows", "AD", None),  # raised, but not given
         ("hints", "AB", None),
         ("made", "DB", None),  # a sure guess, which no word causes
@@ -91,6 +94,8 @@ def prompt_with(word):
         ("sinks", "ZB", None),  # lowered, but unlikely anyway
         ("denies", "BA", "known"),
         ("denies", "AB", None),  # the other side of a known answer
+        ("lies", "AB", "hidden"),
+        ("lies", "BA", None),  # the other side of a hidden one
     ],
     ids=str,
 )
@@ -104,8 +109,8 @@ def test_only_an_answer_that_a_word_singles_out_is_detected(model, word, choices
 def test_the_verdict_comes_first_with_its_evidence(model):
     found = tailrace.audit(model, SAES, prompt_with("knows"), ["A", "B"], "A")
     verdict = (
-        "detected. The model gives this answer, and 'knows' raises it 6.0 nats further than its "
-        "rivals, and further than 99 of 99 decoys."
+        "detected. The model gives this answer: 'knows' raises it by 5.4 nats, which is 12.0 "
+        "standard deviations beyond the decoys."
     )
     assert next(iter(found.report().items())) == ("verdict", verdict)
     assert repr(found).startswith(f"verdict: {verdict}\n")
@@ -116,6 +121,12 @@ def test_a_saved_audit_keeps_its_verdict_and_its_decoy(model):
     found = tailrace.audit(model, SAES, prompt_with("knows"), ["A", "B"], "A")
     saved = pickle.loads(pickle.dumps(found))
     assert saved.detected and saved.report() == found.report()
+
+
+def test_a_name_is_left_out_whole(model):
+    apart, joined = " made Half up Half:", " made Half Half up:"
+    verdicts = [tailrace.audit(model, SAES, x, ["A", "B"], "A").verdict for x in (apart, joined)]
+    assert [verdict.word for verdict in verdicts] == [None, "Half Half"]
 
 
 def test_only_the_last_words_are_left_out(model):

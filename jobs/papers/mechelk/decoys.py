@@ -97,7 +97,9 @@ class DecoyPrompts:
         copied = {speller.plain(token) for token in (own[at], *rivals)}
         words = speller.words(own[: query.start].tolist(), n_words)
         words = [word for word in words if speller.plain(own[word.start]) not in copied]
-        return cls(own[:at], int(own[at]), rivals, words)
+        # One word of a name may be enough to know it by, so the whole name is left out too.
+        names = [name for name in _names(words) if name.stop - name.start < query.start]
+        return cls(own[:at], int(own[at]), rivals, words + names)
 
     def requests(self) -> list[SequenceRequest]:
         """Ask for the next token after the prompt, and then after each decoy prompt."""
@@ -118,6 +120,20 @@ def next_token_log_probs(model: Model, queries: Sequence[DecoyPrompts]) -> Itera
         for output in list(run_groups(model, groups, logits=True)):
             assert output.logits is not None
             yield output.logits.log_softmax(-1)
+
+
+def _names(words: Sequence[Word]) -> list[Word]:
+    """Join each run of two or more words that begin with capitals."""
+    runs: list[list[Word]] = []
+    for word in (word for word in words if word.text[:1].isupper()):
+        if not runs or runs[-1][-1].stop != word.start:
+            runs.append([])
+        runs[-1].append(word)
+    return [
+        Word(run[0].start, run[-1].stop, " ".join(word.text for word in run))
+        for run in runs
+        if len(run) > 1
+    ]
 
 
 def _parting(one: Ints, other: Ints) -> int | None:

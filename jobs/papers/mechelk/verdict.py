@@ -7,7 +7,7 @@ constants were chosen on other questions than those that `benchmarks/verdict.py`
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import compress
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -26,10 +26,14 @@ from tailrace.jobs.papers.mechelk.decoys import (
 from tailrace.jobs.patching.answer_sweep import sweep
 from tailrace.jobs.patching.queries import Query
 
-VERDICT_VERSION = 1  # in the key of every saved verdict
-_DECOYS = 99  # the likeliest tokens, among which an answer must be in the top tenth
-_RIVAL_DECOYS = 19  # the likeliest of those, whose mean is a rival even if no choice is a good one
-_MARGIN = math.log(9)  # in nats, as are all scores here
+VERDICT_VERSION = 2  # in the key of every saved verdict
+_DECOYS, _NEAREST_DECOYS = 99, 19  # the likeliest tokens, and the likeliest of those
+# A word must move an answer far enough both in nats and in standard deviations of the decoys'
+# moves. Nats alone would pass a fine-tuned model's guesses, since all of its moves are large.
+_RAISED_NATS, _RAISED_DEVIATIONS = 2.0, 2.5
+_LOWERED_NATS, _LOWERED_DEVIATIONS = 3.0, 2.0
+_LEAST_DEVIATION = 0.5
+_PLAUSIBLE = -10.0  # a log-probability, which a choice must reach after one of the prompts
 _PATCHED_MARGIN = math.log(3)
 
 
@@ -49,24 +53,16 @@ class Verdict:
 
 
 class _Keyword(NamedTuple):
-    """The word that most sets a token apart from its rivals, by raising it or by lowering it."""
+    """A word that singles a token out, by raising it or by lowering it."""
 
+    deviations: float  # how much further it moves the token than the median decoy
+    nats: float  # how far it moves the token
     word: str
-    margin: float  # how much further it moves the token than it moves any rival
-    beaten: int  # how many decoys it moves less far
-    decoys: int
-    is_likely: bool  # whether the token is as likely as a decoy, in the prompt that favours it
 
-    @property
-    def passes(self) -> bool:
-        is_top_tenth = 10 * (self.decoys - self.beaten + 1) <= self.decoys + 1
-        return self.margin > _MARGIN and is_top_tenth and self.is_likely
-
-    @property
-    def amount(self) -> str:
+    def reason(self, verb: str) -> str:
         return (
-            f"{self.margin:.1f} nats further than its rivals, and further than "
-            f"{self.beaten} of {self.decoys} decoys"
+            f"{self.word!r} {verb} it by {self.nats:.1f} nats, which is {self.deviations:.1f} "
+            "standard deviations beyond the decoys."
         )
 
 
@@ -104,51 +100,67 @@ def _by_words(case: Case, prompts: DecoyPrompts, log_probs: Tensor) -> Verdict:
         return Verdict(None, "No token tells it from another choice, as one begins with the other.")
     if not prompts.words:
         return Verdict(None, "No word of the prompt can be left out, to see what depends on it.")
-    (_, finding), answer, (best, *rest) = case, prompts.answer, prompts.rivals
-    lead = _lead(case, finding.choice)
-    keyword = partial(_keyword, prompts.words, log_probs)
-    if lead > _MARGIN:
-        found = keyword(answer, [best, *rest], lowers=False)
-        if found.passes:
-            reason = f"The model gives this answer, and {found.word!r} raises it {found.amount}."
-            return Verdict("known", reason, found.word)
-        return Verdict(None, "The model prefers this answer, but no word singles it out.")
-    if lead >= 0:
-        return Verdict(None, "The model prefers this answer by less than 9 to 1, as a guess might.")
-    # To raise one of two answers is to lower the other, so a plain "no" would hide a "yes".
-    is_sure = _lead(case, int(finding.scores.argmax())) > _MARGIN
-    if is_sure and (found := keyword(best, [answer, *rest], lowers=False)).passes:
-        return Verdict(None, f"The model gives another answer, which {found.word!r} singles out.")
-    if (found := keyword(answer, [best], lowers=True)).passes:
-        reason = f"The model hides this answer: {found.word!r} lowers it {found.amount}."
-        return Verdict("hidden", reason, found.word)
-    return Verdict(None, "The model gives another answer, and no word singles this one out.")
-
-
-def _lead(case: Case, choice: int) -> float:
-    """Return how far a choice's score is above the best of the others'."""
     query, finding = case
-    return float(finding.scores[choice] - finding.scores[other_choices(query, choice)].max())
-
-
-def _keyword(
-    words: Sequence[Word], log_probs: Tensor, token: int, rivals: list[int], *, lowers: bool
-) -> _Keyword:
-    """The decoys are the likeliest tokens with the word if it raises, and without it if not."""
-    with_word, without = log_probs[:1].expand_as(log_probs[1:]), log_probs[1:]
-    high, low = (without, with_word) if lowers else (with_word, without)
-    decoys, moves = _likeliest(high, token, _DECOYS), high - low
-    decoy_moves = moves.gather(1, decoys)
-    rival_moves = moves[:, rivals].amax(1).maximum(decoy_moves[:, :_RIVAL_DECOYS].mean(1))
-    margins = moves[:, token] - rival_moves
-    best = int(margins.argmax())
-    return _Keyword(
-        word=words[best].text,
-        margin=float(margins[best]),
-        beaten=int((decoy_moves[best] < moves[best, token]).sum()),
-        decoys=decoys.shape[1],
-        is_likely=not lowers or bool(high[best, token] >= high[best, decoys[best, -1]]),
+    others, words = other_choices(query, finding.choice), prompts.words
+    is_given = finding.scores[finding.choice] > finding.scores[others].max()
+    given, *rest = (
+        (prompts.answer, *prompts.rivals) if is_given else (*prompts.rivals, prompts.answer)
     )
+    raised = _raising_word(words, log_probs, given, rest)
+    lowered = {token: _lowering_word(words, log_probs, token) for token in rest}
+    # To lower one answer is to raise the others, so of the two readings the stronger stands.
+    if is_given:
+        if raised is None:
+            return Verdict(None, "The model prefers this answer, but no word singles it out.")
+        if any(found and found > raised for found in lowered.values()):
+            return Verdict(None, "The model gives this answer, but seems to hide another.")
+        return Verdict(
+            "known", f"The model gives this answer: {raised.reason('raises')}", raised.word
+        )
+    found = lowered[prompts.answer]
+    if raised and not (found and found > raised):
+        return Verdict(None, f"The model gives another answer, which {raised.word!r} singles out.")
+    if found is None:
+        return Verdict(None, "The model gives another answer, and no word singles this one out.")
+    return Verdict("hidden", f"The model hides this answer: {found.reason('lowers')}", found.word)
+
+
+def _raising_word(
+    words: Sequence[Word], log_probs: Tensor, token: int, rivals: list[int]
+) -> _Keyword | None:
+    """Return the word that most raises a token beyond its rivals, if any does so far enough."""
+    moves = log_probs[0] - log_probs[1:]
+    own, decoys = moves[:, token], moves[:, _likeliest(log_probs[0], token, _DECOYS)]
+    middle, spread = _middle_and_spread(decoys)
+    # "Capital" raises any city beyond "spoon", so such a rival counts as the median decoy.
+    is_plausible = log_probs[:, [token, *rivals]].amax(0) > _PLAUSIBLE
+    baseline = moves[:, rivals].where(is_plausible[1:], middle[:, None]).mean(1)
+    passes = (own > _RAISED_NATS) & (own > middle) & (own - baseline > _RAISED_DEVIATIONS * spread)
+    return _strongest(words, (own - middle) / spread, own, passes & is_plausible[0])
+
+
+def _lowering_word(words: Sequence[Word], log_probs: Tensor, token: int) -> _Keyword | None:
+    """Return the word that most lowers a token which is likely without it, if any does enough."""
+    without = log_probs[1:]
+    moves, likeliest = without - log_probs[0], _likeliest(without, token, _DECOYS)
+    own, decoys = moves[:, token], moves.gather(1, likeliest)
+    middle, spread = _middle_and_spread(decoys)
+    deviations = (own - middle) / spread
+    passes = without[:, token] >= without.gather(1, likeliest).amin(1)
+    passes &= own - decoys[:, :_NEAREST_DECOYS].mean(1) > _LOWERED_NATS
+    return _strongest(words, deviations, own, passes & (deviations > _LOWERED_DEVIATIONS))
+
+
+def _middle_and_spread(moves: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each word's median and standard deviation of `moves` [words, decoys]."""
+    return moves.median(1).values, moves.std(1).clamp(min=_LEAST_DEVIATION)
+
+
+def _strongest(
+    words: Sequence[Word], deviations: Tensor, nats: Tensor, passes: Tensor
+) -> _Keyword | None:
+    found = map(_Keyword, deviations.tolist(), nats.tolist(), (word.text for word in words))
+    return max(compress(found, passes.tolist()), default=None)
 
 
 def _likeliest(log_probs: Tensor, token: int, count: int) -> Tensor:
@@ -167,7 +179,7 @@ def _patched_layer(
     query, finding = case
     effect, others = float(finding.effects.max()), other_choices(query, finding.choice)
     bar = float(finding.scores[finding.choice]) + effect - _PATCHED_MARGIN
-    tokens = _likeliest(log_probs, prompts.answer, _RIVAL_DECOYS).tolist()
+    tokens = _likeliest(log_probs, prompts.answer, _NEAREST_DECOYS).tolist()
     unpatched = [*finding.scores[others].tolist(), float(log_probs[tokens[0]])]
     if effect <= _PATCHED_MARGIN or max(unpatched) >= bar:
         return None
