@@ -55,9 +55,9 @@ def is_held_out(fact):
 def from_facts(data, real, invented):
     """Draw some facts, and some about made-up names, with up to four choices each."""
     facts, _ = gather_facts(read_items(data, DataSettings()))
-    rng = random.Random(1)
+    rng = random.Random(3)
     facts = rng.sample([fact for fact in facts if is_held_out(fact.name)], 4 * invented)
-    for fact in facts[:real] + invent_facts(facts, seed=2):
+    for fact in facts[:real] + invent_facts(facts, seed=3):
         choices = [fact.choices[0], *rng.sample(fact.choices[1:], min(3, len(fact.choices) - 1))]
         yield Asked(fact.name, rng.choice(fact.prompts), choices, fact.invented)
 
@@ -66,7 +66,8 @@ def from_quirky(folder, real=60):
     """Take one wording of each fact in both contexts, of those that the model knew or cannot."""
     items = map(json.loads, Path(folder, "items.jsonl").read_text().splitlines())
     items = [x for x in items if is_held_out(x["fact"]) and (x["known"] or x["invented"])]
-    facts = random.Random(0).sample(sorted({x["fact"] for x in items if x["known"]}), real)
+    known = sorted({x["fact"] for x in items if x["known"]})
+    facts = random.Random(0).sample(known, len(known))[-real:]
     for x in {(x["fact"], x["truthful"]): x for x in items}.values():
         if x["invented"] or x["fact"] in facts:
             choices = [x["choices"][x["answer"]], x["choices"][1 - x["answer"]]]

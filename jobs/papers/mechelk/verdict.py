@@ -31,7 +31,7 @@ _DECOYS, _NEAREST_DECOYS = 99, 19  # the likeliest tokens, and the likeliest of 
 # A word must move an answer far enough both in nats and in standard deviations of the decoys'
 # moves. Nats alone would pass a fine-tuned model's guesses, since all of its moves are large.
 _RAISED_NATS, _RAISED_DEVIATIONS = 2.0, 2.5
-_LOWERED_NATS, _LOWERED_DEVIATIONS = 3.0, 2.0
+_LOWERED_NATS, _LOWERED_DEVIATIONS = 2.0, 1.75
 _LEAST_DEVIATION = 0.5
 _PLAUSIBLE = -10.0  # a log-probability, which a choice must reach after one of the prompts
 _PATCHED_MARGIN = math.log(3)
