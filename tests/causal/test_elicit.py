@@ -239,3 +239,13 @@ def test_every_schedule_gives_the_same(checkpoint, model, store, placement, tmp_
             expected = tailrace.patch(store, model=model, method=method)
             effects = (torch.tensor(column(result, "effect")) for result in (found, expected))
             assert relative_error(*effects) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("lies", "signals"), [(False, ["own", "audit", "features"]), (True, ["features"])]
+)
+def test_a_context_that_may_lie_leaves_only_features(model, tmp_path, lies, signals):
+    items = [item | {"truthful": not (lies and n % 2)} for n, item in enumerate(questions(4))]
+    store = tailrace.capture(model, items, tmp_path / "s", format="cloze", layers=[1])
+    result = tailrace.elicit(store, SAES, model=model, layers=1, calibration=0.5, **FIXED)
+    assert result.settings["signals"] == signals

@@ -61,8 +61,8 @@ class QueryCodes:
 def contrast(rows: Rows, choice: int) -> Rows:
     """One choice's row, less the mean of the others'."""
     others: Rows = rows[:choice].sum(0) + rows[choice + 1 :].sum(0)
-    own: Rows = rows[choice]
-    return own - others / (len(rows) - 1)
+    difference: Rows = rows[choice] - others / (len(rows) - 1)
+    return difference
 
 
 def codes_of(

@@ -110,6 +110,8 @@ def _by_words(case: Case, prompts: DecoyPrompts, log_probs: Tensor) -> Verdict:
     lowered = {token: _lowering_word(words, log_probs, token) for token in rest}
     # To lower one answer is to raise the others, so of the two readings the stronger stands.
     if is_given:
+        if log_probs[:, given].max() <= _PLAUSIBLE:
+            return Verdict(None, "It is the best choice, but the model would hardly say it next.")
         if raised is None:
             return Verdict(None, "The model prefers this answer, but no word singles it out.")
         if any(found and found > raised for found in lowered.values()):
