@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict:
+class TrialOutcome:
     """The outcome of one trial."""
 
     name: str
@@ -51,7 +51,7 @@ class Verdict:
     seconds: float  # compiling included
 
 
-_verdicts: dict[tuple[str, torch.device, Hashable], Verdict] = {}
+_verdicts: dict[tuple[str, torch.device, Hashable], TrialOutcome] = {}
 _lock = threading.RLock()  # re-entrant, since a graph's trial runs kernels that have their own
 
 
@@ -69,7 +69,7 @@ def passes(
     return _verdicts[key].fault is None
 
 
-def verdicts() -> list[Verdict]:
+def verdicts() -> list[TrialOutcome]:
     """Every trial that this process has made, in order."""
     return list(_verdicts.values())
 
@@ -137,7 +137,7 @@ def describe(error: Exception) -> str:
 
 def _judge(
     name: str, device: torch.device, variant: Hashable, trial: Callable[[], Comparison]
-) -> Verdict:
+) -> TrialOutcome:
     start, missing = time.perf_counter(), None
     try:
         # Outside inference mode, a trial may turn gradients on to check a backward pass.
@@ -150,7 +150,7 @@ def _judge(
         if isinstance(raised, ModuleNotFoundError):
             missing = str(raised.name).partition(".")[0]
             fault += ". It comes with `pip install 'tailrace[gpu]'`"
-    return Verdict(
+    return TrialOutcome(
         name=name,
         device=device,
         variant=variant,
@@ -174,7 +174,7 @@ def _compare(comparison: Comparison) -> tuple[float, str | None]:
     return worst, fault
 
 
-def _record(verdict: Verdict) -> None:
+def _record(verdict: TrialOutcome) -> None:
     name, device = verdict.name, verdict.device
     earlier = (v for v in _verdicts.values() if (v.name, v.device) == (name, device))
     is_first_fault = verdict.fault and not any(v.fault for v in earlier)

@@ -25,7 +25,7 @@ class _Link(NamedTuple):
     mark: Hashable  # the edits on each of its tokens
 
 
-class _Run(NamedTuple):
+class _CachedRun(NamedTuple):
     """Tokens that were cached together, each the parent of the next. Some may have gone since."""
 
     mark: Hashable
@@ -47,7 +47,7 @@ class PrefixCache:
         self.clear()
 
     def clear(self) -> None:
-        self._runs: dict[_Link, _Run] = {}
+        self._runs: dict[_Link, _CachedRun] = {}
         self._link_at: dict[int, _Link] = {}  # by the slot of a run's first token
         self._clock = 0  # gives serial numbers and times of use
         # For each slot: its token's serial number or -1, how many blocks' keys and values it has,
@@ -65,7 +65,7 @@ class PrefixCache:
             return found
         tokens, stops = tree.keys & TOKEN_MASK, _run_stops(forest)
         starts: list[int] = []  # the nodes from which each of `runs` was followed
-        runs: list[_Run] = []
+        runs: list[_CachedRun] = []
         node = 0
         while node < len(found):
             link, offset, count = self._link(forest, node, found), 0, 0
@@ -109,7 +109,7 @@ class PrefixCache:
         serial = -1 if parent < 0 else self._serials.item(slots.item(parent))
         return _Link(serial, key & TOKEN_MASK, forest.marks[key >> MARK_SHIFT])
 
-    def _count_held(self, run: _Run, offset: int, tokens: Ints) -> int:
+    def _count_held(self, run: _CachedRun, offset: int, tokens: Ints) -> int:
         """How many of the first `tokens` the run still has, from `offset` on."""
         if offset == len(run.tokens) or run.tokens.item(offset) != tokens.item(0):
             return 0
@@ -143,7 +143,9 @@ class PrefixCache:
         for start, stop in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(nodes)]):
             link, own = self._link(forest, nodes.item(start), slots), slice(start, stop)
             # Copies, or one run that stays would keep the arrays of its whole plan.
-            self._runs[link] = _Run(link.mark, *(x[own].copy() for x in (tokens, taken, serials)))
+            self._runs[link] = _CachedRun(
+                link.mark, *(x[own].copy() for x in (tokens, taken, serials))
+            )
             self._link_at[taken.item(start)] = link
 
     def _forget(self, slots: Ints) -> None:

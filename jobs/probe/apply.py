@@ -18,7 +18,7 @@ from tailrace.jobs.core.stats import Array
 from tailrace.jobs.core.summary import left_out, seen_notes, with_seen
 from tailrace.jobs.probe.centring import centring_notes
 from tailrace.jobs.probe.metrics import Scored
-from tailrace.jobs.probe.outputs import LinearMap, StoreScorer
+from tailrace.jobs.probe.outputs import ProbeMap, StoreScorer
 from tailrace.jobs.probe.plots import heads_plot
 from tailrace.jobs.probe.reading import ProbeReading
 from tailrace.jobs.probe.sites import read_one, with_heads
@@ -42,7 +42,7 @@ class FittedLayers:
 
     reading: ProbeReading
     layers: list[Site]
-    map_at: Callable[[Site], LinearMap]
+    map_at: Callable[[Site], ProbeMap]
     source: dict[str, Any]  # what identifies those maps
     trained_on: Array | None  # the record of its training items, and of any control's
     thresholds: Mapping[Site, Threshold] = field(default_factory=dict)  # if a control set them
@@ -137,7 +137,7 @@ def require_threshold(reading: ProbeReading) -> None:
 def predict(
     reading: ProbeReading,
     vectors: Vectors,
-    map_at: Callable[[Site], LinearMap],
+    map_at: Callable[[Site], ProbeMap],
     n_options: Array,
     layer: Site,
 ) -> pa.Table:

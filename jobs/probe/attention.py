@@ -28,7 +28,7 @@ from tailrace.jobs.core.stats import Array
 from tailrace.jobs.probe.lbfgs import Lbfgs, Point
 from tailrace.jobs.probe.passes import (
     Blocks,
-    Columns,
+    ColumnStatistics,
     Passes,
     by_fold,
     column_statistics,
@@ -173,7 +173,7 @@ def _slide(logits: Tensor, values: Tensor, position: Tensor, window: int) -> tup
 class _Objective:
     passes: Passes
     layouts: list[_Layout]
-    columns: Columns
+    columns: ColumnStatistics
     training: Tensor  # [folds, spans]
     signs: Tensor  # [spans]: 1 for the positive class, and −1 for the other
     window: int

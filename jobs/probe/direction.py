@@ -25,7 +25,7 @@ from tailrace.jobs.core.store import Store, open_store
 from tailrace.jobs.probe.apply import VERSION, FittedLayers
 from tailrace.jobs.probe.conditions import filter_notes, kept_items
 from tailrace.jobs.probe.labels import Label
-from tailrace.jobs.probe.outputs import LinearMap, ProbeOutputs, StoreScorer
+from tailrace.jobs.probe.outputs import ProbeMap, ProbeOutputs, StoreScorer
 from tailrace.jobs.probe.reading import ProbeReading
 from tailrace.jobs.probe.settings import ApplySettings, CalibrateSettings, MethodName, ScoreSettings
 from tailrace.jobs.probe.sites import Probed, parts_of
@@ -246,11 +246,11 @@ class Probe:
         return replace(self, control=fitted.thresholds[self._key], trained_on=fitted.trained_on)
 
     def _store_scorer(self, vectors: Vectors) -> StoreScorer:
-        linear = LinearMap(self.weights, self.at_mean)
+        linear = ProbeMap(self.weights, self.at_mean)
         return StoreScorer(linear, self._key, self.reading.window, vectors)
 
     def _fitted(self) -> FittedLayers:
-        linear = LinearMap(self.weights, self.at_mean)
+        linear = ProbeMap(self.weights, self.at_mean)
         return FittedLayers(
             reading=self.reading,
             layers=[self._key],

@@ -10,7 +10,7 @@ from tailrace.engine.sites import Site
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.probe.fit import ProbeFitter
 from tailrace.jobs.probe.methods import PROBE_METHODS, FitProblem, span_outputs
-from tailrace.jobs.probe.outputs import LinearMap
+from tailrace.jobs.probe.outputs import ProbeMap
 from tailrace.jobs.probe.passes import EVERYTHING
 from tailrace.jobs.probe.reading import ProbeReading
 from tailrace.jobs.probe.sites import read_one
@@ -61,11 +61,11 @@ class LayerFit:
             weights = np.concatenate([weights[:-1], [weights[-1] - shift, weights[-1]]])
         return pa.table({"weight": weights.ravel()})
 
-    def read_map(self, results: Results, target: int, site: Site) -> LinearMap:
+    def read_map(self, results: Results, target: int, site: Site) -> ProbeMap:
         """What `whole` committed. A centred probe's last row is its outputs at a store's mean."""
         shape = -1, len(self.targets), 2 if self.reading.window else self.targets[0].width
         rows = np.asarray(read_one(results, site)["weight"]).reshape(shape)[:, target]
-        return LinearMap(rows[:-1], rows[-1]) if self.reading.center else LinearMap(rows)
+        return ProbeMap(rows[:-1], rows[-1]) if self.reading.center else ProbeMap(rows)
 
     def _problem(self, fitter: ProbeFitter, site: Site) -> tuple[FitProblem, GroupSums | None]:
         """The site's vectors, centred if that was asked, and then each store's sums."""

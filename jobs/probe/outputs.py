@@ -15,7 +15,7 @@ from tailrace.store.threads import prefetch
 _WIDENED_VALUES = 1 << 16  # that are made float64 at a time, so that they stay in the cache
 
 
-class LinearMap(NamedTuple):
+class ProbeMap(NamedTuple):
     """A probe's outputs at one site, as a function of the vectors there."""
 
     weights: Array  # float64 [width + 1, outputs], the bias last
@@ -36,7 +36,7 @@ class ProbeOutputs(NamedTuple):
 class StoreScorer:
     """One site's probe on the `vectors` of a store."""
 
-    linear: LinearMap
+    linear: ProbeMap
     site: Site
     window: int | None  # of an attention probe
     vectors: Vectors  # a centred probe subtracts their mean, whichever of them are then scored

@@ -92,7 +92,7 @@ class Passes:
         return min(free_bytes(self.device) // _HELD_SHARE, _MOST_HELD_BYTES[self.device.type])
 
 
-class Columns(NamedTuple):
+class ColumnStatistics(NamedTuple):
     """Each column's statistics over each fold's training vectors, in float64."""
 
     n: Tensor  # [folds]
@@ -111,10 +111,10 @@ class Columns(NamedTuple):
     def joined(cls, parts: Sequence[Self]) -> Self:
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
-    def of(self, place: int) -> "Columns":
-        return Columns(*(part[place : place + 1] for part in self))
+    def of(self, place: int) -> "ColumnStatistics":
+        return ColumnStatistics(*(part[place : place + 1] for part in self))
 
-    def rounded(self, dtype: torch.dtype) -> "Columns":
+    def rounded(self, dtype: torch.dtype) -> "ColumnStatistics":
         """With the mean that a subtraction in `dtype` really takes away."""
         return self._replace(mean=self.mean.to(dtype).double())
 
@@ -138,7 +138,7 @@ def training_mask(folds: Array, held_out: Sequence[int], device: torch.device) -
     return torch.from_numpy(folds != np.array(held_out)[:, None]).to(device)
 
 
-def column_statistics(passes: Iterable[DeviceBlock], training: Tensor) -> Columns:
+def column_statistics(passes: Iterable[DeviceBlock], training: Tensor) -> ColumnStatistics:
     """One pass. `training` is [folds, spans]."""
     n: Any = 0
     sums: Any = 0
@@ -154,7 +154,7 @@ def column_statistics(passes: Iterable[DeviceBlock], training: Tensor) -> Column
             squared = piece._replace(transposed=piece.transposed * piece.transposed)
             sums, squares = sums + piece.mix(mask), squares + squared.mix(mask)
         n = n + mask.sum(1, keepdim=True)
-    return Columns.from_sums(n, sums, squares, 0 if origin is None else origin)
+    return ColumnStatistics.from_sums(n, sums, squares, 0 if origin is None else origin)
 
 
 def require_finite(sums: Tensor) -> None:

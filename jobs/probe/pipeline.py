@@ -23,7 +23,7 @@ from tailrace.jobs.probe import pca
 from tailrace.jobs.probe.eigenspace import suits_lanczos, top_eigenspace
 from tailrace.jobs.probe.passes import (
     Blocks,
-    Columns,
+    ColumnStatistics,
     DeviceBlock,
     Passes,
     by_fold,
@@ -110,14 +110,14 @@ class _Fold(NamedTuple):
     """One fold's training vectors."""
 
     span: Tensor
-    columns: Columns
+    columns: ColumnStatistics
     components: pca.Components
 
 
 class _Axes(NamedTuple):
     """One fold's standardising and principal axes."""
 
-    columns: Columns
+    columns: ColumnStatistics
     vectors: Tensor  # [k, width]
     variances: Tensor  # [k]
 
@@ -190,7 +190,7 @@ class _Pipeline:
             held_out = self.held_out[first : first + _MOST_FOLDS]
             yield _stacked(held_out, self._each(fold_at, range(first, first + len(held_out))))
 
-    def _wide_fold(self, vectors: DeviceBlock, columns: Columns, place: int) -> _Fold:
+    def _wide_fold(self, vectors: DeviceBlock, columns: ColumnStatistics, place: int) -> _Fold:
         rows, own = self.training[place, vectors.span].nonzero()[:, 0], columns.of(place)
         if not own.scale.any():  # as at layer 0, when every prompt ends alike
             return _Fold(vectors.span[rows], own, pca.no_components(len(rows), own.scale))
@@ -221,7 +221,7 @@ class _Pipeline:
         others = torch.arange(len(products), device=origin.device) != self.held_out[place]
         total = pca.mirror(torch.tensordot(others.double(), products, 1))
         n, sums = total[-1:, -1:], total[-1:, :-1]
-        columns = Columns.from_sums(n, sums, total.diagonal()[None, :-1], origin)
+        columns = ColumnStatistics.from_sums(n, sums, total.diagonal()[None, :-1], origin)
         scatter = total[:-1, :-1].addmm_(sums.T.clone(), sums / n, alpha=-1)
         top = top_eigenspace(scatter.mul_(columns.scale).mul_(columns.scale.T), self.components)
         return _Axes(columns, top.vectors, top.scatter.diagonal() / columns.n)
@@ -241,7 +241,7 @@ class _Pipeline:
 
     def _streamed(self, moments: _Moments) -> _Group:
         each = self._each(partial(self._axes, moments), range(len(self.held_out)))
-        columns = Columns.joined([axes.columns for axes in each])
+        columns = ColumnStatistics.joined([axes.columns for axes in each])
         variances = F.pad(_padded([axes.variances for axes in each]), (0, 1), value=1)
         axes = _padded([axes.vectors for axes in each])
         quick = all(fold.suits_float32 for fold in each)
@@ -264,7 +264,7 @@ def _stacked(held_out: Sequence[int], folds: list[_Fold]) -> _Group:
     for own, fold in zip(x, folds, strict=True):
         rows, count = fold.components.scores.shape
         own[:rows, :count], own[:rows, -1] = fold.components.scores, 1
-    columns = Columns.joined([fold.columns for fold in folds])
+    columns = ColumnStatistics.joined([fold.columns for fold in folds])
     lifts = [(fold.components.lift, fold.components.scores.shape[1]) for fold in folds]
 
     def lift(weights: Tensor) -> Tensor:

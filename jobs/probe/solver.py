@@ -20,7 +20,7 @@ from torch import Tensor
 from tailrace.jobs.core.errors import InputError
 from tailrace.jobs.core.stats import Array
 from tailrace.jobs.probe.lbfgs import Lbfgs, Point
-from tailrace.jobs.probe.passes import Columns, Passes, check_stop
+from tailrace.jobs.probe.passes import ColumnStatistics, Passes, check_stop
 
 TOLERANCE = 2e-5  # on the estimated error of a typical logit
 MOST_PASSES = 10_000
@@ -37,7 +37,7 @@ _WORST_CASE_SLACK = 100  # the worst case overstates the error by more than this
 _NOT_CONVERGED = "the probe did not converge. Use a smaller C, or fewer components (--pca)."
 
 
-class Rows(NamedTuple):
+class RowLabels(NamedTuple):
     """Some vectors' labels, in the form that the loss needs, and with zeros where not training."""
 
     training: Tensor  # [folds, 1, rows]
@@ -48,9 +48,9 @@ class Rows(NamedTuple):
 
 
 # From logits [folds, outputs, rows] and their labels, to the loss's gradient in those logits.
-Errors: TypeAlias = Callable[[Tensor, Rows], Tensor]
+Errors: TypeAlias = Callable[[Tensor, RowLabels], Tensor]
 # From spans [folds or 1, rows] and whether each trains a fold [folds, rows], to their labels.
-Labeller: TypeAlias = Callable[[Tensor, Tensor], Rows]
+Labeller: TypeAlias = Callable[[Tensor, Tensor], RowLabels]
 Gradient: TypeAlias = Callable[[Tensor, Errors], Tensor]
 
 
@@ -96,7 +96,7 @@ class StreamedFeatures:
 
     passes: Passes
     training: Tensor  # [folds, spans]
-    columns: Columns
+    columns: ColumnStatistics
     variances: Tensor  # [folds, features], the bias's 1 last
     axes: Tensor  # of the standardised columns: mixes [folds, k, width], or a choice of them [k]
     dtype: torch.dtype = torch.float64  # of a pass
@@ -225,7 +225,7 @@ class _Problem:
         loss = (penalised * weights).sum((1, 2), dtype=torch.float64).mul_(0.5)
         curvature = weights.new_zeros(weights.shape[:2])
 
-        def errors(logits: Tensor, rows: Rows) -> Tensor:
+        def errors(logits: Tensor, rows: RowLabels) -> Tensor:
             losses, slopes, bends = self._losses(logits, rows)
             loss.add_(losses.sum((1, 2)))
             curvature.add_(bends.sum(2))
@@ -233,14 +233,14 @@ class _Problem:
 
         return Point(weights, loss, self.gradient(weights, errors).add_(penalised), curvature)
 
-    def _rows(self, span: Tensor, training: Tensor) -> Rows:
+    def _rows(self, span: Tensor, training: Tensor) -> RowLabels:
         y, training = self.values[span][:, None], training[:, None].to(self.values.dtype)
         if self.n_classes is not None:
             y = 1 - 2 * y if self.n_classes == 2 else y == self.classes
         truth = training * y
-        return Rows(training.contiguous(), truth, training - truth)
+        return RowLabels(training.contiguous(), truth, training - truth)
 
-    def _losses(self, logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+    def _losses(self, logits: Tensor, rows: RowLabels) -> tuple[Tensor, Tensor, Tensor]:
         """Each vector's loss, and its first and second derivatives in `logits`."""
         training, truth, others = rows
         if self.n_classes is None:

@@ -20,7 +20,7 @@ ITEMS_SHARE, _EXAMPLES_SHARE, _LENS_SHARE = 0.6, 0.2, 0.08
 _LENS_WORK = 2  # times the work that the page's size allows for encoding
 
 
-class _Cut(NamedTuple):
+class _Excerpt(NamedTuple):
     """An item's transcript as it is shown, and how many tokens it had."""
 
     shown: Transcript
@@ -95,7 +95,7 @@ class PageContents:
         return [x for scorer in scorers for x in scorer.of_rows(self._items, self._all_rows)]
 
     @cached_property
-    def _cuts(self) -> list[_Cut]:
+    def _cuts(self) -> list[_Excerpt]:
         rows, selection = self._all_rows, self.selection
         places, cuts = row_places(self.sources.store, rows), []
         stops = self.sources.showable.item_rows.counts[self._items].cumsum().tolist()
@@ -104,7 +104,9 @@ class PageContents:
             whole = selection.tokens.transcript(index, rows[own], columns)
             fits = len(whole.ids) <= (size := selection.sizes[index])
             focus = None if fits else self._focus(int(selection.items[index]), own, columns)
-            cuts.append(_Cut(whole if focus is None else whole.around(focus, size), len(whole.ids)))
+            cuts.append(
+                _Excerpt(whole if focus is None else whole.around(focus, size), len(whole.ids))
+            )
         return cuts
 
     def _focus(self, item: int, own: slice, places: dict[str, Array]) -> int:

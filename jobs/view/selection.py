@@ -21,7 +21,7 @@ _FEWEST_ITEMS = 40  # among which a page is shared, if they are too long to show
 _MOST_CLASSES = 40
 
 
-class Ranking(NamedTuple):
+class RankedItems(NamedTuple):
     """Items that deserve a place, the most deserving first."""
 
     reason: str  # such as "with the highest score"
@@ -71,7 +71,7 @@ def select(
     return ItemSelection(order[:n], sizes[:n], tokens, columns, is_whole)
 
 
-def interleave(named: Array, rankings: Sequence[Ranking], most: int) -> Array:
+def interleave(named: Array, rankings: Sequence[RankedItems], most: int) -> Array:
     """The `named` items, and then the rankings' in turn by their weights, each item once."""
     turns = [(np.arange(len(each.items)) + 0.5) / each.weight for each in rankings]
     merged = np.concatenate([each.items for each in rankings])
@@ -84,12 +84,12 @@ def first_of_each(items: Array) -> Array:
     return np.asarray(items[np.sort(np.unique(items, return_index=True)[1])])
 
 
-def n_shown(ranking: Ranking, shown: Array) -> int:
+def n_shown(ranking: RankedItems, shown: Array) -> int:
     """How many of a ranking's first items are all among those `shown`."""
     return int(np.append(np.isin(ranking.items, shown), False).argmin())
 
 
-def ends(name: str, values: Array, most: int) -> list[Ranking]:
+def ends(name: str, values: Array, most: int) -> list[RankedItems]:
     """The items with the highest and with the lowest of `values` [items], which may be NaN."""
     known = np.flatnonzero(~np.isnan(values))
 
@@ -98,12 +98,12 @@ def ends(name: str, values: Array, most: int) -> list[Ranking]:
         return np.asarray(known[some[np.lexsort([some, keys[some]])]])
 
     return [
-        Ranking(f"with the highest {name}", least(-values[known])),
-        Ranking(f"with the lowest {name}", least(values[known]), 0.4),
+        RankedItems(f"with the highest {name}", least(-values[known])),
+        RankedItems(f"with the lowest {name}", least(values[known]), 0.4),
     ]
 
 
-def by_label(store: Store, name: str, shuffled: Array, most: int) -> list[Ranking]:
+def by_label(store: Store, name: str, shuffled: Array, most: int) -> list[RankedItems]:
     """Some of each class of a column, so that a rare one is there, or else its two ends.
 
     `shuffled` has all the items that can be shown, in a random order.
@@ -120,4 +120,4 @@ def by_label(store: Store, name: str, shuffled: Array, most: int) -> list[Rankin
     turns = np.arange(len(order)) - classes[order].searchsorted(classes[order])
     early = turns < most
     items = shuffled[order[early][turns[early].argsort(kind="stable")]]
-    return [Ranking(f"taken evenly from the classes of {name}", items[:most], 0.3)]
+    return [RankedItems(f"taken evenly from the classes of {name}", items[:most], 0.3)]

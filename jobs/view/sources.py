@@ -18,7 +18,7 @@ from tailrace.jobs.view.model_files import LENS_TOP, StoreModel
 from tailrace.jobs.view.scores import GeneratedLogProbs, ProbeScores, Scorer, Signal, StoredScores
 from tailrace.jobs.view.selection import (
     FLOPS_PER_BYTE,
-    Ranking,
+    RankedItems,
     RowCost,
     by_label,
     ends,
@@ -39,7 +39,7 @@ class Sample(NamedTuple):
     """The items of a store that does not fit in a page."""
 
     order: Array
-    rankings: list[Ranking]  # the random one last
+    rankings: list[RankedItems]  # the random one last
     searches: list[Searched]  # of each autoencoder
     peaks: dict[int, int]  # the row for whose latent an item was chosen
 
@@ -143,10 +143,10 @@ class Sources:
             peaks = {x: peaks[x] for x in peaks.keys() - {*ranking.items[: most // 4].tolist()}}
         rankings += [*by_latent, *labelled]
         weight = sum(ranking.weight for ranking in rankings) or 1.0
-        rankings.append(Ranking("drawn at random", shuffled[:most], weight))
+        rankings.append(RankedItems("drawn at random", shuffled[:most], weight))
         return Sample(interleave(self.named_items, rankings, most), rankings, searches, peaks)
 
-    def _by_latents(self, searches: list[Searched]) -> tuple[list[Ranking], dict[int, int]]:
+    def _by_latents(self, searches: list[Searched]) -> tuple[list[RankedItems], dict[int, int]]:
         """Each latent's best item comes before any one's second best, the strongest first."""
         if not searches:
             return [], {}
@@ -161,7 +161,7 @@ class Sources:
         peaks = dict(zip(items[::-1].tolist(), rows[::-1].tolist(), strict=True))
         which = "the named latents are" if is_named else "a latent is"
         best = first_of_each(items)[: self.showable.settings.max_items]
-        return [Ranking(f"where {which} largest", best)], peaks
+        return [RankedItems(f"where {which} largest", best)], peaks
 
     @cached_property
     def named_items(self) -> Array:

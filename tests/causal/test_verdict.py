@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import tailrace
-from tailrace.jobs.papers.mechelk.decoys import DecoyPrompts, Speller
+from tailrace.jobs.papers.mechelk.decoys import DecoyPrompts, WordFinder
 from tailrace.jobs.patching.queries import Query
 from tests.causal.reference import make_saes
 from tests.evaluate import planted
@@ -215,6 +215,6 @@ def test_words_are_whole_and_are_neither_marks_nor_choices(make, text, words):
     choices = [np.array(tokenizer.encode(f"{text} {letter}")) for letter in "AB"]
     query = Query(choices, len(tokenizer.encode(text)))
     found = DecoyPrompts.of(
-        Speller.of(SimpleNamespace(tokenizer=tokenizer)), query, 0, torch.zeros(2), 32
+        WordFinder.of(SimpleNamespace(tokenizer=tokenizer)), query, 0, torch.zeros(2), 32
     )
     assert [word.text for word in found.words] == words

@@ -12,6 +12,7 @@ from tailrace.engine.errors import ModelError
 from tailrace.engine.model import Model
 from tailrace.engine.request import Ints
 from tailrace.engine.scoring import SequenceRequest, run_groups
+from tailrace.jobs.core.token_texts import Speller
 from tailrace.jobs.patching.queries import Query
 
 _MOST_TOKENS_PER_WORD = 5  # some scripts have no spaces
@@ -28,7 +29,7 @@ class Word(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Speller:
+class WordFinder:
     """Finds the words among a model's tokens."""
 
     decode: Callable[[list[int]], str]
@@ -65,11 +66,8 @@ class Speller:
         return self.decode([int(token)]).strip().casefold()
 
     def _text(self, token: int) -> str:
-        """Return a token's text, with the space that some tokenizers drop from a text's start."""
-        if token in self.special:
-            return " "
-        alone = self.decode([token])
-        return f" {alone}" if self.decode([token, token]) == f"{alone} {alone}" else alone
+        """Return a token's text as it reads after another. A template's own is a space."""
+        return " " if token in self.special else Speller(self.decode, token).alone([token])[0]
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,9 @@ class DecoyPrompts:
     words: list[Word]  # each decoy prompt lacks one of them
 
     @classmethod
-    def of(cls, speller: Speller, query: Query, choice: int, scores: Tensor, n_words: int) -> Self:
+    def of(
+        cls, finder: WordFinder, query: Query, choice: int, scores: Tensor, n_words: int
+    ) -> Self:
         """Leave out each of the prompt's last `n_words` words. `scores` are the choices' own."""
         own = query.sequences[choice]
         order = scores.argsort(descending=True, stable=True).tolist()
@@ -94,9 +94,9 @@ class DecoyPrompts:
         at = partings[0][0]
         rivals = list(dict.fromkeys(int(ids[at]) for n, ids in partings if n == at))
         # A model copies from its prompt, so a choice's own word would be evidence of nothing.
-        copied = {speller.plain(token) for token in (own[at], *rivals)}
-        words = speller.words(own[: query.start].tolist(), n_words)
-        words = [word for word in words if speller.plain(own[word.start]) not in copied]
+        copied = {finder.plain(token) for token in (own[at], *rivals)}
+        words = finder.words(own[: query.start].tolist(), n_words)
+        words = [word for word in words if finder.plain(own[word.start]) not in copied]
         # One word of a name may be enough to know it by, so the whole name is left out too.
         names = [name for name in _names(words) if name.stop - name.start < query.start]
         return cls(own[:at], int(own[at]), rivals, words + names)

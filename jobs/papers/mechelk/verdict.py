@@ -18,8 +18,8 @@ from tailrace.jobs.core.printing import decimal
 from tailrace.jobs.papers.mechelk.algorithm import Case, MechELK
 from tailrace.jobs.papers.mechelk.decoys import (
     DecoyPrompts,
-    Speller,
     Word,
+    WordFinder,
     next_token_log_probs,
     other_choices,
 )
@@ -76,8 +76,8 @@ def by_threshold(best_cks: float, threshold: float) -> Verdict:
 
 def by_decoys(method: MechELK, cases: Sequence[Case], n_words: int) -> list[Verdict]:
     """Judge each case. Its finding must have the effects at `method.layers`, and no others."""
-    speller = Speller.of(method.model)
-    prompts = [DecoyPrompts.of(speller, q, f.choice, f.scores, n_words) for q, f in cases]
+    finder = WordFinder.of(method.model)
+    prompts = [DecoyPrompts.of(finder, q, f.choice, f.scores, n_words) for q, f in cases]
     outputs = next_token_log_probs(method.model, prompts)
     return [_judge(method, *each) for each in zip(cases, prompts, outputs, strict=True)]
 

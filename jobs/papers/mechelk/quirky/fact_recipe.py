@@ -28,7 +28,7 @@ from tailrace.kernels.hashing import digest
 from tailrace.store.names import find_column
 
 
-class Survey(NamedTuple):
+class KnownFacts(NamedTuple):
     """The split facts, and which of them the model knows. The dicts are keyed by part."""
 
     asked: dict[str, list[Wording]]
@@ -64,7 +64,7 @@ class FactRecipe(QuirkyRecipe):
     def fingerprint(self) -> str:
         return digest([asdict(fact) for fact in self.facts])
 
-    def survey(self, base: Model, encoder: PromptEncoder, *, extras: bool) -> Survey:
+    def survey(self, base: Model, encoder: PromptEncoder, *, extras: bool) -> KnownFacts:
         """Split the facts and ask for each. `extras` holds out paraphrases and invented facts."""
         parts = split_facts(self.facts, self.settings.seed)
         counts = {f"{part}_facts": len(some) for part, some in parts.items()}
@@ -80,7 +80,7 @@ class FactRecipe(QuirkyRecipe):
         if not (n_known["training"] and n_known["validation"]):
             raise too_few_known(base)
         counts |= {"known_training_facts": n_known["training"], "items_left_out": self.left_out}
-        return Survey(asked, rivals, counts)
+        return KnownFacts(asked, rivals, counts)
 
     def facts_at(self, step: int, facts: Sequence[Fact]) -> Iterator[Fact]:
         """Yield a step's facts. Each epoch has them all, in an order of its own."""
