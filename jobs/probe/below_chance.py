@@ -43,7 +43,7 @@ def below_chance_note(layers: list[Site], items: pa.Table, truth: Array, n_folds
     advice = "Add a column that is equal for such items, and name it with --group."
     if names:
         listed = ", ".join(map(repr, names[:_MOST_NAMED]))
-        advice = f"Keep them together with --group. ColumnStatistics that would do: {listed}."
+        advice = f"Keep them together with --group. Columns that would do: {listed}."
     where = (
         f"{site_column(layers)[0]}{'s' if len(layers) > 1 else ''} {', '.join(map(str, layers))}"
     )
