@@ -83,7 +83,8 @@ def _side(settings: CompareSettings, store: Store, lens: TunedLens | None) -> _S
 
 def _predict(settings: CompareSettings, sides: Sequence[_Side]) -> ModelPair:
     """Both models' own scores and every readout's picks, on the items that have an answer."""
-    fitting = ProbeFitSettings(group=settings.group, shuffled=True)
+    device = None if settings.device is None else str(settings.device)
+    fitting = ProbeFitSettings(group=settings.group, shuffled=True, device=device)
     base, tuned = (TrainingSet(side.context, "answer", fitting) for side in sides)
     tuned.relations = base.relations  # the items are the same, and the folds must be
     store, kept = base.context.store, base.items

@@ -90,7 +90,7 @@ class CompareSettings(AnalysisSettings, WorkerSettings):
     results: Location | None = None
     """Save the readouts in this folder, and not in the stores."""
     device: Device | None = None
-    """The lens's device: cpu, cuda or cuda:N. By default the current GPU if there is one."""
+    """Where the lens and probes run: cpu, cuda or cuda:N. By default the current GPU, if any."""
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def study(settings: StudySettings) -> StudyResult:
             for prepared in captures.pop(0):
                 prepared.run(f"capturing {str(prepared.path).rpartition('/')[2]}")
 
-    device, lenses = _lens_device(settings, models), None
+    device, lenses = _readout_device(settings, models), None
     if settings.tuned_lens is not None:
         workers, address = settings.workers, settings.address
         lenses = [
@@ -111,7 +111,7 @@ def _prepare(settings: StudySettings, model: Model, path: str) -> list[Prepared]
     return [questions, text]
 
 
-def _lens_device(settings: StudySettings, models: list[Model]) -> Device | None:
+def _readout_device(settings: StudySettings, models: list[Model]) -> Device | None:
     """The device that the models were put on, also if they came loaded."""
     if settings.address is not None:  # a cluster's tasks may land on nodes that have no GPU
         return None
