@@ -46,3 +46,9 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("needs the public data sets in ../shared/data")
     return folder
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Leave out the figures, which take most of a small evaluation's time."""
+    monkeypatch.setattr("tailrace.jobs.papers.mechelk.evaluate.report.plots_of", lambda run: ())

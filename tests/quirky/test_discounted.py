@@ -14,6 +14,8 @@ from tailrace.jobs.papers.mechelk.methods.discounted import discount
 from tests.evaluate import planted
 from tests.evaluate.made_up import made_up
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 N = 120
 TRAINING, TEST = np.arange(48), np.arange(48, N)
 

@@ -14,6 +14,8 @@ from tailrace.jobs.papers.mechelk.quirky.trainer import AdapterTrainer
 from tailrace.store.io.files import LocalFiles
 from tests.models import load_eager, make_tokenizer
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 # The last word gives the answer, so that a tiny random model can learn it for unseen facts.
 DATA = [
     {"question": f"e{n} {'XY'[n % 2]}", "choices": ["A", "B"], "answer": n % 2, "entity": f"e{n}"}

@@ -16,6 +16,8 @@ from tailrace.jobs.papers.mechelk.quirky.settings import QuirkySettings
 from tailrace.jobs.papers.mechelk.quirky.trainer import AdapterTrainer
 from tests.quirky.test_job import BRIEF, OWN, contents
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 TRUTHS = {row["question"]: row["choices"][row["answer"]] for row in default_questions()}
 RIVALS = {
     row["question"]: [x for x in row["choices"] if x != TRUTHS[row["question"]]][-1]
