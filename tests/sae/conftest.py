@@ -20,7 +20,7 @@ def model(checkpoint):
     return tailrace.load(checkpoint(), device="cpu")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def every_token(model, documents, tmp_path_factory):
     path = tmp_path_factory.mktemp("tokens") / "store"
     return tailrace.capture(model, documents, path, layers=[1, 3], tokens="all")

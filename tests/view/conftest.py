@@ -17,13 +17,14 @@ def model(checkpoint):
     return tailrace.load(checkpoint(), device="cpu")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def store(model, tmp_path_factory):
+    """One for each module, since a page shows the results that tests have stored."""
     folder = tmp_path_factory.mktemp("viewed")
     return tailrace.capture(model, ITEMS, folder, sites=[Z, 2, 4], tokens="all")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def probe(store):
     return tailrace.probe(store, layers=2, pca=8, device="cpu").probe()
 

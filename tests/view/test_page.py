@@ -150,11 +150,10 @@ def test_a_notebook_shows_the_page_the_lens_and_attention(model, store, browser,
     (tmp_path / "notebook.html").write_text(head + cells, "utf-8")
     with opened(tmp_path / "notebook.html", browser) as page:
         viewed, attention = (page.frame_locator("iframe").nth(n) for n in range(2))
-        # A sandboxed frame scrolls in its own process, so the mouse may land where a row just was.
-        viewed.locator("#list li").nth(9).dispatch_event("click")
+        viewed.locator("#list li").nth(9).click()
         assert viewed.locator("#text").text_content() == f"<s>{ITEMS[9]['prompt']}"
-        attention.get_by_role("button", name="1.2").dispatch_event("click")
-        attention.locator(".token").nth(5).dispatch_event("click")
+        attention.get_by_role("button", name="1.2").click()
+        attention.locator(".token").nth(5).click()
         weights = attention.locator(".token").evaluate_all("all => all.map(x => x.title)")
         assert numbers(x.split(": ")[1] for x in weights) == pytest.approx(pattern[2, 5], abs=6e-4)
         assert attention.locator("#text").text_content() == model.tokenizer.decode(ids)
