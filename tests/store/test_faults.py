@@ -2,11 +2,12 @@
 
 import errno
 import itertools
+import multiprocessing
 import os
 import resource
 import shutil
-import signal
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -177,18 +178,25 @@ def test_another_stores_table_is_refused(tmp_path):
         assert store.items
 
 
+def fill_with_small_files(path):
+    store = Store(path)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+    fill(store)
+
+
 def test_a_disk_that_fills_in_mid_shard(tmp_path):
-    """The kernel's own limit on a file's size gives a short write and then an error."""
+    """The kernel's own limit on a file's size gives a short write and then an error.
+
+    The limit holds for every thread of a process, so the writer gets a process of its own.
+    """
     store = make_store(tmp_path, [1])
     store.add_layers([2, 3])
-    before, limits = snapshot(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
-    with pytest.raises(StoreError, match=r"no space left.*\nNothing committed is lost"):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
-        try:
-            fill(store)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    before = snapshot(tmp_path)
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as writer,
+        pytest.raises(StoreError, match=r"no space left.*\nNothing committed is lost"),
+    ):
+        writer.submit(fill_with_small_files, tmp_path).result()
     assert snapshot(tmp_path) == before
     assert fill(store).verify() == []
 
